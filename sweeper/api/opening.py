@@ -1,0 +1,148 @@
+"""Gets a study ready to run: checks everything that can be checked, then creates or continues it."""
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from sweeper import protocol
+from sweeper.data import models
+from sweeper.data.prepare import Prepared, prepare, warnings_of
+from sweeper.driver.requests import Setup
+from sweeper.errors import InputError
+from sweeper.launchers import devices
+from sweeper.protocol import StudyFolder
+from sweeper.spec import identity
+from sweeper.spec.settings import Spec
+from sweeper.store.database import Database
+from sweeper.store.records import StudyRecord
+from sweeper.store.studies import StudyStore, create_study, find_study, owner_of
+
+Say = Callable[[str], None]
+
+
+def open_for_run(
+    spec: Spec, workdir: Path, database: Database, trials: int | None, say: Say, trust_data: bool = False
+) -> tuple[StudyStore, Setup]:
+    """With `trust_data`, the tokens that the study already has are used without a look at the data files."""
+    store, stored = find_study(database, spec.study), None
+    if store is not None:
+        with store.read() as reader:
+            stored = reader.study
+        if owner_of(StudyFolder(spec.folder)) != stored.uid:  # a study stays in its folder, unless that was moved
+            spec = spec.model_copy(update={"output_dir": stored.settings["output_dir"]})
+    else:
+        _check_folder_is_free(spec, database)
+    say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
+    slots, idle = devices.find_slots(spec.resources)
+    for line in idle:
+        say(line)
+    setup, commit, digest, name = Setup(spec, workdir, slots), None, None, None
+    if spec.model is not None:
+        _check_machine(spec, slots)
+        with quiet_libraries():
+            files = locate_model(spec, stored)
+            spec = _with_dtype(spec, stored, slots, files)
+            if stored is not None:
+                _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
+            prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
+            if not (trust_data and prepared and prepared.summary_file.exists()):
+                prepared = prepare(spec, files)
+            summary = prepared.summary()
+            say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
+            for line in warnings_of(summary):
+                say(line)
+            models.fetch_weights(spec.built_in()[0], files)
+        commit, digest, name = files.commit, summary["digest"], prepared.path.name
+        longest = max(summary[split]["longest"] for split in ("train", "eval"))
+        setup = Setup(spec, workdir, slots, files.path, prepared.path, longest)
+    settings = spec.model_dump(mode="json")
+    if store is None:
+        facts = identity.identity_of(spec, commit, digest)
+        new = StudyRecord(
+            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
+        )
+        store = create_study(database, new)
+    with store.change() as change:
+        study = change.study
+        _refuse_changes(study, spec, commit, digest)
+        if trials is not None or study.spec.sweep.trials != spec.sweep.trials:  # else an earlier --trials still holds
+            study.trials = trials or spec.sweep.trials
+        study.settings, study.workdir, study.data = settings, str(workdir), name
+        change.save_space()
+        study.folder.path.mkdir(parents=True, exist_ok=True)
+        protocol.write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": protocol.VERSION}))
+    if spec.search and study.target < study.trials:
+        say(f"The search space has only {study.target} points, so that many trials will run.")
+    return store, setup
+
+
+def locate_model(spec: Spec, stored: StudyRecord | None) -> models.ModelFiles:
+    model, before = spec.built_in()[0], stored.spec.model if stored else None
+    unchanged = stored and before and (before.name, before.revision) == (model.name, model.revision)
+    return models.locate(model, stored.model_commit if stored and unchanged else None)
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    defaults = {"TRANSFORMERS_VERBOSITY": "error", "DATASETS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error"}
+    if not os.isatty(2):
+        defaults |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _check_folder_is_free(spec: Spec, database: Database) -> None:
+    folder = StudyFolder(spec.folder)
+    if folder.trials.exists() and find_study(database, spec.study) is None:
+        raise InputError(
+            f"{folder.path} holds the trials of a study that is not in {database.shown}. Pass the --storage that it "
+            "was run with, or choose another name (--set study=NAME), or remove the folder."
+        )
+
+
+def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
+    strategy, on_gpus = spec.resources.strategy, bool(slots[0].gpus)
+    if strategy == "fsdp" and not on_gpus and not os.environ.get("SWEEPER_TEST_CPU_FSDP"):
+        raise InputError("strategy: fsdp needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp.")
+    if strategy.startswith("zero") and find_spec("deepspeed") is None:
+        raise InputError(f"strategy: {strategy} needs DeepSpeed. Install sweeper's deepspeed extra.")
+    model = spec.built_in()[0]
+    if model.attention == "flash_attention_2" and not (on_gpus and find_spec("flash_attn")):
+        raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
+    if model.dtype == "fp16" and not on_gpus:
+        raise InputError("dtype: fp16 needs a GPU. Use bf16, fp32 or auto.")
+    if model.dtype == "bf16" and on_gpus and not devices.has_bf16(slots):
+        raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
+
+
+def _with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
+    model = spec.built_in()[0]
+    overflows = files.config.get("model_type") in ("t5", "mt5", "umt5", "longt5")
+    if model.dtype == "fp16" and overflows:
+        raise InputError(f"{model.name} overflows in fp16. Set model.dtype to bf16, fp32 or auto.")
+    if model.dtype != "auto":
+        return spec
+    dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"
+    dtype = stored.identity.get("model.dtype", dtype) if stored else dtype
+    return spec.model_copy(update={"model": model.model_copy(update={"dtype": dtype})})
+
+
+def _refuse_changes(stored: StudyRecord, spec: Spec, commit: str | None, digest: str | None) -> None:
+    changes = identity.differences(stored.identity, identity.identity_of(spec, commit, digest))
+    if changes:
+        lines = dict.fromkeys([*changes, *identity.section_differences(stored.spec, spec)])
+        raise InputError(
+            f"This would change what defines the score of {stored.name}, so its trials could not be compared:\n  "
+            + "\n  ".join(lines)
+            + "\nChange it back, or start another study with --set study=NAME."
+        )

@@ -1,0 +1,96 @@
+"""`run` and `resume`."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from sweeper.api.opening import open_for_run
+from sweeper.api.study import Study, open_study
+from sweeper.driver import disk
+from sweeper.driver.loop import Driver
+from sweeper.errors import InputError, Interrupted, RunError
+from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.settings import Spec
+from sweeper.store.database import Database, choose_url
+from sweeper.tracking.terminal import Screen
+from sweeper.tracking.wandb_link import WandbLink, is_disabled
+
+
+def run(
+    spec: SpecSource,
+    *,
+    overrides: Sequence[str] = (),
+    storage: str | None = None,
+    trials: int | None = None,
+    quiet: bool = False,
+) -> Study:
+    """Starts or continues the study that a spec file or dict describes. `overrides` are as for `--set`."""
+    loaded, workdir = load_with_folder(spec, overrides)
+    database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
+    return _drive(loaded, workdir, database, trials, None if quiet else sys.stdout, trust_data=False)
+
+
+def resume(
+    study: SpecSource,
+    *,
+    overrides: Sequence[str] = (),
+    storage: str | None = None,
+    trials: int | None = None,
+    quiet: bool = False,
+) -> Study:
+    """Continues a study from its stored spec. Neither the YAML file nor the data files are needed."""
+    opened = open_study(study, storage=storage, overrides=overrides)
+    record = opened.record()
+    spec = stored = record.spec
+    if overrides:
+        spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
+    same_data = spec.data == stored.data and (
+        spec.model is None
+        or stored.model is None
+        or all(getattr(spec.model, name) == getattr(stored.model, name) for name in ("pad_token", "chat_template"))
+    )
+    stream = None if quiet else sys.stdout
+    return _drive(spec, Path(record.workdir), opened.store.database, trials, stream, trust_data=same_data)
+
+
+def as_written(spec: Spec) -> dict[str, Any]:
+    """The spec as a person would write it: without the defaults, which could clash with what is searched."""
+    values = spec.model_dump(mode="json", exclude_defaults=True)
+    values.get("resources", {}).pop("launch_config", None)  # already read into strategy and offload
+    if spec.model is not None:
+        train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
+        values["train"] = {name: value for name, value in train.items() if name not in spec.search}
+    return values
+
+
+def _drive(
+    spec: Spec, workdir: Path, database: Database, trials: int | None, stream: IO[str] | None, trust_data: bool
+) -> Study:
+    if trials is not None and trials < 1:
+        raise InputError(f"trials must be at least 1, not {trials}.")
+    with Screen(stream) as screen:
+        store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data)
+        study, driver = Study(store), Driver(store, setup, screen)
+        record, link, halt = driver.ledger.study, None, None
+        with contextlib.suppress(OSError):  # a full disk is for the driver to report
+            link = None if is_disabled(record) else WandbLink(database, record, screen.say)
+        try:
+            halt = driver.run()
+            known = driver.ledger.trials.values()
+            disk.remove([*disk.leftovers(record.folder, known), *disk.surplus_weights(record, known)])
+        finally:
+            screen.clear()
+            if link is not None:
+                link.close(patience=25, in_all=(2 if driver.at_once else 10) if halt and halt.signal_number else None)
+        if halt is not None:
+            message = f"{halt.reason}\nContinue with: sweeper resume {study.argument}"
+            if halt.signal_number is not None:
+                raise Interrupted(message, halt.signal_number)
+            if halt.failed:
+                raise RunError(message)
+            screen.say(message)
+        elif not any(trial.state == "complete" for trial in known):
+            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
+    return study

@@ -1,0 +1,93 @@
+"""Commands that only read."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from sweeper.cli import options
+
+if TYPE_CHECKING:
+    from sweeper.api.study import Study
+
+
+@click.command()
+@options.storage
+@options.as_json
+def studies(storage: str | None, as_json: bool) -> None:
+    """List the studies in the store."""
+    from sweeper.api import study
+    from sweeper.cli.printing import print_json, print_table
+    from sweeper.results.wording import score_text
+
+    found = [each.status() for each in study.studies(storage)]
+    if as_json:
+        return print_json(found)
+    if not found:
+        return click.echo("No studies here. Start one with sweeper run, or pass --storage.")
+    best = [score_text((each["best"] or {}).get("value")) for each in found]
+    rows = [[each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"]] for each in found]
+    print_table(
+        ["study", "state", "trials", "metric", "best"], ([*row, value] for row, value in zip(rows, best, strict=True))
+    )
+
+
+@click.command()
+@options.study
+@options.as_json
+def status(study: "Study", as_json: bool) -> None:
+    """Show how far a study is."""
+    from sweeper.cli.printing import print_json, print_status
+
+    (print_json if as_json else print_status)(study.status())
+
+
+@click.command()
+@options.study
+@options.as_json
+def trials(study: "Study", as_json: bool) -> None:
+    """List a study's trials."""
+    from sweeper.cli.printing import print_json, print_trials
+
+    if as_json:
+        return print_json([trial.to_dict() for trial in study.trials()])
+    print_trials(study.trials(), study.spec.sweep.metric)
+
+
+@click.command()
+@options.study
+@options.as_json
+def best(study: "Study", as_json: bool) -> None:
+    """Show the winner, beside the untuned model."""
+    from sweeper.cli.printing import print_best, print_json
+
+    if as_json:
+        return print_json(study.best().to_dict() | study.verdict())
+    print_best(study)
+
+
+@click.command()
+@options.study
+@click.argument("number", metavar="N", type=int)
+@click.option("--rank", default=0, help="Whose log; rank 0 by default.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the trial stops running.")
+@options.as_json
+def logs(study: "Study", number: int, rank: int, follow: bool, as_json: bool) -> None:
+    """Print trial N's log."""
+    from sweeper.cli.printing import print_json
+
+    path, shown = study.log_path(number, rank), 0
+    if as_json:
+        return print_json({"number": number, "rank": rank, "path": str(path), "text": study.logs(number, rank)})
+    while True:
+        goes_on = follow and study.trials()[number].state in ("waiting", "running")
+        if follow:
+            time.sleep(0.5)  # the driver adds how it ended just after storing that
+        if path.exists():
+            with path.open("rb") as log:
+                log.seek(shown)
+                shown += sys.stdout.buffer.write(log.read())
+            sys.stdout.flush()
+        if not goes_on:
+            return

@@ -1,0 +1,29 @@
+"""The options that commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+storage = click.option("--storage", metavar="URL", help="The database. Beats $SWEEPER_STORAGE, which beats the spec.")
+overrides = click.option(
+    "--set", "overrides", metavar="A.B=VALUE", multiple=True, help="Change one setting; repeatable."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+trials = click.option("--trials", type=click.IntRange(min=1), help="The study's total of trials; it is remembered.")
+
+
+def study(command: Callable[..., None]) -> Callable[..., None]:
+    """Takes STUDY, `--storage` and `--set`, and hands the command the opened study."""
+
+    @click.argument("study")
+    @storage
+    @overrides
+    @functools.wraps(command)
+    def opened(study: str, storage: str | None, overrides: tuple[str, ...], **rest: Any) -> None:
+        from sweeper.api.study import open_study
+
+        command(open_study(study, storage, overrides=overrides), **rest)
+
+    return opened

@@ -1,0 +1,88 @@
+"""Tables and summaries for people, JSON for programs."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sweeper.api.study import Study
+from sweeper.results.views import Trial
+from sweeper.results.wording import duration_text, params_text, printable, score_text, value_text
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=1 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def say(line: str) -> None:
+    click.echo(printable(line))
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in [titles, *rows]]
+    if not sys.stdout.isatty():  # one line for each row, for grep
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+        return
+    table = Table(box=None, pad_edge=False)
+    for title in cells[0]:
+        table.add_column(Text(title), overflow="fold")
+    for row in cells[1:]:
+        table.add_row(*map(Text, row))
+    Console().print(table)
+
+
+def print_trials(trials: Sequence[Trial], metric: str) -> None:
+    names = list(trials[0].params) if trials else []
+    print_table(
+        ["trial", "state", metric, "progress", *names, "time", "note"],
+        (
+            [
+                trial.number,
+                trial.state,
+                score_text(trial.value),
+                f"{trial.progress:.0%}",
+                *(value_text(trial.params[name]) for name in names),
+                duration_text(trial.seconds),
+                (trial.reason or "").partition("\n")[0],
+            ]
+            for trial in trials
+        ),
+    )
+
+
+def print_best(study: Study) -> None:
+    best, verdict = study.best(), study.verdict()
+    untuned = verdict["baseline"] or {}
+    say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
+    scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
+    for name, value in scores.items():
+        if value is not None:
+            say(
+                f"  {name:<11} {score_text(value)}"
+                + (f"  (untuned: {score_text(untuned[name])})" if name in untuned else "")
+            )
+    if best.weights:
+        say(f"  {'weights':<11} {best.weights}")
+
+
+def print_status(status: dict[str, Any]) -> None:
+    counts = ", ".join(f"{count} {state}" for state, count in status["states"].items() if count)
+    done = f"{status['done']} of {status['trials']} trials done"
+    say(f"{status['study']} is {status['state']}: {done} ({counts or 'none begun'})")
+    say(f"  Folder: {status['folder']}\n  Store: {status['storage']}")
+    metric = status["metric"]
+    if best := status["best"]:
+        untuned = f" (untuned: {score_text(status['baseline'].get(metric))})" if status["baseline"] else ""
+        say(f"  Best: trial {best['number']}, {metric} {score_text(best['value'])}{untuned}")
+    for trial in status["running"]:
+        say(f"  Running: trial {trial['number']} at {trial['progress']:.0%}  {params_text(trial['params'])}")
+    for driver in status["drivers"]:
+        say(f"  Driver: process {driver['pid']} on {driver['host']}")
+    if status["seconds_left"] is not None:
+        say(f"  About {duration_text(status['seconds_left'])} of work is left.")

@@ -1,0 +1,1 @@
+"""The trial's end of the protocol, for the built-in trainer and for users' scripts."""

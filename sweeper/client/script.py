@@ -1,0 +1,54 @@
+"""What a user's own training script calls. Outside a sweep these do nothing, so the script still runs alone."""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from sweeper.client.channel import Channel
+from sweeper.errors import InputError
+from sweeper.protocol import ATTEMPT_VARIABLE, PARAMS_VARIABLE, AttemptFolder, Report
+
+
+def params() -> dict[str, Any]:
+    """This trial's searched values."""
+    return dict(json.loads(os.environ.get(PARAMS_VARIABLE, "{}")))
+
+
+def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
+    """Reports an evaluation at `progress`, the fraction of training done. False means stop now.
+
+    Every rank may call this and gets the same answer; only rank 0's numbers count.
+    """
+    fraction = _number("progress", progress)
+    if not 0 <= fraction <= 1 + 1e-6:
+        raise InputError(f"progress is the fraction of training done, from 0 to 1, not {progress}.")
+    report = Report(min(fraction, 1.0), {name: _number(name, value) for name, value in metrics.items()})
+    channel = current_channel()
+    return channel is None or channel.report(report)
+
+
+def current_channel() -> Channel | None:
+    folder = os.environ.get(ATTEMPT_VARIABLE)
+    return _channel(folder, _rank()) if folder else None
+
+
+@functools.cache
+def _channel(folder: str, rank: int) -> Channel:
+    return Channel(AttemptFolder(Path(folder)), speaks=rank == 0)
+
+
+def _rank() -> int:
+    distributed = sys.modules.get("torch.distributed")  # ranks from mp.spawn have no RANK variable
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return int(os.environ.get("RANK", "0"))
+
+
+def _number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"report_metrics takes numbers, but {name} is {value!r}.") from None

@@ -1,0 +1,1 @@
+"""Files and Hub datasets to examples to tokens, cached by fingerprint."""

@@ -1,0 +1,117 @@
+"""Finds the model's files, pins their version, and builds its tokenizer. Loads no weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweeper.errors import QUICKSTART_HINT, InputError, RunError, redact
+from sweeper.spec.settings import Model
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    path: Path
+    commit: str  # the Hub's, or a digest of a local folder
+    config: dict[str, Any]
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder"))
+
+
+def locate(model: Model, pinned: str | None = None) -> ModelFiles:
+    """Fetches only the config. A pinned commit that is in the Hub cache needs no network."""
+    if model.name.startswith("/"):
+        path = Path(model.name)
+        if not (path / "config.json").is_file():
+            raise InputError(f"{path} is not a model folder: it has no config.json.")
+        commit = _folder_digest(path)
+    else:
+        path = _download_config(model.name, pinned or model.revision).parent
+        commit = path.name
+    try:
+        return ModelFiles(path, commit, json.loads((path / "config.json").read_text(encoding="utf-8")))
+    except ValueError as error:
+        raise InputError(f"{path / 'config.json'} is not valid JSON: {error}.") from None
+
+
+def _download_config(name: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision))
+    except Exception as error:  # HTTP, validation and offline errors share no base class
+        reason = redact(str(error.__cause__ or error)).strip().splitlines()[0]
+        raise InputError(
+            f"Cannot get the model {name}: {reason}\n  Check the name and the network. For a gated model, accept its "
+            f"terms at https://huggingface.co/{name} and run: hf auth login\n  {QUICKSTART_HINT}"
+        ) from None
+
+
+def _download(model: Model, files: ModelFiles, patterns: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(model.name, revision=files.commit, allow_patterns=patterns, ignore_patterns=["*/*"])
+    except Exception as error:
+        raise RunError(redact(f"Cannot download {model.name}: {error}")) from None
+
+
+def fetch_weights(model: Model, files: ModelFiles) -> None:
+    """Downloads once, before any trial, so that ranks need no network."""
+    for patterns in (["model*.safetensors", *_SMALL_FILES], ["pytorch_model*.bin"]):
+        if not _has_weights(files.path) and not model.name.startswith("/"):
+            _download(model, files, patterns)
+    if not _has_weights(files.path):
+        raise InputError(f"{model.name} has no whole set of weights (model.safetensors or pytorch_model.bin).")
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        shards = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {name}
+        if all((folder / shard).is_file() for shard in shards):
+            return True
+    return False
+
+
+def _folder_digest(folder: Path) -> str:
+    """Hashes small files whole, and 64 stretches of each large one: reading 140 GB at each start would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        is_weights = path.suffix in _WEIGHT_SUFFIXES
+        if not path.is_file() or not (is_weights or path.name.startswith(("config", "token", "chat_template"))):
+            continue
+        size = path.stat().st_size
+        digest.update(f"{path.name}:{size}".encode())
+        with path.open("rb") as file:
+            for start in range(0, size, max(1 << 18, size // 64 if is_weights else 0)):
+                file.seek(start)
+                digest.update(file.read(1 << 18))
+    return digest.hexdigest()[:40]
+
+
+def load_tokenizer(model: Model, files: ModelFiles) -> Any:
+    from transformers import AddedToken, AutoTokenizer
+
+    if not model.name.startswith("/"):
+        _download(model, files, _SMALL_FILES)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.path, trust_remote_code=model.trust_remote_code)
+    except Exception as error:
+        hint = " Set model.trust_remote_code: true if you trust it." if "trust_remote_code" in str(error) else ""
+        raise InputError(f"Cannot load the tokenizer of {model.name}: {str(error).splitlines()[0]}{hint}") from None
+    if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{model.name} has no tokenizer with an end token. Is it a language model, saved with one?")
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.added_tokens])
+    if model.pad_token is not None and model.pad_token not in tokenizer.get_vocab():
+        raise InputError(f"model.pad_token {model.pad_token} is not in the vocabulary. List it in model.added_tokens.")
+    tokenizer.pad_token = model.pad_token or tokenizer.pad_token or tokenizer.eos_token
+    if model.chat_template:
+        tokenizer.chat_template = model.chat_template
+    return tokenizer

@@ -1,0 +1,108 @@
+"""One attempt at a trial: folds its events into the trial's record, and answers its reports."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sweeper import protocol
+from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Started, State, Step, StudyFolder, Verdict
+from sweeper.search.divergence import divergence_reason
+from sweeper.spec.settings import Spec
+from sweeper.store.records import Point, TrialRecord
+
+
+def layout_of(spec: Spec, world_size: int | None) -> str:
+    """A sharded checkpoint loads only as it was saved; a DDP one, on any number of ranks."""
+    resources = spec.resources
+    return "ddp" if resources.strategy == "ddp" else f"{resources.strategy}/{resources.offload}/{world_size}"
+
+
+class Attempt:
+    """Rebuilt from the record and the folder alone, so any driver can finish what a dead one began."""
+
+    def __init__(self, spec: Spec, study: StudyFolder, trial: TrialRecord) -> None:
+        self.spec = spec
+        self.trial = trial
+        self.folder = study.trial(trial.number).attempt(trial.attempts)
+        self.verdict = protocol.read(self.folder.verdict, Verdict) or Verdict()
+        self.ordered_at: float | None = None  # when it was told to end
+        self.baseline: Baseline | None = None
+        self.unsaved: list[Point] = []
+        self.changed = False
+
+    def listen(self, untuned_loss: float | None, judge: Callable[[TrialRecord], str | None]) -> None:
+        trial = self.trial
+        for event, offset in protocol.read_events(self.folder.events, trial.events_read):
+            trial.events_read, self.changed = offset, True
+            match event:
+                case Started():
+                    trial.started = dataclasses.asdict(event)
+                case Baseline():
+                    self.baseline = event
+                case Step():
+                    self.on_step(event)
+                case Report():
+                    self.on_report(event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge)
+                case Checkpoint():
+                    trial.checkpoint = {**dataclasses.asdict(event), "points": trial.points}
+                    trial.checkpoint["layout"] = trial.spans[-1]["layout"]
+                    trial.kills = 0
+                case Finished():
+                    trial.finished = dataclasses.asdict(event)
+
+    def on_step(self, step: Step) -> None:
+        trial = self.trial
+        trial.progress, trial.latest = step.progress, _finite(step.metrics)
+        if peak := step.metrics.get("peak_memory_bytes"):
+            trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
+        self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
+
+    def on_report(self, report: Report, untuned_loss: float | None, judge: Callable[[TrialRecord], str | None]) -> None:
+        trial, metrics = self.trial, dict(report.metrics)
+        if "eval_loss" in metrics:
+            metrics.setdefault("perplexity", math.inf if metrics["eval_loss"] > 700 else math.exp(metrics["eval_loss"]))
+        number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
+        if self.verdict.stop_at is None or number <= self.verdict.stop_at:  # else it was told to stop, and went on
+            first_loss = next((point.get("eval_loss") for point in trial.history), None)
+            evaluation = {"progress": report.progress, **_finite(metrics)}
+            trial.history.append(evaluation)
+            trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
+            self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
+            if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
+                self.end("diverged", reason, number)
+            elif self.spec.sweep.metric in metrics and (reason := judge(trial)):
+                self.end("pruned", reason, number)
+        self.tell(answered=max(number, self.verdict.answered))
+
+    def add_point(self, point: Point) -> None:
+        self.unsaved.append(point)
+        self.trial.points += 1
+
+    def end(self, state: State, reason: str, at_report: int | None = None) -> None:
+        if self.verdict.state is None:
+            self.tell(stop_at=at_report or self.verdict.answered + 1, state=state, reason=reason)
+            self.ordered_at = time.monotonic()
+
+    def tell(self, **changes: Any) -> None:
+        self.verdict = dataclasses.replace(self.verdict, **changes)
+        with contextlib.suppress(OSError):  # on a full disk the trial goes on unanswered, and meets it itself
+            protocol.write(self.folder.verdict, self.verdict)
+
+    def rewind(self) -> None:
+        known = self.trial.points
+        rewind(self.trial)
+        del self.unsaved[max(0, len(self.unsaved) - (known - self.trial.points)) :]
+
+
+def rewind(trial: TrialRecord) -> None:
+    """Forgets what came after the last checkpoint: the next attempt will report it again."""
+    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0}
+    trial.progress, trial.points = checkpoint["progress"], checkpoint["points"]
+    trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -1,0 +1,34 @@
+"""What stays on disk: the best trials' weights, and the checkpoints of trials that will go on."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from sweeper.protocol import StudyFolder
+from sweeper.results.ranking import ranked
+from sweeper.store.records import StudyRecord, TrialRecord
+
+
+def keep_weights(folder: StudyFolder, trial: TrialRecord) -> None:
+    """Moves a complete trial's chosen weights to their lasting place. Doing it twice does no harm."""
+    own = folder.trial(trial.number)
+    if trial.state == "complete" and trial.finished and (chosen := own.path / trial.finished["weights"]).exists():
+        shutil.rmtree(own.weights, ignore_errors=True)
+        chosen.rename(own.weights)
+
+
+def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
+    return [path for trial in trials if not trial.is_open for path in folder.trial(trial.number).snapshots()]
+
+
+def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int | None = None) -> list[Path]:
+    spec = study.spec
+    if spec.command:
+        return []
+    beaten = ranked(spec, trials)[spec.sweep.keep_top if keep is None else keep :]
+    return [path for trial in beaten if (path := study.folder.trial(trial.number).weights).exists()]
+
+
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)

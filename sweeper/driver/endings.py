@@ -1,0 +1,71 @@
+"""What becomes of a trial once its attempt is over."""
+
+from pathlib import Path
+
+from sweeper.driver import fitting, postmortem
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.postmortem import Death
+from sweeper.protocol import AttemptFolder, State
+from sweeper.search.trials import selected
+
+MOST_KILLS = 10  # without a checkpoint between them; whatever kills it that often will go on doing so
+DISK_FULL = "the disk is full"
+
+
+def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphaned: bool = False) -> None:
+    trial = attempt.trial
+    trial.state, trial.reason = _outcome(attempt, longest, kernel_killed, orphaned)
+    if trial.state == "paused" and trial.stop_requested:
+        trial.state, trial.reason = "stopped", "stopped on request"
+    if trial.state == "paused":
+        attempt.rewind()
+    elif trial.state in ("complete", "pruned") and (evaluation := selected(attempt.spec, trial)):
+        trial.value, trial.selected_at = evaluation[attempt.spec.sweep.metric], evaluation["progress"]
+    if trial.state in ("failed", "oom", "diverged"):
+        trial.error = trial.reason
+    attempt.changed = True
+
+
+def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool) -> tuple[State, str | None]:
+    trial, verdict, spec = attempt.trial, attempt.verdict, attempt.spec
+    finished = trial.finished or {"outcome": None}
+    if finished["outcome"] == "complete" and verdict.state != "diverged":
+        return "complete", None
+    if verdict.state is not None:
+        return verdict.state, verdict.reason
+    if finished["outcome"] == "diverged":
+        return "diverged", finished["reason"]
+    if finished["outcome"] is not None:
+        return "paused", None
+    worker = AttemptFolder(Path(trial.worker)) if trial.worker else attempt.folder
+    if spec.command and postmortem.exit_status(worker) == 0:
+        return _of_clean_exit(attempt)
+    death = postmortem.examine(attempt.folder, worker, spec.command is not None, kernel_killed)
+    if death.kind == "killed" and (orphaned or verdict.pause):
+        return "paused", "its driver was lost" if orphaned else None
+    return _of_death(attempt, death, longest)
+
+
+def _of_clean_exit(attempt: Attempt) -> tuple[State, str | None]:
+    trial, metric = attempt.trial, attempt.spec.sweep.metric
+    if selected(attempt.spec, trial) is not None:
+        return "complete", None
+    names = sorted({name for point in trial.history for name in point} - {"progress"})
+    said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
+    return "failed", f"the script exited without reporting {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
+
+
+def _of_death(attempt: Attempt, death: Death, longest: int) -> tuple[State, str]:
+    trial, log = attempt.trial, f"\n  Log: {death.log}"
+    if death.kind == "disk":
+        return "paused", DISK_FULL
+    if death.kind == "memory":
+        if smaller := fitting.shrink(attempt.spec, trial):
+            return "paused", f"ran out of memory; going on with {smaller}"
+        return "oom", f"{fitting.advice(attempt.spec, trial, longest)}\n  Cause: {death.message.splitlines()[0]}{log}"
+    if death.kind == "error":
+        return "failed", death.message + log
+    trial.kills += 1
+    if trial.kills >= MOST_KILLS:
+        return "failed", f"killed {trial.kills} times without getting further; the last time, {death.message}{log}"
+    return "paused", death.message

@@ -1,0 +1,66 @@
+"""Fits a trial into memory: a smaller micro-batch first, then activation checkpointing. Never its hyperparameters."""
+
+import math
+from collections.abc import Iterable
+
+from sweeper.launchers.devices import Slot
+from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
+
+# Beyond this many tokens in one pass a device is saturated, and more would only cost memory.
+_GPU_TOKENS, _CPU_TOKENS = 16_384, 2_048
+
+
+def hardware_of(spec: Spec, slot: Slot) -> str:
+    device = f"{slot.gpus[0].name} {slot.gpus[0].memory_bytes}" if slot.gpus else "cpu"
+    shaping = {"strategy", "offload", "max_memory", "micro_batch_size", "activation_checkpointing", "packing"}
+    return f"{slot.size} x {device}, {spec.resources.model_dump_json(include=shaping)}"
+
+
+def fit(spec: Spec, slot: Slot, longest: int, trial: TrialRecord, others: Iterable[TrialRecord]) -> None:
+    """A trial that goes on where it was keeps its layout, and so its exact numbers."""
+    resources, hardware = spec.resources, hardware_of(spec, slot)
+    if trial.hardware == hardware:
+        return
+    size = resources.micro_batch_size
+    if size == "auto":
+        size = max(1, (_GPU_TOKENS if slot.gpus else _CPU_TOKENS) // longest)
+    checkpointing = resources.activation_checkpointing is True
+    for other in others:  # only lessons that then worked: one hopeless trial must not slow all the rest
+        if other.ran_out and other.hardware == hardware and other.history and other.state not in ("oom", "paused"):
+            size = min(size, other.micro_batch_size or size)
+            checkpointing |= other.activation_checkpointing
+    trial.micro_batch_size = min(size, math.ceil(spec.train_with(trial.params).batch_size / slot.size))
+    trial.activation_checkpointing, trial.hardware, trial.ran_out = checkpointing, hardware, False
+
+
+def shrink(spec: Spec, trial: TrialRecord) -> str | None:
+    """Takes the next step down and describes it; None if there is none."""
+    if spec.command or trial.started is None:  # the model itself did not fit
+        return None
+    trial.ran_out = True
+    if spec.resources.micro_batch_size == "auto" and trial.micro_batch_size not in (None, 1):
+        trial.micro_batch_size = math.ceil(trial.micro_batch_size / 2)
+        return f"micro-batch {trial.micro_batch_size}"
+    if spec.resources.activation_checkpointing == "auto" and not trial.activation_checkpointing:
+        trial.activation_checkpointing = True
+        return "activation checkpointing"
+    return None
+
+
+def advice(spec: Spec, trial: TrialRecord, longest: int) -> str:
+    if spec.command:
+        return "ran out of memory.\n  Narrow the search, or make the script accumulate gradients."
+    if trial.started is None:
+        return (
+            "ran out of memory while loading the model.\n  Use model.quantization: nf4, or shard it over more devices "
+            "with resources.strategy: fsdp or zero3."
+        )
+    fixed = [
+        name for name in ("micro_batch_size", "activation_checkpointing") if getattr(spec.resources, name) != "auto"
+    ]
+    first = f"Set resources.{fixed[0]}: auto. " if fixed else ""
+    return (
+        f"ran out of memory at micro-batch {trial.micro_batch_size} (longest example: {longest:,} tokens).\n  {first}"
+        "More GPUs will not help: each holds a whole example. Lower data.max_length, or set resources.offload."
+    )

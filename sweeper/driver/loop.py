@@ -1,0 +1,257 @@
+"""Keeps every slot busy until the study is done, or something says to pause."""
+
+import contextlib
+import errno
+import signal
+import time
+from dataclasses import dataclass
+
+from sweeper.driver import disk, endings, postmortem, signals
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.bench import Bench
+from sweeper.driver.ledger import Ledger
+from sweeper.driver.requests import Setup
+from sweeper.errors import StoreUnavailable
+from sweeper.results.wording import ending_line, params_text
+from sweeper.search.pruning import prune_reason
+from sweeper.store.records import TrialRecord
+from sweeper.store.studies import StudyChange, StudyStore
+from sweeper.tracking.terminal import Screen
+
+TICK_SECONDS = 0.01
+STORE_EVERY_SECONDS = 1.0
+MOST_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Why a run ended before its study did."""
+
+    reason: str
+    failed: bool = False
+    signal_number: int | None = None
+
+
+class Driver:
+    def __init__(self, store: StudyStore, setup: Setup, screen: Screen) -> None:
+        self.spec = setup.spec
+        self.screen = screen
+        self.ledger = Ledger(store, setup)
+        self.benches = [Bench(setup, slot) for slot in setup.slots]
+        self.halt: Halt | None = None
+        self.at_once = False
+        self.failures = 0
+        self.measurer: Attempt | None = None  # of the untuned model's loss
+        self.began = time.monotonic()
+        self.next_store = 0.0
+        self.store_down_since: float | None = None
+        self.told: set[str] = set()
+        store.database.patience = 1.0  # trials must be heard while the database is locked
+
+    def run(self) -> Halt | None:
+        with signals.caught() as received:
+            try:
+                while not self.finished():
+                    self.heed(received)
+                    self.listen()
+                    self.use_store()
+                    self.screen.show(self.ledger.study, self.all_trials, len(self.benches))
+                    time.sleep(TICK_SECONDS)
+            finally:
+                self.clear_up()
+        return self.halt
+
+    def attempts(self) -> list[Attempt]:
+        return [bench.attempt for bench in self.benches if bench.attempt]
+
+    def all_trials(self) -> list[TrialRecord]:
+        return list(
+            (self.ledger.trials | {attempt.trial.number: attempt.trial for attempt in self.attempts()}).values()
+        )
+
+    def finished(self) -> bool:
+        if self.halt is None:
+            return self.ledger.revision >= 0 and not self.ledger.open and not self.ledger.has_work()
+        # With the store down, results wait in their folders for the next run.
+        unsaved = [
+            attempt for attempt in self.attempts() if attempt.trial.state == "running" or not self.store_is_down()
+        ]
+        return not unsaved
+
+    def store_is_down(self) -> bool:
+        return self.store_down_since is not None and time.monotonic() - self.store_down_since > 5
+
+    def pause(self, halt: Halt) -> None:
+        if self.halt is None:
+            self.halt = halt
+            if any(attempt.trial.started and attempt.trial.state == "running" for attempt in self.attempts()):
+                self.screen.say("Pausing: running trials are saving checkpoints. Ctrl-C stops them now.")
+
+    def heed(self, received: list[int]) -> None:
+        while received:
+            number = received.pop(0)
+            self.at_once |= self.halt is not None and number == signal.SIGINT
+            self.pause(Halt(f"Paused by {signal.Signals(number).name}.", signal_number=number))
+        if self.spec.sweep.timeout and time.monotonic() - self.began > self.spec.sweep.timeout:
+            self.pause(Halt(f"Paused: sweep.timeout ({self.spec.sweep.timeout:g}s) is up."))
+        if self.ledger.me.stop_requested:
+            self.pause(Halt("Paused by sweeper stop."))
+        if self.halt is not None:
+            for bench in self.benches:
+                bench.pause(self.at_once)
+
+    def listen(self) -> None:
+        for bench in self.benches:
+            gone, attempt = bench.worker_is_gone(), bench.attempt
+            if attempt is not None and attempt.trial.state == "running":
+                known = len(attempt.trial.history)
+                attempt.listen((self.ledger.study.baseline or {}).get("eval_loss"), self.judge)
+                self.screen.evaluated(self.spec, attempt.trial, known)
+                bench.watch(gone)
+                if attempt.trial.state != "running":
+                    self.hurry()
+            elif attempt is None and self.halt is None and self.ledger.has_work() and bench.reserve():
+                self.hurry()
+
+    def hurry(self) -> None:
+        if self.store_down_since is None:
+            self.next_store = 0.0
+
+    def judge(self, trial: TrialRecord) -> str | None:
+        return prune_reason(self.spec, trial, (other for other in self.all_trials() if other is not trial))
+
+    def use_store(self) -> None:
+        """One transaction saves what was heard and claims what comes next. Nothing is acted on until it holds."""
+        if time.monotonic() < self.next_store:
+            return
+        try:
+            with self.ledger.transaction() as change:
+                lost = self.save(change)
+                held = {attempt.trial.number for attempt in self.attempts()}
+                adopted = self.ledger.adopt_orphans(change, held)
+                claimed = self.claim(change)
+        except StoreUnavailable as error:
+            self.store_failed(error)
+        else:
+            self.store_worked()
+            self.settle(lost, adopted)
+            for bench, attempt in claimed:
+                self.start(bench, attempt)
+        self.next_store = time.monotonic() + (STORE_EVERY_SECONDS if self.store_down_since is None else 0.25)
+
+    def save(self, change: StudyChange) -> list[Attempt]:
+        lost = [attempt for attempt in self.attempts() if not self.ledger.owns(attempt)]
+        for attempt in self.attempts():
+            if attempt not in lost:
+                attempt.trial.stop_requested = self.ledger.trials[attempt.trial.number].stop_requested
+                if attempt.changed:
+                    self.ledger.save(change, attempt)
+        return lost
+
+    def claim(self, change: StudyChange) -> list[tuple[Bench, Attempt]]:
+        claimed = []
+        for bench in self.benches:
+            if self.halt is None and not self.ledger.me.stop_requested and self.ledger.has_work():
+                if bench.reserve() and (attempt := self.ledger.claim(change, bench)):
+                    claimed.append((bench, attempt))
+                elif bench.locks is None:
+                    self.say_once(f"Waiting for {bench.slot.label}, which another sweeper is using.")
+            elif bench.attempt is None:
+                bench.retire()
+                bench.release()
+        return claimed
+
+    def settle(self, lost: list[Attempt], adopted: list[TrialRecord]) -> None:
+        ended = list(adopted)
+        for bench in self.benches:
+            if (attempt := bench.attempt) is None:
+                continue
+            trial, attempt.unsaved, attempt.changed = attempt.trial, [], False
+            if attempt in lost:
+                self.screen.say(f"Trial {trial.number} was taken over while this driver was out of touch; letting go.")
+                bench.attempt = None
+                bench.retire()
+            elif trial.state != "running":
+                bench.attempt = None
+                ended.append(trial)
+                self.count_failure(trial)
+            elif trial.stop_requested:
+                attempt.end("stopped", "stopped on request")
+                bench.retire()
+        study = self.ledger.study
+        for trial in ended:
+            line = ending_line(self.spec, trial)
+            self.screen.say(line)
+            with (
+                contextlib.suppress(OSError),
+                study.folder.trial(trial.number).log().open("a", encoding="utf-8") as log,
+            ):
+                log.write(f"sweeper: {line}\n")
+        disk.remove(disk.leftovers(study.folder, ended))
+        if any(trial.state == "complete" for trial in ended):
+            disk.remove(disk.surplus_weights(study, self.ledger.trials.values()))
+
+    def count_failure(self, trial: TrialRecord) -> None:
+        if trial.reason == endings.DISK_FULL:
+            self.disk_full()
+        elif trial.state == "failed" or (trial.state == "oom" and not trial.started and not self.spec.command):
+            self.failures += 1
+            if self.failures >= MOST_FAILURES:
+                self.pause(
+                    Halt(f"Halted: {MOST_FAILURES} trials in a row failed. Trial {trial.number}: {trial.error}", True)
+                )
+        elif not trial.is_open:
+            self.failures = 0
+
+    def start(self, bench: Bench, attempt: Attempt) -> None:
+        trial = attempt.trial
+        if self.ledger.study.baseline is None and self.measurer not in self.attempts() and not trial.checkpoint:
+            self.measurer = attempt
+        how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
+        self.screen.say(
+            f"Trial {trial.number} {how} on {bench.slot.label}: {params_text(trial.params)}".removesuffix(": "),
+            routine=True,
+        )
+        try:
+            bench.start(attempt, measure_baseline=self.measurer is attempt)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.disk_full()
+
+    def disk_full(self) -> None:
+        self.at_once = True  # there is no room for checkpoints
+        where = self.ledger.study.folder.path
+        self.pause(Halt(f"Paused: the disk that holds {where} is full. Nothing is lost; free some space.", True))
+
+    def store_failed(self, error: StoreUnavailable) -> None:
+        file = self.ledger.store.database.file
+        if file and ("is full" in str(error) or postmortem.disk_is_full(file.parent)):
+            self.disk_full()
+        self.store_down_since = self.store_down_since or time.monotonic()
+        if self.store_is_down():
+            self.say_once(f"{error}\n  Training goes on. Results wait on disk until the database is back.")
+
+    def store_worked(self) -> None:
+        if self.store_is_down():
+            self.screen.say("The database is back.")
+            self.told.clear()
+        self.store_down_since = None
+
+    def say_once(self, line: str) -> None:
+        if line not in self.told:
+            self.told.add(line)
+            self.screen.say(line)
+
+    def clear_up(self) -> None:
+        for bench in self.benches:
+            bench.attempt = None
+            bench.retire()
+        deadline = time.monotonic() + 30
+        while not all([bench.worker_is_gone() for bench in self.benches]) and time.monotonic() < deadline:  # noqa: C419
+            time.sleep(TICK_SECONDS)
+        for bench in self.benches:
+            bench.release()
+        self.ledger.store.database.patience = 1.0 if self.store_is_down() else 60.0
+        with contextlib.suppress(StoreUnavailable):
+            self.ledger.leave()

@@ -1,0 +1,101 @@
+"""Why a worker died, from what it left behind."""
+
+import contextlib
+import re
+import shutil
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sweeper import protocol
+from sweeper.errors import redact
+from sweeper.protocol import AttemptFolder, Failure
+
+LOW_DISK_BYTES = 4 * 2**20
+_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA out of memory|^MemoryError|can't allocate memory", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Death:
+    kind: Literal["killed", "memory", "disk", "error"]
+    message: str
+    log: Path
+
+
+def exit_status(worker: AttemptFolder) -> int | None:
+    """None unless the command ended on its own."""
+    try:
+        return int(worker.exit_status.read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def tail(path: Path, lines: int, start: int = 0) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(start, path.stat().st_size - 16_000))
+            text = log.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return redact("\n".join(line[:300] for line in [line for line in text.splitlines() if line.strip()][-lines:]))
+
+
+def disk_is_full(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(path).free < LOW_DISK_BYTES
+    return False
+
+
+def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kernel_killed: bool) -> Death:
+    """`worker` is the folder of the first attempt that this worker served."""
+    log = attempt.trial.log()
+    if disk_is_full(attempt.path):
+        return Death("disk", "no space is left", log)
+    status = exit_status(worker)
+    if is_script:
+        return _of_script(status, log, kernel_killed)
+    signalled = {
+        int(rank): int(number)
+        for rank, number in re.findall(r"rank\s*: (\d+) .*\n\s*exitcode\s*: -(\d+)", tail(worker.launcher_log, 400))
+    }
+    found = (protocol.read(path, Failure) for path in attempt.failures())
+    # The peers of a rank that dies fail too, a moment later, over the lost connection.
+    failures = sorted(filter(None, found), key=lambda failure: (failure.kind == "error", failure.time))
+    if failures and failures[0].kind != "error":
+        return Death(
+            failures[0].kind, f"rank {failures[0].rank}: {failures[0].message}", attempt.trial.log(failures[0].rank)
+        )
+    own = [failure for failure in failures if not re.search(r"Connection (closed|reset)|Broken pipe", failure.message)]
+    if own:
+        return Death("error", f"rank {own[0].rank}: {own[0].message}", attempt.trial.log(own[0].rank))
+    for rank, number in sorted(signalled.items(), key=lambda item: item[1] == signal.SIGTERM):  # torchrun ends the rest
+        if number != signal.SIGTERM or not failures:
+            return _by_signal(f"rank {rank}", number, attempt.trial.log(rank), kernel_killed)
+    if status is None or status < 0 or failures or "Received " in tail(worker.launcher_log, 400):
+        return _by_signal("the launcher", -status if status and status < 0 else signal.SIGKILL, log, kernel_killed)
+    where = log if log.exists() else worker.launcher_log
+    return Death("error", f"the ranks exited without a result:\n{tail(where, 5)}", where)
+
+
+def _of_script(status: int | None, log: Path, kernel_killed: bool) -> Death:
+    if status is None:
+        return Death("killed", "the launcher was killed", log)
+    if status < 0 or status == 128 + signal.SIGKILL:  # as a shell reports it
+        return _by_signal("the script", -status if status < 0 else signal.SIGKILL, log, kernel_killed)
+    recent = tail(log, 60)
+    if "No space left on device" in tail(log, 3):
+        return Death("disk", "no space is left", log)
+    # A script's own torchrun ends with a summary that hides the rank's error above it.
+    raised = re.findall(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", recent, re.MULTILINE)
+    last = next((line for line in reversed(raised) if "ChildFailedError" not in line), tail(log, 1))
+    kind: Literal["memory", "error"] = "memory" if _OUT_OF_MEMORY.search(last) else "error"
+    return Death(kind, f"the script exited with code {status}: {last}".removesuffix(": "), log)
+
+
+def _by_signal(who: str, number: int, log: Path, kernel_killed: bool) -> Death:
+    if number == signal.SIGKILL and kernel_killed:
+        return Death("memory", f"the kernel killed {who} for using too much memory", log)
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    return Death("killed" if number in _FROM_OUTSIDE else "error", f"{who} died of {name}", log)

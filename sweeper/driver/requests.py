@@ -1,0 +1,67 @@
+"""Turns a claimed trial into the request that its worker reads and the job that starts that worker."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweeper.launchers.devices import Slot
+from sweeper.launchers.local import Job
+from sweeper.protocol import PARAMS_VARIABLE, AttemptFolder, Request
+from sweeper.spec.rules import PLACEHOLDER
+from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What this run's trials have in common."""
+
+    spec: Spec
+    workdir: Path
+    slots: list[Slot]
+    model_path: Path | None = None
+    data_path: Path | None = None
+    longest: int = 0  # tokens in the longest example
+
+    @property
+    def reuses_workers(self) -> bool:
+        spec = self.spec
+        can = spec.command is None and spec.train.method == "lora" and spec.resources.strategy == "ddp"
+        return can and spec.resources.reuse_workers is not False
+
+    def request(self, trial: TrialRecord, slot: Slot, measure_baseline: bool) -> Request:
+        if self.spec.command:
+            return Request(trial.number, trial.params)
+        return Request(
+            trial.number,
+            trial.params,
+            spec=self.spec.model_dump(mode="json"),
+            model_path=str(self.model_path),
+            data_path=str(self.data_path),
+            device="cuda" if slot.gpus else "cpu",
+            world_size=slot.size,
+            micro_batch_size=trial.micro_batch_size or 1,
+            activation_checkpointing=trial.activation_checkpointing,
+            measure_baseline=measure_baseline,
+            checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
+            stay=self.reuses_workers,
+        )
+
+    def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
+        if self.spec.command is None:
+            # Everything was downloaded beforehand, but a model's own code may fetch more.
+            return Job(folder, variables={} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"})
+        command = [_filled(argument, trial.params) for argument in self.spec.command]
+        return Job(folder, command, self.workdir, {PARAMS_VARIABLE: json.dumps(trial.params)})
+
+
+def _filled(argument: str, params: dict[str, Any]) -> str:
+    def replace(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[2]
+        value = params[match[1]]
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return re.sub(PLACEHOLDER.pattern + r"|\{(\{[A-Za-z_][\w.-]*\})\}", replace, argument)

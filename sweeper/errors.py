@@ -1,0 +1,57 @@
+"""The exceptions that users see, and the wording that their messages share."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+
+QUICKSTART_HINT = "To try sweeper on any machine, run the quickstart: sweeper init && sweeper run sweep.yaml"
+
+_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|API_?KEY|ACCESS_KEY)$|PASSWORD$", re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    r"(://[^/:@\s]*:)\S+(?=@)|(password=)[^&\s]+|(\b)hf_[A-Za-z0-9]{30,}|(\b)wandb_v1_\w+", re.IGNORECASE
+)
+
+
+class SweeperError(Exception):
+    """An expected failure: the command line prints the message alone and exits with `exit_code`."""
+
+    exit_code = 1
+
+
+class InputError(SweeperError):
+    """The spec, the data or an argument is wrong."""
+
+    exit_code = 2
+
+
+class RunError(SweeperError):
+    """The work failed."""
+
+
+class StoreUnavailable(RunError):
+    """The database is down, locked or full; the same call may succeed later."""
+
+
+class Interrupted(SweeperError):
+    """A signal paused the study."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all."""
+    options = list(choices)
+    if near := difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.6):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(options)}." if options else ""
+
+
+def redact(text: str) -> str:
+    """`text` without URL passwords, access tokens, or the values of secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _SECRET_TEXT.sub(lambda match: "".join(filter(None, match.groups())) + "***", text)

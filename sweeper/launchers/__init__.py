@@ -1,0 +1,1 @@
+"""Devices to running process groups."""

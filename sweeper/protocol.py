@@ -1,0 +1,289 @@
+"""The messages between driver and trial, and every file name under a study's folder.
+
+Each attempt at a trial has a folder of its own. The driver writes a request and its verdicts there; the trial
+appends events. Neither ever rewrites the other's files, so either may die at any moment.
+"""
+
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+VERSION = 1
+ATTEMPT_VARIABLE = "SWEEPER_ATTEMPT"
+PARAMS_VARIABLE = "SWEEPER_PARAMS"
+
+State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
+OPEN_STATES = ("waiting", "running", "paused")
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+
+    @property
+    def request(self) -> Path:
+        return self.path / "request.json"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def verdict(self) -> Path:
+        return self.path / "verdict.json"
+
+    @property
+    def successor(self) -> Path:
+        """Names the attempt that a reused worker serves next."""
+        return self.path / "next.json"
+
+    @property
+    def exit_status(self) -> Path:
+        return self.path / "exit-status"
+
+    @property
+    def launcher_log(self) -> Path:
+        return self.path / "launcher.log"
+
+    @property
+    def scratch(self) -> Path:
+        """Where checkpoints and weights are written before they are renamed into place."""
+        return self.path / "partial"
+
+    @property
+    def trial(self) -> "TrialFolder":
+        return TrialFolder(self.path.parent)
+
+    def failure(self, rank: int) -> Path:
+        return self.path / f"failure-{rank}.json"
+
+    def failures(self) -> list[Path]:
+        return list(self.path.glob("failure-*.json"))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def weights(self, step: int) -> Path:
+        return self.path / f"weights-{step}"
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.path / f"attempt-{number}")
+
+    def log(self, rank: int = 0) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def trace(self, rank: int) -> Path:
+        return self.path / f"trace-{rank}.json"
+
+    def snapshots(self) -> list[Path]:
+        """Every attempt's checkpoints and candidate weights, whole or not."""
+        return [path for path in self.path.glob("attempt-*/*") if path.is_dir()]
+
+    def scratches(self) -> list[Path]:
+        return [AttemptFolder(path).scratch for path in self.path.glob("attempt-*")]
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @property
+    def marker(self) -> Path:
+        """Holds the id of the study that owns this folder."""
+        return self.path / "study.json"
+
+    @property
+    def trials(self) -> Path:
+        return self.path / "trials"
+
+    @property
+    def data(self) -> Path:
+        return self.path / "tokens"
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
+    def wandb_log(self) -> Path:
+        return self.path / "wandb.log"
+
+    def trial(self, number: int) -> TrialFolder:
+        return TrialFolder(self.trials / str(number))
+
+    def own_paths(self) -> list[Path]:
+        """All that sweeper writes here. The folder may hold a user's own files too."""
+        return [self.trials, self.data, self.wandb, self.wandb_log, self.marker]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to run. A user's script needs only `params`; the rest is for the built-in trainer."""
+
+    number: int
+    params: Params
+    spec: dict[str, Any] | None = None
+    model_path: str | None = None
+    data_path: str | None = None
+    device: str = "cpu"
+    world_size: int = 1
+    micro_batch_size: int = 1
+    activation_checkpointing: bool = False
+    measure_baseline: bool = False
+    checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
+    stay: bool = False  # afterwards, keep the base model loaded and wait for a successor
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The driver's standing answer, replaced whole each time."""
+
+    answered: int = 0  # how many of this attempt's reports have been judged
+    stop_at: int | None = None  # end for good at this report
+    state: State | None = None  # and become this
+    reason: str | None = None
+    pause: bool = False  # checkpoint and leave
+
+
+@dataclass(frozen=True)
+class Successor:
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Started:
+    world_size: int
+    wrapper: str
+    packing: bool
+    trainable_parameters: int
+    strategy: str
+
+
+@dataclass(frozen=True)
+class Step:
+    progress: float
+    metrics: dict[str, float]
+    examples: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """An evaluation, which the driver answers with a verdict."""
+
+    progress: float
+    metrics: dict[str, float]
+    examples: int | None = None
+    eval_tokens: int | None = None
+    example_losses: list[float] | None = None  # each eval example's summed negative log-likelihood
+
+
+@dataclass(frozen=True)
+class Baseline:
+    metrics: dict[str, float]
+    example_losses: list[float]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    progress: float
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Work goes on, though there is nothing to show yet."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Literal["complete", "diverged", "stopped", "paused"]
+    weights: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A rank's own account of why it died."""
+
+    rank: int
+    kind: Literal["error", "memory", "disk"]
+    message: str
+    time: float
+
+
+Event = Started | Step | Report | Baseline | Checkpoint | Alive | Finished
+Message = Event | Request | Verdict | Successor | Failure
+_EVENTS: dict[str, type[Event]] = {kind.__name__.lower(): kind for kind in Event.__args__}
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Message) -> str:
+    return json.dumps({"version": VERSION, "type": type(message).__name__.lower(), **asdict(message)}) + "\n"
+
+
+def _decode(kind: type[M], body: dict[str, Any]) -> M:
+    if body["version"] > VERSION:
+        raise ValueError(f"a message of protocol version {body['version']} needs a newer sweeper")
+    return kind(**{item.name: body[item.name] for item in fields(kind) if item.name in body})
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write(path: Path, message: Message) -> None:
+    write_atomically(path, encode(message))
+
+
+def read(path: Path, kind: type[M]) -> M | None:
+    try:
+        return _decode(kind, json.loads(path.read_bytes()))
+    except (FileNotFoundError, json.JSONDecodeError):  # a power cut can leave a renamed file empty
+        return None
+
+
+def append(path: Path, event: Event) -> None:
+    with path.open("ab") as log:
+        log.write(encode(event).encode())
+        if isinstance(event, Checkpoint | Finished):
+            log.flush()
+            os.fsync(log.fileno())
+
+
+def read_events(path: Path, offset: int) -> list[tuple[Event, int]]:
+    """The whole lines after byte `offset`, each with the offset that follows it."""
+    events = []
+    try:
+        with path.open("rb") as log:
+            log.seek(offset)
+            for line in log:
+                if not line.endswith(b"\n"):
+                    break
+                offset += len(line)
+                try:
+                    body = json.loads(line)
+                except ValueError:  # torn by a full disk or a power cut
+                    continue
+                if body["type"] in _EVENTS:
+                    events.append((_decode(_EVENTS[body["type"]], body), offset))
+    except FileNotFoundError:
+        pass
+    return events

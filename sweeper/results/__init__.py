@@ -1,0 +1,1 @@
+"""Ranking and presentation of what the store holds. Reads only."""

@@ -1,0 +1,95 @@
+"""The public shapes of a trial and of a study's status. Their fields are those of `--json`."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from sweeper.protocol import Params, State, StudyFolder
+from sweeper.store.records import StudyRecord, TrialRecord
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    state: State
+    params: Params
+    value: float | None
+    eval_loss: float | None
+    perplexity: float | None
+    metrics: dict[str, float | None]
+    eval_tokens: int | None
+    progress: float
+    selected_at: float | None
+    history: list[dict[str, Any]]
+    world_size: int | None
+    micro_batch_size: int | None
+    activation_checkpointing: bool
+    packing: bool
+    attempts: int
+    retry_of: int | None
+    seconds: float | None
+    tokens_per_second: float | None
+    raw_tokens_per_second: float | None
+    peak_memory_bytes: int | None
+    weights: str | None
+    reason: str | None
+    error: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
+    scores = next((dict(point) for point in _at(trial)), {})
+    scores.pop("progress", None)
+    weights = folder.trial(trial.number).weights if trial.state == "complete" and trial.finished else None
+    return Trial(
+        number=trial.number,
+        state=trial.state,
+        params=trial.params,
+        value=trial.value,
+        eval_loss=scores.pop("eval_loss", None),
+        perplexity=scores.pop("perplexity", None),
+        metrics=scores,
+        eval_tokens=trial.eval_tokens,
+        progress=trial.progress,
+        selected_at=trial.selected_at,
+        history=trial.history,
+        world_size=trial.world_size,
+        micro_batch_size=trial.micro_batch_size,
+        activation_checkpointing=trial.activation_checkpointing,
+        packing=bool(trial.started and trial.started["packing"]),
+        attempts=trial.attempts,
+        retry_of=trial.retry_of,
+        seconds=round(trial.seconds, 3) if trial.attempts else None,
+        tokens_per_second=trial.latest.get("tokens_per_second"),
+        raw_tokens_per_second=trial.latest.get("raw_tokens_per_second"),
+        peak_memory_bytes=trial.peak_memory_bytes,
+        weights=str(weights) if weights and weights.exists() else None,
+        reason=trial.reason,
+        error=trial.error,
+    )
+
+
+def _at(trial: TrialRecord) -> list[dict[str, Any]]:
+    """The selected evaluation. A script may report twice at one progress, so its value tells them apart."""
+    return [
+        point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values()
+    ]
+
+
+def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
+    counts = Counter(trial.state for trial in trials)
+    return {state: counts[state] for state in get_args(State)}
+
+
+def seconds_left(study: StudyRecord, trials: Sequence[TrialRecord], slots: int) -> float | None:
+    """An estimate, from the trials that ended, or before any has, from the pace of those that run."""
+    ended = [trial.seconds for trial in trials if trial.state in ("complete", "pruned", "diverged")]
+    paces = ended or [trial.seconds / trial.progress for trial in trials if trial.is_open and trial.progress > 0]
+    if not paces:
+        return None
+    work = max(0, study.target - len(trials)) + sum(1 - trial.progress for trial in trials if trial.is_open)
+    return statistics.fmean(paces) * work / max(1, min(slots, work))

@@ -1,0 +1,54 @@
+"""Numbers, hyperparameters and endings as people read them."""
+
+import json
+import re
+from typing import Any
+
+from sweeper.protocol import Params
+from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text would otherwise act on the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def score_text(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value:.4g}"
+
+
+def params_text(params: Params) -> str:
+    return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
+
+
+def duration_text(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+    )
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def ending_line(spec: Spec, trial: TrialRecord) -> str:
+    if trial.state == "complete":
+        score = f"{spec.sweep.metric} {score_text(trial.value)} in {duration_text(trial.seconds)}"
+        return f"Trial {trial.number} complete: {score}" + (f"; {trial.reason}" if trial.reason else "")
+    if trial.state == "oom":
+        return f"Trial {trial.number} {trial.reason}"
+    return f"Trial {trial.number} {trial.state}" + (
+        f": {trial.reason}" if trial.reason else f" at {trial.progress:.0%}"
+    )

@@ -1,0 +1,1 @@
+"""What to try next and what to stop. Pure functions of the spec and the trials so far."""

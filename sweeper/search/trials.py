@@ -1,0 +1,42 @@
+"""What the search needs to know about a trial."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from sweeper.protocol import Params
+from sweeper.spec.settings import Spec
+
+
+class Past(Protocol):
+    @property
+    def number(self) -> int: ...
+    @property
+    def params(self) -> Params: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def history(self) -> Sequence[Mapping[str, Any]]: ...
+
+
+def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:
+    """Progress and the objective at each evaluation, signed so that lower is better."""
+    sign, metric = -1 if spec.maximize else 1, spec.sweep.metric
+    return [(point["progress"], sign * point[metric]) for point in trial.history if point.get(metric) is not None]
+
+
+def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
+    """The score that the trial would have had, had it ended at its first evaluation at or past `fraction`."""
+    best = None
+    for progress, value in curve(spec, trial):
+        best = min(best, value) if best is not None and spec.sweep.select == "best" else value
+        if progress >= fraction - 1e-9:
+            return best
+    return None
+
+
+def selected(spec: Spec, trial: Past) -> Mapping[str, Any] | None:
+    """The evaluation that gives the trial its score. The earlier wins a tie, as it does for the saved weights."""
+    scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
+    if not scored or spec.sweep.select == "last":
+        return scored[-1] if scored else None
+    return (max if spec.maximize else min)(scored, key=lambda point: point[spec.sweep.metric])

@@ -1,0 +1,6 @@
+"""YAML to one frozen, typed, validated `Spec`."""
+
+from sweeper.spec.loading import load_spec
+from sweeper.spec.settings import Spec
+
+__all__ = ["Spec", "load_spec"]

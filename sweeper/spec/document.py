@@ -1,0 +1,192 @@
+"""YAML text to plain values that remember which line, or which `--set`, they came from."""
+
+import codecs
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from sweeper.errors import InputError, redact
+
+Key = tuple[str | int, ...]
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 20
+
+# Here 007, 1.50 and true are text, as typed.
+_TEXT_SETTINGS = {
+    "study", "output_dir", "command", "model.name", "model.revision", "model.pad_token", "model.added_tokens",
+    "data.train", "data.columns", "data.template", "data.eval.config", "data.eval.revision",
+    "wandb.project", "wandb.entity", "wandb.tags",
+}  # fmt: skip
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+
+
+@dataclass
+class Document:
+    name: str
+    folder: Path
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    overridden: set[Key] = field(default_factory=set)
+
+    def where(self, key: Key) -> str:
+        """The place of `key`, or of its nearest written parent."""
+        while key and key not in self.origins:
+            key = key[:-1]
+        return self.origins.get(key, self.name)
+
+    def error(self, key: Key, problem: str) -> InputError:
+        return InputError(redact(f"{self.where(key)}: {problem}"))
+
+    def get(self, *key: str) -> Any:
+        value: Any = self.values
+        for part in key:
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def base_of(self, key: Key) -> Path:
+        """The folder that a relative path at `key` starts from."""
+        from_set = any(key[:length] in self.overridden for length in range(1, len(key) + 1))
+        return Path.cwd() if from_set else self.folder
+
+    def override(self, assignment: str) -> None:
+        name, equals, text = assignment.partition("=")
+        key = tuple(name.strip().split("."))
+        if not equals or not all(key):
+            raise InputError(redact(f"--set {assignment}: write it as name=value, such as sweep.trials=8."))
+        origin = f"--set {name}"
+        self.origins = {known: place for known, place in self.origins.items() if known[: len(key)] != key}
+        section = self.values
+        for length, part in enumerate(key[:-1], start=1):
+            if not isinstance(section.get(part), dict):
+                section[part] = {}
+                self.origins[key[:length]] = origin
+            section = section[part]
+        section[key[-1]] = parse_value(text, origin, key)
+        self.origins[key] = origin
+        self.overridden.add(key)
+
+
+def parse_value(text: str, origin: str, key: Key = ()) -> Any:
+    """One YAML value from the command line."""
+    return _Parser(origin, numbered=False).parse(text, key)
+
+
+def from_mapping(values: Mapping[str, Any]) -> Document:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, Path) else copy.copy(value)
+
+    return Document("spec", Path.cwd(), plain(values))
+
+
+def from_file(path: Path) -> Document:
+    parser = _Parser(str(path), numbered=True)
+    values = parser.parse(read_text(path), ())
+    if not isinstance(values, dict):
+        raise InputError(f"{path}:1: a spec is a mapping of settings, such as model: and data:. Try sweeper init.")
+    return Document(str(path), path.absolute().parent, values, parser.origins)
+
+
+def read_text(path: Path) -> str:
+    """A small hand-written file, in whichever encoding an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes, so it is not a settings file.")
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path}: not readable as text. Save it as UTF-8.")
+
+
+class _Parser:
+    def __init__(self, name: str, numbered: bool) -> None:
+        self.name = name
+        self.numbered = numbered
+        self.origins: dict[Key, str] = {}
+        self.count = 0
+        self.yaml = YAML(typ="safe", pure=True)  # YAML 1.2: 1e-4 is a number, and no is text
+
+    def place(self, line: int) -> str:
+        return f"{self.name}:{line + 1}" if self.numbered else self.name
+
+    def parse(self, text: str, key: Key) -> Any:
+        try:
+            node = self.yaml.compose(text)
+            return None if node is None else self.value(node, key)
+        except MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            line = text.split("\n")[mark.line]
+            hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, brackets and quotes."
+            if error.context_mark and error.context_mark.line != mark.line and "flow" in str(error.context):
+                hint = f"A bracket opened on line {error.context_mark.line + 1} may be unclosed."
+            raise InputError(redact(f"{self.place(mark.line)}: not valid YAML: {error.problem}. {hint}")) from None
+        except (YAMLError, RecursionError, ValueError) as error:
+            raise InputError(redact(f"{self.name}: not valid YAML: {str(error).splitlines()[0]}.")) from None
+
+    def value(self, node: Node, key: Key) -> Any:
+        self.count += 1
+        if self.count > MAX_VALUES or len(key) > MAX_DEPTH:
+            raise InputError(f"{self.place(node.start_mark.line)}: too large or too deeply nested for a spec.")
+        if isinstance(node, MappingNode):
+            return self.mapping(node, key)
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self.origins[(*key, index)] = self.place(item.start_mark.line)
+            return [self.value(item, (*key, index)) for index, item in enumerate(node.value)]
+        kind = str(node.tag).rsplit(":", 1)[-1]
+        as_typed = any(dotted(key[:length]) in _TEXT_SETTINGS for length in (1, 2, 3))
+        if kind in ("timestamp", "value", "binary") or (as_typed and kind != "null"):
+            return node.value
+        return self.yaml.constructor.construct_object(node)
+
+    def mapping(self, node: MappingNode, key: Key) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for name_node, item in node.value:
+            name, line = name_node.value, name_node.start_mark.line
+            if not isinstance(name, str):
+                raise InputError(f"{self.place(line)}: a value that starts with {{ must be in quotes.")
+            if name == "<<":
+                for parent in item.value if isinstance(item, SequenceNode) else [item]:
+                    if not isinstance(merged := self.value(parent, key), dict):
+                        raise InputError(f"{self.place(line)}: << takes a mapping.")
+                    inherited = merged | inherited
+                continue
+            if name in own:
+                raise InputError(
+                    f"{self.place(line)}: {dotted((*key, name))} is set twice, first on line {lines[name] + 1}. "
+                    "Remove one."
+                )
+            lines[name] = line
+            self.origins[(*key, name)] = self.place(line)
+            own[name] = self.value(item, (*key, name))
+        return inherited | own

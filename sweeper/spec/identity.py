@@ -1,0 +1,41 @@
+"""What defines a study's score, and so cannot change once trials exist."""
+
+import json
+from typing import Any
+
+from sweeper.spec.settings import GENERATED_METRICS, Spec
+
+
+def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
+    """The data's content stands for every setting that shapes it, so files may move or be saved another way."""
+    identity: dict[str, Any] = {"seed": spec.seed, "searched names": sorted(spec.search), "command": spec.command}
+    identity |= {
+        f"sweep.{name}": getattr(spec.sweep, name) for name in ("metric", "direction", "select", "evaluate_at")
+    }
+    if spec.model is None:
+        return identity
+    if spec.sweep.metric in GENERATED_METRICS:
+        identity["sweep.generation"] = spec.sweep.generation.model_dump()
+    model = spec.model.model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
+    identity |= {f"model.{name}": value for name, value in model.items()}
+    identity |= {f"train.{name}": value for name, value in spec.train.model_dump(exclude=set(spec.search)).items()}
+    return identity | {"the model's commit": model_commit, "the data's content": data_digest}
+
+
+def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """A name on one side only is a setting that moved to or from `search`, or is newer than the study."""
+    return [
+        f"{name}: {json.dumps(stored[name], ensure_ascii=False)} -> {json.dumps(given[name], ensure_ascii=False)}"
+        for name in stored
+        if name in given and stored[name] != given[name]
+    ]
+
+
+def section_differences(stored: Spec, given: Spec) -> list[str]:
+    """The `model` and `data` settings that differ, to explain a changed commit or content."""
+
+    def flat(spec: Spec) -> dict[str, Any]:
+        sections = spec.model_dump(mode="json", include={"model", "data"})
+        return {f"{section}.{name}": value for section in sections for name, value in (sections[section] or {}).items()}
+
+    return differences(flat(stored), flat(given))

@@ -1,0 +1,299 @@
+"""Every setting, declared and documented once. docs/spec.md is generated from this file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+
+from sweeper.spec.space import Space
+from sweeper.spec.values import (
+    AutoSwitch,
+    Count,
+    Duration,
+    Fractions,
+    Number,
+    Positive,
+    Section,
+    Size,
+    Text,
+    Texts,
+    Whole,
+    either,
+)
+
+GENERATED_METRICS = ("rouge1", "rouge2", "rougeL", "exact_match")
+BUILT_IN_METRICS = ("eval_loss", "perplexity", *GENERATED_METRICS)
+LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora")
+
+
+class Model(Section):
+    name: Text
+    """Hub id or folder. Causal or encoder-decoder is detected."""
+    revision: Text | None = None
+    """Branch, tag or commit. The commit is pinned when the study is created."""
+    quantization: Literal["auto", "nf4", "fp4", "int8", "none"] = "auto"
+    """`auto` is `nf4` for LoRA and `none` for full tuning."""
+    double_quant: bool = True
+    """Also quantise the 4-bit scales."""
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is `bf16` where the device has it, else `fp16` on a GPU (never for T5), else `fp32`."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """`auto` is flash attention where it is installed, else the model's default on a GPU and `eager` on the CPU."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    pad_token: Text | None = None
+    """A token of the vocabulary or of `added_tokens`. Defaults to the tokenizer's, else to EOS."""
+    added_tokens: Texts = Field(default=[])
+    """New tokens. Their embeddings are trained and saved."""
+    chat_template: Text | None = None
+    """Jinja text or a file. Defaults to the tokenizer's, else to a plain one."""
+
+
+class HubSource(Section):
+    hub: Text
+    """Dataset id, as `datasets.load_dataset` takes it."""
+    config: Text | None = None
+    """The dataset's configuration."""
+    split: Text = "train"
+    """Split or slice, such as `"train[:20000]"`."""
+    revision: Text | None = None
+    """Branch, tag or commit."""
+
+
+def _source_kind(value: Any) -> str:
+    if isinstance(value, dict | HubSource):
+        return "<hub>"
+    return "<fraction>" if isinstance(value, int | float) else "<path>"
+
+
+_Hub = Annotated[HubSource, Tag("<hub>")]
+_Path = Annotated[Text, Tag("<path>")]
+Source = Annotated[_Hub | _Path, Discriminator(lambda value: _source_kind(value).replace("fraction", "path"))]
+HeldOut = Annotated[_Hub | _Path | Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")], Discriminator(_source_kind)]
+Role = Literal["text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system"]
+
+
+class Data(Section):
+    train: Source
+    """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`."""
+    eval: HeldOut = 0.1
+    """The same forms, or the fraction of `train` to hold out. Equal prompts stay on one side."""
+    format: Literal["auto", "text", "completion", "alpaca", "chat"] = "auto"
+    """The rows' layout. `chat` on prompt and completion columns makes each row a two-turn conversation."""
+    columns: dict[Role, Text] = Field(default={})
+    """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
+    template: dict[Literal["text", "prompt", "completion"], Text] | None = None
+    """Jinja over a row's columns, such as `{prompt: "{{ task }}: {{ source }}", completion: "{{ target }}"}`."""
+    loss_on: Literal["auto", "completion", "all"] = "auto"
+    """`auto` is `all` for text, else `completion`: in a chat, every assistant turn and its end token."""
+    add_special_tokens: AutoSwitch = "auto"
+    """`auto` adds BOS and EOS where the text lacks them; `true` always adds them; `false` never does."""
+    max_length: Annotated[Whole, Field(ge=2)] = 1024
+    """Tokens in an example. For an encoder-decoder, on each side."""
+    max_prompt_length: Count | None = None
+    """Tokens in a prompt."""
+    max_completion_length: Count | None = None
+    """Tokens in a completion, with its EOS."""
+    too_long: Literal["truncate", "drop", "split", "error"] = "truncate"
+    """`truncate` cuts the end and then adds no EOS. `split` is for text only."""
+    max_train_examples: Count | None = None
+    """Train on a seeded sample of this size."""
+    max_eval_examples: Count | None = None
+    """Evaluate on a seeded sample of this size."""
+
+
+def _pattern(value: str | list[str]) -> str | list[str]:
+    if isinstance(value, str):
+        try:
+            re.compile(value)
+        except re.error as error:
+            raise ValueError(f"must be a list of names or a regular expression ({error})") from None
+    return value
+
+
+class Train(Section):
+    method: Literal["lora", "full"] = "lora"
+    """Train adapters, or every weight. The only `train` setting that cannot be searched."""
+    learning_rate: Positive = 3e-4
+    """The schedule's peak. For full tuning the default is a tenth of this."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.0
+    """Not applied to biases and norms."""
+    batch_size: Count = 16
+    """Examples in one optimiser step, over all ranks."""
+    epochs: Positive = 1.0
+    """May be fractional."""
+    lora_r: Count = 16
+    """The adapters' rank."""
+    lora_alpha: Annotated[
+        Count | Positive | Annotated[str, Field(pattern=r"^(\d*\.?\d*[1-9]\d*\.?\d*)?r$")],
+        either("a positive number, or a multiple of the rank such as 2r"),
+    ] = 32
+    """A number, or tied to the rank: `2r`."""
+    lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapters' input."""
+    target_modules: Annotated[
+        Text | Annotated[list[Text], Field(min_length=1)],
+        either("all-linear, a list of names, or a regular expression"),
+        AfterValidator(_pattern),
+    ] = "all-linear"
+    """`all-linear`, a list of names, or a regular expression that matches whole module paths."""
+    use_rslora: bool = False
+    """Scale by alpha over the square root of the rank."""
+    use_dora: bool = False
+    """Learn each weight's magnitude apart from its direction."""
+    optimizer: Literal[
+        "adamw_torch_fused", "adamw_torch", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "sgd"
+    ] = "adamw_torch_fused"
+    """As transformers names it. Sharded strategies take only the first two."""
+    lr_scheduler: Literal["cosine", "linear", "constant", "constant_with_warmup", "inverse_sqrt"] = "cosine"
+    """As transformers names it. `constant` has no warm-up."""
+    warmup_ratio: Annotated[Number, Field(ge=0, lt=1)] = 0.05
+    """The share of the steps that warm up, rounded up."""
+    max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
+    """0 turns clipping off."""
+
+    @property
+    def alpha(self) -> float:
+        if isinstance(self.lora_alpha, str):
+            return float(self.lora_alpha[:-1] or 1) * self.lora_r
+        return self.lora_alpha
+
+
+class Generation(Section):
+    max_new_tokens: Count = 128
+    """The longest generated answer. Decoding is greedy."""
+    max_examples: Count = 256
+    """How many eval examples are answered."""
+
+
+class Sweep(Section):
+    trials: Count = 24
+    """The study's total, not this run's. A smaller space ends once every point was tried."""
+    metric: Text = "eval_loss"
+    """`eval_loss`, `perplexity`, `rouge1`, `rouge2`, `rougeL`, `exact_match`, or a name that your script reports."""
+    direction: Literal["auto", "minimize", "maximize"] = "auto"
+    """`auto` goes by the metric's name."""
+    sampler: Literal["auto", "tpe", "random", "grid"] = "auto"
+    """What to try next."""
+    pruner: Literal["auto", "median", "halving", "none"] = "auto"
+    """What to stop early."""
+    evaluate_at: Annotated[Fractions, AfterValidator(lambda at: sorted({*at, 1.0}))] = Field(
+        default=[0.125, 0.25, 0.5, 1.0]
+    )
+    """The fractions of its examples at which a trial is evaluated. The end always is."""
+    select: Literal["best", "last"] = "best"
+    """Which evaluation gives a complete trial its score and weights."""
+    generation: Generation = Generation()
+    """For the metrics on generated text."""
+    start_from: list[dict[str, Any]] = Field(default=[])
+    """Points to try first. Names left out are sampled."""
+    keep_top: Annotated[Whole, Field(ge=0)] = 3
+    """How many complete trials keep their weights on disk."""
+    checkpoint_every: Duration = Field(default=600.0, examples=["10m"])
+    """How much training a kill can cost. Durations are written `90s`, `20m`, `12h`."""
+    timeout: Duration | None = None
+    """Pause the study after this long in one run."""
+    trial_timeout: Duration | None = None
+    """Stop a trial after this long, over all its attempts."""
+    stall_timeout: Duration | None = Field(default=1800.0, examples=["30m"])
+    """Fail a trial that neither reports nor prints for this long."""
+
+
+def _distinct(devices: Any) -> Any:
+    if isinstance(devices, list) and len(set(devices)) < len(devices):
+        raise ValueError("names a GPU twice")
+    return devices
+
+
+class Resources(Section):
+    devices: Annotated[
+        Annotated[str, Field(pattern=r"^(auto|gpu|cpu(:[1-9]\d*)?)$")]
+        | Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)],
+        either("auto, gpu, cpu, cpu:N, or a list of GPU numbers such as [0, 1]"),
+        AfterValidator(_distinct),
+    ] = "auto"
+    """`auto` is every visible GPU, else the CPU. `gpu` insists on GPUs. `[0, 1, 4]` counts among the visible ones.
+    `cpu:2` is two CPU ranks."""
+    devices_per_trial: Annotated[Count | Literal["all"], either("a number of devices, or all")] = 1
+    """A number, or `all`. Trials run side by side on disjoint devices."""
+    strategy: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
+    """How a trial's ranks share the model."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What moves to host memory: `optimizer` with ZeRO, `all` with `zero3` or `fsdp`."""
+    launch_config: Text | None = None
+    """An accelerate YAML or DeepSpeed JSON file. It gives `strategy` and `offload`, never hyperparameters."""
+    micro_batch_size: Annotated[Literal["auto"] | Count, either("auto or a number of examples")] = "auto"
+    """The most examples in one forward pass on one rank. `auto` halves it when memory runs out."""
+    activation_checkpointing: AutoSwitch = "auto"
+    """`auto` turns it on only when a micro-batch of one does not fit."""
+    packing: AutoSwitch = "auto"
+    """Lay a micro-batch's examples end to end instead of padding them. Changes speed, never the score."""
+    reuse_workers: AutoSwitch = "auto"
+    """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp`."""
+    max_memory: Size | None = None
+    """Per device, such as `40GiB`. On the CPU, each rank's resident memory."""
+    profiler: bool = False
+    """Write a torch profiler trace of a few steps into each trial's folder."""
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows `$WANDB_MODE`, else is online with a key and a server, else offline."""
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$"), either("a name without / \\ # ? % or :")] = "sweeper"
+    """The W&B project. A study is a group in it."""
+    entity: Text | None = None
+    """The W&B team or user."""
+    tags: Annotated[Texts, AfterValidator(lambda tags: [tag[:64] for tag in tags])] = Field(default=[])
+    """Added to every run."""
+
+
+def _study_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .,+=@()-]{0,119}", name):
+        raise ValueError("names a folder, so it must be letters, digits, spaces and . _ - only")
+    return name
+
+
+def _argument_list(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("runs without a shell, so it must be a list such as [python, train.py]")
+    return value
+
+
+class Spec(Section):
+    study: Annotated[str, AfterValidator(_study_name)] = Field(examples=["the file's stem"])
+    """The study's name."""
+    output_dir: Text = "sweeps"
+    """A study lives in `<output_dir>/<study>/`."""
+    storage: Text | None = Field(default=None, exclude=True, repr=False)  # never dumped: it may hold a password
+    """Any SQLAlchemy URL. Defaults to SQLite in `<output_dir>/sweeper.db`."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
+    """Seeds the split, the order of examples, the adapters and the sampler."""
+    command: Annotated[list[str], Field(min_length=1), BeforeValidator(_argument_list)] | None = None
+    """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value."""
+    model: Model | None = None
+    data: Data | None = None
+    train: Train = Train()
+    search: Space = Field(default={})
+    """For each searched name, a list of choices or `{low, high}` with `log` or `step`. Without it, the study is one
+    trial."""
+    sweep: Sweep = Sweep()
+    resources: Resources = Resources()
+    wandb: Wandb = Wandb()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir) / self.study
+
+    @property
+    def maximize(self) -> bool:
+        return self.sweep.direction == "maximize"
+
+    def train_with(self, params: dict[str, Any]) -> Train:
+        """One trial's hyperparameters."""
+        return Train.model_validate({**self.train.model_dump(), **params})
+
+    def built_in(self) -> tuple[Model, Data]:
+        """The sections that every spec without a `command` has."""
+        assert self.model is not None and self.data is not None
+        return self.model, self.data

@@ -1,0 +1,116 @@
+"""Keeps Optuna's own tables in step with ours, inside our transactions, for `optuna.load_study` and its dashboard."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import optuna
+import sqlalchemy as sql
+from optuna import distributions as dists
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+from sqlalchemy import orm
+
+from sweeper.errors import InputError
+from sweeper.spec.space import Dimension, Range
+from sweeper.store.records import StudyRecord, TrialRecord
+
+STEPS = 1_000_000  # an intermediate value's step is its progress in millionths
+
+_STATES = {
+    "waiting": TrialState.WAITING,
+    "running": TrialState.RUNNING,
+    "paused": TrialState.RUNNING,
+    "complete": TrialState.COMPLETE,
+    "failed": TrialState.FAIL,
+}  # the other endings are PRUNED, so that they can never be Optuna's best trial
+_PARAMS = sql.table("trial_params", *map(sql.column, ("trial_id", "param_name", "param_value", "distribution_json")))
+
+
+class Mirror:
+    def __init__(self, url: sql.URL, engine_options: dict[str, Any]) -> None:
+        self.storage = optuna.storages.RDBStorage(url.render_as_string(hide_password=False), engine_options)
+        self.storage.engine.dispose()
+
+    @contextlib.contextmanager
+    def _on(self, connection: sql.Connection) -> Iterator[optuna.storages.RDBStorage]:
+        """Optuna's commits then do nothing, and its rows and ours land together or not at all."""
+        sessions = orm.sessionmaker(bind=connection, join_transaction_mode="rollback_only")
+        self.storage.scoped_session = orm.scoped_session(sessions)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        try:
+            yield self.storage
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    def create_study(self, connection: sql.Connection, study: StudyRecord) -> None:
+        direction = StudyDirection.MAXIMIZE if study.spec.maximize else StudyDirection.MINIMIZE
+        with self._on(connection) as storage:
+            try:
+                study.optuna_id = storage.create_new_study([direction], study.name)
+            except optuna.exceptions.DuplicatedStudyError:
+                raise InputError(
+                    f"Another program's Optuna study is called {study.name}. Set study: to a new name."
+                ) from None
+        self.set_space(connection, study, [])
+
+    def delete_study(self, connection: sql.Connection, study: StudyRecord) -> None:
+        with self._on(connection) as storage, contextlib.suppress(KeyError):
+            storage.delete_study(study.optuna_id)
+
+    def set_space(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> None:
+        """Optuna allows one list of choices for a name, so earlier trials are rewritten to the new one."""
+        for name, dimension in study.spec.search.items():
+            distribution = _distribution(dimension, [trial.params[name] for trial in trials])
+            text = dists.distribution_to_json(distribution)
+            if study.distributions.get(name) != text and trials:
+                change = _PARAMS.update().where(_PARAMS.c.trial_id == sql.bindparam("id"), _PARAMS.c.param_name == name)
+                connection.execute(
+                    change.values(param_value=sql.bindparam("value"), distribution_json=text),
+                    [
+                        {"id": trial.optuna_id, "value": distribution.to_internal_repr(_plain(trial.params[name]))}
+                        for trial in trials
+                    ],
+                )
+            study.distributions[name] = text
+
+    def add(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
+        template = optuna.trial.create_trial(
+            state=TrialState.WAITING,
+            params={name: _plain(value) for name, value in trial.params.items()},
+            distributions={name: dists.json_to_distribution(text) for name, text in study.distributions.items()},
+        )
+        with self._on(connection) as storage:
+            trial.optuna_id = storage.create_new_trial(study.optuna_id, template)
+
+    def change_state(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
+        # The study may have been deleted or told something through Optuna; our own tables do not depend on it.
+        with self._on(connection) as storage, contextlib.suppress(KeyError, optuna.exceptions.UpdateFinishedTrialError):
+            if not trial.is_open:
+                storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
+                for evaluation in trial.history:
+                    value = evaluation.get(study.settings["sweep"]["metric"])
+                    step = round(evaluation["progress"] * STEPS)
+                    storage.set_trial_intermediate_value(trial.optuna_id, step, math.nan if value is None else value)
+            values = None if trial.value is None else [trial.value]
+            storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
+
+
+def _plain(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _distribution(dimension: Dimension, past: Iterable[Any]) -> dists.BaseDistribution:
+    """The dimension, widened to hold every value tried so far."""
+    if not isinstance(dimension, Range):
+        return dists.CategoricalDistribution(list(dict.fromkeys(map(_plain, [*dimension, *past]))))
+    numbers = [dimension.low, dimension.high, *past]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise InputError("A name whose earlier choices were not numbers cannot become a range. Keep it a list.")
+    low, high = min(numbers), max(numbers)
+    if dimension.integer and not any(number % 1 for number in numbers):
+        return dists.IntDistribution(int(low), int(high), log=dimension.log and low > 0)
+    return dists.FloatDistribution(low, high, log=dimension.log and low > 0)

@@ -1,0 +1,113 @@
+"""What is stored. Each record is one JSON document, so a new field with a default needs no migration."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from sweeper.protocol import OPEN_STATES, Params, State, StudyFolder
+from sweeper.spec.settings import Spec
+from sweeper.spec.space import space_size
+
+Evaluation = dict[str, Any]  # progress, and each metric; one that is not finite is None
+
+
+@dataclass
+class _Record:
+    def dumps(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def loads(cls, text: str) -> Self:
+        body = json.loads(text)
+        return cls(**{item.name: body[item.name] for item in fields(cls) if item.name in body})
+
+
+@dataclass
+class StudyRecord(_Record):
+    name: str
+    uid: str
+    settings: dict[str, Any]  # the spec, with every default written out and no storage URL
+    workdir: str
+    trials: int
+    identity: dict[str, Any]
+    created: float
+    model_commit: str | None = None
+    data: str | None = None  # the prepared folder's name
+    baseline: dict[str, float] | None = None
+    optuna_id: int = 0
+    distributions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.model_validate(self.settings)
+
+    @property
+    def folder(self) -> StudyFolder:
+        return StudyFolder(Path(self.settings["output_dir"]) / self.name)
+
+    @property
+    def target(self) -> int:
+        """How many trials to sample: no more than the space has points."""
+        return int(min(self.trials, space_size(self.spec.search)))
+
+
+@dataclass
+class TrialRecord(_Record):
+    number: int
+    params: Params
+    state: State = "waiting"
+    reason: str | None = None  # why it is in that state
+    error: str | None = None
+    retry_of: int | None = None
+    optuna_id: int = 0
+
+    value: float | None = None
+    selected_at: float | None = None
+    history: list[Evaluation] = field(default_factory=list)
+    eval_tokens: int | None = None
+    progress: float = 0.0
+    points: int = 0  # the length of its curve
+    latest: dict[str, float | None] = field(default_factory=dict)  # the last step's metrics
+    peak_memory_bytes: int | None = None
+    seconds: float = 0.0
+    spans: list[dict[str, Any]] = field(default_factory=list)  # each attempt's devices, start and end
+
+    attempts: int = 0
+    owner: str | None = None  # the driver of its latest attempt
+    worker: str | None = None  # marks that attempt's processes
+    events_read: int = 0  # bytes of that attempt's event log that are folded into this record
+    finished: dict[str, Any] | None = None  # that attempt's last word
+    started: dict[str, Any] | None = None  # and its first
+    checkpoint: dict[str, Any] | None = None  # path, progress, points, and the layout that can load it
+    kills: int = 0  # since the last checkpoint
+    stop_requested: bool = False
+
+    world_size: int | None = None
+    micro_batch_size: int | None = None
+    activation_checkpointing: bool = False
+    hardware: str | None = None  # what the two settings above were fitted to
+    ran_out: bool = False  # of memory on that hardware, with larger settings
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN_STATES
+
+
+@dataclass
+class DriverRecord(_Record):
+    id: str
+    host: str
+    machine: str  # the boot and the pid namespace: where `pid` means something
+    pid: int
+    born: float  # seconds from boot to the process's start, which tells a reused pid
+    expires: float = 0.0  # by the database's clock
+    stop_requested: bool = False
+
+
+@dataclass(frozen=True)
+class Point:
+    """One step or evaluation on a trial's curve."""
+
+    values: dict[str, Any]
+    example_losses: list[float] | None = None

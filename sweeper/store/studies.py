@@ -1,0 +1,194 @@
+"""Reads and changes studies. Each change is one transaction that holds the study's lock."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, delete, exc, func, insert, select, update
+
+from sweeper.errors import InputError, RunError, suggest
+from sweeper.protocol import Params, StudyFolder
+from sweeper.store import schema
+from sweeper.store.database import Database
+from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
+from sweeper.store.schema import BASELINE
+
+
+def list_studies(database: Database) -> list["StudyStore"]:
+    if not database.exists():
+        return []
+    with database.reading() as connection:
+        rows = connection.execute(select(schema.studies.c.uid, schema.studies.c.name).order_by(schema.studies.c.name))
+        return [StudyStore(database, *row) for row in rows]
+
+
+def find_study(database: Database, name: str) -> "StudyStore | None":
+    return next((store for store in list_studies(database) if store.name == name), None)
+
+
+def require_study(database: Database, name: str) -> "StudyStore":
+    if store := find_study(database, name):
+        return store
+    hint = suggest(name, (store.name for store in list_studies(database)))
+    raise InputError(f"No study called {name} in {database.shown}. {hint or 'If it is elsewhere, pass --storage.'}")
+
+
+def create_study(database: Database, study: StudyRecord) -> "StudyStore":
+    """Or the one that another driver has just created under this name."""
+    database.create()
+    with contextlib.suppress(exc.IntegrityError), database.writing() as connection:
+        connection.execute(insert(schema.studies).values(uid=study.uid, name=study.name, revision=0, body=""))
+        database.mirror.create_study(connection, study)
+        connection.execute(update(schema.studies).where(schema.studies.c.uid == study.uid).values(body=study.dumps()))
+    return require_study(database, study.name)
+
+
+def owner_of(folder: StudyFolder) -> str | None:
+    try:
+        return str(json.loads(folder.marker.read_text())["uid"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+class StudyStore:
+    def __init__(self, database: Database, uid: str, name: str) -> None:
+        self.database = database
+        self.uid = uid
+        self.name = name
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator["StudyReader"]:
+        with self.database.reading() as connection:
+            yield StudyReader(self, connection)
+
+    @contextlib.contextmanager
+    def change(self) -> Iterator["StudyChange"]:
+        self.database.mirror  # noqa: B018 - opens a connection of its own, so not while we hold the lock
+        with self.database.writing() as connection:
+            row = schema.studies
+            connection.execute(update(row).where(row.c.uid == self.uid).values(revision=row.c.revision + 1))
+            yield StudyChange(self, connection)
+
+
+class StudyReader:
+    def __init__(self, store: StudyStore, connection: Connection) -> None:
+        self.database = store.database
+        self.connection = connection
+        self.uid = store.uid
+        table = schema.studies
+        row = connection.execute(select(table.c.revision, table.c.body).where(table.c.uid == store.uid)).first()
+        if row is None:
+            raise RunError(f"The study {store.name} was deleted.")
+        self.revision: int = row.revision
+        self.study = StudyRecord.loads(row.body)
+        beside = self.database.file.parent if self.database.file else None
+        if beside and owner_of(StudyFolder(beside / store.name)) == store.uid:  # output_dir may have been moved whole
+            self.study.settings["output_dir"] = str(beside)
+
+    def trials(self, changed_after: int = -1) -> list[TrialRecord]:
+        table = schema.trials
+        query = select(table.c.body).where(table.c.study == self.uid, table.c.revision > changed_after)
+        return sorted(map(TrialRecord.loads, self.connection.scalars(query).all()), key=lambda trial: trial.number)
+
+    def trial(self, number: int) -> TrialRecord:
+        table = schema.trials
+        query = select(table.c.body).where(table.c.study == self.uid, table.c.number == number)
+        if not 0 <= number < 2**31 or (body := self.connection.scalar(query)) is None:
+            count = self.count()
+            known = f"Its trials are 0 to {count - 1}." if count else "It has none yet."
+            raise InputError(f"{self.study.name} has no trial {number}. {known}")
+        return TrialRecord.loads(body)
+
+    def count(self) -> int:
+        last = self.connection.scalar(select(func.max(schema.trials.c.number)).where(schema.trials.c.study == self.uid))
+        return 0 if last is None else int(last) + 1
+
+    def _points(self, number: int) -> tuple[Any, ...]:
+        return schema.points.c.study == self.uid, schema.points.c.number == number
+
+    def curve(self, number: int, start: int = 0) -> list[dict[str, Any]]:
+        table = schema.points
+        query = select(table.c.body).where(*self._points(number), table.c.sequence >= start).order_by(table.c.sequence)
+        return [json.loads(body) for body in self.connection.scalars(query)]
+
+    def example_losses(self, number: int, progress: float | None) -> list[float] | None:
+        """Each eval example's summed loss at one of a trial's evaluations."""
+        table = schema.points
+        query = select(table.c.body, table.c.example_losses).where(
+            *self._points(number), table.c.example_losses.is_not(None)
+        )
+        rows = self.connection.execute(query).all()
+        return next((json.loads(losses) for body, losses in rows if json.loads(body)["progress"] == progress), None)
+
+    def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
+        query = select(schema.drivers.c.body)
+        query = query if of_any_study else query.where(schema.drivers.c.study == self.uid)
+        return [DriverRecord.loads(body) for body in self.connection.scalars(query)]
+
+    def now(self) -> float:
+        return self.database.now(self.connection)
+
+
+class StudyChange(StudyReader):
+    def save_study(self) -> None:
+        self.connection.execute(
+            update(schema.studies).where(schema.studies.c.uid == self.uid).values(body=self.study.dumps())
+        )
+
+    def save_space(self) -> None:
+        self.database.mirror.set_space(self.connection, self.study, self.trials())
+        self.save_study()
+
+    def save_baseline(self, metrics: dict[str, float], example_losses: list[float]) -> None:
+        self.study.baseline = metrics
+        self.save_study()
+        self._replace_points(BASELINE, 0, [Point({"progress": 0.0, **metrics}, example_losses)])
+
+    def add(self, params: Params, retry_of: int | None = None) -> TrialRecord:
+        trial = TrialRecord(self.count(), params, retry_of=retry_of)
+        self.database.mirror.add(self.connection, self.study, trial)
+        self.connection.execute(insert(schema.trials).values(study=self.uid, number=trial.number, **self._row(trial)))
+        return trial
+
+    def save(self, trial: TrialRecord, new_points: Sequence[Point] = ()) -> None:
+        """`new_points` end the trial's curve. Saving the same thing twice does no harm."""
+        table = schema.trials
+        this = (table.c.study == self.uid, table.c.number == trial.number)
+        if self.connection.scalar(select(table.c.state).where(*this)) != trial.state:
+            self.database.mirror.change_state(self.connection, self.study, trial)
+        self.connection.execute(update(table).where(*this).values(**self._row(trial)))
+        self._replace_points(trial.number, trial.points - len(new_points), new_points)
+
+    def _row(self, trial: TrialRecord) -> dict[str, Any]:
+        return {"state": trial.state, "revision": self.revision, "body": trial.dumps()}
+
+    def _replace_points(self, number: int, start: int, points: Sequence[Point]) -> None:
+        self.connection.execute(delete(schema.points).where(*self._points(number), schema.points.c.sequence >= start))
+        rows = [
+            {
+                "study": self.uid,
+                "number": number,
+                "sequence": sequence,
+                "body": json.dumps(point.values),
+                "example_losses": json.dumps(point.example_losses) if point.example_losses else None,
+            }
+            for sequence, point in enumerate(points, start)
+        ]
+        if rows:
+            self.connection.execute(insert(schema.points), rows)
+
+    def save_driver(self, driver: DriverRecord) -> None:
+        self.remove_driver(driver.id)
+        self.connection.execute(insert(schema.drivers).values(study=self.uid, id=driver.id, body=driver.dumps()))
+
+    def remove_driver(self, id: str) -> None:
+        self.connection.execute(
+            delete(schema.drivers).where(schema.drivers.c.study == self.uid, schema.drivers.c.id == id)
+        )
+
+    def delete_study(self) -> None:
+        self.database.mirror.delete_study(self.connection, self.study)
+        for table in (schema.points, schema.trials, schema.drivers):
+            self.connection.execute(delete(table).where(table.c.study == self.uid))
+        self.connection.execute(delete(schema.studies).where(schema.studies.c.uid == self.uid))

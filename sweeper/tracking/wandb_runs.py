@@ -1,0 +1,91 @@
+"""What a trial looks like in W&B."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from sweeper.results.views import view_of
+from sweeper.results.wording import value_text
+from sweeper.spec.settings import LORA_SETTINGS
+from sweeper.store.records import StudyRecord, TrialRecord
+
+WAIT_SECONDS = 20
+
+_SHORT = {"learning_rate": "lr", "weight_decay": "wd", "lora_r": "r", "batch_size": "bs", "lora_alpha": "alpha"}
+# `learning_rate` names the hyperparameter, so the schedule's value goes by another name.
+_CURVES = {"learning_rate": "train_learning_rate"}
+
+
+def run_id(study: StudyRecord, number: int) -> str:
+    """Always the same for one trial, so that sending it again never makes a second run."""
+    return f"{hashlib.sha256(study.uid.encode()).hexdigest()[:10]}t{number}"
+
+
+def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
+    """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
+    spec = study.spec
+    if spec.model is None:
+        return dict(trial.params)
+    fixed = spec.train.model_dump(exclude=set(LORA_SETTINGS) if spec.train.method == "full" else set())
+    return {
+        **fixed,
+        **trial.params,
+        "model": spec.model.name,
+        "quantization": spec.model.quantization,
+        "seed": spec.seed,
+    }
+
+
+def open_run(study: StudyRecord, trial: TrialRecord, folder: Path, online: bool) -> Any:
+    spec = study.spec
+    values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in trial.params.items())
+    # This process only copies from the store: its console, machine and code say nothing about the trial.
+    settings = wandb.Settings(
+        init_timeout=WAIT_SECONDS,
+        finish_timeout=WAIT_SECONDS,
+        finish_timeout_raises=True,
+        console="off",
+        symlink=False,
+        disable_git=True,
+        save_code=False,
+        x_save_requirements=False,
+        x_disable_stats=True,
+        x_disable_meta=True,
+        x_disable_machine_info=True,
+    )
+    run = wandb.init(
+        id=run_id(study, trial.number),
+        name=f"trial-{trial.number} {values}".strip()[:120],
+        project=spec.wandb.project,
+        entity=spec.wandb.entity,
+        group=study.name,
+        job_type="trial",
+        tags=spec.wandb.tags,
+        config=_config(study, trial),
+        dir=folder,
+        mode="online" if online else "offline",
+        resume="allow" if online else None,
+        reinit="create_new",
+        settings=settings,
+    )
+    run.define_metric("*", step_metric="progress" if spec.command else "examples_seen")
+    return run
+
+
+def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:
+    """A point's place in the curve is its step, and W&B drops steps that it already has."""
+    for step, point in enumerate(points, start):
+        known = {_CURVES.get(name, name): value for name, value in point.items() if value is not None}
+        run.log(known, step=step, commit=True)
+
+
+def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
+    view = view_of(trial, study.folder)
+    summary = view.to_dict() | view.metrics | {"trial": trial.number}
+    for name in ("number", "params", "metrics", "history", "weights", "error"):
+        del summary[name]
+    # A score of None replaces the last one logged, so that a diverged trial cannot look good in a panel.
+    run.summary.update(summary | {study.spec.sweep.metric: view.value})
+    run.finish(exit_code=1 if trial.state in ("failed", "oom") else 0)

@@ -1,0 +1,71 @@
+"""One rank of a worker: serves a trial, and perhaps the ones after it."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from sweeper import protocol
+from sweeper.protocol import ATTEMPT_VARIABLE, AttemptFolder, Failure, Request, Successor
+from sweeper.training import failures
+
+
+class Rank:
+    def __init__(self) -> None:
+        self.number = int(os.environ["RANK"])
+        self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
+
+    def serve(self) -> None:
+        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+        worker = None
+        while True:
+            self.log_to_trial()
+            request = protocol.read(self.folder.request, Request)
+            assert request is not None
+            if worker is None:
+                from sweeper.training.worker import Worker  # after the redirect, so that its chatter is logged
+
+                worker = Worker(request, self.fail)
+            worker.run(request, self.folder)
+            if not request.stay:
+                return worker.close()
+            # A long wait polls a file: a collective would time out.
+            while (successor := protocol.read(self.folder.successor, Successor)) is None:
+                time.sleep(0.01)
+            self.folder = AttemptFolder(Path(successor.attempt))
+
+    def log_to_trial(self) -> None:
+        with self.folder.trial.log(self.number).open("ab") as log:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+                os.dup2(log.fileno(), stream.fileno())
+
+    def fail(self, error: BaseException) -> None:
+        """Leaves at once, with no collective: the peers may be anywhere."""
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)
+            sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            failure = Failure(self.number, failures.kind_of(error), failures.summary_of(error), time.time())
+            protocol.write(self.folder.failure(self.number), failure)
+        os._exit(1)
+
+
+def _exit_with_launcher() -> None:
+    """torchrun puts each rank in a session of its own, so nothing else tells a rank that it was killed."""
+    launcher = os.getppid()
+    while os.getppid() == launcher:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    rank = Rank()
+    try:
+        rank.serve()
+    except Exception as error:
+        rank.fail(error)
+    os._exit(0)  # unwinding torch takes seconds, and all is on disk

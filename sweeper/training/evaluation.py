@@ -1,0 +1,78 @@
+"""Scores a model on the eval set: each example once, whatever the ranks and micro-batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from sweeper.data.tokens import Split
+from sweeper.spec.settings import Generation
+from sweeper.training.batches import Collator, token_losses
+from sweeper.training.plan import deal
+from sweeper.training.ranks import Ranks
+from sweeper.training.text_metrics import TEXT_METRICS, score_text
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    split: Split
+    collator: Collator
+    ranks: Ranks
+    micro_batch_size: int
+    alive: Callable[[], None]
+
+    def batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        return deal(rows, self.split.lengths, self.ranks.rank, self.ranks.size, self.micro_batch_size)
+
+    @torch.no_grad()
+    def example_losses(self, model: Any, head: Any) -> list[float]:
+        """Each example's summed negative log-likelihood. Trainer's own figure is a mean of batch means."""
+        losses = torch.zeros(len(self.split), dtype=torch.float64, device=self.ranks.device)
+        for rows in self.batches(np.arange(len(self.split))):
+            batch = self.collator([self.split[row] for row in rows])
+            found = token_losses(model, head, batch).double()
+            if len(rows):
+                losses.index_add_(0, torch.tensor(rows, device=losses.device)[batch.owners], found)
+            self.alive()
+        return list(self.ranks.total(losses).tolist())
+
+    @torch.no_grad()
+    def text_scores(
+        self, model: Any, tokenizer: Any, settings: Generation, sharded: bool, seed: int
+    ) -> dict[str, float]:
+        chosen = np.random.RandomState(seed).permutation(len(self.split))[: settings.max_examples]
+        totals = torch.zeros(len(TEXT_METRICS), dtype=torch.float64, device=self.ranks.device)
+        for rows in self.batches(chosen):
+            inputs = self.collator.prompts([self.split[row] for row in rows])
+            stops = self.stop_tokens(tokenizer)
+            greedy = GenerationConfig(
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
+                min_length=0,
+                max_new_tokens=settings.max_new_tokens,
+                eos_token_id=stops,
+                pad_token_id=self.collator.pad_id,
+                decoder_start_token_id=self.collator.decoder_start_id,
+                use_cache=True,
+            )
+            output = model.generate(**inputs, generation_config=greedy, synced_gpus=sharded and self.ranks.size > 1)
+            start = 1 if self.collator.decoder_start_id is not None else inputs["input_ids"].shape[1]
+            for row, ids in zip(rows, output[:, start:].tolist(), strict=False):
+                end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
+                answer = tokenizer.decode(ids[:end], skip_special_tokens=True)
+                totals += torch.tensor(
+                    score_text(answer, self.split.answer(row)), dtype=totals.dtype, device=totals.device
+                )
+            self.alive()
+        return dict(zip(TEXT_METRICS, (self.ranks.total(totals) / len(chosen)).tolist(), strict=True))
+
+    def stop_tokens(self, tokenizer: Any) -> list[int]:
+        """EOS, and the token that ends the answers, which in a chat may be another."""
+        examples = (self.split[row] for row in range(min(len(self.split), 32)))
+        last = {int(example.ids[example.mask][-1]) for example in examples}
+        return sorted({tokenizer.eos_token_id, *(last & set(tokenizer.added_tokens_decoder))})

@@ -1,0 +1,25 @@
+"""Sorts a rank's exception into the kinds that the driver treats differently."""
+
+import errno
+import re
+from typing import Literal
+
+from sweeper.errors import SweeperError, redact
+
+_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+# torch.save reports a full disk only as a stream that stopped short.
+_DISK = re.compile(r"no space left|disk quota exceeded|file write failed|unexpected pos \d+ vs", re.I)
+
+
+def kind_of(error: BaseException) -> Literal["error", "memory", "disk"]:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _DISK.search(str(error)):
+        return "disk"
+    if isinstance(error, MemoryError) or _MEMORY.search(str(error)):
+        return "memory"
+    cause = error.__cause__ or error.__context__
+    return kind_of(cause) if cause else "error"
+
+
+def summary_of(error: BaseException) -> str:
+    text = str(error) if isinstance(error, SweeperError) else f"{type(error).__name__}: {error}"
+    return redact(text)[:2000]

@@ -1,0 +1,51 @@
+"""A rank's memory: its peak, and its cap."""
+
+import contextlib
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated(device))
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def check_cap(device: torch.device, limit: int | None) -> None:
+    if limit is not None and device.type == "cpu" and (peak := peak_bytes(device)) > limit:
+        raise MemoryError(f"reached {peak / 2**30:.2f} GiB, above resources.max_memory ({limit / 2**30:.2f} GiB)")
+
+
+def cap(device: torch.device, limit: int, fail: Callable[[BaseException], None]) -> None:
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+        return
+
+    # An rlimit would count address space that is never touched, so resident memory is watched instead.
+    def watch() -> None:
+        try:
+            while True:
+                check_cap(device, limit)
+                time.sleep(0.02)
+        except MemoryError as error:
+            fail(error)
+
+    threading.Thread(target=watch, daemon=True).start()

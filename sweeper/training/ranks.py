@@ -1,0 +1,44 @@
+"""The few collectives that sweeper itself needs. Every rank must make each call."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from sweeper.errors import RunError
+
+
+class Ranks:
+    def __init__(self, device: str, expected: int) -> None:
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if self.size != expected:
+            raise RunError(f"{expected} ranks were asked for, but the launcher started {self.size}.")
+        if device == "cpu":
+            self.device = torch.device("cpu")
+        elif torch.cuda.is_available():
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+        else:
+            raise RunError(f"torch {torch.__version__} cannot use this machine's GPUs. Install a matching CUDA build.")
+        self.backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(self.backend, device_id=None if device == "cpu" else self.device)
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(values)
+        return values
+
+    def gather(self, *values: float) -> list[list[float]]:
+        """Each rank's values, in rank order."""
+        table = torch.zeros(self.size, len(values), dtype=torch.float64, device=self.device)
+        table[self.rank] = torch.tensor(values, dtype=torch.float64)
+        return list(self.total(table).tolist())
+
+    def agree(self, value: int) -> int:
+        """Rank 0's value. Only it reads verdicts and clocks, or the ranks could part ways."""
+        return int(self.gather(value)[0][0])
+
+    def barrier(self) -> None:
+        self.gather(0)
+
+    def close(self) -> None:
+        self.barrier()

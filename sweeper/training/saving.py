@@ -1,0 +1,60 @@
+"""Checkpoints and weights appear whole or not at all: written aside, checked, flushed, then renamed."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from sweeper.errors import RunError
+
+_STANDING = "sweeper.json"
+
+
+@dataclass
+class Standing:
+    """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
+
+    step: int = 0
+    first_loss: float | None = None
+    exploded_steps: int = 0
+    best_value: float | None = None
+    best_weights: str | None = None
+
+    def save(self, checkpoint: Path) -> None:
+        (checkpoint / _STANDING).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, checkpoint: Path) -> "Standing":
+        return cls(**json.loads((checkpoint / _STANDING).read_text()))
+
+
+def publish(partial: Path, final: Path) -> None:
+    for path in partial.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    partial.rename(final)
+
+
+def count_trainable(model: Any) -> int:
+    trainable = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in trainable)
+
+
+def check_whole(folder: Path, expected: int) -> None:
+    """A sharded save that gathered nothing leaves empty tensors, and PEFT only warns about it."""
+    found = 0
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)
+                if not tensor.numel() or not tensor.isfinite().all():
+                    raise RunError(f"The saved weights are not whole: {name} is empty or not finite.")
+                found += tensor.numel()
+    if found < expected:
+        raise RunError(f"The saved weights are not whole: {found:,} of {expected:,} values were written.")

@@ -1,0 +1,199 @@
+"""One trial's course: after each step it reports, evaluates, saves, and obeys the driver."""
+
+import enum
+import math
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from sweeper.client.channel import Channel
+from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Request, Started, Step
+from sweeper.spec.settings import GENERATED_METRICS, Spec
+from sweeper.training import memory, saving, sharding
+from sweeper.training.evaluation import Evaluator
+from sweeper.training.saving import Standing
+
+MOST_CURVE_POINTS = 1000
+EXPLODED_STEPS = 3
+
+
+class Order(enum.IntEnum):
+    GO_ON = 0
+    CHECKPOINT = 1
+    PAUSE = 2
+    STOP = 3
+
+
+class TrialCourse(TrainerCallback):
+    def __init__(
+        self, spec: Spec, request: Request, channel: Channel, trainer: Any, evaluator: Evaluator, standing: Standing
+    ) -> None:
+        self.spec = spec
+        self.request = request
+        self.channel = channel
+        self.trainer = trainer
+        self.evaluator = evaluator
+        self.standing = standing
+        self.feed = trainer.feed
+        self.ranks = evaluator.ranks
+        self.folder = channel.folder
+        self.trainable = saving.count_trainable(trainer.model)
+        self.ending: Finished | None = None
+        self.checkpoint = request.checkpoint
+        self.checkpointed_weights = standing.best_weights
+        self.last_checkpoint = self.step_started = time.monotonic()
+        self.training_seconds = 0.0
+        self.tokens = 0
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        strategy = self.spec.resources.strategy
+        world_size = self.trainer.accelerator.num_processes
+        wrapper = sharding.confirm(self.trainer.model_wrapped, strategy, world_size, self.request.world_size)
+        sharding.allow_accumulation(self.trainer.model_wrapped)
+        self.channel.send(Started(world_size, wrapper, self.feed.collator.packing, self.trainable, strategy))
+        if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
+            self.channel.send(Baseline(*self.evaluate()))
+        self.last_checkpoint = time.monotonic()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.step_started = time.monotonic()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" not in logs:
+            return
+        step = self.standing.step = state.global_step
+        order = self.record_step(step, logs)
+        if reason := self.divergence(logs["loss"]):
+            self.ending = Finished("diverged", reason=f"{reason} at step {step}")
+        elif order == Order.STOP:
+            self.ending = Finished("stopped")
+        elif self.feed.plan.crosses(step, self.spec.sweep.evaluate_at):
+            self.ending = self.judge(step)
+        if self.ending is None and order != Order.GO_ON:
+            self.save_checkpoint(step)
+            self.ending = Finished("paused") if order == Order.PAUSE else None
+        control.should_training_stop = self.ending is not None
+
+    def record_step(self, step: int, logs: dict[str, float]) -> Order:
+        plan = self.feed.plan
+        self.training_seconds += time.monotonic() - self.step_started
+        self.tokens += int(self.feed.split.lengths[plan.rows(step - 1)].sum())
+        memory.check_cap(self.ranks.device, self.spec.resources.max_memory)
+        order, raw, peak = zip(
+            *self.ranks.gather(self.next_order(), self.feed.raw_tokens, memory.peak_bytes(self.ranks.device)),
+            strict=True,
+        )
+        if step % math.ceil(plan.steps / MOST_CURVE_POINTS) == 0 or step in (1, plan.steps):
+            metrics = {
+                "train_loss": logs["loss"],
+                "learning_rate": logs["learning_rate"],
+                "grad_norm": logs.get("grad_norm"),
+                "tokens_per_second": self.tokens / self.training_seconds,
+                "raw_tokens_per_second": sum(raw) / self.training_seconds,
+                "peak_memory_bytes": max(peak),
+            }
+            known = {name: value for name, value in metrics.items() if value is not None}
+            self.channel.send(Step(plan.progress(step), known, plan.seen(step)))
+            print(f"step {step}/{plan.steps}: loss {logs['loss']:.4f}", flush=True)
+        self.evaluator.alive()
+        return Order(int(order[0]))
+
+    def next_order(self) -> Order:
+        if self.ranks.rank:
+            return Order.GO_ON
+        verdict = self.channel.verdict()
+        if verdict.stop_at is not None:
+            return Order.STOP
+        if verdict.pause:
+            return Order.PAUSE
+        due = time.monotonic() - self.last_checkpoint >= self.spec.sweep.checkpoint_every
+        return Order.CHECKPOINT if due else Order.GO_ON
+
+    def divergence(self, loss: float) -> str | None:
+        if not math.isfinite(loss):
+            return f"the training loss became {loss}"
+        standing = self.standing
+        standing.first_loss = loss if standing.first_loss is None else standing.first_loss
+        # One batch's loss is noisy, so it must also be worse than guessing, and stay so.
+        limit = max(2 * standing.first_loss, math.log(len(self.trainer.processing_class)))
+        standing.exploded_steps = standing.exploded_steps + 1 if loss > limit else 0
+        if standing.exploded_steps >= EXPLODED_STEPS:
+            return f"the training loss exploded from {standing.first_loss:.3g} to {loss:.3g}"
+        return None
+
+    def evaluate(self) -> tuple[dict[str, float], list[float]]:
+        trainer, sweep = self.trainer, self.spec.sweep
+        trainer.model_wrapped.eval()
+        losses = self.evaluator.example_losses(trainer.model_wrapped, trainer.model.get_output_embeddings())
+        loss = (
+            math.fsum(losses) / int(self.evaluator.split.targets.sum()) if all(map(math.isfinite, losses)) else math.nan
+        )
+        metrics = {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        if sweep.metric in GENERATED_METRICS and math.isfinite(loss):
+            sharded = self.spec.resources.strategy in ("fsdp", "zero3")
+            with trainer.accelerator.autocast():
+                metrics |= self.evaluator.text_scores(
+                    trainer.model, trainer.processing_class, sweep.generation, sharded, self.spec.seed
+                )
+        sharding.reshard(trainer.model)
+        return metrics, losses
+
+    def judge(self, step: int) -> Finished | None:
+        """Evaluates, hears the verdict, and keeps the weights if they would be the trial's result."""
+        plan, sweep, standing = self.feed.plan, self.spec.sweep, self.standing
+        metrics, losses = self.evaluate()
+        print(f"evaluation at {plan.progress(step):.0%}: {metrics}", flush=True)
+        report = Report(plan.progress(step), metrics, plan.seen(step), int(self.evaluator.split.targets.sum()), losses)
+        if not self.ranks.agree(self.ranks.rank == 0 and self.channel.report(report)):
+            return Finished("stopped")
+        if not all(map(math.isfinite, metrics.values())):
+            return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}")
+        value = -metrics[sweep.metric] if self.spec.maximize else metrics[sweep.metric]
+        improved = standing.best_value is None or value < standing.best_value
+        if improved if sweep.select == "best" else step == plan.steps:
+            superseded = standing.best_weights
+            standing.best_value, standing.best_weights = value, self.save_weights(step)
+            self.remove(superseded if superseded != self.checkpointed_weights else None)
+        return Finished("complete", standing.best_weights) if step == plan.steps else None
+
+    def save_weights(self, step: int) -> str:
+        partial, final = self.folder.scratch / "weights", self.folder.weights(step)
+        self.trainer.save_model(str(partial))
+
+        def finish() -> None:
+            (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may also hold a Hub token
+            saving.check_whole(partial, self.trainable)
+            saving.publish(partial, final)
+
+        self.on_first_rank(finish)
+        return str(final.relative_to(self.folder.trial.path))
+
+    def save_checkpoint(self, step: int) -> None:
+        partial, final = self.folder.scratch / f"checkpoint-{step}", self.folder.checkpoint(step)
+        self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
+
+        def finish() -> None:
+            self.standing.save(partial)
+            saving.publish(partial, final)
+
+        self.on_first_rank(finish)
+        previous, self.checkpoint = self.checkpoint, str(final.relative_to(self.folder.trial.path))
+        self.channel.send(Checkpoint(self.checkpoint, self.feed.plan.progress(step)))
+        self.remove(previous)
+        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.standing.best_weights else None)
+        self.checkpointed_weights = self.standing.best_weights
+        self.last_checkpoint = time.monotonic()
+
+    def on_first_rank(self, work: Callable[[], None]) -> None:
+        self.ranks.barrier()
+        if self.ranks.rank == 0:
+            work()
+        self.ranks.barrier()
+
+    def remove(self, path: str | None) -> None:
+        """Only this attempt's own files: a driver that lost its lease must not touch its successor's."""
+        if path and self.ranks.rank == 0 and (self.folder.trial.path / path).parent == self.folder.path:
+            shutil.rmtree(self.folder.trial.path / path, ignore_errors=True)

@@ -1,0 +1,125 @@
+"""A rank's long-lived state: the process group, the data and the base model, shared by the trials it serves."""
+
+import dataclasses
+import gc
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from sweeper.client.channel import Channel
+from sweeper.data.prepare import Prepared
+from sweeper.protocol import Alive, AttemptFolder, Finished, Request
+from sweeper.spec.settings import Spec
+from sweeper.training import memory, model
+from sweeper.training.batches import Collator, keeps_packed_examples_apart
+from sweeper.training.evaluation import Evaluator
+from sweeper.training.plan import Plan
+from sweeper.training.profiling import Profiling
+from sweeper.training.ranks import Ranks
+from sweeper.training.saving import Standing
+from sweeper.training.trainer import Feed, build_arguments, build_trainer
+from sweeper.training.trial import TrialCourse
+
+
+class Worker:
+    def __init__(self, request: Request, fail: Callable[[BaseException], None]) -> None:
+        assert request.data_path and request.model_path
+        self.spec = Spec.model_validate(request.spec)
+        self.settings = self.spec.built_in()[0]
+        self.ranks = Ranks(request.device, request.world_size)
+        if self.spec.resources.max_memory:
+            memory.cap(self.ranks.device, self.spec.resources.max_memory, fail)
+        if self.ranks.device.type == "cuda" and self.settings.dtype != "fp32":
+            torch.set_float32_matmul_precision("high")  # tf32; fp32 studies keep their promised precision
+        prepared = Prepared(Path(request.data_path))
+        self.causal = not prepared.summary()["encoder_decoder"]
+        self.train_split, self.eval_split = prepared.split("train"), prepared.split("eval")
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            prepared.tokenizer, trust_remote_code=self.settings.trust_remote_code
+        )
+        self.model_path = Path(request.model_path)
+        self.base: Any = None
+        self.proven: list[tuple[int, int]] = []  # micro-batch sizes and adapter sizes that are known to fit
+
+    def run(self, request: Request, folder: AttemptFolder) -> None:
+        channel = Channel(folder, speaks=self.ranks.rank == 0)
+        ending = self.train(request, channel)
+        self.ranks.barrier()
+        channel.send(ending)
+        if request.stay:
+            self.original.restore()
+            gc.collect()
+
+    def load(self) -> None:
+        self.base = model.load_base(self.spec, self.model_path, self.tokenizer, self.ranks.device)
+        self.original = model.Original(self.base)
+        start = None if self.causal else self.base.generation_config.decoder_start_token_id
+        self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start)
+        if self.wants_packing():
+            self.collator = dataclasses.replace(self.collator, packing=self.can_pack())
+        # The libraries and the model stay for good; sparing the collector from walking them saves a second a trial.
+        gc.collect()
+        gc.freeze()
+
+    def wants_packing(self) -> bool:
+        packing = self.spec.resources.packing
+        # Other kernels pay for attention across the whole packed row, which costs more than the padding saved.
+        return packing is True or (packing == "auto" and "flash" in self.base.config._attn_implementation)
+
+    def can_pack(self) -> bool:
+        apart = self.causal and keeps_packed_examples_apart(self.base.eval(), self.collator, self.tokenizer.vocab_size)
+        return all(found for (found,) in self.ranks.gather(apart))
+
+    def train(self, request: Request, channel: Channel) -> Finished:
+        spec, train, trial = self.spec, self.spec.train_with(request.params), channel.folder.trial
+        plan = Plan(len(self.train_split), train.batch_size, train.epochs, spec.seed)
+        memory.reset_peak(self.ranks.device)
+        # Before the model: ZeRO-3 partitions it while it loads, if the arguments exist by then.
+        arguments = build_arguments(spec, train, plan, self.ranks, str(channel.folder.scratch), self.causal)
+        if self.base is None:
+            self.load()
+        tuned = self.base
+        if train.method == "lora":
+            commit = None if self.settings.name.startswith("/") else self.model_path.name
+            tuned = model.add_adapters(self.base, spec, train, self.tokenizer, commit)
+        if request.activation_checkpointing:
+            self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
+        checkpoint = trial.path / request.checkpoint if request.checkpoint else None
+        standing = Standing.load(checkpoint) if checkpoint else Standing()
+        feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None)
+        trainer = build_trainer(tuned, self.base, arguments, self.tokenizer, feed)
+        # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
+        eval_batch = 1 if self.settings.quantization == "int8" else request.micro_batch_size
+        evaluator = Evaluator(self.eval_split, self.collator, self.ranks, eval_batch, _pulse(channel))
+        course = TrialCourse(spec, request, channel, trainer, evaluator, standing)
+        size = (request.micro_batch_size, course.trainable)
+        if spec.resources.micro_batch_size == "auto" and not any(size[0] <= a and size[1] <= b for a, b in self.proven):
+            feed.probe_at = standing.step + 1  # not the first step: the optimiser's state exists only after it
+        trainer.add_callback(course)
+        if spec.resources.profiler:
+            trainer.add_callback(Profiling(str(trial.trace(self.ranks.rank)), plan.steps - standing.step))
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        if feed.probe_at is not None and standing.step > feed.probe_at and not request.activation_checkpointing:
+            self.proven.append(size)
+        assert course.ending is not None
+        return course.ending
+
+    def close(self) -> None:
+        self.ranks.close()
+
+
+def _pulse(channel: Channel) -> Callable[[], None]:
+    """Tells the driver, at most once a second, that work goes on."""
+    last = time.monotonic()
+
+    def pulse() -> None:
+        nonlocal last
+        if time.monotonic() - last > 1:
+            last = time.monotonic()
+            channel.send(Alive())
+
+    return pulse

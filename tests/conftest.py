@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import postgres, tiny
+
+# Nothing here may report to anyone, or find a developer's own account or database.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEPER_"))]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    NETRC=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    TOKENIZERS_PARALLELISM="false",
+)
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("mistral")` is the folder of a tiny model of that architecture."""
+    folder = tmp_path_factory.mktemp("models")
+    return lambda kind: str(folder / kind) if (folder / kind).exists() else tiny.build_model(kind, folder / kind)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres.Server() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def storage(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/store.db"
+    return request.getfixturevalue("postgres_server").new_database()

@@ -1,0 +1,117 @@
+"""Scores and training done the slow, plain way: one example at a time, with none of sweeper's training code."""
+
+import math
+
+import numpy as np
+
+from sweeper.data.prepare import Prepared
+
+
+def examples_of(study, name):
+    record = study.record()
+    prepared = Prepared(record.folder.data / record.data)
+    return list(prepared.split(name).labelled(prepared.summary()["encoder_decoder"]))
+
+
+def load_base(spec, path=None, device="cpu"):
+    import torch
+    import transformers
+
+    path = path or spec.model.name
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[spec.model.dtype]
+    options = {"dtype": dtype, "device_map": device}
+    if spec.model.quantization != "none":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_8bit=spec.model.quantization == "int8",
+            load_in_4bit=spec.model.quantization != "int8",
+            bnb_4bit_quant_type=spec.model.quantization.replace("int8", "nf4"),
+            bnb_4bit_use_double_quant=spec.model.double_quant,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    seq2seq = transformers.AutoConfig.from_pretrained(path).is_encoder_decoder
+    model = (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM).from_pretrained(
+        path, **options
+    )
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16 and breaks later gradients
+    return model
+
+
+def reload(study, trial, device="cpu"):
+    import peft
+    import transformers
+
+    if study.spec.train.method == "full":
+        return load_base(study.spec, trial.weights, device)
+    base = load_base(study.spec, device=device)
+    if study.spec.model.added_tokens:
+        base.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(trial.weights)))
+    return peft.PeftModel.from_pretrained(base, trial.weights)
+
+
+def summed_loss(model, example):
+    """transformers' own mean loss for one example, times its number of targets."""
+    import torch
+
+    count = sum(label != -100 for label in example["labels"])
+    return model(
+        **{name: torch.tensor([ids], device=model.device) for name, ids in example.items()}
+    ).loss * count, count
+
+
+def score(model, examples):
+    import torch
+
+    with torch.no_grad():
+        losses, counts = zip(*(summed_loss(model.eval(), example) for example in examples), strict=True)
+    return sum(float(loss) for loss in losses) / sum(counts)
+
+
+def reloaded_score(study, trial, device="cpu"):
+    return score(reload(study, trial, device), examples_of(study, "eval"))
+
+
+def train(study, params):
+    """The model that the study's settings should give, by a bare loop."""
+    import peft
+    import torch
+    import transformers
+
+    spec, examples = study.spec, examples_of(study, "train")
+    settings = spec.train_with(params)
+    model = load_base(spec)
+    if settings.method == "lora":
+        torch.manual_seed(spec.seed)
+        config = peft.LoraConfig(
+            r=settings.lora_r,
+            lora_alpha=settings.alpha,
+            target_modules=settings.target_modules,
+            use_rslora=settings.use_rslora,
+            use_dora=settings.use_dora,
+        )
+        model = peft.get_peft_model(model, config)
+    steps, left, epoch = [], round(len(examples) * settings.epochs), 0
+    while left:
+        order = list(np.random.RandomState([spec.seed, epoch]).permutation(len(examples)))[:left]
+        steps += [order[start : start + settings.batch_size] for start in range(0, len(order), settings.batch_size)]
+        left, epoch = left - len(order), epoch + 1
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    groups = [
+        {"params": [weight], "weight_decay": 0 if "norm" in name or "bias" in name else settings.weight_decay}
+        for name, weight in trained.items()
+    ]
+    optimizer = (torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.AdamW)(groups, settings.learning_rate)
+    warmup = math.ceil(settings.warmup_ratio * len(steps))
+    schedule = transformers.get_scheduler(settings.lr_scheduler, optimizer, warmup, len(steps))
+    for rows in steps:
+        losses, counts = zip(*(summed_loss(model.train(), examples[row]) for row in rows), strict=True)
+        (sum(losses) / sum(counts)).backward()
+        torch.nn.utils.clip_grad_norm_(trained.values(), settings.max_grad_norm or math.inf)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return model
+
+
+def trained_score(study, params):
+    return score(train(study, params), examples_of(study, "eval"))

@@ -1,0 +1,86 @@
+"""Tiny models with real architectures, and made-up rows for them."""
+
+import json
+import random
+from pathlib import Path
+
+WORDS = "red green blue fox owl cat runs sleeps sings under over beside the a old small river hill barn".split()
+LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+
+
+def sentence(rng, shortest=2, longest=9):
+    return " ".join(rng.choices(WORDS, k=rng.randint(shortest, longest)))
+
+
+def pairs(count, seed=0, longest=9):
+    rng = random.Random(seed)
+    prompts = [f"{index} {sentence(rng, longest=longest)}" for index in range(count)]
+    return [{"prompt": f"Say {prompt}:", "completion": " " + prompt.split(" ", 1)[1]} for prompt in prompts]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(Path(path).absolute())
+
+
+def build_tokenizer(kind):
+    """Byte-level, so that any text survives. Mistral and Llama add a BOS and have no pad token; T5 adds an EOS."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<pad>", "</s>", "<s>"] + ([*LLAMA3_TOKENS, "<|finetune_right_pad_id|>"] if kind == "llama" else [])
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    core.train_from_iterator([" ".join(WORDS * 2), "Say User Assistant"], trainer)
+    if template := {"mistral": "<s> $A", "llama": "<s> $A", "t5": "$A </s>"}.get(kind):
+        core.post_processor = processors.TemplateProcessing(single=template, special_tokens=[("<s>", 2), ("</s>", 1)])
+    pad = {"pad_token": "<pad>"} if kind in ("t5", "bloom") else {}
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", bos_token="<s>", **pad)
+
+
+def build_model(kind, folder, **changes):
+    import torch
+    import transformers
+
+    tokenizer = build_tokenizer(kind)
+    # Weights larger than usual: near zero every token has the same loss, and no mistake would show.
+    llama = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    llama |= {"num_key_value_heads": 2, "initializer_range": 0.1}
+    sizes = {
+        "mistral": llama,
+        "llama": llama,
+        "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
+        "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1}
+        | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+        "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+        | {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
+    }[kind]
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 2, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(kind, **ids | sizes | changes)
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def spec_for(model, data, **sections):
+    """A quick fp32 study on the CPU. Each section is laid over these defaults."""
+    spec = {
+        "study": "tiny",
+        "model": {"name": model, "dtype": "fp32"},
+        "data": {"train": data, "eval": 0.3},
+        "train": {"learning_rate": 5e-3, "batch_size": 7},
+        "sweep": {"pruner": "none", "select": "last"},
+        "resources": {"devices": "cpu"},
+        "wandb": {"mode": "disabled"},
+    }
+    for name, value in sections.items():
+        spec[name] = spec.get(name, {}) | value if isinstance(value, dict) else value
+    spec["train"] = {name: value for name, value in spec["train"].items() if name not in spec.get("search", {})}
+    return spec
+
+
+def on_ranks(count, **more):
+    return {"devices": f"cpu:{count}", "devices_per_trial": count, **more}

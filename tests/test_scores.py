@@ -1,0 +1,149 @@
+"""Real QLoRA trials on a tiny Mistral, checked against a plain one-example-at-a-time computation."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import sweeper
+from tests.support import reference, tiny
+from tests.support.commands import events
+
+POINTS = [
+    {"learning_rate": 5e-3, "weight_decay": 0.0, "lora_r": 4, "batch_size": 7},
+    {"learning_rate": 1e-2, "weight_decay": 0.0, "lora_r": 4, "batch_size": 7},
+    {"learning_rate": 5e-3, "weight_decay": 5.0, "lora_r": 4, "batch_size": 7},
+    {"learning_rate": 5e-3, "weight_decay": 0.0, "lora_r": 8, "batch_size": 7},
+    {"learning_rate": 5e-3, "weight_decay": 0.0, "lora_r": 4, "batch_size": 3},
+]
+CHANGES = [
+    {},
+    {"lora_alpha": "2r"},
+    {"epochs": 1.6},
+    {"target_modules": ["q_proj", "v_proj"]},
+    {"target_modules": r".*\.mlp\.up_proj"},
+    {"use_rslora": True},
+    {"use_dora": True},
+    {"optimizer": "sgd"},
+    {"lr_scheduler": "linear"},
+    {"warmup_ratio": 0.5},
+    {"max_grad_norm": 0.0},
+]
+
+
+def run_points(model, points, output_dir="sweeps", **sections):
+    """Tries each point in turn, on 29 training and 13 eval examples."""
+    Path(output_dir).mkdir(exist_ok=True)
+    search = {name: [] for name in points[0]}
+    for name, choices in search.items():
+        choices += [
+            point[name] for index, point in enumerate(points) if point[name] not in [p[name] for p in points[:index]]
+        ]
+    sections["sweep"] = {"start_from": points, "trials": len(points), "keep_top": 99} | sections.get("sweep", {})
+    data = tiny.write_jsonl(Path(output_dir) / "rows.jsonl", tiny.pairs(42))
+    return sweeper.run(tiny.spec_for(model, data, search=search, output_dir=str(output_dir), **sections), quiet=True)
+
+
+@pytest.fixture(scope="module")
+def study(models, tmp_path_factory):
+    return run_points(models("mistral"), POINTS, tmp_path_factory.mktemp("scores"))
+
+
+@pytest.fixture(scope="module")
+def expected(study):
+    return reference.trained_score(study, POINTS[0])
+
+
+def test_a_score_is_what_the_reloaded_adapter_gives_one_example_at_a_time(study):
+    targets = sum(label != -100 for example in reference.examples_of(study, "eval") for label in example["labels"])
+    assert [trial.state for trial in study.trials()] == ["complete"] * len(POINTS)
+    for trial in study.trials():
+        assert trial.eval_loss == approx(reference.reloaded_score(study, trial), abs=1e-4)
+        assert (trial.value, trial.eval_tokens) == (trial.eval_loss, targets)
+        assert trial.perplexity == approx(math.exp(trial.eval_loss))
+
+
+def test_the_untuned_loss_is_measured_once(study):
+    untuned = reference.score(reference.load_base(study.spec), reference.examples_of(study, "eval"))
+    assert study.verdict()["baseline"]["eval_loss"] == approx(untuned, abs=1e-4)
+    heard = [
+        event["type"] for number in range(len(POINTS)) for event in events(study.record().folder.trial(number).path)
+    ]
+    assert heard.count("baseline") == 1
+
+
+def test_each_sampled_value_reaches_the_optimiser_or_the_adapter(study):
+    scores = [reference.trained_score(study, point) for point in POINTS]
+    assert all(abs(score - scores[0]) > 1e-3 for score in scores[1:])  # or ignoring a value would pass
+    assert [trial.eval_loss for trial in study.trials()] == approx(scores, abs=1e-4)
+    ranks = [json.loads(Path(trial.weights, "adapter_config.json").read_text())["r"] for trial in study.trials()]
+    assert ranks == [point["lora_r"] for point in POINTS]
+
+
+def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
+    first = {"lora_alpha": 32, "epochs": 1, "target_modules": "all-linear", "use_rslora": False, "use_dora": False}
+    first |= {"optimizer": "adamw_torch_fused", "lr_scheduler": "cosine", "warmup_ratio": 0.05, "max_grad_norm": 1.0}
+    points = [first | change for change in CHANGES]
+    study = run_points(models("mistral"), points, train={"lora_r": 4})
+    scores = [reference.trained_score(study, point) for point in points]
+    assert all(abs(score - scores[0]) > 3e-4 for score in scores[1:])
+    assert [trial.eval_loss for trial in study.trials()] == approx(scores, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("resources", "evaluate_at"),
+    [
+        (tiny.on_ranks(2), [1.0]),
+        (tiny.on_ranks(3, micro_batch_size=2), [0.3, 0.6]),
+        (tiny.on_ranks(1, micro_batch_size=1, activation_checkpointing=True, reuse_workers=False), [1.0]),
+        (tiny.on_ranks(2, micro_batch_size=3, packing=True, activation_checkpointing=True), [0.5]),
+    ],
+    ids=["2 ranks", "3 ranks, micro-batch 2", "micro-batch 1, checkpointing", "2 ranks, packed"],
+)
+def test_the_score_is_the_same_for_any_ranks_micro_batch_and_evaluations(models, expected, resources, evaluate_at):
+    study = run_points(models("mistral"), POINTS[:1], resources=resources, sweep={"evaluate_at": evaluate_at})
+    trial, ranks = study.best(), resources["devices_per_trial"]
+    assert trial.eval_loss == approx(expected, abs=1e-4)
+    assert (trial.world_size, trial.packing) == (ranks, resources.get("packing", False))
+    assert ranks == 1 or events("sweeps/tiny/trials/0")[0]["wrapper"] == "DistributedDataParallel"
+
+
+def test_trials_are_evaluated_at_the_first_step_at_or_past_each_fraction(study):
+    by_sevens, by_threes = ([round(point["progress"] * 29) for point in study.trials()[n].history] for n in (0, 4))
+    assert by_sevens == [7, 14, 21, 29]  # 1/8, 1/4 and 1/2 of 29 are 3.6, 7.25 and 14.5
+    assert by_threes == [6, 9, 15, 29]
+
+
+def test_a_trial_reports_its_speed_and_memory(study):
+    trial = study.trials()[0]
+    assert trial.raw_tokens_per_second > trial.tokens_per_second > 0
+    assert 10**8 < trial.peak_memory_bytes < 10**10
+
+
+def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
+    points = [{"learning_rate": 2e-2, "epochs": 12}]
+    study = run_points(models("mistral"), points, sweep={"select": "best"}, data={"max_train_examples": 7})
+    trial = study.best()
+    assert trial.selected_at < 1  # seven examples, twelve times over, overfit
+    assert trial.value == min(point["eval_loss"] for point in trial.history)
+    assert reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
+
+
+def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_unharmed(models, expected):
+    points = [POINTS[0] | {"learning_rate": rate} for rate in (4e-3, 1e-7, 1e30, 5e-3)]
+    sweep = {"pruner": "halving", "keep_top": 1}
+    study = run_points(models("mistral"), points, sweep=sweep, resources=tiny.on_ranks(2))
+    trials = study.trials()
+    assert [trial.state for trial in trials] == ["complete", "pruned", "diverged", "complete"]
+    assert trials[1].progress < 1 and trials[2].value is None
+    assert trials[3].eval_loss == approx(expected, abs=1e-4)
+    assert [path.parent.name for path in Path("sweeps/tiny/trials").glob("**/weights*")] == [str(study.best().number)]
+
+
+def test_a_misspelt_layer_fails_with_the_ranks_own_error(models):
+    with pytest.raises(sweeper.RunError, match="No trial completed"):
+        run_points(models("mistral"), [{"target_modules": ["q_proj", "v_prj"]}])
+    error = sweeper.open_study("tiny").trials()[0].error
+    assert "v_prj" in error and "v_proj" in error and "rank-0.log" in error

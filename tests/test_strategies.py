@@ -1,0 +1,84 @@
+"""FSDP and DeepSpeed really shard here, on two CPU ranks, and must give what a plain loop gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import sweeper
+from tests.support import reference, tiny
+from tests.support.commands import ROOT, events
+
+pytestmark = pytest.mark.recipes
+
+METHODS = {
+    "full": {"train": {"method": "full", "learning_rate": 1e-3}, "model": {"quantization": "none"}},
+    "lora": {"train": {}, "model": {"quantization": "none"}},
+    "qlora": {"train": {}, "model": {"quantization": "nf4"}},
+}
+CASES = [
+    *(
+        (strategy, "none", method, dtype)
+        for strategy in ("zero2", "zero3")
+        for method in METHODS
+        for dtype in ("fp32", "bf16")
+    ),
+    *(("fsdp", "none", method, "fp32") for method in METHODS),
+    ("fsdp", "none", "qlora", "bf16"),
+    ("ddp", "none", "full", "fp32"),
+    ("zero2", "optimizer", "full", "fp32"),
+    ("zero3", "all", "lora", "fp32"),
+]
+
+
+def allow_cpu_fsdp(monkeypatch):
+    monkeypatch.setenv("SWEEPER_TEST_CPU_FSDP", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/cpu_fsdp"))
+
+
+def spec_for(models, strategy, offload="none", method="qlora", dtype="fp32", **sections):
+    return tiny.spec_for(
+        models("mistral"),
+        tiny.write_jsonl("rows.jsonl", tiny.pairs(42)),
+        model=METHODS[method]["model"] | {"dtype": dtype} | sections.pop("model", {}),
+        train=METHODS[method]["train"] | {"weight_decay": 0.1},
+        resources=tiny.on_ranks(
+            2, strategy=strategy, offload=offload, **sections.pop("resources", {"micro_batch_size": 2})
+        ),
+        **sections,
+    )
+
+
+@pytest.mark.parametrize(("strategy", "offload", "method", "dtype"), CASES)
+def test_every_strategy_gives_the_single_process_score_and_whole_weights(
+    models, monkeypatch, strategy, offload, method, dtype
+):
+    if strategy == "fsdp":
+        allow_cpu_fsdp(monkeypatch)
+    study = sweeper.run(spec_for(models, strategy, offload, method, dtype))
+    trial, tolerance = study.best(), 1e-4 if dtype == "fp32" else 0.03
+    assert study.verdict()["gain"] > 0.2
+    assert trial.eval_loss == approx(reference.trained_score(study, {}), abs=tolerance)
+    assert trial.eval_loss == approx(reference.reloaded_score(study, trial), abs=tolerance)
+    wrapper = {"ddp": "DistributedDataParallel", "fsdp": "FSDP"}.get(strategy, "DeepSpeedEngine")
+    assert events("sweeps/tiny/trials/0")[0]["wrapper"].startswith(wrapper)
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+def test_a_sharded_adapter_with_added_tokens_generates_and_reloads(models, monkeypatch, strategy):
+    if strategy == "fsdp":
+        allow_cpu_fsdp(monkeypatch)
+    sweep = {"metric": "rouge1", "evaluate_at": [0.5], "generation": {"max_new_tokens": 5, "max_examples": 5}}
+    model = {"added_tokens": ["Say"[:2] + "y ", " fox"]}
+    study = sweeper.run(spec_for(models, strategy, method="lora", sweep=sweep, model=model, resources={}))
+    trial = study.best()
+    assert trial.eval_loss == approx(reference.reloaded_score(study, trial), abs=1e-4)
+    assert json.loads(Path(trial.weights, "adapter_config.json").read_text())["trainable_token_indices"]
+
+
+def test_fsdp_that_falls_back_to_ddp_fails_the_trial(models, monkeypatch):
+    monkeypatch.setenv("SWEEPER_TEST_CPU_FSDP", "1")  # past the driver's refusal, but with accelerate as it is
+    with pytest.raises(sweeper.RunError):
+        sweeper.run(spec_for(models, "fsdp"))
+    assert "should run fsdp on 2 ranks" in sweeper.open_study("tiny").trials()[0].error
