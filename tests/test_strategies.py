@@ -70,7 +70,7 @@ def test_a_sharded_adapter_with_added_tokens_generates_and_reloads(models, monke
     if strategy == "fsdp":
         allow_cpu_fsdp(monkeypatch)
     sweep = {"metric": "rouge1", "evaluate_at": [0.5], "generation": {"max_new_tokens": 5, "max_examples": 5}}
-    model = {"added_tokens": ["Say"[:2] + "y ", " fox"]}
+    model = {"added_tokens": ["Say ", " fox"]}
     study = sweeper.run(spec_for(models, strategy, method="lora", sweep=sweep, model=model, resources={}))
     trial = study.best()
     assert trial.eval_loss == approx(reference.reloaded_score(study, trial), abs=1e-4)

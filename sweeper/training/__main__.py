@@ -1,6 +1,7 @@
 """One rank of a worker: serves a trial, and perhaps the ones after it."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ class Rank:
             request = protocol.read(self.folder.request, Request)
             assert request is not None
             if worker is None:
+                _trim_imports(request)
                 from sweeper.training.worker import Worker  # after the redirect, so that its chatter is logged
 
                 worker = Worker(request, self.fail)
@@ -52,6 +54,15 @@ class Rank:
             failure = Failure(self.number, failures.kind_of(error), failures.summary_of(error), time.time())
             protocol.write(self.folder.failure(self.number), failure)
         os._exit(1)
+
+
+def _trim_imports(request: Request) -> None:
+    """The libraries import whatever is installed, which costs every worker seconds."""
+    gc.disable()  # until the worker turns it on: importing makes millions of objects and no garbage
+    unused = ["wandb"]
+    if request.spec and not request.spec["resources"]["strategy"].startswith("zero"):
+        unused.append("deepspeed")
+    sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]  # None makes a package look absent
 
 
 def _exit_with_launcher() -> None:

@@ -55,15 +55,15 @@ class Worker:
             gc.collect()
 
     def load(self) -> None:
+        # The libraries stay for good; sparing the collector from walking them saves a second a trial.
+        gc.freeze()
+        gc.enable()
         self.base = model.load_base(self.spec, self.model_path, self.tokenizer, self.ranks.device)
         self.original = model.Original(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
         self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start)
         if self.wants_packing():
             self.collator = dataclasses.replace(self.collator, packing=self.can_pack())
-        # The libraries and the model stay for good; sparing the collector from walking them saves a second a trial.
-        gc.collect()
-        gc.freeze()
 
     def wants_packing(self) -> bool:
         packing = self.spec.resources.packing

@@ -34,7 +34,8 @@ sweeper.report_metrics(1.0, eval_loss=x)
 
 def script_spec(body=BOWL, name="demo", **sections):
     """Writes a script and its spec into the current folder, and returns the spec's path."""
-    header = "import os, signal, subprocess, sys, time\nfrom pathlib import Path\nimport sweeper\nx = sweeper.params().get('x')\n"
+    header = "import os, signal, subprocess, sys, time\nfrom pathlib import Path\n"
+    header += "import sweeper\nx = sweeper.params().get('x')\n"
     Path(f"{name}.py").write_text(header + textwrap.dedent(body))
     spec = {"command": [sys.executable, f"{name}.py"], "search": {"x": {"low": 0.0, "high": 1.0}}}
     spec |= {"wandb": {"mode": "disabled"}, "resources": {"devices": "cpu"}, **sections}

@@ -4,7 +4,8 @@ import json
 import random
 from pathlib import Path
 
-WORDS = "red green blue fox owl cat runs sleeps sings under over beside the a old small river hill barn".split()
+WORDS = ["red", "green", "blue", "fox", "owl", "cat", "runs", "sleeps", "sings", "under"]
+WORDS += ["over", "beside", "the", "a", "old", "small", "river", "hill", "barn"]
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 
 
@@ -65,7 +66,7 @@ def build_model(kind, folder, **changes):
     return str(folder)
 
 
-def spec_for(model, data, **sections):
+def spec_for(model, data, /, **sections):
     """A quick fp32 study on the CPU. Each section is laid over these defaults."""
     spec = {
         "study": "tiny",

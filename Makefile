@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest
+
+.PHONY: install demo test test-recipes test-faults test-chaos test-packaging test-gpu lint docs
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[deepspeed,postgres,dev]"
+	touch $@
+
+demo: install
+	$(BIN)/sweeper run search_spaces/quickstart.yaml
+
+test: install
+	$(PYTEST) -n 2 --dist loadfile
+
+test-recipes: install
+	$(PYTEST) -n 2 -m recipes
+
+test-faults: install
+	$(PYTEST) -n 2 -m faults
+
+test-chaos: install
+	CHAOS_FAULTS=210 $(PYTEST) -m faults -rP tests/test_chaos.py
+
+test-packaging: install
+	$(PYTEST) -m packaging
+
+test-gpu: install
+	$(PYTEST) -m gpu
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m sweeper.spec.reference > docs/spec.md

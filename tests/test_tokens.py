@@ -1,0 +1,181 @@
+"""The loss falls on the right tokens."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+from sweeper import InputError
+from sweeper.api.inspecting import prepare_data
+from sweeper.data import prepare
+from tests.support import tiny
+from tests.support.commands import cli, cli_json, write_spec
+
+CHATML = (
+    "{% for m in messages %}<|start_header_id|>{{ m.role }}\n{{ m.content | trim }}<|eot_id|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant\n{% endif %}"
+)
+INSTRUCT = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}{% else %}SYSTEM{% endif %}{% endfor %}"
+)
+TALK = [
+    {"role": role, "content": content}
+    for role, content in zip(
+        ("system", "user", "assistant", "user", "assistant"), ("Be brief", "fox", "fox", "owl", "red owl"), strict=True
+    )
+]
+
+
+@pytest.fixture
+def shown(models):
+    """Each training example as text, with its targets in brackets."""
+
+    def show(rows, kind="mistral", model=None, **data):
+        from transformers import AutoTokenizer
+
+        file = tiny.write_jsonl("rows.jsonl", rows)
+        prepared = prepare_data(tiny.spec_for(models(kind), file, model=model or {}, data={"eval": file, **data}))
+        tokenizer, texts = AutoTokenizer.from_pretrained(prepared.tokenizer), []
+        for example in prepared.split("train").labelled(kind == "t5"):
+            if kind == "t5":
+                texts.append((tokenizer.decode(example["input_ids"]), tokenizer.decode(example["labels"])))
+                continue
+            assert all(label in (-100, token) for token, label in zip(*example.values(), strict=True))
+            runs = itertools.groupby(zip(*example.values(), strict=True), key=lambda pair: pair[1] != -100)
+            texts.append(
+                "".join(
+                    ("«{}»" if target else "{}").format(tokenizer.decode([t for t, _ in run])) for target, run in runs
+                )
+            )
+        show.notes = prepare.warnings_of(prepared.summary())
+        return texts
+
+    return show
+
+
+def test_text_has_one_bos_and_an_eos_that_is_a_target_though_it_is_also_the_pad(shown):
+    assert shown([{"text": "red fox"}, {"text": "<s>red fox</s>"}]) == ["<s>«red fox</s>»"] * 2
+
+
+def test_special_tokens_can_be_forced_or_left_out(shown):
+    assert shown([{"text": "<s>red</s>"}], add_special_tokens=True) == ["<s>«<s>red</s></s>»"]
+    assert shown([{"text": "red fox"}], add_special_tokens=False) == ["red« fox»"]
+
+
+def test_the_targets_are_exactly_the_completion_even_where_a_token_would_straddle_the_seam(shown):
+    rows = [
+        {"prompt": "red", "completion": " fox"},
+        {"prompt": "red ", "completion": "fox"},
+        {"prompt": "riv", "completion": "er"},
+    ]
+    assert shown(rows) == ["<s>red« fox</s>»", "<s>red «fox</s>»", "<s>riv«er</s>»"]
+    assert shown(rows[:1], loss_on="all") == ["<s>«red fox</s>»"]
+    assert shown(rows[:1], kind="t5") == [("red</s>", " fox</s>")]
+
+
+def test_every_assistant_turn_and_its_end_token_are_targets_without_generation_markers(shown):
+    turn = "<|start_header_id|>{}\n{}\n".format
+    assert shown([{"messages": TALK}], "llama", {"chat_template": CHATML}) == [
+        "<s>"
+        + turn("system", "Be brief<|eot_id|>")
+        + turn("user", "fox<|eot_id|>")
+        + turn("assistant", "«fox<|eot_id|>»")
+        + turn("user", "owl<|eot_id|>")
+        + turn("assistant", "«red owl<|eot_id|>»")
+    ]
+
+
+@pytest.mark.parametrize("system", ["", "{{ raise_exception('no system turns') }}"], ids=["dropped", "rejected"])
+def test_a_system_prompt_that_the_template_has_no_place_for_is_kept_and_reported(shown, system):
+    found = shown([{"messages": TALK}], model={"chat_template": INSTRUCT.replace("SYSTEM", system)})
+    assert found == ["<s>[INST] Be brief\n\nfox [/INST]«fox</s>»[INST] owl [/INST]«red owl</s>»"]
+    assert "1 system prompts were put before the next user turn" in shown.notes[0]
+
+
+def test_a_model_without_a_template_gets_the_plain_one(shown):
+    assert shown([{"messages": TALK[1:3]}]) == ["<s>### User:\nfox\n\n### Assistant:\n«fox</s>»\n\n"]
+
+
+def test_own_role_markers_with_no_end_token_still_teach_the_model_to_stop(shown):
+    model = {
+        "chat_template": "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}",
+        "added_tokens": ["<user>", "<assistant>"],
+    }
+    assert (
+        shown([["a", "b", "c", "d"]] * 2, model=model)[0] == "<s><user>a\n<assistant>«b»\n<user>c\n<assistant>«d</s>»"
+    )
+
+
+def test_tool_calls_are_targets_and_tool_results_are_not(shown):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [
+        TALK[1],
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+        TALK[2],
+    ]
+    printing = CHATML.replace(
+        "{{ m.content | trim }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    )
+    for template in (printing, CHATML):
+        (text,) = shown([{"messages": messages}], "llama", {"chat_template": template})
+        assert [part.split("»")[0] for part in text.split("«")[1:]] == [
+            '{"name": "add", "arguments": {"a": 1}}<|eot_id|>',
+            "fox<|eot_id|>",
+        ]
+
+
+def test_a_truncated_example_gets_no_eos_and_split_text_loses_no_target(shown):
+    rows = [{"text": "red fox owl cat runs"}]
+    assert shown(rows, max_length=4) == ["<s>«red fox owl»"]
+    assert shown(rows, max_length=4, too_long="split") == ["<s>«red fox owl»", " owl« cat runs</s>»"]
+    with pytest.raises(InputError, match=r"rows.jsonl:1: 7 tokens, above data.max_length \(4\)"):
+        shown(rows, max_length=4, too_long="error")
+
+
+def test_prompt_and_completion_have_limits_of_their_own(shown):
+    rows = [{"prompt": "red fox owl", "completion": " cat runs over"}, {"prompt": "red", "completion": " cat"}]
+    limits = {"max_prompt_length": 3, "max_completion_length": 2}
+    assert shown(rows, **limits) == ["<s>red fox« cat runs»", "<s>red« cat</s>»"]
+    assert shown(rows, too_long="drop", **limits) == ["<s>red« cat</s>»"]
+
+
+def test_rows_without_a_target_are_counted_and_nothing_left_is_an_error(shown):
+    rows = [
+        {"prompt": "red", "completion": " fox"},
+        {"prompt": "red", "completion": None},
+        {"prompt": "red fox owl", "completion": " a"},
+    ]
+    assert len(shown(rows, max_length=4)) == 1
+    assert any("1 rows were dropped: they have no target" in note and "rows.jsonl:2" in note for note in shown.notes)
+    assert any("1 rows were dropped: no target is left" in note and "rows.jsonl:3" in note for note in shown.notes)
+    with pytest.raises(InputError, match=r"(?s)Nothing is left of data.train.*no target"):
+        shown([{"messages": TALK[:2]}])
+
+
+def dump(spec, split, *more):
+    return [json.loads(line) for line in cli("data", spec, "--dump", split, *more).stdout.splitlines()]
+
+
+def test_the_split_is_seeded_and_keeps_equal_prompts_on_one_side(models):
+    rows = [row | {"completion": f" {word}"} for row in tiny.pairs(50) for word in ("red", "blue")]
+    spec = write_spec(tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", rows)))
+    train, held = ({tuple(row["input_ids"][:-2]) for row in dump(spec, split)} for split in ("train", "eval"))
+    assert (len(train), len(held), train & held) == (35, 15, set())
+    assert dump(spec, "eval") == dump(spec, "eval", "--set", "study=other") != dump(spec, "eval", "--set", "seed=1")
+    assert len(dump(spec, "train", "--set", "data.max_train_examples=9")) == 9
+    assert cli_json("data", spec)["overlap"] == 0
+    assert cli_json("data", spec, "--set", "data.eval=rows.jsonl")["overlap"] == 100
+    assert "⟦ red</s>⟧" in cli("data", spec).stdout
+
+
+def test_data_is_tokenised_once_and_again_only_when_its_bytes_change(models, monkeypatch):
+    spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", tiny.pairs(10)))
+    first = prepare_data(spec)
+    with monkeypatch.context() as patch:
+        patch.delattr(prepare, "Encoder")
+        assert prepare_data(spec) == first
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Say", "Tell"))
+    assert prepare_data(spec).summary()["digest"] != first.summary()["digest"]

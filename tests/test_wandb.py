@@ -1,0 +1,88 @@
+"""The real W&B client, offline and against a stand-in server."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import wandb_server
+from tests.support.commands import GATED, background, cli, cli_json, script_spec, states, trials, wait_for
+from tests.support.wandb_server import offline_runs
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = wandb_server.Server()
+    monkeypatch.setenv("WANDB_BASE_URL", server.url)
+    monkeypatch.setenv("WANDB_API_KEY", wandb_server.KEY)
+    yield server
+    server.shutdown()
+
+
+def interrupt_and_resume(spec, when=lambda: True):
+    with background("run", spec) as driver:
+        wait_for(lambda: trials()[0].progress == 0.5 and when())
+        driver.send_signal(signal.SIGINT)
+        assert driver.wait(60) == 130
+    Path("go").touch()
+    return cli("resume", "demo").stdout
+
+
+def assert_server_matches_store(server):
+    runs = sorted(server.runs.values(), key=lambda run: run["displayName"])
+    assert len(runs) == len(trials())
+    for run, trial in zip(runs, trials(), strict=True):
+        assert (run["groupName"], json.loads(run["config"])["x"]["value"]) == ("demo", trial.params["x"])
+        assert [row["eval_loss"] for _, row in sorted(run["history"].items())] == [
+            point["eval_loss"] for point in trial.history
+        ]
+        assert (run["summary"]["state"], run["summary"]["eval_loss"]) == ("complete", trial.value)
+
+
+def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "someone-elses")
+    assert "no API key" in interrupt_and_resume(script_spec(GATED, wandb={"tags": ["a"]}))
+    runs = offline_runs("sweeps/demo")
+    assert [(run["group"], run["tags"], run["config"]) for run in runs] == [
+        ("demo", ["a"], trial.params) for trial in trials()
+    ]
+    for run, trial in zip(runs, trials(), strict=True):
+        assert run["name"] == f"trial-{trial.number} x={trial.params['x']:.3g}"
+        assert [row["eval_loss"] for row in run["history"]] == [point["eval_loss"] for point in trial.history]
+        assert (run["summary"]["state"], run["summary"]["eval_loss"]) == ("complete", trial.value)
+    shutil.rmtree("sweeps/demo/wandb")
+    assert cli_json("sync", "demo") == {"online": False, "uploaded": 0, "written": 3}
+    assert [run["config"] for run in offline_runs("sweeps/demo")] == [run["config"] for run in runs]
+
+
+def test_online_a_resumed_trial_keeps_its_run_and_the_key_is_written_nowhere(server):
+    interrupt_and_resume(script_spec(GATED, wandb={}), when=lambda: server.runs)
+    assert_server_matches_store(server)
+    assert not [path for path in Path().rglob("*") if path.is_file() and wandb_server.KEY.encode() in path.read_bytes()]
+
+
+def test_with_the_server_down_at_the_start_runs_go_offline_and_sync_uploads_them_once(server):
+    server.down = True
+    assert "does not answer" in cli("run", script_spec(wandb={"mode": "online"})).stdout
+    assert len(offline_runs("sweeps/demo")) == 3
+    server.down = False
+    assert [cli_json("sync", "demo")["uploaded"] for _ in range(2)] == [3, 0]
+    assert_server_matches_store(server)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("count", [1, 3], ids=["at the end", "midway"])
+def test_a_server_that_goes_down_delays_no_trial_and_sync_catches_up(server, count):
+    with background("run", script_spec(GATED, wandb={}, sweep={"trials": count})) as driver:
+        wait_for(lambda: server.runs)
+        server.down = True
+        Path("go").touch()
+        wait_for(lambda: states() == ["complete"] * count)
+        assert driver.poll() is None  # the trials are done while W&B's client still waits
+        assert driver.wait(90) == 0
+    assert "sweeper sync demo" in Path("driver.log").read_text()
+    server.down = False
+    assert cli_json("sync", "demo")["uploaded"] == count
+    assert_server_matches_store(server)
