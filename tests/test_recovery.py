@@ -149,7 +149,9 @@ def test_under_max_memory_a_trial_shrinks_to_the_uncapped_score_and_the_next_sta
 def memory_cgroup(limit):
     """Yields the file that a process writes its id into, to join."""
     old = Path("/sys/fs/cgroup/memory")
-    group = (old if old.is_dir() else old.parent) / f"sweeper-test-{os.getpid()}"
+    own = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    # Inside our own group, so that its limits go on applying.
+    group = Path(f"{old}{own['memory']}" if old.is_dir() else f"{old.parent}{own['']}") / f"sweeper-test-{os.getpid()}"
     try:
         group.mkdir()
         (group / ("memory.limit_in_bytes" if old.is_dir() else "memory.max")).write_text(str(limit))

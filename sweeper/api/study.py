@@ -10,8 +10,6 @@ from typing import Any
 
 from sweeper.errors import InputError, RunError
 from sweeper.protocol import Params
-from sweeper.results.ranking import ranked
-from sweeper.results.views import Trial, count_states, seconds_left, view_of
 from sweeper.spec.loading import SpecSource, load_with_folder
 from sweeper.spec.rules import point_fault
 from sweeper.spec.settings import Spec
@@ -19,6 +17,7 @@ from sweeper.store import leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader, StudyStore, list_studies, owner_of, require_study
+from sweeper.store.views import Trial, count_states, ranked, seconds_left, view_of
 
 
 def open_study(name: SpecSource, storage: str | None = None, *, overrides: Sequence[str] = ()) -> "Study":

@@ -19,7 +19,7 @@ def studies(storage: str | None, as_json: bool) -> None:
     """List the studies in the store."""
     from sweeper.api import study
     from sweeper.cli.printing import print_json, print_table
-    from sweeper.results.wording import score_text
+    from sweeper.wording import score_text
 
     found = [each.status() for each in study.studies(storage)]
     if as_json:

@@ -56,7 +56,7 @@ def data(
     from sweeper.api.inspecting import prepare_data, shown_examples
     from sweeper.cli.printing import print_json, print_table, say
     from sweeper.data.prepare import SPLITS, warnings_of
-    from sweeper.results.wording import printable
+    from sweeper.wording import printable
 
     prepared = prepare_data(spec, overrides)
     summary = prepared.summary()

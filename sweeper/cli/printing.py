@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.api.study import Study
-from sweeper.results.views import Trial
-from sweeper.results.wording import duration_text, params_text, printable, score_text, value_text
+from sweeper.store.views import Trial
+from sweeper.wording import duration_text, params_text, printable, score_text, value_text
 
 
 def print_json(value: Any) -> None:

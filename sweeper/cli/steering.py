@@ -51,7 +51,7 @@ def retry(study: "Study", number: int, as_json: bool) -> None:
 
 def _announce(study: "Study", number: int, as_json: bool) -> None:
     from sweeper.cli.printing import print_json, say
-    from sweeper.results.wording import params_text
+    from sweeper.wording import params_text
 
     trial = study.trials()[number]
     if as_json:
@@ -81,7 +81,7 @@ def sync(study: "Study", as_json: bool) -> None:
 def clean(study: "Study", keep_top: int | None, as_json: bool) -> None:
     """Free disk. Results, logs and paused trials' checkpoints stay."""
     from sweeper.cli.printing import print_json
-    from sweeper.results.wording import size_text
+    from sweeper.wording import size_text
 
     freed = study.clean(keep_top)
     print_json({"freed_bytes": freed}) if as_json else click.echo(f"Freed {size_text(freed)}.")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sweeper.protocol import StudyFolder
-from sweeper.results.ranking import ranked
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import ranked
 
 
 def keep_weights(folder: StudyFolder, trial: TrialRecord) -> None:

@@ -7,6 +7,9 @@ from sweeper.driver.attempt import Attempt
 from sweeper.driver.postmortem import Death
 from sweeper.protocol import AttemptFolder, State
 from sweeper.search.trials import selected
+from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
+from sweeper.wording import duration_text, score_text
 
 MOST_KILLS = 10  # without a checkpoint between them; whatever kills it that often will go on doing so
 DISK_FULL = "the disk is full"
@@ -69,3 +72,14 @@ def _of_death(attempt: Attempt, death: Death, longest: int) -> tuple[State, str]
     if trial.kills >= MOST_KILLS:
         return "failed", f"killed {trial.kills} times without getting further; the last time, {death.message}{log}"
     return "paused", death.message
+
+
+def ending_line(spec: Spec, trial: TrialRecord) -> str:
+    if trial.state == "complete":
+        score = f"{spec.sweep.metric} {score_text(trial.value)} in {duration_text(trial.seconds)}"
+        return f"Trial {trial.number} complete: {score}" + (f"; {trial.reason}" if trial.reason else "")
+    if trial.state == "oom":
+        return f"Trial {trial.number} {trial.reason}"
+    return f"Trial {trial.number} {trial.state}" + (
+        f": {trial.reason}" if trial.reason else f" at {trial.progress:.0%}"
+    )

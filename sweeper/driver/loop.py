@@ -12,11 +12,11 @@ from sweeper.driver.bench import Bench
 from sweeper.driver.ledger import Ledger
 from sweeper.driver.requests import Setup
 from sweeper.errors import StoreUnavailable
-from sweeper.results.wording import ending_line, params_text
 from sweeper.search.pruning import prune_reason
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.tracking.terminal import Screen
+from sweeper.wording import params_text
 
 TICK_SECONDS = 0.01
 STORE_EVERY_SECONDS = 1.0
@@ -180,7 +180,7 @@ class Driver:
                 bench.retire()
         study = self.ledger.study
         for trial in ended:
-            line = ending_line(self.spec, trial)
+            line = endings.ending_line(self.spec, trial)
             self.screen.say(line)
             with (
                 contextlib.suppress(OSError),

@@ -13,11 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.results.ranking import ranked
-from sweeper.results.views import seconds_left
-from sweeper.results.wording import duration_text, params_text, printable, score_text
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import ranked, seconds_left
+from sweeper.wording import duration_text, params_text, printable, score_text
 
 _REDRAW_SECONDS = 0.5
 _MOST_ROWS = 16

@@ -6,10 +6,10 @@ from typing import Any
 
 import wandb
 
-from sweeper.results.views import view_of
-from sweeper.results.wording import value_text
 from sweeper.spec.settings import LORA_SETTINGS
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import view_of
+from sweeper.wording import value_text
 
 WAIT_SECONDS = 20
 

@@ -34,6 +34,13 @@ def strategy_arguments(resources: Resources) -> dict[str, Any]:
     return {"deepspeed": {"zero_optimization": zero, **precision, **dict.fromkeys(automatic, "auto")}}
 
 
+def join_deepspeed(backend: str) -> None:
+    """DeepSpeed keeps its own record of the process group, and ZeRO-3 reads it while the model loads."""
+    import deepspeed
+
+    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False)
+
+
 def gathered(parameters: list[Any], partitioned: bool) -> contextlib.AbstractContextManager[Any]:
     """Makes ZeRO-3's partitioned parameters whole for a moment; rank 0's changes to them are kept."""
     if not partitioned:

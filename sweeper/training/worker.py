@@ -14,7 +14,7 @@ from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
 from sweeper.protocol import Alive, AttemptFolder, Finished, Request
 from sweeper.spec.settings import Spec
-from sweeper.training import memory, model
+from sweeper.training import memory, model, sharding
 from sweeper.training.batches import Collator, keeps_packed_examples_apart
 from sweeper.training.evaluation import Evaluator
 from sweeper.training.plan import Plan
@@ -31,6 +31,8 @@ class Worker:
         self.spec = Spec.model_validate(request.spec)
         self.settings = self.spec.built_in()[0]
         self.ranks = Ranks(request.device, request.world_size)
+        if self.spec.resources.strategy.startswith("zero"):
+            sharding.join_deepspeed(self.ranks.backend)
         if self.spec.resources.max_memory:
             memory.cap(self.ranks.device, self.spec.resources.max_memory, fail)
         if self.ranks.device.type == "cuda" and self.settings.dtype != "fp32":

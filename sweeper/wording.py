@@ -1,12 +1,8 @@
-"""Numbers, hyperparameters and endings as people read them."""
+"""Numbers and hyperparameters as people read them."""
 
 import json
 import re
 from typing import Any
-
-from sweeper.protocol import Params
-from sweeper.spec.settings import Spec
-from sweeper.store.records import TrialRecord
 
 
 def printable(text: str) -> str:
@@ -26,7 +22,7 @@ def score_text(value: float | None) -> str:
     return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value:.4g}"
 
 
-def params_text(params: Params) -> str:
+def params_text(params: dict[str, Any]) -> str:
     return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
 
 
@@ -41,14 +37,3 @@ def duration_text(seconds: float | None) -> str:
 
 def size_text(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
-
-
-def ending_line(spec: Spec, trial: TrialRecord) -> str:
-    if trial.state == "complete":
-        score = f"{spec.sweep.metric} {score_text(trial.value)} in {duration_text(trial.seconds)}"
-        return f"Trial {trial.number} complete: {score}" + (f"; {trial.reason}" if trial.reason else "")
-    if trial.state == "oom":
-        return f"Trial {trial.number} {trial.reason}"
-    return f"Trial {trial.number} {trial.state}" + (
-        f": {trial.reason}" if trial.reason else f" at {trial.progress:.0%}"
-    )

@@ -1,12 +1,13 @@
-"""The public shapes of a trial and of a study's status. Their fields are those of `--json`."""
+"""Stored trials as every view shows them: their public fields, their ranking, and the time left."""
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from sweeper.protocol import Params, State, StudyFolder
+from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
 
 
@@ -78,6 +79,13 @@ def _at(trial: TrialRecord) -> list[dict[str, Any]]:
     return [
         point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values()
     ]
+
+
+def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """The complete trials, best first: no other can win."""
+    sign = -1 if spec.maximize else 1
+    complete = (trial for trial in trials if trial.state == "complete")
+    return sorted(complete, key=lambda trial: (sign * (trial.value or 0.0), trial.number))
 
 
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
