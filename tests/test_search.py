@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from sweeper.search.pruning import prune_reason
+from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
 from sweeper.spec import load_spec
 from sweeper.store.records import TrialRecord
@@ -21,6 +21,11 @@ def simulate(spec, count, objective=lambda params: 1.0):
         history = [] if isinstance(value, str) else [{"progress": 1.0, spec.sweep.metric: value}]
         trials.append(TrialRecord(len(trials), params, "complete" if history else value, history=history))
     return trials
+
+
+def prune_reason(spec, trial, others):
+    stop = judge(spec, trial, others)
+    return stop and stop.reason
 
 
 def with_curve(*values, state="running", at=(0.125, 0.25, 0.5, 1.0), metric="eval_loss"):

@@ -59,7 +59,7 @@ def open_for_run(
             models.fetch_weights(spec.built_in()[0], files)
         commit, digest, name = files.commit, summary["digest"], prepared.path.name
         longest = max(summary[split]["longest"] for split in ("train", "eval"))
-        setup = Setup(spec, workdir, slots, files.path, prepared.path, longest)
+        setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
     settings = spec.model_dump(mode="json")
     if store is None:
         facts = identity.identity_of(spec, commit, digest)

@@ -23,6 +23,11 @@ class ModelFiles:
     def encoder_decoder(self) -> bool:
         return bool(self.config.get("is_encoder_decoder"))
 
+    @property
+    def hidden_size(self) -> int | None:
+        config = self.config.get("text_config") or self.config
+        return next(filter(None, map(config.get, ("hidden_size", "d_model", "n_embd", "n_embed"))), None)
+
 
 def locate(model: Model, pinned: str | None = None) -> ModelFiles:
     """Fetches only the config. A pinned commit that is in the Hub cache needs no network."""

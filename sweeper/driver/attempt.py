@@ -10,8 +10,11 @@ from typing import Any
 from sweeper import protocol
 from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Started, State, Step, StudyFolder, Verdict
 from sweeper.search.divergence import divergence_reason
+from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
 from sweeper.store.records import Point, TrialRecord
+
+Judge = Callable[[TrialRecord], Stop | None]
 
 
 def layout_of(spec: Spec, world_size: int | None) -> str:
@@ -33,7 +36,7 @@ class Attempt:
         self.unsaved: list[Point] = []
         self.changed = False
 
-    def listen(self, untuned_loss: float | None, judge: Callable[[TrialRecord], str | None]) -> None:
+    def listen(self, untuned_loss: float | None, judge: Judge) -> None:
         trial = self.trial
         for event, offset in protocol.read_events(self.folder.events, trial.events_read):
             trial.events_read, self.changed = offset, True
@@ -60,12 +63,13 @@ class Attempt:
             trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
         self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
 
-    def on_report(self, report: Report, untuned_loss: float | None, judge: Callable[[TrialRecord], str | None]) -> None:
+    def on_report(self, report: Report, untuned_loss: float | None, judge: Judge) -> None:
         trial, metrics = self.trial, dict(report.metrics)
         if "eval_loss" in metrics:
             metrics.setdefault("perplexity", math.inf if metrics["eval_loss"] > 700 else math.exp(metrics["eval_loss"]))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
-        if self.verdict.stop_at is None or number <= self.verdict.stop_at:  # else it was told to stop, and went on
+        # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
+        if self.verdict.stop_at is None or number <= self.verdict.stop_at or not self.spec.command:
             first_loss = next((point.get("eval_loss") for point in trial.history), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
@@ -73,8 +77,8 @@ class Attempt:
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
-            elif self.spec.sweep.metric in metrics and (reason := judge(trial)):
-                self.end("pruned", reason, number)
+            elif self.spec.sweep.metric in metrics and (stop := judge(trial)):
+                self.end(stop.state, stop.reason, number)
         self.tell(answered=max(number, self.verdict.answered))
 
     def add_point(self, point: Point) -> None:

@@ -33,8 +33,8 @@ def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool
     trial, verdict, spec = attempt.trial, attempt.verdict, attempt.spec
     finished = trial.finished or {"outcome": None}
     if finished["outcome"] == "complete" and verdict.state != "diverged":
-        return "complete", None
-    if verdict.state is not None:
+        return "complete", verdict.reason if verdict.state == "complete" else None
+    if verdict.state is not None and (verdict.state != "complete" or spec.command):  # else its weights are unsaved
         return verdict.state, verdict.reason
     if finished["outcome"] == "diverged":
         return "diverged", finished["reason"]

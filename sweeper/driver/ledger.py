@@ -13,6 +13,7 @@ from sweeper.driver.requests import Setup
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.search import sampling
+from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
@@ -56,6 +57,12 @@ class Ledger:
             self.trials, self.open = before
             raise
         self.revision, self.last_contact = change.revision, time.monotonic()
+
+    @property
+    def plan(self) -> Spec:
+        """The spec as the search sees it: with the study's present space and total of trials."""
+        spec = self.study.spec
+        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={"trials": self.target})})
 
     def remember(self, trial: TrialRecord) -> None:
         self.trials[trial.number] = trial
@@ -113,7 +120,8 @@ class Ledger:
         if ready:
             trial = copy.deepcopy(min(ready, key=lambda trial: (trial.state != "paused", trial.number)))
         else:
-            params = sampling.propose(change.study.spec, list(self.trials.values())) if self.has_work() else None
+            known = list(self.trials.values())
+            params = sampling.propose(self.plan, known, self.setup.hidden_size) if self.has_work() else None
             if params is None:
                 return None
             trial = change.add(params)

@@ -12,7 +12,8 @@ from sweeper.driver.bench import Bench
 from sweeper.driver.ledger import Ledger
 from sweeper.driver.requests import Setup
 from sweeper.errors import StoreUnavailable
-from sweeper.search.pruning import prune_reason
+from sweeper.search import pruning
+from sweeper.search.trials import Stop
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.tracking.terminal import Screen
@@ -117,8 +118,8 @@ class Driver:
         if self.store_down_since is None:
             self.next_store = 0.0
 
-    def judge(self, trial: TrialRecord) -> str | None:
-        return prune_reason(self.spec, trial, (other for other in self.all_trials() if other is not trial))
+    def judge(self, trial: TrialRecord) -> Stop | None:
+        return pruning.judge(self.ledger.plan, trial, [other for other in self.all_trials() if other is not trial])
 
     def use_store(self) -> None:
         """One transaction saves what was heard and claims what comes next. Nothing is acted on until it holds."""

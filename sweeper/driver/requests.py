@@ -24,6 +24,7 @@ class Setup:
     model_path: Path | None = None
     data_path: Path | None = None
     longest: int = 0  # tokens in the longest example
+    hidden_size: int | None = None
 
     @property
     def reuses_workers(self) -> bool:

@@ -5,31 +5,37 @@ Optuna's pruners line trials up by step, and its median ignores trials that stil
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from sweeper.search.trials import Past, curve, standing_at
+from sweeper.search.trials import Past, Stop, curve, standing_at
 from sweeper.spec.settings import Spec
 
 MEDIAN_PEERS = 3
 
 
-def prune_reason(spec: Spec, trial: Past, others: Iterable[Past]) -> str | None:
+def judge(spec: Spec, trial: Past, others: Sequence[Past]) -> Stop | None:
     """Judges the trial's latest evaluation, if it is its first at or past one of `evaluate_at`."""
     pruner = spec.sweep.pruner
-    if pruner == "auto":  # with epochs searched, the same fraction is not the same amount of data
-        pruner = "none" if "epochs" in spec.search else "median"
     reached = [0.0] + [progress for progress, _ in curve(spec, trial)]
     crossed = [at for at in spec.sweep.evaluate_at if len(reached) > 1 and reached[-2] < at - 1e-9 <= reached[-1]]
     if pruner == "none" or not crossed or crossed[-1] == 1:
         return None
-    at = crossed[-1]
+    if pruner == "auto":
+        from sweeper.search.auto import judging  # SciPy takes half a second to import
+
+        return judging.judge(spec, trial, others, crossed[-1])
+    reason = _below_peers(spec, trial, others, crossed[-1])
+    return Stop("pruned", reason) if reason else None
+
+
+def _below_peers(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> str | None:
     own = standing_at(spec, trial, at)
     found = (standing_at(spec, other, at) for other in others if other.state != "diverged")
     peers = [value for value in found if value is not None]
     assert own is not None
     sign = -1 if spec.maximize else 1
     stated = f"at {at:.1%} its {spec.sweep.metric} of {sign * own:.4g}".replace(".0%", "%")
-    if pruner == "median":
+    if spec.sweep.pruner == "median":
         if len(peers) >= MEDIAN_PEERS and own > (median := statistics.median(peers)):
             return f"{stated} was worse than the median of {len(peers)} trials, {sign * median:.4g}"
     elif (better := sum(value < own for value in peers)) >= math.ceil((len(peers) + 1) / 2):

@@ -11,13 +11,13 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.space import Range, space_size
 
 
-def propose(spec: Spec, trials: Sequence[Past]) -> Params | None:
+def propose(spec: Spec, trials: Sequence[Past], hidden_size: int | None = None) -> Params | None:
     """None once a finite space is used up."""
     for point in spec.sweep.start_from:
         fixed = _exact(spec, point)
         if not any(fixed.items() <= trial.params.items() for trial in trials):
             return complete(spec, trials, fixed)
-    return _first_new(spec, trials, {})
+    return _first_new(spec, trials, {}, hidden_size)
 
 
 def complete(spec: Spec, trials: Sequence[Past], given: Params) -> Params:
@@ -37,16 +37,21 @@ def _exact(spec: Spec, point: Params) -> Params:
     }
 
 
-def _first_new(spec: Spec, trials: Sequence[Past], fixed: Params) -> Params | None:
+def _first_new(spec: Spec, trials: Sequence[Past], fixed: Params, hidden_size: int | None = None) -> Params | None:
     tried = {repr([trial.params[name] for name in spec.search]) for trial in trials}
-    for candidate in _candidates(spec, trials, fixed):
+    for candidate in _candidates(spec, trials, fixed, hidden_size):
         if repr([candidate[name] for name in spec.search]) not in tried:
             return {name: candidate[name] for name in spec.search}
     return None
 
 
-def _candidates(spec: Spec, trials: Sequence[Past], fixed: Params) -> Iterator[Params]:
+def _candidates(spec: Spec, trials: Sequence[Past], fixed: Params, hidden_size: int | None = None) -> Iterator[Params]:
     free = {name: dimension for name, dimension in spec.search.items() if name not in fixed}
+    if free and spec.sweep.sampler == "auto":
+        from sweeper.search.auto import evidence, proposing  # SciPy takes half a second to import
+
+        if len(trials) < evidence.MOST_MODELLED:
+            yield from proposing.points(spec, trials, fixed, hidden_size)
     if free and spec.sweep.sampler != "grid":
         startup = None if spec.sweep.sampler == "random" else tpe.STARTUP_TRIALS
         yield from itertools.islice(tpe.points(spec, trials, fixed, startup), 30)

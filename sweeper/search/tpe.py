@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.protocol import OPEN_STATES, Params
 from sweeper.search.trials import Past, curve, standing_at
 from sweeper.spec.settings import Spec
-from sweeper.spec.space import Dimension, Range
+from sweeper.spec.space import Dimension, Range, is_ordered
 
 STARTUP_TRIALS = 10
 # A long study shows the sampler its best and its latest trials, which keeps the cost of a trial flat.
@@ -66,10 +66,6 @@ def _frozen(spec: Spec, trial: Past, distributions: dict[str, BaseDistribution])
     if trial.state == "pruned" and (points := curve(spec, trial)):
         values = {sum(points[-1][0] >= at - 1e-9 for at in spec.sweep.evaluate_at): _score(spec, trial)}
     return optuna.trial.create_trial(state=TrialState.PRUNED, intermediate_values=values, **known)
-
-
-def is_ordered(choices: list[Any]) -> bool:
-    return all(type(choice) in (int, float) for choice in choices)
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:

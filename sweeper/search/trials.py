@@ -1,7 +1,8 @@
 """What the search needs to know about a trial."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 from sweeper.protocol import Params
 from sweeper.spec.settings import Spec
@@ -16,6 +17,14 @@ class Past(Protocol):
     def state(self) -> str: ...
     @property
     def history(self) -> Sequence[Mapping[str, Any]]: ...
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A trial should end now. One that is `complete` can still win, with its best evaluation."""
+
+    state: Literal["pruned", "complete"]
+    reason: str
 
 
 def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:

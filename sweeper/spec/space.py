@@ -69,6 +69,10 @@ Dimension = Annotated[
 Space = dict[str, Dimension]
 
 
+def is_ordered(choices: list[Any]) -> bool:
+    return all(type(choice) in (int, float) for choice in choices)
+
+
 def size_of(dimension: Dimension) -> float:
     return dimension.size() if isinstance(dimension, Range) else len(dimension)
 

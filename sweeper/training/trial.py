@@ -25,6 +25,7 @@ class Order(enum.IntEnum):
     CHECKPOINT = 1
     PAUSE = 2
     STOP = 3
+    COMPLETE = 4  # early, with the best weights so far
 
 
 class TrialCourse(TrainerCallback):
@@ -70,6 +71,8 @@ class TrialCourse(TrainerCallback):
             self.ending = Finished("diverged", reason=f"{reason} at step {step}")
         elif order == Order.STOP:
             self.ending = Finished("stopped")
+        elif order == Order.COMPLETE:
+            self.ending = Finished("complete", self.standing.best_weights)
         elif self.feed.plan.crosses(step, self.spec.sweep.evaluate_at):
             self.ending = self.judge(step)
         if self.ending is None and order != Order.GO_ON:
@@ -106,7 +109,7 @@ class TrialCourse(TrainerCallback):
             return Order.GO_ON
         verdict = self.channel.verdict()
         if verdict.stop_at is not None:
-            return Order.STOP
+            return Order.COMPLETE if verdict.state == "complete" else Order.STOP
         if verdict.pause:
             return Order.PAUSE
         due = time.monotonic() - self.last_checkpoint >= self.spec.sweep.checkpoint_every
@@ -147,7 +150,9 @@ class TrialCourse(TrainerCallback):
         metrics, losses = self.evaluate()
         print(f"evaluation at {plan.progress(step):.0%}: {metrics}", flush=True)
         report = Report(plan.progress(step), metrics, plan.seen(step), int(self.evaluator.split.targets.sum()), losses)
-        if not self.ranks.agree(self.ranks.rank == 0 and self.channel.report(report)):
+        goes_on = self.ranks.rank > 0 or self.channel.report(report)
+        order = self.ranks.agree(Order.GO_ON if goes_on else self.next_order())
+        if order == Order.STOP:
             return Finished("stopped")
         if not all(map(math.isfinite, metrics.values())):
             return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}")
@@ -157,7 +162,7 @@ class TrialCourse(TrainerCallback):
             superseded = standing.best_weights
             standing.best_value, standing.best_weights = value, self.save_weights(step)
             self.remove(superseded if superseded != self.checkpointed_weights else None)
-        return Finished("complete", standing.best_weights) if step == plan.steps else None
+        return Finished("complete", standing.best_weights) if step == plan.steps or order == Order.COMPLETE else None
 
     def save_weights(self, step: int) -> str:
         partial, final = self.folder.scratch / "weights", self.folder.weights(step)
