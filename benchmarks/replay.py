@@ -87,7 +87,9 @@ def replay_stock(task: Task, pruner: optuna.pruners.BasePruner, seed: int, count
     def objective(trial: optuna.Trial) -> float:
         nonlocal cost
         params = {
-            name: (trial.suggest_int if span["integer"] else trial.suggest_float)(name, span["low"], span["high"], log=span["log"])
+            name: (trial.suggest_int if span["integer"] else trial.suggest_float)(
+                name, span["low"], span["high"], log=span["log"]
+            )
             for name, span in task.ranges.items()
         }
         losses = task.curve(params)
@@ -127,7 +129,10 @@ def main() -> None:
                     cost, winner = replay_stock(task, STOCK[policy](), seed, options.trials)
                 costs.append(cost)
                 regrets.append(100 * (winner / task.best - 1))
-        results[policy] = {"cost": round(statistics.fmean(costs), 3), "regret_percent": round(statistics.fmean(regrets), 3)}
+        results[policy] = {
+            "cost": round(statistics.fmean(costs), 3),
+            "regret_percent": round(statistics.fmean(regrets), 3),
+        }
         if not options.json:
             print(f"{policy:<20} cost {results[policy]['cost']:5.1f}   regret {results[policy]['regret_percent']:.2f}%")
     if options.json:

@@ -26,6 +26,8 @@ def run_recipe(name, model, rows, *overrides, trials=1, ranks=2):
 
 def assert_reloads(study):
     tolerance = 1e-4 if study.spec.model.dtype == "fp32" else 0.02
+    if study.spec.model.quantization == "int8":  # it rounds activations, which magnifies the last bit
+        tolerance *= 10
     assert reference.reloaded_score(study, study.best()) == approx(study.best().eval_loss, abs=tolerance)
 
 
@@ -198,6 +200,7 @@ def test_added_tokens_are_trained_and_saved_and_leave_no_trace_in_a_reused_worke
         "rows.jsonl", [row | {"completion": row["completion"] + "<done>"} for row in tiny.pairs(42)]
     )
     spec = tiny.spec_for(models(kind), rows, model={"added_tokens": ["<done>"]}, search={"max_grad_norm": [1e8, 1e9]})
+    spec["train"] |= {"epochs": 8, "learning_rate": 1e-2}
     study = sweeper.run(spec)
     first, second = study.trials()
     assert first.eval_loss == second.eval_loss

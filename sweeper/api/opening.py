@@ -47,6 +47,8 @@ def open_for_run(
         with quiet_libraries():
             files = locate_model(spec, stored)
             spec = _with_dtype(spec, stored, slots, files)
+            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
+                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
             if stored is not None:
                 _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
             prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
@@ -119,8 +121,6 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
     model = spec.built_in()[0]
     if model.attention == "flash_attention_2" and not (on_gpus and find_spec("flash_attn")):
         raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
-    if model.dtype == "fp16" and not on_gpus:
-        raise InputError("dtype: fp16 needs a GPU. Use bf16, fp32 or auto.")
     if model.dtype == "bf16" and on_gpus and not devices.has_bf16(slots):
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
@@ -130,6 +130,8 @@ def _with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot
     overflows = files.config.get("model_type") in ("t5", "mt5", "umt5", "longt5")
     if model.dtype == "fp16" and overflows:
         raise InputError(f"{model.name} overflows in fp16. Set model.dtype to bf16, fp32 or auto.")
+    if model.dtype == "fp16" and not slots[0].gpus:
+        raise InputError("dtype: fp16 needs a GPU. Use bf16, fp32 or auto.")
     if model.dtype != "auto":
         return spec
     dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"

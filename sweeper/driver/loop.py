@@ -19,7 +19,7 @@ from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.tracking.terminal import Screen
 from sweeper.wording import params_text
 
-TICK_SECONDS = 0.01
+TICK_SECONDS, QUIET_TICK_SECONDS = 0.01, 0.05  # each waking stalls a trial that uses every core
 STORE_EVERY_SECONDS = 1.0
 MOST_FAILURES = 3
 
@@ -43,7 +43,7 @@ class Driver:
         self.at_once = False
         self.failures = 0
         self.measurer: Attempt | None = None  # of the untuned model's loss
-        self.began = time.monotonic()
+        self.began = self.last_news = time.monotonic()
         self.next_store = 0.0
         self.store_down_since: float | None = None
         self.told: set[str] = set()
@@ -57,7 +57,7 @@ class Driver:
                     self.listen()
                     self.use_store()
                     self.screen.show(self.ledger.study, self.all_trials, len(self.benches))
-                    time.sleep(TICK_SECONDS)
+                    time.sleep(TICK_SECONDS if time.monotonic() - self.last_news < 0.3 else QUIET_TICK_SECONDS)
             finally:
                 self.clear_up()
         return self.halt
@@ -115,6 +115,7 @@ class Driver:
                 self.hurry()
 
     def hurry(self) -> None:
+        self.last_news = time.monotonic()
         if self.store_down_since is None:
             self.next_store = 0.0
 

@@ -71,7 +71,8 @@ class Worker:
 def torchrun(ranks: int) -> list[str]:
     # --standalone takes a free port from the system, so trials side by side never collide.
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return [*launcher, f"--nproc-per-node={ranks}", "--max-restarts=0", "--module", "sweeper.training"]
+    limits = [f"--nproc-per-node={ranks}", "--max-restarts=0", "--monitor-interval=0.3"]
+    return [*launcher, *limits, "--module", "sweeper.training"]
 
 
 def environment(job: Job, slot: Slot) -> dict[str, str]:

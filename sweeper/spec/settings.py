@@ -39,7 +39,7 @@ class Model(Section):
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is `bf16` where the device has it, else `fp16` on a GPU (never for T5), else `fp32`."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """`auto` is flash attention where it is installed, else the model's default on a GPU and `eager` on the CPU."""
+    """`auto` is flash attention where it is installed, `eager` for bf16 on the CPU, else the model's default."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     pad_token: Text | None = None
@@ -228,7 +228,8 @@ class Resources(Section):
     activation_checkpointing: AutoSwitch = "auto"
     """`auto` turns it on only when a micro-batch of one does not fit."""
     packing: AutoSwitch = "auto"
-    """Lay a micro-batch's examples end to end instead of padding them. Changes speed, never the score."""
+    """Lay a micro-batch's examples end to end instead of padding them. Changes speed, never the score. `auto` does
+    so with flash attention, and on the CPU for the batches that gain."""
     reuse_workers: AutoSwitch = "auto"
     """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp`."""
     max_memory: Size | None = None

@@ -21,18 +21,20 @@ class Batch:
     raw_tokens: int  # with padding
 
 
-@dataclass(frozen=True)
+@dataclass
 class Collator:
     pad_id: int
     device: torch.device
     decoder_start_id: int | None = None  # set for an encoder-decoder
     packing: bool = False
+    hidden_size: int | None = None  # given, only the batches that gain from it are packed
 
     def __call__(self, examples: Sequence[Tokens]) -> Batch:
         """With no examples, a filler that carries no loss: the rank must still join its peers' collectives."""
         rows = examples or [Tokens(np.full(2, self.pad_id), np.zeros(2, bool), 1)]
         labels = [np.where(row.mask, row.ids, IGNORED) for row in rows]
         inputs: dict[str, Any] = {}
+        packed = self.packing and self._packing_pays([len(row.ids) for row in rows])
         if self.decoder_start_id is not None:
             sources = [row.ids[: row.prompt_length] for row in rows]
             decoder = [np.append(self.decoder_start_id, row.ids[row.prompt_length : -1]) for row in rows]
@@ -40,15 +42,22 @@ class Collator:
             following = [label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)]
         else:
             following = [np.append(label[1:], IGNORED) for label in labels]
-            inputs = self._packed(rows) if self.packing else self._padded([row.ids for row in rows])
+            inputs = self._packed(rows) if packed else self._padded([row.ids for row in rows])
         owners = [np.full(len(label), index) for index, label in enumerate(following)]
         flat, owner = (
-            np.concatenate(parts) if self.packing else _pad(parts, IGNORED).ravel() for parts in (following, owners)
+            np.concatenate(parts) if packed else _pad(parts, IGNORED).ravel() for parts in (following, owners)
         )
         positions = np.flatnonzero(flat != IGNORED) if examples else np.zeros(1, int)
         raw = sum(inputs[name].numel() for name in ("input_ids", "decoder_input_ids") if name in inputs)
         tensors = (self._tensor(array) for array in (positions, flat[positions], owner[positions]))
         return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw)  # type: ignore[call-arg]
+
+    def _packing_pays(self, lengths: list[int]) -> bool:
+        """All but flash attention pay for attention across the whole row: as much as for the rest at 4x the width."""
+        if self.hidden_size is None:
+            return True
+        total, longest, rest = sum(lengths), max(lengths), 4 * self.hidden_size
+        return total * (rest + total) < len(lengths) * longest * (rest + longest)
 
     def _padded(self, sequences: list[np.ndarray]) -> dict[str, Any]:
         # The mask comes from the lengths, never from the pad token, which may also be EOS.
@@ -107,12 +116,11 @@ def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torc
     return cross_entropy(logits.float(), batch.targets, ignore_index=IGNORED, reduction="none")
 
 
-def keeps_packed_examples_apart(model: Any, collator: Collator, vocabulary: int) -> bool:
+def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:
     """Tries it: some architectures ignore `position_ids`, and then examples attend to each other."""
     random = np.random.RandomState(0)
     first, other, second = (Tokens(random.randint(vocabulary, size=8), np.ones(8, bool), 0) for _ in range(3))
     packed = Collator(collator.pad_id, collator.device, packing=True)
-    head = model.get_output_embeddings()
     try:
         with torch.no_grad():
             after_first, after_other = (

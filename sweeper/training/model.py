@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, set_seed
 from transformers.pytorch_utils import Conv1D
 
@@ -60,7 +61,7 @@ def _attention(settings: Model, config: Any, kind: Any, device: torch.device) ->
     if settings.attention != "auto":
         return settings.attention
     if device.type == "cpu":
-        return "eager"
+        return "eager" if settings.dtype == "bf16" else None
     supported = getattr(kind._model_mapping.get(type(config), None), "_supports_flash_attn", False)
     return "flash_attention_2" if flash_runs and supported and torch.cuda.get_device_capability()[0] >= 8 else None
 
@@ -88,8 +89,16 @@ def add_adapters(base: Any, spec: Spec, train: Train, tokenizer: Any, commit: st
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
         trainable_token_indices=_new_tokens(base, tokenizer.convert_tokens_to_ids(settings.added_tokens)),
     )
+    if spec.resources.strategy == "zero3":
+        TrainableTokensLayer._collect_token_weights = _gathered_rows
     set_seed(spec.seed)
     return get_peft_model(base, config, autocast_adapter_dtype=adapter_dtype(spec) == torch.float32)
+
+
+def _gathered_rows(layer: Any, weight: Any, rows: list[int], width: int) -> torch.Tensor:
+    """PEFT's own way to read rows of a partitioned embedding works only with CUDA."""
+    with gathered([weight], partitioned=True):
+        return weight[rows].clone()
 
 
 def adapter_dtype(spec: Spec) -> torch.dtype:

@@ -1,6 +1,5 @@
 """A rank's long-lived state: the process group, the data and the base model, shared by the trials it serves."""
 
-import dataclasses
 import gc
 import time
 from collections.abc import Callable
@@ -8,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
 from sweeper.protocol import Alive, AttemptFolder, Finished, Request
 from sweeper.spec.settings import Spec
-from sweeper.training import memory, model, sharding
+from sweeper.training import cpu, memory, model, sharding
 from sweeper.training.batches import Collator, keeps_packed_examples_apart
 from sweeper.training.evaluation import Evaluator
 from sweeper.training.plan import Plan
@@ -55,6 +54,7 @@ class Worker:
         if request.stay:
             self.original.restore()
             gc.collect()
+            cpu.release_freed_memory()
 
     def load(self) -> None:
         # The libraries stay for good; sparing the collector from walking them saves a second a trial.
@@ -64,17 +64,22 @@ class Worker:
         self.original = model.Original(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
         self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start)
-        if self.wants_packing():
-            self.collator = dataclasses.replace(self.collator, packing=self.can_pack())
+        resources, on_cpu = self.spec.resources, self.ranks.device.type == "cpu"
+        if on_cpu and resources.max_memory is None and resources.strategy == "ddp":
+            cpu.keep_freed_memory()
+            cpu.unpack_once(self.base)
+        suits = on_cpu or "flash" in self.base.config._attn_implementation
+        self.may_pack = self.causal and (resources.packing is True or (resources.packing == "auto" and suits))
+        if on_cpu and resources.packing == "auto":
+            self.collator.hidden_size = self.base.get_input_embeddings().embedding_dim
 
-    def wants_packing(self) -> bool:
-        packing = self.spec.resources.packing
-        # Other kernels pay for attention across the whole packed row, which costs more than the padding saved.
-        return packing is True or (packing == "auto" and "flash" in self.base.config._attn_implementation)
-
-    def can_pack(self) -> bool:
-        apart = self.causal and keeps_packed_examples_apart(self.base.eval(), self.collator, self.tokenizer.vocab_size)
-        return all(found for (found,) in self.ranks.gather(apart))
+    def settle_packing(self, trainer: Any) -> None:
+        """Once for each worker, and only when the model is wrapped: a sharded one cannot run before."""
+        if self.may_pack:
+            wrapped, head = trainer.model_wrapped.eval(), trainer.model.get_output_embeddings()
+            apart = keeps_packed_examples_apart(wrapped, head, self.collator, self.tokenizer.vocab_size)
+            sharding.reshard(trainer.model)
+            self.collator.packing, self.may_pack = all(found for (found,) in self.ranks.gather(apart)), False
 
     def train(self, request: Request, channel: Channel) -> Finished:
         spec, train, trial = self.spec, self.spec.train_with(request.params), channel.folder.trial
@@ -101,6 +106,7 @@ class Worker:
         size = (request.micro_batch_size, course.trainable)
         if spec.resources.micro_batch_size == "auto" and not any(size[0] <= a and size[1] <= b for a, b in self.proven):
             feed.probe_at = standing.step + 1  # not the first step: the optimiser's state exists only after it
+        trainer.add_callback(_AtStart(lambda: self.settle_packing(trainer)))
         trainer.add_callback(course)
         if spec.resources.profiler:
             trainer.add_callback(Profiling(str(trial.trace(self.ranks.rank)), plan.steps - standing.step))
@@ -112,6 +118,14 @@ class Worker:
 
     def close(self) -> None:
         self.ranks.close()
+
+
+class _AtStart(TrainerCallback):
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work = work
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.work()
 
 
 def _pulse(channel: Channel) -> Callable[[], None]:

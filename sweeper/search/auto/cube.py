@@ -20,7 +20,9 @@ def value_at(dimension: Dimension, position: float) -> Any:
         return choices[min(int(position * len(choices)), len(choices) - 1)]
     low, high = dimension.low, dimension.high
     value = low * (high / low) ** position if dimension.log else low + (high - low) * position
-    return dimension.snap(float(f"{value:.4g}") if high - low > abs(high) / 10 else value)  # digits that people can type
+    return dimension.snap(
+        float(f"{value:.4g}") if high - low > abs(high) / 10 else value
+    )  # digits that people can type
 
 
 def position(dimension: Dimension, value: Any) -> list[float]:

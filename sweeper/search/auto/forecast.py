@@ -42,7 +42,9 @@ class Forecast:
         self.targets = (warped - self.centre) / self.scale
         # The logs of both parts' variances, the noise, and the length scales; then the powers.
         count = len(self.space)
-        self.prior = np.append(np.log([1, 0.2, 0.01, 2, 1, *[1] * count]), [_POWERS.get(name, 0) for name in self.space])
+        self.prior = np.append(
+            np.log([1, 0.2, 0.01, 2, 1, *[1] * count]), [_POWERS.get(name, 0) for name in self.space]
+        )
         self.leeway = np.array([1.0] * (5 + count) + [0.3 if name in _POWERS else 1.0 for name in self.space])
         bounds = optimize.Bounds(self.prior - 3 * self.leeway, self.prior + 3 * self.leeway)
         self.fitted = optimize.minimize(self._misfit, self.prior, jac=True, bounds=bounds, options={"maxiter": 10}).x
@@ -55,7 +57,9 @@ class Forecast:
         logs = [progress]
         for name, place in zip(self.space, places, strict=True):
             if name in _POWERS and place.shape[1] == 1:
-                logs.append(np.log([max(point[name], 1e-12) if cube.is_number(point[name]) else 1.0 for point in points]))
+                logs.append(
+                    np.log([max(point[name], 1e-12) if cube.is_number(point[name]) else 1.0 for point in points])
+                )
             else:
                 logs.append(place[:, 0] * (place.shape[1] == 1))
         return _Features([progress[:, None] / math.log(8), *places], np.stack(logs))
@@ -74,7 +78,9 @@ class Forecast:
         parts, slopes, ahead, scaled = self._parts(theta, self.known, self.gaps)
         noise, logs = np.exp(theta[2]) * np.eye(len(self.targets)), self.known.logs[1:]
         by_power = -slopes[0] * ahead * (logs[:, :, None] - logs[:, None]) / np.exp(theta[3])
-        return parts.sum(0) + noise, np.concatenate([parts, [noise, slopes[0] * ahead**2], slopes[1] * scaled, by_power])
+        return parts.sum(0) + noise, np.concatenate(
+            [parts, [noise, slopes[0] * ahead**2], slopes[1] * scaled, by_power]
+        )
 
     def _misfit(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The negative log posterior, and its gradient."""

@@ -1,0 +1,159 @@
+"""Times whole commands: sweeper against the two baselines of baseline.py, on the E2E data.
+
+    python benchmarks/speed.py trials TRAIN.csv EVAL.csv    three trials on 128 rows, nothing pruned
+    python benchmarks/speed.py sweep TRAIN.csv EVAL.csv     24 trials on 256 rows
+
+Each winner is then reloaded and scored in the same way, one example at a time.
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import baseline
+
+from sweeper.launchers import devices
+from sweeper.spec.settings import Resources
+
+RATES = [3e-4, 7e-4, 1.6e-3]
+JOBS = {
+    "trials": {
+        "rows": 128,
+        "trials": 3,
+        "evaluate_at": [1.0],
+        "search": {"learning_rate": RATES, "lora_r": [16], "batch_size": [8]},
+        "start_from": [{"learning_rate": rate} for rate in RATES],
+    },
+    "sweep": {
+        "rows": 256,
+        "trials": 24,
+        "evaluate_at": [0.125, 0.25, 0.5, 1.0],
+        "search": {
+            "learning_rate": {"low": 5e-5, "high": 4e-3, "log": True},
+            "lora_r": [4, 16, 64],
+            "batch_size": [4, 8, 16],
+        },
+        "start_from": [],
+    },
+}
+
+
+def sample(path: Path, count: int) -> list[dict]:
+    with path.open(encoding="utf-8") as file:
+        rows = random.Random(0).sample(list(csv.DictReader(file)), count)
+    return [{"prompt": row["mr"] + "\n", "completion": row["ref"]} for row in rows]
+
+
+def run(kind: str, job: dict, folder: Path) -> tuple[float, dict]:
+    folder.mkdir(parents=True)
+    (folder / "job.json").write_text(json.dumps(job))
+    command = [sys.executable, baseline.__file__, kind, "job.json"]
+    if kind == "sweeper":
+        for name in ("train", "eval"):
+            (folder / f"{name}.json").write_text(json.dumps(job[name]))
+        sweep = {name: job[name] for name in ("trials", "evaluate_at", "start_from")}
+        spec = {
+            "model": {"name": job["model"], "dtype": job["dtype"]},
+            "data": {"train": "train.json", "eval": "eval.json"},
+            "search": job["search"],
+            "sweep": sweep,
+            "resources": {"devices": "cpu" if job["on_cpu"] else [0]},
+            "wandb": {"mode": "disabled"},  # as in the baselines
+        }
+        (folder / "speed.yaml").write_text(json.dumps(spec))
+        command = [sys.executable, "-m", "sweeper", "run", "speed.yaml", "--json"]
+    began = time.monotonic()
+    with (folder / "log").open("w") as log:
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, check=True)
+    seconds = time.monotonic() - began
+    best = json.loads(done.stdout)["best"] if kind == "sweeper" else json.loads((folder / "result.json").read_text())
+    return seconds, best
+
+
+def encode(job: dict, split: str) -> list[tuple[list[int], list[int]]]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    return [
+        (tokenizer(row["prompt"]).input_ids, [*tokenizer(row["completion"]).input_ids, tokenizer.eos_token_id])
+        for row in job[split]
+    ]
+
+
+def score(job: dict, weights: str) -> float:
+    import torch
+    from peft import PeftModel
+
+    model, total, examples = (
+        PeftModel.from_pretrained(baseline.load_base(job), weights).eval(),
+        0.0,
+        encode(job, "eval"),
+    )
+    for prompt, answer in examples:
+        ids, labels = (torch.tensor([lead + answer], device=model.device) for lead in (prompt, [-100] * len(prompt)))
+        with torch.no_grad():
+            total += float(model(input_ids=ids, labels=labels).loss) * len(answer)
+    return total / sum(len(answer) for _, answer in examples)
+
+
+def floor_seconds(job: dict) -> float:
+    """The frozen layers' matrix products for the trials' real tokens, at this device's best rate."""
+    import torch
+
+    model = baseline.load_base(job)
+    head = model.get_output_embeddings()
+    sizes = [module.in_features * module.out_features for module in model.modules() if hasattr(module, "in_features")]
+    inner, outer = sum(sizes) - head.weight.numel(), head.weight.numel()
+    work = sum(
+        passes * 2 * (inner * (len(prompt) + len(answer)) + outer * len(answer))
+        for split, passes in (("train", 2), ("eval", 1))
+        for prompt, answer in encode(job, split)
+    )
+    square, times = torch.ones(2048, 2048, dtype=head.weight.dtype, device=model.device), []
+    for _ in range(10):
+        began = time.monotonic()
+        float((square @ square)[0, 0])
+        times.append(time.monotonic() - began)
+    return job["trials"] * work / (2 * 2048**3 / min(times))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("eval", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rows", type=int, help="training rows, if not the job's own")
+    parser.add_argument("--eval-rows", type=int, default=48)
+    parser.add_argument("--only", nargs="+", default=["sweeper", "tuned", "plain"])
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs' files")
+    options = parser.parse_args()
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    slots, job = devices.find_slots(Resources())[0], JOBS[options.job]
+    job |= {"model": options.model, "dtype": "bf16" if devices.has_bf16(slots) else "fp32", "on_cpu": not slots[0].gpus}
+    job |= {
+        "train": sample(options.train, options.rows or job["rows"]),
+        "eval": sample(options.eval, options.eval_rows),
+    }
+    floor = floor_seconds(job)  # also downloads the model, before any clock runs
+    print(f"{job['dtype']} on {slots[0].label}; with nothing pruned, the matrix products alone need {floor:.0f} s")
+    with tempfile.TemporaryDirectory() as scratch:
+        first = None
+        for kind in options.only:
+            seconds, best = run(kind, job, (options.keep or Path(scratch)).absolute() / kind)
+            first = first or seconds
+            loss = score(job, best["weights"])
+            print(
+                f"{kind:<8} {seconds:6.0f} s  {seconds / first:5.2f}x  winner {loss:.4f}  {best['params']}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
