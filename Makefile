@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
 
-.PHONY: install demo test test-recipes test-faults test-chaos test-packaging test-gpu lint docs
+.PHONY: install demo test test-recipes test-faults test-chaos test-packaging test-slurm test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test-chaos: install
 
 test-packaging: install
 	$(PYTEST) -m packaging
+
+test-slurm: install
+	tests/support/loopback.sh $(PYTEST) -m slurm
 
 test-gpu: install
 	$(PYTEST) -m gpu

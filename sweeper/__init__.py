@@ -9,6 +9,11 @@ from typing import Any
 _HOMES = {
     "run": "sweeper.api.running",
     "resume": "sweeper.api.running",
+    "smoke": "sweeper.api.smoke",
+    "plan": "sweeper.api.planning",
+    "submit": "sweeper.api.submitting",
+    "confirm": "sweeper.api.confirming",
+    "export": "sweeper.api.exporting",
     "open_study": "sweeper.api.study",
     "Study": "sweeper.api.study",
     "params": "sweeper.client.script",

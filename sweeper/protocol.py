@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 VERSION = 1
 ATTEMPT_VARIABLE = "SWEEPER_ATTEMPT"
 PARAMS_VARIABLE = "SWEEPER_PARAMS"
+SEED_VARIABLE = "SWEEPER_SEED"
 
 State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
 OPEN_STATES = ("waiting", "running", "paused")
@@ -48,6 +49,20 @@ class AttemptFolder:
     @property
     def launcher_log(self) -> Path:
         return self.path / "launcher.log"
+
+    @property
+    def orders(self) -> Path:
+        """What each node of a Slurm step runs."""
+        return self.path / "nodes.json"
+
+    @property
+    def notice(self) -> Path:
+        """Exists once Slurm has warned the step that it will be pre-empted."""
+        return self.path / "notice"
+
+    def arrival(self, node_rank: int) -> Path:
+        """Written by each node of a Slurm step as it starts. It holds a port that is free there."""
+        return self.path / f"node-{node_rank}"
 
     @property
     def scratch(self) -> Path:
@@ -121,12 +136,35 @@ class StudyFolder:
     def wandb_log(self) -> Path:
         return self.path / "wandb.log"
 
+    @property
+    def confirm(self) -> Path:
+        """The folder of the side study that retrains the finalists."""
+        return self.path / "confirm"
+
+    @property
+    def smoke(self) -> Path:
+        return self.path / "smoke"
+
+    @property
+    def errands(self) -> Path:
+        return self.path / "errands"
+
+    @property
+    def slurm(self) -> Path:
+        """The batch script, the ids of the jobs that were submitted, and their output."""
+        return self.path / "slurm"
+
+    def side(self, name: str) -> "StudyFolder":
+        """The folder of the side study called `name`."""
+        return StudyFolder(self.path.parent / name)
+
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.trials / str(number))
 
     def own_paths(self) -> list[Path]:
         """All that sweeper writes here. The folder may hold a user's own files too."""
-        return [self.trials, self.data, self.wandb, self.wandb_log, self.marker]
+        sides = [self.confirm, self.smoke, self.errands, self.slurm]
+        return [self.trials, self.data, self.wandb, self.wandb_log, *sides, self.marker]
 
 
 @dataclass(frozen=True)
@@ -145,6 +183,8 @@ class Request:
     measure_baseline: bool = False
     checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
     stay: bool = False  # afterwards, keep the base model loaded and wait for a successor
+    seed: int | None = None  # for the order of examples, the adapters and dropout, in place of the spec's
+    errand: dict[str, Any] | None = None  # no training: score `weights` on `split`, after merging them `into` a folder
 
 
 @dataclass(frozen=True)
@@ -188,12 +228,15 @@ class Report:
     examples: int | None = None
     eval_tokens: int | None = None
     example_losses: list[float] | None = None  # each eval example's summed negative log-likelihood
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class Baseline:
     metrics: dict[str, float]
     example_losses: list[float]
+    example_targets: list[int] | None = None  # how many tokens each of those sums is over
+    example_groups: list[int] | None = None  # examples with equal prompts share a number
 
 
 @dataclass(frozen=True)

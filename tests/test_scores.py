@@ -103,10 +103,11 @@ def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
     ids=["2 ranks", "3 ranks, micro-batch 2", "micro-batch 1, checkpointing", "2 ranks, packed"],
 )
 def test_the_score_is_the_same_for_any_ranks_micro_batch_and_evaluations(models, expected, resources, evaluate_at):
+    resources = {"packing": False} | resources
     study = run_points(models("mistral"), POINTS[:1], resources=resources, sweep={"evaluate_at": evaluate_at})
     trial, ranks = study.best(), resources["devices_per_trial"]
     assert trial.eval_loss == approx(expected, abs=1e-4)
-    assert (trial.world_size, trial.packing) == (ranks, resources.get("packing", False))
+    assert (trial.world_size, trial.packing) == (ranks, resources["packing"])
     assert ranks == 1 or events("sweeps/tiny/trials/0")[0]["wrapper"] == "DistributedDataParallel"
 
 
@@ -147,3 +148,13 @@ def test_a_misspelt_layer_fails_with_the_ranks_own_error(models):
         run_points(models("mistral"), [{"target_modules": ["q_proj", "v_prj"]}])
     error = sweeper.open_study("tiny").trials()[0].error
     assert "v_prj" in error and "v_proj" in error and "rank-0.log" in error
+
+
+def test_a_trial_that_overfits_completes_early_with_its_best_weights(models):
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
+    spec = tiny.spec_for(models("mistral"), rows, data={"max_train_examples": 7}, train={"epochs": 48})
+    spec |= {"search": {"weight_decay": [0.0, 0.01, 0.02]}, "sweep": {}}
+    study = sweeper.run(spec, overrides=["train.learning_rate=1e-2"])
+    early = [trial for trial in study.trials() if trial.state == "complete" and trial.progress < 1]
+    assert early and "ended early" in study.logs(early[0].number) and early[0].selected_at < early[0].progress
+    assert early[0].eval_loss == approx(reference.reloaded_score(study, early[0]), abs=1e-4)

@@ -1,12 +1,17 @@
+import dataclasses
+import itertools
 import math
+import random
 
 import pytest
 
+from benchmarks import replay
 from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
 from sweeper.spec import load_spec
 from sweeper.store.records import TrialRecord
 
+AT = replay.FRACTIONS
 UNIT = {"x": {"low": 0.0, "high": 1.0}}
 
 
@@ -101,3 +106,34 @@ def test_halving_keeps_the_better_half_and_never_prunes_at_the_end():
 def test_nothing_is_pruned_when_pruning_is_off_or_epochs_are_searched(spec):
     peers = [with_curve(*(value * math.exp(-step) for step in range(4)), state="complete") for value in range(1, 9)]
     assert prune_reason(spec, with_curve(99), peers) is None
+
+
+def made_up_task(seed, overfits):
+    """Curves of another family than the recorded ones, under names that the search knows nothing about."""
+    rng = random.Random(seed)
+    peak, runs = rng.uniform(-1, 1), []
+    for a, b in itertools.product(range(-8, 9), (1, 2, 4)):
+        speed, floor = math.exp(a / 8) * b**0.3 * (6 if overfits else 2), 1 + 0.1 * (a / 4 - peak) ** 2
+        curve = [[at, floor + math.exp(-speed * at) + overfits * 0.02 * speed * at + rng.gauss(0, 0.002)] for at in AT]
+        runs.append({"params": {"a": math.exp(a / 4), "b": b}, "curve": curve})
+    return replay.Task({"runs": runs})
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+@pytest.mark.parametrize("overfits", [False, True])
+def test_auto_comes_close_to_the_best_for_under_half_the_compute_on_unseen_curves(overfits, slots):
+    tasks = [made_up_task(seed, overfits) for seed in range(4)]
+    found = [replay.replay(task, "auto", "auto", seed, 24, slots) for seed, task in enumerate(tasks)]
+    regret = sum(winner / task.best - 1 for (_, winner), task in zip(found, tasks, strict=True)) / len(tasks)
+    print(sum(cost for cost, _ in found) / len(found), regret)
+    assert max(cost for cost, _ in found) < 12 and regret < 0.02
+
+
+def test_auto_completes_a_trial_early_once_it_has_overfitted():
+    spec = spec_of()
+    others = [with_curve(3, 1.0, 2, 3, state="complete") for _ in range(3)]
+    trials = [
+        dataclasses.replace(t, number=n, params={"x": n / 9}) for n, t in enumerate([*others, with_curve(3, 0.9, 2)])
+    ]
+    stop = judge(spec, trials[-1], trials[:-1])
+    assert stop.state == "complete" and "worse than its best" in stop.reason

@@ -31,7 +31,13 @@ def interrupt_and_resume(spec, when=lambda: True):
 
 
 def assert_server_matches_store(server):
-    runs = sorted(server.runs.values(), key=lambda run: run["displayName"])
+    runs = sorted(
+        (run for run in server.runs.values() if run["jobType"] == "trial"), key=lambda run: run["displayName"]
+    )
+    best = min(trials(), key=lambda trial: trial.value)
+    assert ["winner" in run.get("tags", ()) for run in runs] == [trial.number == best.number for trial in trials()]
+    (summary,) = (run["summary"] for run in server.runs.values() if run["jobType"] == "summary")
+    assert (summary["best/trial"], summary["trials"]["nrows"]) == (best.number, len(runs))
     assert len(runs) == len(trials())
     for run, trial in zip(runs, trials(), strict=True):
         assert (run["groupName"], json.loads(run["config"])["x"]["value"]) == ("demo", trial.params["x"])
@@ -45,9 +51,11 @@ def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkey
     monkeypatch.setenv("WANDB_SWEEP_ID", "someone-elses")
     assert "no API key" in interrupt_and_resume(script_spec(GATED, wandb={"tags": ["a"]}))
     runs = offline_runs("sweeps/demo")
+    best = cli_json("best", "demo")["number"]
     assert [(run["group"], run["tags"], run["config"]) for run in runs] == [
-        ("demo", ["a"], trial.params) for trial in trials()
+        ("demo", ["a", "winner"] if trial.number == best else ["a"], trial.params) for trial in trials()
     ]
+    assert [run["summary"]["best/trial"] for run in offline_runs("sweeps/demo", "summary")] == [best]
     for run, trial in zip(runs, trials(), strict=True):
         assert run["name"] == f"trial-{trial.number} x={trial.params['x']:.3g}"
         assert [row["eval_loss"] for row in run["history"]] == [point["eval_loss"] for point in trial.history]
@@ -60,6 +68,11 @@ def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkey
 def test_online_a_resumed_trial_keeps_its_run_and_the_key_is_written_nowhere(server):
     interrupt_and_resume(script_spec(GATED, wandb={}), when=lambda: server.runs)
     assert_server_matches_store(server)
+    (view,) = map(json.dumps, server.views)
+    assert all(
+        panel in view for panel in ("Parallel Coordinates Plot", "Parameter Importance", "Run History Line Plot")
+    )
+    assert "/team/sweeper?nw=" in Path("driver.log").read_text()
     assert not [path for path in Path().rglob("*") if path.is_file() and wandb_server.KEY.encode() in path.read_bytes()]
 
 

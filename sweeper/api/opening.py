@@ -6,10 +6,12 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from sweeper import protocol
+from sweeper import launchers, protocol
+from sweeper.api import cluster
 from sweeper.data import models
 from sweeper.data.prepare import Prepared, prepare, warnings_of
 from sweeper.driver.requests import Setup
@@ -25,10 +27,25 @@ from sweeper.store.studies import StudyStore, create_study, find_study, owner_of
 Say = Callable[[str], None]
 
 
+@dataclass(frozen=True)
+class Ready:
+    setup: Setup
+    commit: str | None = None
+    digest: str | None = None
+
+
 def open_for_run(
-    spec: Spec, workdir: Path, database: Database, trials: int | None, say: Say, trust_data: bool = False
+    spec: Spec,
+    workdir: Path,
+    database: Database,
+    trials: int | None,
+    say: Say,
+    trust_data: bool = False,
+    runs_here: bool = True,
 ) -> tuple[StudyStore, Setup]:
-    """With `trust_data`, the tokens that the study already has are used without a look at the data files."""
+    """Unless it `runs_here`, whatever depends on the devices is left for the machine that it runs on."""
+    cluster.forget_ended_jobs(database)
+    database.refuse_if_held()
     store, stored = find_study(database, spec.study), None
     if store is not None:
         with store.read() as reader:
@@ -38,49 +55,65 @@ def open_for_run(
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
-    slots, idle = devices.find_slots(spec.resources)
-    for line in idle:
-        say(line)
-    setup, commit, digest, name = Setup(spec, workdir, slots), None, None, None
-    if spec.model is not None:
-        _check_machine(spec, slots)
-        with quiet_libraries():
-            files = locate_model(spec, stored)
-            spec = _with_dtype(spec, stored, slots, files)
-            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
-                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
-            if stored is not None:
-                _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
-            prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
-            if not (trust_data and prepared and prepared.summary_file.exists()):
-                prepared = prepare(spec, files)
-            summary = prepared.summary()
-            say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
-            for line in warnings_of(summary):
-                say(line)
-            models.fetch_weights(spec.built_in()[0], files)
-        commit, digest, name = files.commit, summary["digest"], prepared.path.name
-        longest = max(summary[split]["longest"] for split in ("train", "eval"))
-        setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
-    settings = spec.model_dump(mode="json")
+    ready = set_up(spec, workdir, stored, say, trust_data, runs_here=runs_here)
+    setup, spec = ready.setup, ready.setup.spec
+    settings, facts = spec.model_dump(mode="json"), identity.identity_of(spec, ready.commit, ready.digest)
     if store is None:
-        facts = identity.identity_of(spec, commit, digest)
         new = StudyRecord(
-            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
+            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), ready.commit
         )
         store = create_study(database, new)
     with store.change() as change:
         study = change.study
-        _refuse_changes(study, spec, commit, digest)
+        _refuse_changes(study, spec, ready.commit, ready.digest)
         if trials is not None or study.spec.sweep.trials != spec.sweep.trials:  # else an earlier --trials still holds
             study.trials = trials or spec.sweep.trials
-        study.settings, study.workdir, study.data = settings, str(workdir), name
+        study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
+        study.data = setup.data_path.name if setup.data_path else None
         change.save_space()
         study.folder.path.mkdir(parents=True, exist_ok=True)
         protocol.write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": protocol.VERSION}))
     if spec.search and study.target < study.trials:
         say(f"The search space has only {study.target} points, so that many trials will run.")
     return store, setup
+
+
+def set_up(
+    spec: Spec,
+    workdir: Path,
+    stored: StudyRecord | None,
+    say: Say,
+    trust_data: bool,
+    trains: bool = True,
+    runs_here: bool = True,
+) -> Ready:
+    """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
+    slots, idle = launchers.find_slots(spec) if runs_here else ([], [])
+    for line in idle:
+        say(line)
+    if spec.model is None:
+        return Ready(Setup(spec, workdir, slots))
+    if runs_here and trains:
+        _check_machine(spec, slots)
+    with quiet_libraries():
+        files = locate_model(spec, stored)
+        if runs_here and trains:
+            spec = with_dtype(spec, stored, slots, files)
+            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
+                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
+        if stored is not None:
+            _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
+        prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
+        if not (trust_data and prepared and prepared.summary_file.exists()):
+            prepared = prepare(spec, files)
+        summary = prepared.summary()
+        say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
+        for line in warnings_of(summary):
+            say(line)
+        models.fetch_weights(spec.built_in()[0], files)
+    longest = max(summary[split]["longest"] for split in ("train", "eval"))
+    setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
+    return Ready(setup, files.commit, summary["digest"])
 
 
 def locate_model(spec: Spec, stored: StudyRecord | None) -> models.ModelFiles:
@@ -125,7 +158,7 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
 
-def _with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
+def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
     model = spec.built_in()[0]
     overflows = files.config.get("model_type") in ("t5", "mt5", "umt5", "longt5")
     if model.dtype == "fp16" and overflows:

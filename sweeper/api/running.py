@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from sweeper.api.opening import open_for_run
-from sweeper.api.study import Study, open_study
+from sweeper.api.relay import relaying
+from sweeper.api.study import Study, is_spec, open_study
 from sweeper.driver import disk
 from sweeper.driver.loop import Driver
 from sweeper.errors import InputError, Interrupted, RunError
 from sweeper.spec.loading import SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
+from sweeper.store.records import StudyRecord
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb_link import WandbLink, is_disabled
 
@@ -43,16 +45,26 @@ def resume(
     """Continues a study from its stored spec. Neither the YAML file nor the data files are needed."""
     opened = open_study(study, storage=storage, overrides=overrides)
     record = opened.record()
+    spec, same_data = stored_spec(record, None, overrides)
+    stream = None if quiet else sys.stdout
+    return _drive(spec, Path(record.workdir), opened.store.database, trials, stream, trust_data=same_data)
+
+
+def stored_spec(record: StudyRecord, named_as: SpecSource | None, overrides: Sequence[str]) -> tuple[Spec, bool]:
+    """The study's spec with `overrides`, and whether its tokens still serve. A spec file may add a `data.test`."""
     spec = stored = record.spec
     if overrides:
         spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
+    if named_as is not None and is_spec(named_as) and spec.data:
+        given = load_with_folder(named_as, overrides, inputs=False)[0].data
+        if given and given.test not in (None, spec.data.test):
+            spec = spec.model_copy(update={"data": spec.data.model_copy(update={"test": given.test})})
     same_data = spec.data == stored.data and (
         spec.model is None
         or stored.model is None
         or all(getattr(spec.model, name) == getattr(stored.model, name) for name in ("pad_token", "chat_template"))
     )
-    stream = None if quiet else sys.stdout
-    return _drive(spec, Path(record.workdir), opened.store.database, trials, stream, trust_data=same_data)
+    return spec, same_data
 
 
 def as_written(spec: Spec) -> dict[str, Any]:
@@ -70,8 +82,9 @@ def _drive(
 ) -> Study:
     if trials is not None and trials < 1:
         raise InputError(f"trials must be at least 1, not {trials}.")
-    with Screen(stream) as screen:
+    with Screen(stream) as screen, contextlib.ExitStack() as stack:
         store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data)
+        stack.enter_context(relaying(database))
         study, driver = Study(store), Driver(store, setup, screen)
         record, link, halt = driver.ledger.study, None, None
         with contextlib.suppress(OSError):  # a full disk is for the driver to report

@@ -1,5 +1,6 @@
 """A stored study: look at it, steer it, tidy it. Also while it runs."""
 
+import dataclasses
 import os
 import shlex
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper.api import cluster
 from sweeper.errors import InputError, RunError
 from sweeper.protocol import Params
 from sweeper.spec.loading import SpecSource, load_with_folder
@@ -17,23 +19,26 @@ from sweeper.store import leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader, StudyStore, list_studies, owner_of, require_study
-from sweeper.store.views import Trial, count_states, ranked, seconds_left, view_of
+from sweeper.store.views import Trial, count_states, seconds_left, view_of, winner_of
 
 
 def open_study(name: SpecSource, storage: str | None = None, *, overrides: Sequence[str] = ()) -> "Study":
     """`name` is a study's name, or its spec as a file or a dict."""
-    if isinstance(name, Mapping) or Path(name).suffix.lower() in (".yaml", ".yml") or _is_spec_file(Path(name)):
+    if isinstance(name, Mapping) or is_spec(name):
         spec = load_with_folder(name, overrides, inputs=False)[0]
         return Study(require_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study))
     return Study(require_study(Database(choose_url(storage)), os.fspath(name)))
 
 
-def _is_spec_file(path: Path) -> bool:
-    return bool(path.suffix) and path.is_file()
+def is_spec(name: SpecSource) -> bool:
+    if isinstance(name, Mapping):
+        return True
+    path = Path(name)
+    return path.suffix.lower() in (".yaml", ".yml") or (bool(path.suffix) and path.is_file())
 
 
 def studies(storage: str | None = None) -> list["Study"]:
-    return [Study(store) for store in list_studies(Database(choose_url(storage)))]
+    return [Study(store) for store in list_studies(Database(choose_url(storage))) if "/" not in store.name]
 
 
 @dataclass(frozen=True)
@@ -82,28 +87,46 @@ class Study:
         folder = seen.study.folder
         return [view_of(trial, folder) for trial in seen.trials]
 
+    def trial(self, number: int) -> Trial:
+        with self.store.read() as reader:
+            return view_of(reader.trial(number), reader.study.folder)
+
     def best(self) -> Trial:
+        """The complete trial with the best score, or the one that `confirm` chose."""
         seen = self.snapshot()
-        if not (order := ranked(seen.study.spec, seen.trials)):
+        view = view_of(self._winner(seen.study, seen.trials), seen.study.folder)
+        retrained = (seen.study.confirmation or {}).get("weights")
+        if view.weights is None and retrained and (seen.study.confirmation or {})["choice"] == view.number:
+            path = seen.study.folder.path / retrained
+            return dataclasses.replace(view, weights=str(path) if path.exists() else None)
+        return view
+
+    def _winner(self, study: StudyRecord, trials: list[TrialRecord]) -> TrialRecord:
+        if (winner := winner_of(study, trials)) is None:
             raise RunError(f"No trial of {self.name} is complete yet. See: sweeper trials {self.argument}")
-        return view_of(order[0], seen.study.folder)
+        return winner
 
     def verdict(self) -> dict[str, Any]:
-        """How the best trial compares with the untuned model."""
-        study, best = self.record(), self.best()
-        metric = study.spec.sweep.metric
-        untuned = (study.baseline or {}).get(metric)
-        gain = (
-            None
-            if untuned is None or best.value is None
-            else (best.value - untuned) * (1 if study.spec.maximize else -1)
-        )
-        return {"metric": metric, "baseline": study.baseline, "gain": gain}
+        """The winner's gain over the untuned model, the trials tied with it, and what to beware of."""
+        from sweeper.results.verdict import verdict_on
+
+        with self.store.read() as reader:
+            trials = reader.trials()
+            return verdict_on(reader, trials, self._winner(reader.study, trials))
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes the study as one HTML page."""
+        from sweeper.results.report import render
+
+        seen = self.snapshot()
+        best, verdict = (self.best(), self.verdict()) if winner_of(seen.study, seen.trials) else (None, None)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(render(seen.study, seen.trials, best, verdict), encoding="utf-8", errors="replace")
 
     def status(self) -> dict[str, Any]:
         seen = self.snapshot()
         study, trials, spec = seen.study, seen.trials, seen.study.spec
-        counts, best = count_states(trials), ranked(spec, trials)[:1]
+        counts, best = count_states(trials), winner_of(study, trials)
         done = sum(not trial.is_open for trial in trials)
         finished = done == len(trials) >= study.target
         return {
@@ -117,9 +140,10 @@ class Study:
             "done": done,
             "states": counts,
             "baseline": study.baseline,
-            "best": view_of(best[0], study.folder).to_dict() if best else None,
+            "best": view_of(best, study.folder).to_dict() if best else None,
             "running": [view_of(trial, study.folder).to_dict() for trial in trials if trial.state == "running"],
             "drivers": [{"host": driver.host, "pid": driver.pid} for driver in seen.drivers],
+            "jobs": cluster.jobs_of(study.folder),
             "seconds_left": None if finished else seconds_left(study, trials, max(1, counts["running"])),
         }
 
@@ -136,6 +160,8 @@ class Study:
 
     def stop(self, number: int | None = None) -> bool:
         """Pauses the study, or ends one trial for good. False if there was nothing to stop."""
+        if self.store.database.holder():
+            return bool(self._ask_driver("stop", number))
         with self.store.change() as change:
             if number is None:
                 drivers = leases.living(change.drivers(), change.now())
@@ -157,6 +183,8 @@ class Study:
         from sweeper.search.sampling import complete
 
         given = {**(params or {}), **more}
+        if self.store.database.holder():
+            return int(self._ask_driver("enqueue", given))
         with self.store.change() as change:
             spec = change.study.spec
             for name, value in given.items():
@@ -166,6 +194,8 @@ class Study:
 
     def retry(self, number: int) -> int:
         """Adds a new trial with an ended trial's values, and returns its number."""
+        if self.store.database.holder():
+            return int(self._ask_driver("retry", number))
         with self.store.change() as change:
             trial = change.trial(number)
             if trial.is_open:
@@ -174,10 +204,15 @@ class Study:
                 )
             return change.add(trial.params, retry_of=number).number
 
+    def _ask_driver(self, method: str, argument: Any) -> Any:
+        assert self.store.database.post is not None
+        return self.store.database.post.ask({"study": self.name, "method": method, "argument": argument})
+
     def sync(self, say: Any = print) -> dict[str, Any]:
         """Brings W&B up to date from the store: the server if it can be reached, else the offline files."""
         from sweeper.tracking.wandb_link import WandbLink
 
+        self.store.database.refuse_if_held()
         link = WandbLink(self.store.database, self.record(), say, task="sync")
         if not link.close(patience=60):
             busy = link.heard["busy"]
@@ -206,10 +241,13 @@ class Study:
 
     def delete(self) -> None:
         """Removes the study from the store, and what it wrote from the disk. Runs in W&B stay."""
-        with self.store.change() as change:
-            if leases.living(change.drivers(), change.now()):
-                raise InputError(f"{self.name} is running. Pause it first: sweeper stop {self.argument}")
-            change.delete_study()
+        sides = [store for store in list_studies(self.store.database) if store.name.startswith(f"{self.name}/")]
+        for store in (self.store, *sides):
+            if Study(store).snapshot().drivers:
+                raise InputError(f"{store.name} is running. Pause it first: sweeper stop {Study(store).argument}")
+        for store in (*sides, self.store):
+            with store.change() as change:
+                change.delete_study()
         folder = change.study.folder
         if owner_of(folder) == change.study.uid:
             for path in folder.own_paths():

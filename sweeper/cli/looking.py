@@ -46,25 +46,21 @@ def status(study: "Study", as_json: bool) -> None:
 @click.command()
 @options.study
 @options.as_json
-def trials(study: "Study", as_json: bool) -> None:
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet.")
+def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
     """List a study's trials."""
     from sweeper.cli.printing import print_json, print_trials
 
+    if as_csv and as_json:
+        raise click.UsageError("Choose --csv or --json, not both.")
+    if as_csv:
+        from sweeper.results.spreadsheet import trials_csv
+
+        # Without the byte-order mark, Excel does not read it as UTF-8.
+        return click.echo(trials_csv(study.trials()).encode("utf-8-sig", "replace"), nl=False)
     if as_json:
         return print_json([trial.to_dict() for trial in study.trials()])
     print_trials(study.trials(), study.spec.sweep.metric)
-
-
-@click.command()
-@options.study
-@options.as_json
-def best(study: "Study", as_json: bool) -> None:
-    """Show the winner, beside the untuned model."""
-    from sweeper.cli.printing import print_best, print_json
-
-    if as_json:
-        return print_json(study.best().to_dict() | study.verdict())
-    print_best(study)
 
 
 @click.command()

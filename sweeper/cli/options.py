@@ -1,6 +1,8 @@
 """The options that commands share."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +16,27 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and n
 trials = click.option("--trials", type=click.IntRange(min=1), help="The study's total of trials; it is remembered.")
 
 
+def aside(as_json: bool) -> contextlib.AbstractContextManager[Any]:
+    """Under `--json`, progress goes to standard error."""
+    return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+
+
+def complete_study(context: click.Context, parameter: click.Parameter, begun: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    from sweeper.api.study import studies
+    from sweeper.errors import SweeperError
+
+    names = []
+    with contextlib.suppress(SweeperError):
+        names = [each.name for each in studies(context.params.get("storage")) if each.name.startswith(begun)]
+    return names or [CompletionItem(begun, type="file")]
+
+
 def study(command: Callable[..., None]) -> Callable[..., None]:
     """Takes STUDY, `--storage` and `--set`, and hands the command the opened study."""
 
-    @click.argument("study")
+    @click.argument("study", shell_complete=complete_study)
     @storage
     @overrides
     @functools.wraps(command)

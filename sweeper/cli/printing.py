@@ -12,7 +12,7 @@ from rich.text import Text
 
 from sweeper.api.study import Study
 from sweeper.store.views import Trial
-from sweeper.wording import duration_text, params_text, printable, score_text, value_text
+from sweeper.wording import duration_text, params_text, printable, score_text, size_text, value_text
 
 
 def print_json(value: Any) -> None:
@@ -57,6 +57,8 @@ def print_trials(trials: Sequence[Trial], metric: str) -> None:
 
 
 def print_best(study: Study) -> None:
+    from sweeper.results.verdict import sentences
+
     best, verdict = study.best(), study.verdict()
     untuned = verdict["baseline"] or {}
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
@@ -69,6 +71,8 @@ def print_best(study: Study) -> None:
             )
     if best.weights:
         say(f"  {'weights':<11} {best.weights}")
+    for line in [*sentences(study.record(), verdict, best.eval_loss), *verdict["warnings"]]:
+        say(line)
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -84,5 +88,34 @@ def print_status(status: dict[str, Any]) -> None:
         say(f"  Running: trial {trial['number']} at {trial['progress']:.0%}  {params_text(trial['params'])}")
     for driver in status["drivers"]:
         say(f"  Driver: process {driver['pid']} on {driver['host']}")
+    for job in status["jobs"]:
+        say(f"  Slurm job {job['id']}: {job['state']}" + (f" ({job['reason']})" if job["reason"] else ""))
     if status["seconds_left"] is not None:
         say(f"  About {duration_text(status['seconds_left'])} of work is left.")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    say(f"{plan['parameters']:,} parameters; quantization {plan['quantization']}, dtype {plan['dtype']}.")
+    say(f"Longest example: {plan['longest']:,} tokens ({plan['longest_from']}).")
+    say(f"Each device has {size_text(plan['device_bytes'])}. Trials at once: {plan['trials_at_once']}.")
+    for found in plan["extremes"]:
+        parts = ", ".join(f"{name} {size_text(size)}" for name, size in found["estimated_parts"].items() if size)
+        split = f"{found['ranks']} ranks x micro-batch {found['micro_batch_size']} x {found['accumulation']} passes"
+        say(f"\n{params_text(found['params']) or 'The one trial'}")
+        say(f"  {found['trainable_parameters']:,} parameters train. A batch of {found['batch_size']}: {split}.")
+        verdict = "fits" if found["fits"] else "does not fit"
+        say(f"  Estimated {size_text(found['estimated_bytes'])} a device, which {verdict}: {parts}.")
+    say("\nEstimates for the largest point:")
+    words = {True: "yes", False: "no"}
+    print_table(
+        ["strategy", "offload", "micro-batch", "checkpointing", "memory", "fits"],
+        (
+            [
+                *(found[name] for name in ("strategy", "offload", "micro_batch_size")),
+                words[found["activation_checkpointing"]],
+                size_text(found["estimated_bytes"]),
+                words[found["fits"]],
+            ]
+            for found in plan["strategies"]
+        ),
+    )

@@ -1,7 +1,5 @@
 """Commands that train."""
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +12,23 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("spec")
+@click.argument("spec", type=click.Path())
+@click.option("--smoke", is_flag=True, help="Only try the extremes for a few steps, and project the hours and disk.")
 @options.trials
 @options.storage
 @options.overrides
 @options.as_json
-def run(spec: str, as_json: bool, **settings: Any) -> None:
+def run(spec: str, smoke: bool, as_json: bool, **settings: Any) -> None:
     """Start or continue the study that SPEC describes."""
     from sweeper.api import running
 
+    if smoke:
+        return _smoke(spec, as_json, settings["overrides"], settings["trials"])
     _finish(lambda: running.run(spec, **settings), as_json)
 
 
 @click.command()
-@click.argument("study")
+@click.argument("study", shell_complete=options.complete_study)
 @options.trials
 @options.storage
 @options.overrides
@@ -39,10 +40,45 @@ def resume(study: str, as_json: bool, **settings: Any) -> None:
     _finish(lambda: running.resume(study, **settings), as_json)
 
 
+@click.command()
+@click.argument("spec", type=click.Path())
+@click.option("--dry-run", is_flag=True, help="Only print the batch script.")
+@options.trials
+@options.storage
+@options.overrides
+@options.as_json
+def submit(spec: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
+    """Run the study on Slurm, in a job that requeues itself until it is done."""
+    from sweeper.api import submitting
+    from sweeper.cli.printing import print_json
+
+    if dry_run:
+        script = submitting.batch_script(spec, **settings)
+        return print_json({"script": script}) if as_json else click.echo(script, nl=False)
+    job = submitting.submit(spec, **settings)
+    print_json({"job": job}) if as_json else click.echo(job)
+
+
+def _smoke(spec: str, as_json: bool, overrides: tuple[str, ...], trials: int | None) -> None:
+    from sweeper.api.smoke import smoke
+    from sweeper.cli.printing import print_json, say
+    from sweeper.wording import duration_text, size_text
+
+    with options.aside(as_json):
+        found = smoke(spec, overrides=overrides, trials=trials)
+    if as_json:
+        return print_json(found)
+    each, whole = duration_text(found["projected_trial_seconds"]), duration_text(found["projected_seconds"])
+    say(f"Peak memory: {size_text(max(run['peak_memory_bytes'] or 0 for run in found['runs']))} on a device.")
+    say(f"Projected: {each} a trial, and {whole} for {found['trials']} trials if none is stopped early.")
+    disk, free = size_text(found["projected_disk_bytes"]), size_text(found["free_disk_bytes"])
+    say(f"Projected disk: up to {disk}, with {free} free.")
+
+
 def _finish(work: Callable[[], "Study"], as_json: bool) -> None:
     from sweeper.cli.printing import print_best, print_json
 
-    with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+    with options.aside(as_json):
         study = work()
     status = study.status()
     if as_json:

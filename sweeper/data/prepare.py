@@ -21,7 +21,7 @@ from sweeper.protocol import StudyFolder
 from sweeper.spec.settings import GENERATED_METRICS, HubSource, Spec
 
 FORMAT = 1
-SPLITS = ("train", "eval")
+SPLITS = ("train", "eval", "test")
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
@@ -86,7 +86,7 @@ def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
     tokenizer = models.load_tokenizer(model, files)
     layouts = Layouts(data)
     rows: dict[str, np.ndarray] = {}
-    pools = {"train": "train", "eval": "train"}
+    pools = dict.fromkeys(SPLITS, "train")
     read, notes = {}, []
     for name, source in _sources(spec).items():
         encoder = Encoder(tokenizer, data, files.encoder_decoder)
@@ -100,10 +100,14 @@ def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
             reasons = "".join(f"\n  {describe_note(note)}" for note in found) or " It has no rows."
             raise InputError(f"Nothing is left of data.{name} ({getattr(source, 'hub', source)}).{reasons}")
         notes += found
-    if isinstance(data.eval, float):
-        rows["train"], rows["eval"] = splitting.hold_out(tokens.read_index(into.path / "train")["key"], data.eval)
+    keys = tokens.read_index(into.path / "train")["key"]
+    for name in ("eval", "test"):
+        if isinstance(fraction := getattr(data, name), float):
+            left = rows["train"]
+            kept, held = splitting.hold_out(keys[left], fraction * (len(keys) / len(left)), name)
+            rows["train"], rows[name] = left[kept], left[held]
     for name, chosen in rows.items():
-        most = data.max_train_examples if name == "train" else data.max_eval_examples
+        most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
         tokens.write_split(into.path, name, pools[name], splitting.sample(chosen, most, spec.seed))
     tokenizer.save_pretrained(into.tokenizer)
     summary = {"format": "+".join(sorted(layouts.found)), "encoder_decoder": files.encoder_decoder, "rows": read}
@@ -145,6 +149,10 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
         for name, split in splits.items()
     }
     facts["overlap"] = int(np.isin(splits["eval"].keys(), splits["train"].keys()).sum())
+    if "test" in splits:
+        chosen_on = np.concatenate([splits["train"].keys(), splits["eval"].keys()])
+        facts["test"]["overlap"] = int(np.isin(splits["test"].keys(), chosen_on).sum())
+        facts["test"]["digest"] = splits["test"].digest().hex()[:16]
     facts["digest"] = hashlib.sha256(splits["train"].digest() + splits["eval"].digest()).hexdigest()[:16]
     return facts
 
@@ -156,7 +164,7 @@ def _check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
     # Rotary and relative positions run past their limit; a learned table of positions crashes there.
     learned = files.config.get("model_type") in ("gpt2", "opt", "gpt_neo", "gpt_bigcode")
     limit = files.config.get("n_positions") or files.config.get("max_position_embeddings")
-    longest = max(summary[name]["longest"] for name in ("train", "eval"))
+    longest = max(summary[name]["longest"] for name in SPLITS if name in summary)
     if learned and limit and longest > limit:
         raise InputError(f"An example has {longest:,} tokens, but the model takes {limit:,}. Lower data.max_length.")
 
@@ -170,4 +178,6 @@ def warnings_of(summary: dict[str, Any]) -> list[str]:
     lines = [describe_note(note) for note in summary["notes"]]
     if summary["overlap"]:
         lines.append(f"{summary['overlap']:,} eval examples share their prompt with a training example.")
+    if shared := summary.get("test", {}).get("overlap"):
+        lines.append(f"{shared:,} test examples share their prompt with a training or eval example.")
     return lines

@@ -5,12 +5,12 @@ import numpy as np
 from sweeper.errors import InputError
 
 
-def hold_out(keys: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Train and eval rows. `keys` are seeded hashes of the prompts, so equal prompts are never parted."""
+def hold_out(keys: np.ndarray, fraction: float, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rows kept and those held out. `keys` are seeded hashes of the prompts, so equal prompts are never parted."""
     distinct, counts = np.unique(keys, return_counts=True)
     if len(distinct) < 2:
         raise InputError(
-            "data.train has only one distinct prompt, so nothing can be held out. Set data.eval to a file."
+            f"data.train has only one distinct prompt, so nothing can be held out. Set data.{name} to a file."
         )
     last = int(np.abs(np.cumsum(counts)[:-1] - fraction * len(keys)).argmin())
     held = keys <= distinct[last]

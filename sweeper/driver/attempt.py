@@ -74,6 +74,7 @@ class Attempt:
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
             trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
+            trial.eval_seconds = report.seconds
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)

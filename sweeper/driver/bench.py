@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from sweeper import protocol
+from sweeper import launchers, protocol
 from sweeper.driver import endings
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.requests import Setup
@@ -12,6 +12,7 @@ from sweeper.launchers.devices import Slot
 from sweeper.protocol import AttemptFolder, Successor
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
+REST_SECONDS = 20.0  # before a node that did not answer is tried again
 
 
 class Bench:
@@ -24,10 +25,14 @@ class Bench:
         self.locks: list[int] | None = None
         self.last_size = self.kernel_kills = 0
         self.last_sign = self.last_look = self.last_tick = 0.0
+        self.arrived, self.warned = True, False  # what the last worker said of its nodes, and of pre-emption
+        self.misses, self.rests_until = 0, 0.0
 
     def reserve(self) -> bool:
         """Whether a trial can start here now."""
         if self.attempt is not None or (self.worker is not None and self.waiting_at is None):
+            return False
+        if time.monotonic() < self.rests_until:
             return False
         if self.locks is None:
             self.locks = devices.lock(self.slot)
@@ -46,10 +51,11 @@ class Bench:
             protocol.write(self.waiting_at.successor, Successor(str(folder.path)))
             self.waiting_at = None
         else:
-            self.worker = local.Worker(self.setup.job(attempt.trial, folder), self.slot, self.locks or [])
+            self.worker = launchers.start(self.setup.job(attempt.trial, folder), self.slot, self.locks or [])
 
     def worker_is_gone(self) -> bool:
         if self.worker is not None and self.worker.is_gone():
+            self.arrived, self.warned = self.worker.arrived(), self.worker.folder.notice.exists()
             self.worker = self.waiting_at = None
         return self.worker is None
 
@@ -60,14 +66,20 @@ class Bench:
         trial, now = attempt.trial, time.monotonic()
         trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
         trial.spans[-1]["end"] = time.time()
-        if gone or trial.finished:
-            endings.conclude(attempt, self.setup.longest, kernel_killed=local.kernel_kills() > self.kernel_kills)
+        if gone and not self.arrived and not attempt.verdict.pause:
+            self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
+            endings.set_aside(attempt, f"its worker did not start on {self.slot.label}")
+        elif gone or trial.finished:
+            self.misses = 0
+            killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
+            endings.conclude(attempt, self.setup.longest, kernel_killed=killed)
             if not gone and self.setup.reuses_workers and trial.state in ("complete", "pruned", "diverged"):
                 self.waiting_at = attempt.folder
             else:
                 self.retire()
         elif now - self.last_look > 0.25:
             self.last_look = now
+            self.warned = self.worker is not None and self.worker.folder.notice.exists()
             self.enforce_limits(attempt, now)
 
     def enforce_limits(self, attempt: Attempt, now: float) -> None:

@@ -26,6 +26,8 @@ def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int
     if spec.command:
         return []
     beaten = ranked(spec, trials)[spec.sweep.keep_top if keep is None else keep :]
+    if keep is None and study.confirmation:
+        beaten = [trial for trial in beaten if trial.number != study.confirmation["choice"]]
     return [path for trial in beaten if (path := study.folder.trial(trial.number).weights).exists()]
 
 

@@ -29,6 +29,13 @@ def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphan
     attempt.changed = True
 
 
+def set_aside(attempt: Attempt, reason: str) -> None:
+    """For what is no fault of the trial's."""
+    said = postmortem.tail(attempt.folder.trial.log() if attempt.spec.command else attempt.folder.launcher_log, 1)
+    attempt.trial.state, attempt.trial.reason, attempt.changed = "paused", f"{reason}: {said}", True
+    attempt.rewind()
+
+
 def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool) -> tuple[State, str | None]:
     trial, verdict, spec = attempt.trial, attempt.verdict, attempt.spec
     finished = trial.finished or {"outcome": None}

@@ -17,20 +17,25 @@ def hardware_of(spec: Spec, slot: Slot) -> str:
     return f"{slot.size} x {device}, {spec.resources.model_dump_json(include=shaping)}"
 
 
+def first_micro_batch(spec: Spec, slot: Slot, longest: int, batch_size: int) -> int:
+    size = spec.resources.micro_batch_size
+    if size == "auto":
+        size = max(1, (_GPU_TOKENS if slot.gpus else _CPU_TOKENS) // longest)
+    return min(size, math.ceil(batch_size / slot.size))
+
+
 def fit(spec: Spec, slot: Slot, longest: int, trial: TrialRecord, others: Iterable[TrialRecord]) -> None:
     """A trial that goes on where it was keeps its layout, and so its exact numbers."""
     resources, hardware = spec.resources, hardware_of(spec, slot)
     if trial.hardware == hardware:
         return
-    size = resources.micro_batch_size
-    if size == "auto":
-        size = max(1, (_GPU_TOKENS if slot.gpus else _CPU_TOKENS) // longest)
+    size = first_micro_batch(spec, slot, longest, spec.train_with(trial.params).batch_size)
     checkpointing = resources.activation_checkpointing is True
     for other in others:  # only lessons that then worked: one hopeless trial must not slow all the rest
         if other.ran_out and other.hardware == hardware and other.history and other.state not in ("oom", "paused"):
             size = min(size, other.micro_batch_size or size)
             checkpointing |= other.activation_checkpointing
-    trial.micro_batch_size = min(size, math.ceil(spec.train_with(trial.params).batch_size / slot.size))
+    trial.micro_batch_size = size
     trial.activation_checkpointing, trial.hardware, trial.ran_out = checkpointing, hardware, False
 
 

@@ -89,7 +89,7 @@ class Ledger:
 
     def save(self, change: StudyChange, attempt: Attempt) -> None:
         if attempt.baseline and change.study.baseline is None:
-            change.save_baseline(attempt.baseline.metrics, attempt.baseline.example_losses)
+            change.save_baseline(attempt.baseline)
         if self.trials[attempt.trial.number].state == "running":  # else it was stored, though we never heard so
             disk.keep_weights(change.study.folder, attempt.trial)
             change.save(attempt.trial, attempt.unsaved)

@@ -95,6 +95,10 @@ class Driver:
             self.pause(Halt(f"Paused by {signal.Signals(number).name}.", signal_number=number))
         if self.spec.sweep.timeout and time.monotonic() - self.began > self.spec.sweep.timeout:
             self.pause(Halt(f"Paused: sweep.timeout ({self.spec.sweep.timeout:g}s) is up."))
+        if any(bench.warned for bench in self.benches):
+            self.pause(Halt("Paused: Slurm is pre-empting this job.", signal_number=signal.SIGUSR1))
+        if all(bench.misses >= MOST_FAILURES for bench in self.benches):
+            self.pause(Halt("Halted: Slurm starts no worker on any node.", True))
         if self.ledger.me.stop_requested:
             self.pause(Halt("Paused by sweeper stop."))
         if self.halt is not None:
@@ -156,7 +160,7 @@ class Driver:
             if self.halt is None and not self.ledger.me.stop_requested and self.ledger.has_work():
                 if bench.reserve() and (attempt := self.ledger.claim(change, bench)):
                     claimed.append((bench, attempt))
-                elif bench.locks is None:
+                elif bench.locks is None and not bench.slot.nodes:
                     self.say_once(f"Waiting for {bench.slot.label}, which another sweeper is using.")
             elif bench.attempt is None:
                 bench.retire()
@@ -207,7 +211,8 @@ class Driver:
 
     def start(self, bench: Bench, attempt: Attempt) -> None:
         trial = attempt.trial
-        if self.ledger.study.baseline is None and self.measurer not in self.attempts() and not trial.checkpoint:
+        wanted = self.ledger.study.baseline is None and self.ledger.study.parent is None
+        if wanted and self.measurer not in self.attempts() and not trial.checkpoint:
             self.measurer = attempt
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
         self.screen.say(

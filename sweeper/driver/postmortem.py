@@ -54,6 +54,9 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
     if disk_is_full(attempt.path):
         return Death("disk", "no space is left", log)
     status = exit_status(worker)
+    kernel_killed |= (
+        re.search(r"Detected \d+ oom.kill event", tail(log if is_script else worker.launcher_log, 9)) is not None
+    )
     if is_script:
         return _of_script(status, log, kernel_killed)
     signalled = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
-from sweeper.protocol import PARAMS_VARIABLE, AttemptFolder, Request
+from sweeper.protocol import PARAMS_VARIABLE, SEED_VARIABLE, AttemptFolder, Request
 from sweeper.spec.rules import PLACEHOLDER
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -37,7 +37,7 @@ class Setup:
             return Request(trial.number, trial.params)
         return Request(
             trial.number,
-            trial.params,
+            trial.params | trial.overrides,
             spec=self.spec.model_dump(mode="json"),
             model_path=str(self.model_path),
             data_path=str(self.data_path),
@@ -48,6 +48,7 @@ class Setup:
             measure_baseline=measure_baseline,
             checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
             stay=self.reuses_workers,
+            seed=trial.seed,
         )
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
@@ -55,7 +56,8 @@ class Setup:
             # Everything was downloaded beforehand, but a model's own code may fetch more.
             return Job(folder, variables={} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"})
         command = [_filled(argument, trial.params) for argument in self.spec.command]
-        return Job(folder, command, self.workdir, {PARAMS_VARIABLE: json.dumps(trial.params)})
+        seed = self.spec.seed if trial.seed is None else trial.seed
+        return Job(folder, command, self.workdir, {PARAMS_VARIABLE: json.dumps(trial.params), SEED_VARIABLE: str(seed)})
 
 
 def _filled(argument: str, params: dict[str, Any]) -> str:

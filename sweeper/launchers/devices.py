@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sweeper.errors import QUICKSTART_HINT, InputError
@@ -21,11 +21,29 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Node:
+    """A node of a Slurm allocation, or the part of it that a slot has."""
+
+    name: str
+    address: str
+    gpus: tuple[Gpu, ...]
+    ranks: int
+    cores: int
+    bf16: bool
+
+
+@dataclass(frozen=True)
 class Slot:
     label: str
     size: int
     gpus: tuple[Gpu, ...] = ()
     threads: int = 1  # for each rank
+    nodes: tuple[Node, ...] = ()  # none on this host
+
+    def alone(self) -> "Slot":
+        """One rank, with the GPUs of the first node."""
+        nodes = tuple(replace(node, ranks=1) for node in self.nodes[:1])
+        return replace(self, size=1, gpus=nodes[0].gpus if nodes else self.gpus, nodes=nodes)
 
 
 def visible_gpus() -> list[Gpu]:
@@ -61,10 +79,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def find_slots(resources: Resources) -> tuple[list[Slot], list[str]]:
+def find_slots(resources: Resources, described: list[Gpu] | None = None) -> tuple[list[Slot], list[str]]:
     """The slots, and warnings about devices that would sit idle."""
     wanted = resources.devices
-    gpus = [] if str(wanted).startswith("cpu") else visible_gpus()
+    gpus = [] if str(wanted).startswith("cpu") else described or visible_gpus()
     if not gpus and (wanted == "gpu" or isinstance(wanted, list)):
         raise InputError(f"This spec needs a GPU, and no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
     if isinstance(wanted, list):
@@ -92,6 +110,8 @@ def find_slots(resources: Resources) -> tuple[list[Slot], list[str]]:
 def has_bf16(slots: list[Slot]) -> bool:
     if gpus := [gpu for slot in slots for gpu in slot.gpus]:
         return all(gpu.capability >= 8 for gpu in gpus)
+    if nodes := [node for slot in slots for node in slot.nodes]:
+        return all(node.bf16 for node in nodes)
     info = Path("/proc/cpuinfo")
     return info.exists() and re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()) is not None
 
@@ -101,7 +121,7 @@ def lock(slot: Slot) -> list[int] | None:
     held: list[int] = []
     # Not the temporary folder of the moment: drivers with different TMPDIRs must meet.
     folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
-    for gpu in slot.gpus:
+    for gpu in () if slot.nodes else slot.gpus:  # a Slurm step locks them on its own nodes
         path = folder / f"sweeper-{gpu.uuid.replace('/', '-')}.lock"
         # Another user's file in /tmp may be opened, but not with O_CREAT.
         held.append(os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644))

@@ -2,6 +2,9 @@
 
 Its standard input is a pipe from the driver. When that closes, because the driver says so or has died, the keeper
 ends the whole process tree. It holds the devices' locks, so they are free only once the tree is gone.
+
+Slurm warns of pre-emption with SIGTERM to every process of a step. If $SWEEPER_NOTICE names a file, the keeper creates
+it, for the driver to see, and the command is left time to checkpoint.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+NOTICE_VARIABLE = "SWEEPER_NOTICE"
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -57,19 +61,28 @@ def keep(status_file: Path, grace: float, command: list[str]) -> None:
         signal.signal(number, lambda number, _: told.append(number))
     for number in (signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
+    notice = os.environ.pop(NOTICE_VARIABLE, None)
+
+    def in_child() -> None:
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if notice and not grace:  # only the built-in trainer can use the time
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
     try:
-        child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        )
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=in_child)
     except OSError as error:
         print(f"Cannot start {command[0]}: {error.strerror}", flush=True)
         status_file.write_text("127")
         return
     try:
-        while child.poll() is None and not told:
+        while child.poll() is None and (not told or (notice and set(told) == {signal.SIGTERM})):
+            if told and notice:
+                Path(notice).touch()
             if wake not in select.select([sys.stdin, wake], [], [])[0]:
                 break
             os.read(wake, 4096)
+        if notice and signal.SIGTERM in told:
+            Path(notice).touch()
         # Only an exit of its own counts: a script that catches SIGTERM and exits 0 has not finished.
         if child.poll() is not None and not told:
             status_file.write_text(str(child.returncode))

@@ -38,20 +38,26 @@ class Worker:
     def __init__(self, job: Job, slot: Slot, locks: list[int]) -> None:
         self.folder = job.folder
         self.swept = False
-        log = job.folder.trial.log() if job.command else job.folder.launcher_log
-        grace = SCRIPT_GRACE_SECONDS if job.command else 0
-        command = job.command or torchrun(slot.size)
-        with log.open("ab") as output:
+        command, variables = self.prepare(job, slot)
+        with (job.folder.trial.log() if job.command else job.folder.launcher_log).open("ab") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__, str(job.folder.exit_status), str(grace), *command],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=job.cwd or job.folder.path,
-                env=environment(job, slot),
+                env=variables,
                 pass_fds=locks,
                 start_new_session=True,  # Ctrl-C goes to the driver alone, which lets trials checkpoint
             )
+
+    def prepare(self, job: Job, slot: Slot) -> tuple[list[str], dict[str, str]]:
+        # --standalone takes a free port from the system, so trials side by side never collide.
+        return kept(job, torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")), environment(job, slot)
+
+    def arrived(self) -> bool:
+        """Whether it reached all of its devices. If not, its trial is not to blame."""
+        return True
 
     def stop(self) -> None:
         assert self.process.stdin is not None
@@ -68,9 +74,13 @@ class Worker:
         return True
 
 
-def torchrun(ranks: int) -> list[str]:
-    # --standalone takes a free port from the system, so trials side by side never collide.
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+def kept(job: Job, built_in: list[str]) -> list[str]:
+    grace = SCRIPT_GRACE_SECONDS if job.command else 0
+    return [sys.executable, "-P", keeper.__file__, str(job.folder.exit_status), str(grace), *(job.command or built_in)]
+
+
+def torchrun(ranks: int, *rendezvous: str) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", *rendezvous]
     limits = [f"--nproc-per-node={ranks}", "--max-restarts=0", "--monitor-interval=0.3"]
     return [*launcher, *limits, "--module", "sweeper.training"]
 
@@ -81,12 +91,14 @@ def environment(job: Job, slot: Slot) -> dict[str, str]:
     if "CUDA_VISIBLE_DEVICES" not in variables:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # number them as nvidia-smi does
     if job.command:
-        defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     else:
         variables = {name: value for name, value in variables.items() if not name.startswith(("ACCELERATE_", "FSDP_"))}
         defaults |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
         if not slot.gpus:
-            defaults |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+            defaults["DS_ACCELERATOR"] = "cpu"
+        if not slot.gpus and (len(slot.nodes) < 2 or slot.nodes[0].address.startswith("127.")):
+            defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     # `python` should be the one that has sweeper, even if its environment was never activated.
     tools, path = str(Path(sys.executable).parent), variables.get("PATH", os.defpath)
     variables["PATH"] = path if tools in path.split(os.pathsep) else tools + os.pathsep + path
@@ -94,7 +106,7 @@ def environment(job: Job, slot: Slot) -> dict[str, str]:
     return defaults | variables | dict(job.variables) | own
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

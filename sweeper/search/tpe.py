@@ -24,13 +24,10 @@ _BEST_SHOWN, _LATEST_SHOWN = 25, 100
 def points(spec: Spec, trials: Sequence[Past], fixed: Params, startup: int | None = STARTUP_TRIALS) -> Iterator[Params]:
     """Ever more suggestions: random ones until `startup` trials have ended (always, if None), then TPE's."""
     space = {name: dimension for name, dimension in spec.search.items() if name not in fixed}
-    distributions = {name: _distribution(dimension) for name, dimension in space.items()}
+    distributions = {name: distribution_of(dimension) for name, dimension in space.items()}
     # Seeded by the trial's number: one seed for the study would repeat its first points after a resume.
     seed = int(np.random.SeedSequence([spec.seed, len(trials)]).generate_state(1)[0])
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
-    optuna.logging.set_verbosity(verbosity)
+    study = throwaway_study(seed)
     samplers = [study.sampler]
     if startup is not None:
         study.add_trials(filter(None, (_frozen(spec, trial, distributions) for trial in _shown(spec, trials))))
@@ -40,6 +37,14 @@ def points(spec: Spec, trials: Sequence[Past], fixed: Params, startup: int | Non
         study.sampler = samplers.pop(0) if samplers else study.sampler
         asked = study.ask(distributions).params
         yield {name: _decode(dimension, asked[name]) for name, dimension in space.items()} | fixed
+
+
+def throwaway_study(seed: int) -> optuna.Study:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+    optuna.logging.set_verbosity(verbosity)
+    return study
 
 
 def _shown(spec: Spec, trials: Sequence[Past]) -> list[Past]:
@@ -53,7 +58,7 @@ def _score(spec: Spec, trial: Past) -> float:
 
 
 def _frozen(spec: Spec, trial: Past, distributions: dict[str, BaseDistribution]) -> FrozenTrial | None:
-    params = {name: _encode(spec.search[name], trial.params[name]) for name in distributions}
+    params = {name: encode(spec.search[name], trial.params[name]) for name in distributions}
     if None in params.values():  # outside the space as it is now
         return None
     known: dict[str, Any] = {"params": params, "distributions": distributions}
@@ -68,7 +73,7 @@ def _frozen(spec: Spec, trial: Past, distributions: dict[str, BaseDistribution])
     return optuna.trial.create_trial(state=TrialState.PRUNED, intermediate_values=values, **known)
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
+def distribution_of(dimension: Dimension) -> BaseDistribution:
     """Numeric choices keep their order, so that what is learned about 16 says something about 32."""
     if not isinstance(dimension, Range):
         indices = range(len(dimension))
@@ -80,7 +85,7 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
 
 
-def _encode(dimension: Dimension, value: Any) -> float | None:
+def encode(dimension: Dimension, value: Any) -> float | None:
     if not isinstance(dimension, Range):
         choices = sorted(dimension) if is_ordered(dimension) else dimension
         return choices.index(value) if value in choices else None

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +24,18 @@ MAX_DEPTH = 20
 _TEXT_SETTINGS = {
     "study", "output_dir", "command", "model.name", "model.revision", "model.pad_token", "model.added_tokens",
     "data.train", "data.columns", "data.template", "data.eval.config", "data.eval.revision",
+    "data.test.config", "data.test.revision", "resources.slurm.time", "resources.slurm.partition",
+    "resources.slurm.account", "resources.slurm.setup", "resources.slurm.sbatch_args",
     "wandb.project", "wandb.entity", "wandb.tags",
 }  # fmt: skip
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width = False, 10_000
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(dict(values), text)
+    return text.getvalue()
 
 
 def dotted(key: Key) -> str:

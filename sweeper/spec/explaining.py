@@ -20,10 +20,12 @@ SECTIONS: dict[Key, type[Section]] = {
     ("data",): settings.Data,
     ("data", "train"): settings.HubSource,
     ("data", "eval"): settings.HubSource,
+    ("data", "test"): settings.HubSource,
     ("train",): settings.Train,
     ("sweep",): settings.Sweep,
     ("sweep", "generation"): settings.Generation,
     ("resources",): settings.Resources,
+    ("resources", "slurm"): settings.Slurm,
     ("wandb",): settings.Wandb,
 }
 

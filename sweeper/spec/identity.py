@@ -17,7 +17,7 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
     if spec.sweep.metric in GENERATED_METRICS:
         identity["sweep.generation"] = spec.sweep.generation.model_dump()
     model = spec.model.model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
-    identity |= {f"model.{name}": value for name, value in model.items()}
+    identity |= {f"model.{name}": value for name, value in model.items() if value != "auto"}
     identity |= {f"train.{name}": value for name, value in spec.train.model_dump(exclude=set(spec.search)).items()}
     return identity | {"the model's commit": model_commit, "the data's content": data_digest}
 

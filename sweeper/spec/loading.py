@@ -105,7 +105,7 @@ def _settle_paths(spec: Spec, document: Document) -> None:
     values["output_dir"] = os.path.normpath(Path(spec.output_dir).expanduser().absolute())
     if spec.model is None or spec.data is None:
         return
-    for name in ("train", "eval"):
+    for name in ("train", "eval", "test"):
         if isinstance(getattr(spec.data, name), str):
             values["data"][name] = str(absolute("data", name))
         elif document.get("data", name, "hub") and absolute("data", name, "hub").is_dir():

@@ -60,7 +60,7 @@ def check_inputs(spec: Spec, document: Document) -> None:
     model, data = spec.built_in()
     if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
         raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
-    for name in ("train", "eval"):
+    for name in ("train", "eval", "test"):
         source = getattr(data, name)
         if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
             base = document.base_of(("data", name))
@@ -72,7 +72,7 @@ def _check_script(spec: Spec, document: Document) -> None:
     for name in ("model", "data", "train"):
         if document.get(name):
             raise document.error((name,), f"{name} cannot stand beside command, which replaces it. Remove one.")
-    for name in sorted(spec.resources.model_fields_set - {"devices", "devices_per_trial"}):
+    for name in sorted(spec.resources.model_fields_set - {"devices", "devices_per_trial", "slurm"}):
         if getattr(spec.resources, name) != type(spec.resources).model_fields[name].default:
             raise document.error(("resources", name), f"resources.{name} has no effect on your own script. Remove it.")
     for index, argument in enumerate(spec.command or ()):

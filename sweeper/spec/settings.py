@@ -1,10 +1,11 @@
 """Every setting, declared and documented once. docs/spec.md is generated from this file."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, TypeAdapter
 
 from sweeper.spec.space import Space
 from sweeper.spec.values import (
@@ -79,6 +80,8 @@ class Data(Section):
     """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`."""
     eval: HeldOut = 0.1
     """The same forms, or the fraction of `train` to hold out. Equal prompts stay on one side."""
+    test: HeldOut | None = None
+    """The same forms. Never used to choose: `sweeper confirm` scores its final choice on it."""
     format: Literal["auto", "text", "completion", "alpaca", "chat"] = "auto"
     """The rows' layout. `chat` on prompt and completion columns makes each row a two-turn conversation."""
     columns: dict[Role, Text] = Field(default={})
@@ -206,6 +209,42 @@ def _distinct(devices: Any) -> Any:
     return devices
 
 
+def _one_line(text: str) -> str:
+    if re.search(r'[\x00-\x1f"\\]', text):
+        raise ValueError("goes on an #SBATCH line, so it cannot hold a line break, a double quote or a backslash")
+    return text
+
+
+def _time_limit(text: str) -> str:
+    if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        return text
+    try:
+        return str(math.ceil(TypeAdapter(Duration).validate_python(text) / 60))
+    except ValueError:
+        raise ValueError("must be a time such as 12h, 12:00:00 or 2-00:00:00") from None
+
+
+_Line = Annotated[Text, AfterValidator(_one_line)]
+_Option = Annotated[_Line, Field(pattern=r"^-[-\w]"), either("one option on one line, such as --qos=long")]
+
+
+class Slurm(Section):
+    nodes: Count = 1
+    """Nodes in the allocation."""
+    gpus_per_node: Annotated[Whole, Field(ge=0)] = 1
+    """0 trains on the CPU."""
+    time: Annotated[str, AfterValidator(_time_limit)] = "12:00:00"
+    """Each run's limit, as Slurm writes it or as `12h`. The job requeues itself."""
+    partition: _Line | None = None
+    """The cluster's default, if left out."""
+    account: _Line | None = None
+    """The account to charge."""
+    setup: Texts = Field(default=[])
+    """Shell lines that run first, such as `module load cuda`. They are copied as they are."""
+    sbatch_args: list[_Option] = Field(default=[])
+    """More options, such as `--qos=long`. They come last, so they win."""
+
+
 class Resources(Section):
     devices: Annotated[
         Annotated[str, Field(pattern=r"^(auto|gpu|cpu(:[1-9]\d*)?)$")]
@@ -236,6 +275,8 @@ class Resources(Section):
     """Per device, such as `40GiB`. On the CPU, each rank's resident memory."""
     profiler: bool = False
     """Write a torch profiler trace of a few steps into each trial's folder."""
+    slurm: Slurm | None = None
+    """The allocation that `sweeper submit` asks for."""
 
 
 class Wandb(Section):

@@ -93,3 +93,22 @@ def describe(dimension: Dimension) -> str:
         return json.dumps(dimension, ensure_ascii=False)
     step = f" in steps of {dimension.step:g}" if dimension.step else ""
     return f"{dimension.low:g} to {dimension.high:g}{step}{' (log)' if dimension.log else ''}"
+
+
+def extremes(space: Space) -> list[dict[str, Any]]:
+    """The point with every value at its lowest, then the one with all at their highest. A longer list is higher."""
+
+    def ends(dimension: Dimension) -> tuple[Any, Any]:
+        if isinstance(dimension, Range):
+            return dimension.snap(dimension.low), dimension.snap(dimension.high)
+        order = sorted(dimension, key=_weight)
+        return order[0], order[-1]
+
+    low, high = ({name: ends(dimension)[end] for name, dimension in space.items()} for end in (0, 1))
+    return [low] if low == high else [low, high]
+
+
+def _weight(choice: Any) -> float:
+    if isinstance(choice, int | float):
+        return choice
+    return len(choice) if isinstance(choice, list) else math.inf if choice == "all-linear" else 0

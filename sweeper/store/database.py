@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shlex
+import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from sqlalchemy import exc
 
 from sweeper.errors import InputError, StoreUnavailable, redact
 from sweeper.store import schema
+from sweeper.store.post import Post
 
 if TYPE_CHECKING:
     from sweeper.store.mirror import Mirror
@@ -52,6 +54,7 @@ class Database:
         self.file = Path(url.database or "") if self.backend == "sqlite" else None
         self.shown = str(self.file) if self.file else redact(url.render_as_string(hide_password=True))
         self.patience = patience
+        self.post = Post(self.file) if self.file else None
         self._current = False
         try:
             self.engine = sql.create_engine(url, **self._engine_options())
@@ -73,15 +76,33 @@ class Database:
         """What to add to a command so that it finds this database."""
         return "" if self.url == choose_url(None) else f" --storage {shlex.quote(self.shown)}"
 
+    def holder(self) -> str | None:
+        """The other host, if one alone may open this SQLite file now."""
+        return self.post.holder() if self.post else None
+
+    def refuse_if_held(self) -> None:
+        if host := self.holder():
+            raise InputError(
+                f"A Slurm job on {host} is using {self.shown}, and SQLite's locks are unsafe across hosts. "
+                "Wait for it, give another study its own output_dir, or share PostgreSQL (--storage postgresql://...)."
+            )
+
     @contextlib.contextmanager
     def reading(self) -> Iterator[sql.Connection]:
-        with self._translated(), self.engine.connect() as connection:
+        engine = self.engine
+        if self.post and self.holder():  # replaced whole and never changed, so it needs no lock
+            address = f"{self.post.copy.as_uri()}?immutable=1"
+            engine = sql.create_engine(
+                "sqlite://", creator=lambda: sqlite3.connect(address, uri=True), poolclass=sql.NullPool
+            )
+        with self._translated(), engine.connect() as connection:
             if self.file:
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {int(self.patience * 1000)}")
             yield connection
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sql.Connection]:
+        self.refuse_if_held()
         with self._translated(), self.engine.begin() as connection:
             if self.file:  # never WAL, which is unsafe on a network filesystem
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {int(self.patience * 1000)}")
@@ -148,6 +169,7 @@ class Database:
     def mirror(self) -> "Mirror":
         from sweeper.store.mirror import Mirror  # commands that only read never pay for importing Optuna
 
+        self.refuse_if_held()
         with self._translated():
             return Mirror(self.url, self._engine_options())
 

@@ -28,8 +28,17 @@ def _born(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
+def this_host() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def this_job() -> str | None:
+    job = os.environ.get("SLURM_JOB_ID")
+    return f"{job}/{os.environ.get('SLURM_RESTART_COUNT', '0')}" if job else None
+
+
 def this_driver() -> DriverRecord:
-    return DriverRecord(uuid.uuid4().hex, socket.gethostname(), _machine(), os.getpid(), _born(psutil.Process()))
+    return DriverRecord(uuid.uuid4().hex, this_host(), _machine(), os.getpid(), _born(psutil.Process()), job=this_job())
 
 
 def is_provably_dead(driver: DriverRecord) -> bool:

@@ -35,6 +35,8 @@ class StudyRecord(_Record):
     model_commit: str | None = None
     data: str | None = None  # the prepared folder's name
     baseline: dict[str, float] | None = None
+    parent: str | None = None  # a side study, named `<parent's name>/<purpose>`, holds runs that are not trials
+    confirmation: dict[str, Any] | None = None  # the verdict of `confirm`
     optuna_id: int = 0
     distributions: dict[str, str] = field(default_factory=dict)
 
@@ -60,12 +62,16 @@ class TrialRecord(_Record):
     reason: str | None = None  # why it is in that state
     error: str | None = None
     retry_of: int | None = None
+    stands_for: int | None = None  # in a side study: the parent's trial,
+    seed: int | None = None  # another seed,
+    overrides: Params = field(default_factory=dict)  # or other `train` settings
     optuna_id: int = 0
 
     value: float | None = None
     selected_at: float | None = None
     history: list[Evaluation] = field(default_factory=list)
     eval_tokens: int | None = None
+    eval_seconds: float | None = None
     progress: float = 0.0
     points: int = 0  # the length of its curve
     latest: dict[str, float | None] = field(default_factory=dict)  # the last step's metrics
@@ -103,6 +109,7 @@ class DriverRecord(_Record):
     born: float  # seconds from boot to the process's start, which tells a reused pid
     expires: float = 0.0  # by the database's clock
     stop_requested: bool = False
+    job: str | None = None  # the Slurm job, and how often it had been requeued: 1234/0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, exc, func, insert, select, update
 
 from sweeper.errors import InputError, RunError, suggest
-from sweeper.protocol import Params, StudyFolder
+from sweeper.protocol import Baseline, Params, StudyFolder
 from sweeper.store import schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
@@ -30,7 +30,7 @@ def find_study(database: Database, name: str) -> "StudyStore | None":
 def require_study(database: Database, name: str) -> "StudyStore":
     if store := find_study(database, name):
         return store
-    hint = suggest(name, (store.name for store in list_studies(database)))
+    hint = suggest(name, (store.name for store in list_studies(database) if "/" not in store.name))
     raise InputError(f"No study called {name} in {database.shown}. {hint or 'If it is elsewhere, pass --storage.'}")
 
 
@@ -140,13 +140,14 @@ class StudyChange(StudyReader):
         self.database.mirror.set_space(self.connection, self.study, self.trials())
         self.save_study()
 
-    def save_baseline(self, metrics: dict[str, float], example_losses: list[float]) -> None:
-        self.study.baseline = metrics
+    def save_baseline(self, baseline: Baseline) -> None:
+        self.study.baseline = baseline.metrics
         self.save_study()
-        self._replace_points(BASELINE, 0, [Point({"progress": 0.0, **metrics}, example_losses)])
+        values = {"progress": 0.0, "targets": baseline.example_targets, "groups": baseline.example_groups}
+        self._replace_points(BASELINE, 0, [Point(values | baseline.metrics, baseline.example_losses)])
 
-    def add(self, params: Params, retry_of: int | None = None) -> TrialRecord:
-        trial = TrialRecord(self.count(), params, retry_of=retry_of)
+    def add(self, params: Params, **fields: Any) -> TrialRecord:
+        trial = TrialRecord(self.count(), params, **fields)
         self.database.mirror.add(self.connection, self.study, trial)
         self.connection.execute(insert(schema.trials).values(study=self.uid, number=trial.number, **self._row(trial)))
         return trial

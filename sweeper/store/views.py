@@ -88,6 +88,19 @@ def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
     return sorted(complete, key=lambda trial: (sign * (trial.value or 0.0), trial.number))
 
 
+def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:
+    """The verdict of `confirm`, unless a trial that it never saw has since taken the lead."""
+    if study.confirmation is None:
+        return None
+    finalists = {finalist["number"] for finalist in study.confirmation["finalists"]}
+    return study.confirmation if ranked(study.spec, trials)[0].number in finalists else None
+
+
+def winner_of(study: StudyRecord, trials: Sequence[TrialRecord]) -> TrialRecord | None:
+    order, confirmed = ranked(study.spec, trials), confirmation_of(study, trials)
+    return next((trial for trial in order if not confirmed or trial.number == confirmed["choice"]), None)
+
+
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
     counts = Counter(trial.state for trial in trials)
     return {state: counts[state] for state in get_args(State)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -25,8 +26,10 @@ _MOST_ROWS = 16
 class Screen:
     """Writes from a thread of its own: a frozen terminal or a closed pipe must not reach the driver."""
 
-    def __init__(self, stream: IO[str] | None) -> None:
+    def __init__(self, stream: IO[str] | None, noun: str = "Trial") -> None:
+        """`noun` is what the driver's lines call a trial: a side study's are not trials."""
         self.stream = stream
+        self.noun = noun
         console = Console(file=stream)
         is_live = stream is not None and stream.isatty() and not console.is_dumb_terminal
         self.live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
@@ -46,7 +49,7 @@ class Screen:
     def say(self, line: str, routine: bool = False) -> None:
         """A `routine` line is left out where the table shows the same."""
         if not (routine and self.live):
-            self.lines.put(printable(line))
+            self.lines.put(printable(re.sub(r"^Trial(?= \d)", self.noun, line)))
 
     def evaluated(self, spec: Spec, trial: TrialRecord, known: int) -> None:
         metric = spec.sweep.metric

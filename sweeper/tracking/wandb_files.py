@@ -1,5 +1,6 @@
 """The study's `wandb/` folder, which also records what has been published."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,3 +28,16 @@ class WandbFolder:
 
     def offline_ids(self) -> set[str]:
         return {folder.name.rpartition("-")[2] for folder in self.path.glob("offline-run-*")}
+
+    def remove_offline(self, run_id: str) -> None:
+        for folder in self.path.glob(f"offline-run-*-{run_id}"):
+            shutil.rmtree(folder)
+
+    @property
+    def view(self) -> Path:
+        """Holds the saved view's link."""
+        return self.path / "view"
+
+    def summarised(self, online: bool) -> Path:
+        """Holds the winner and the number of trials that the summary run shows."""
+        return self.path / f"summary-{'online' if online else 'offline'}"

@@ -15,6 +15,19 @@ from sweeper.store.records import StudyRecord
 
 # These would override each run's id, project or folder, or tie it to another program's W&B service.
 _NOT_INHERITED = ("WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_DIR", "WANDB_LAUNCH")
+_PUBLISHER = (sys.executable, "-P", "-m", "sweeper.tracking.wandb_publisher")
+
+
+def _environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    return {"WANDB_ERROR_REPORTING": "false"} | inherited
+
+
+def probe(mode: str) -> str:
+    """Why runs would be offline; empty if they would not."""
+    command = [*_PUBLISHER, mode, "probe"]
+    done = subprocess.run(command, env=_environment(), capture_output=True, text=True, timeout=60, check=True)
+    return done.stdout.strip() if done.stdout else "the W&B client did not start"
 
 
 def is_disabled(study: StudyRecord) -> bool:
@@ -31,13 +44,12 @@ class WandbLink:
         self.sync_command = f"sweeper sync {study.name}{database.option}"
         self.heard: Counter[str] = Counter()
         self.last_heard = time.monotonic()
-        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        variables.setdefault("WANDB_ERROR_REPORTING", "false")
+        variables = _environment()
         variables[STORAGE_VARIABLE] = database.url.render_as_string(hide_password=False)  # never on a command line
         study.folder.path.mkdir(parents=True, exist_ok=True)
         with study.folder.wandb_log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sweeper.tracking.wandb_publisher", study.name, task],
+                [*_PUBLISHER, study.name, task],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -62,6 +74,8 @@ class WandbLink:
                     )
                 elif word == "online":
                     self.say(f"W&B: project {self.study.spec.wandb.project}, group {self.study.name}.")
+                elif word == "view":
+                    self.say(f"W&B view of the study: {reason}")
                 elif word in ("done", "busy"):
                     return
 

@@ -20,14 +20,14 @@ from wandb.sdk.lib.wbauth import read_netrc_auth
 
 from sweeper.errors import StoreUnavailable, redact
 from sweeper.store.database import Database, choose_url
-from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyStore, require_study
-from sweeper.tracking import wandb_runs
+from sweeper.store.views import winner_of
+from sweeper.tracking import wandb_runs, wandb_summary
 from sweeper.tracking.wandb_files import WandbFolder
 
 
-def why_offline(study: StudyRecord, syncing: bool) -> str | None:
-    mode = study.spec.wandb.mode
+def why_offline(mode: str, syncing: bool) -> str | None:
     if os.environ.get("WANDB_MODE") in ("offline", "dryrun") and (mode != "online"):
         return "WANDB_MODE says so"
     if mode == "offline" and not syncing:
@@ -58,9 +58,38 @@ class Publisher:
         self.online = False
 
     def choose_mode(self) -> None:
-        reason = why_offline(self.study, self.syncing)
+        reason = why_offline(self.study.spec.wandb.mode, self.syncing)
         self.online = reason is None
         say(f"offline {reason}" if reason else "online")
+        if self.online:
+            try:
+                if not self.files.view.exists():
+                    self.files.view.write_text(wandb_summary.save_view(self.study))
+                say(f"view {self.files.view.read_text()}")
+            except Exception:  # the runs matter more
+                print(redact(traceback.format_exc()), file=sys.stderr)
+
+    def summarise(self) -> None:
+        """Once no trial runs: tags the winner, and publishes the table of trials."""
+        with self.store.read() as reader:
+            trials = reader.trials()
+        winner, note = winner_of(self.study, trials), self.files.summarised(self.online)
+        if winner is None or len(trials) < self.study.target or any(trial.is_open for trial in trials):
+            return
+        before = [int(word) for word in note.read_text().split()] if note.exists() else []
+        if before == [winner.number, len(trials)]:
+            return
+        for trial in (trials[number] for number in {winner.number, *before[:1]}):
+            if self.online:
+                run = wandb_runs.open_run(self.study, trial, self.files.scratch(), True, wins=trial is winner)
+                wandb_runs.close_run(run, self.study, trial)
+            elif not self.files.uploaded(wandb_runs.run_id(self.study, trial.number)).exists():
+                self.write_offline(trial, wins=trial is winner)
+        written = wandb_summary.write_summary(self.study, trials, winner, self.files.scratch(), self.online)
+        if not self.online:
+            self.files.remove_offline(wandb_runs.summary_id(self.study))
+            written.rename(self.files.path / written.name)
+        note.write_text(f"{winner.number} {len(trials)}")
 
     def catch_up(self) -> None:
         with self.store.read() as reader:
@@ -76,6 +105,7 @@ class Publisher:
                 # Offline, a run is written once, when its trial ends: resuming one would start a second folder.
                 if not self.online and not trial.is_open and id not in written:
                     self.write_offline(trial)
+                    say("written")
             del self.pending[trial.number]
 
     def curve(self, trial: TrialRecord, start: int) -> list[dict[str, Any]]:
@@ -99,14 +129,14 @@ class Publisher:
             self.online = False
             say(f"offline the server failed: {type(error).__name__}")
 
-    def write_offline(self, trial: TrialRecord) -> None:
+    def write_offline(self, trial: TrialRecord, wins: bool = False) -> None:
         points = self.curve(trial, 0)
-        run = wandb_runs.open_run(self.study, trial, self.files.scratch(), online=False)
+        run = wandb_runs.open_run(self.study, trial, self.files.scratch(), online=False, wins=wins)
         written = Path(run.dir).parent
         wandb_runs.log_points(run, points, 0)
         wandb_runs.close_run(run, self.study, trial)
+        self.files.remove_offline(wandb_runs.run_id(self.study, trial.number))
         written.rename(self.files.path / written.name)
-        say("written")
 
     def leave(self) -> None:
         with self.store.read() as reader:
@@ -131,6 +161,7 @@ class Publisher:
             last_round = bool(select.select([sys.stdin], [], [], 1.0)[0])
         if lock.is_locked:
             self.leave()
+            self.summarise()
         say("done" if lock.is_locked else "busy")
 
 
@@ -141,7 +172,10 @@ def say(line: str) -> None:
 def main(name: str, task: str) -> None:
     os.nice(10)
     try:
-        Publisher(require_study(Database(choose_url(None)), name), syncing=task == "sync").publish()
+        if task == "probe":  # `name` is then a mode
+            say(why_offline(name, syncing=False) or "")
+        else:
+            Publisher(require_study(Database(choose_url(None)), name), syncing=task == "sync").publish()
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
     os._exit(0)  # W&B's exit hooks wait for a dead server

@@ -23,6 +23,10 @@ def run_id(study: StudyRecord, number: int) -> str:
     return f"{hashlib.sha256(study.uid.encode()).hexdigest()[:10]}t{number}"
 
 
+def summary_id(study: StudyRecord) -> str:
+    return run_id(study, 0).removesuffix("t0") + "summary"
+
+
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
     spec = study.spec
@@ -38,9 +42,19 @@ def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     }
 
 
-def open_run(study: StudyRecord, trial: TrialRecord, folder: Path, online: bool) -> Any:
-    spec = study.spec
+def open_run(study: StudyRecord, trial: TrialRecord, folder: Path, online: bool, wins: bool = False) -> Any:
     values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in trial.params.items())
+    name = f"trial-{trial.number} {values}".strip()
+    run = start(study, run_id(study, trial.number), name, "trial", folder, online, _config(study, trial))
+    run.tags = (*study.spec.wandb.tags, *["winner"] * wins)
+    run.define_metric("*", step_metric="progress" if study.spec.command else "examples_seen")
+    return run
+
+
+def start(
+    study: StudyRecord, id: str, name: str, kind: str, folder: Path, online: bool, config: dict[str, Any] | None = None
+) -> Any:
+    spec = study.spec
     # This process only copies from the store: its console, machine and code say nothing about the trial.
     settings = wandb.Settings(
         init_timeout=WAIT_SECONDS,
@@ -55,23 +69,21 @@ def open_run(study: StudyRecord, trial: TrialRecord, folder: Path, online: bool)
         x_disable_meta=True,
         x_disable_machine_info=True,
     )
-    run = wandb.init(
-        id=run_id(study, trial.number),
-        name=f"trial-{trial.number} {values}".strip()[:120],
+    return wandb.init(
+        id=id,
+        name=name[:120],
         project=spec.wandb.project,
         entity=spec.wandb.entity,
         group=study.name,
-        job_type="trial",
+        job_type=kind,
         tags=spec.wandb.tags,
-        config=_config(study, trial),
+        config=config,
         dir=folder,
         mode="online" if online else "offline",
         resume="allow" if online else None,
         reinit="create_new",
         settings=settings,
     )
-    run.define_metric("*", step_metric="progress" if spec.command else "examples_seen")
-    return run
 
 
 def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:

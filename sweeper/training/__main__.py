@@ -28,6 +28,10 @@ class Rank:
             assert request is not None
             if worker is None:
                 _trim_imports(request)
+                if request.errand:
+                    from sweeper.training import errands
+
+                    return errands.run(request, self.folder)
                 from sweeper.training.worker import Worker  # after the redirect, so that its chatter is logged
 
                 worker = Worker(request, self.fail)

@@ -104,7 +104,7 @@ def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torc
     def narrow(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal narrowed
         narrowed = True
-        return (args[0].flatten(0, 1)[batch.positions][None], *args[1:])
+        return (args[0].flatten(0, 1)[batch.positions.to(args[0].device)][None], *args[1:])
 
     hook = head.register_forward_pre_hook(narrow) if head is not None else None
     try:

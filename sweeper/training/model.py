@@ -17,7 +17,8 @@ from sweeper.training.sharding import gathered
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device) -> Any:
+def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device, spread: bool = False) -> Any:
+    """With `spread`, one process lays the layers over all the GPUs that it sees."""
     settings, strategy = spec.built_in()[0], spec.resources.strategy
     config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     dtype = DTYPES[settings.dtype]
@@ -28,7 +29,7 @@ def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device) -> A
     if settings.quantization != "none":
         options["quantization_config"] = _quantization(settings, dtype, sharded=strategy in ("fsdp", "zero3"))
     if strategy in ("ddp", "zero2") or (strategy == "fsdp" and settings.quantization != "none"):
-        options["device_map"] = {"": device}
+        options["device_map"] = "auto" if spread and device.type == "cuda" else {"": device}
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     set_seed(spec.seed)
     model = kind.from_pretrained(path, attn_implementation=_attention(settings, config, kind, device), **options)

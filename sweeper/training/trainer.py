@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ class Feed:
     micro_batch_size: int
     probe_at: int | None  # the step before which the longest micro-batch is tried
     raw_tokens: int = 0
+    probe_seconds: float = 0.0
 
 
 class _PlannedSteps:
@@ -52,7 +54,9 @@ class _PlannedSteps:
         model.train()
         if step == feed.probe_at:
             # With weight 0 it adds nothing to the gradients, but needs all the memory that any later step will.
-            self.backward(model, np.argsort(-feed.split.lengths)[: feed.micro_batch_size], 0.0, last=False)
+            began = time.monotonic()
+            self.backward(model, np.argsort(-feed.split.lengths)[: feed.micro_batch_size], 0.0, last=False).item()
+            feed.probe_seconds = time.monotonic() - began
         # Seeded by the step, so that dropout does not depend on evaluations or on where a trial was resumed.
         torch.manual_seed(int(np.random.SeedSequence([feed.plan.seed, step, feed.ranks.rank]).generate_state(1)[0]))
         rows = feed.plan.rows(step)

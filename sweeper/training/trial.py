@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback
 
 from sweeper.client.channel import Channel
@@ -56,7 +57,9 @@ class TrialCourse(TrainerCallback):
         sharding.allow_accumulation(self.trainer.model_wrapped)
         self.channel.send(Started(world_size, wrapper, self.feed.collator.packing, self.trainable, strategy))
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
-            self.channel.send(Baseline(*self.evaluate()))
+            split = self.evaluator.split
+            groups = np.unique(split.keys(), return_inverse=True)[1]
+            self.channel.send(Baseline(*self.evaluate(), split.targets.tolist(), groups.tolist()))
         self.last_checkpoint = time.monotonic()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -82,7 +85,8 @@ class TrialCourse(TrainerCallback):
 
     def record_step(self, step: int, logs: dict[str, float]) -> Order:
         plan = self.feed.plan
-        self.training_seconds += time.monotonic() - self.step_started
+        self.training_seconds += time.monotonic() - self.step_started - self.feed.probe_seconds
+        self.feed.probe_seconds = 0.0
         self.tokens += int(self.feed.split.lengths[plan.rows(step - 1)].sum())
         memory.check_cap(self.ranks.device, self.spec.resources.max_memory)
         order, raw, peak = zip(
@@ -147,9 +151,11 @@ class TrialCourse(TrainerCallback):
     def judge(self, step: int) -> Finished | None:
         """Evaluates, hears the verdict, and keeps the weights if they would be the trial's result."""
         plan, sweep, standing = self.feed.plan, self.spec.sweep, self.standing
+        began = time.monotonic()
         metrics, losses = self.evaluate()
         print(f"evaluation at {plan.progress(step):.0%}: {metrics}", flush=True)
-        report = Report(plan.progress(step), metrics, plan.seen(step), int(self.evaluator.split.targets.sum()), losses)
+        targets = int(self.evaluator.split.targets.sum())
+        report = Report(plan.progress(step), metrics, plan.seen(step), targets, losses, time.monotonic() - began)
         goes_on = self.ranks.rank > 0 or self.channel.report(report)
         order = self.ranks.agree(Order.GO_ON if goes_on else self.next_order())
         if order == Order.STOP:

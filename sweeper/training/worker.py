@@ -83,6 +83,8 @@ class Worker:
 
     def train(self, request: Request, channel: Channel) -> Finished:
         spec, train, trial = self.spec, self.spec.train_with(request.params), channel.folder.trial
+        if request.seed is not None:
+            spec = spec.model_copy(update={"seed": request.seed})
         plan = Plan(len(self.train_split), train.batch_size, train.epochs, spec.seed)
         memory.reset_peak(self.ranks.device)
         # Before the model: ZeRO-3 partitions it while it loads, if the arguments exist by then.
@@ -102,7 +104,7 @@ class Worker:
         # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
         eval_batch = 1 if self.settings.quantization == "int8" else request.micro_batch_size
         evaluator = Evaluator(self.eval_split, self.collator, self.ranks, eval_batch, _pulse(channel))
-        course = TrialCourse(spec, request, channel, trainer, evaluator, standing)
+        course = TrialCourse(self.spec, request, channel, trainer, evaluator, standing)
         size = (request.micro_batch_size, course.trainable)
         if spec.resources.micro_batch_size == "auto" and not any(size[0] <= a and size[1] <= b for a, b in self.proven):
             feed.probe_at = standing.step + 1  # not the first step: the optimiser's state exists only after it

@@ -71,17 +71,17 @@ def reloaded_score(study, trial, device="cpu"):
     return score(reload(study, trial, device), examples_of(study, "eval"))
 
 
-def train(study, params):
+def train(study, params, seed=None):
     """The model that the study's settings should give, by a bare loop."""
     import peft
     import torch
     import transformers
 
     spec, examples = study.spec, examples_of(study, "train")
-    settings = spec.train_with(params)
+    settings, seed = spec.train_with(params), spec.seed if seed is None else seed
     model = load_base(spec)
     if settings.method == "lora":
-        torch.manual_seed(spec.seed)
+        torch.manual_seed(seed)
         config = peft.LoraConfig(
             r=settings.lora_r,
             lora_alpha=settings.alpha,
@@ -92,7 +92,7 @@ def train(study, params):
         model = peft.get_peft_model(model, config)
     steps, left, epoch = [], round(len(examples) * settings.epochs), 0
     while left:
-        order = list(np.random.RandomState([spec.seed, epoch]).permutation(len(examples)))[:left]
+        order = list(np.random.RandomState([seed, epoch]).permutation(len(examples)))[:left]
         steps += [order[start : start + settings.batch_size] for start in range(0, len(order), settings.batch_size)]
         left, epoch = left - len(order), epoch + 1
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -113,5 +113,5 @@ def train(study, params):
     return model
 
 
-def trained_score(study, params):
-    return score(train(study, params), examples_of(study, "eval"))
+def trained_score(study, params, seed=None):
+    return score(train(study, params, seed), examples_of(study, "eval"))

@@ -49,6 +49,9 @@ class Server(ThreadingHTTPServer):
                     }
                 }
             }
+        if "upsertView" in query:
+            self.views.append(json.loads(variables["spec"]))
+            return {"upsertView": {"view": {"id": "1", "name": variables["name"]}, "inserted": True}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         return {
@@ -90,20 +93,22 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def offline_runs(study_folder):
+def offline_runs(study_folder, kind="trial"):
     """Each offline run's name, group, config, history and summary, read back by W&B's own tool."""
     runs = []
     for file in Path(study_folder).glob("wandb/**/*.wandb"):
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
         lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
         records = [json.loads(line) for line in lines]
-        run = next(record["run"] for record in records if "run" in record)
+        run, *_, latest = [record["run"] for record in records if "run" in record] * 2
+        if run["job_type"] != kind:
+            continue
         updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
         runs.append(
             {
                 "name": run["display_name"],
                 "group": run["run_group"],
-                "tags": run.get("tags", []),
+                "tags": latest.get("tags", []),
                 "config": {name: value for name, value in run["config"]["update"].items() if name != "_wandb"},
                 "history": [record["history"]["item"] for record in records if "history" in record],
                 "summary": {name: value for update in updates for name, value in update.items()},

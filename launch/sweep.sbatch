@@ -1,0 +1,31 @@
+#!/bin/bash
+# What `sweeper submit` writes, to copy and edit: sbatch launch/sweep.sbatch SPEC
+# If the nodes have no network, use `sweeper submit`, which first fetches the model and tokenises the data.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:2
+#SBATCH --cpus-per-task=8
+#SBATCH --time=12:00:00
+#SBATCH --job-name=sweeper
+#SBATCH --dependency=singleton
+#SBATCH --output=sweeper-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@300
+
+# Load modules and activate your environment here.
+
+sweeper run "$@" &
+driver=$!
+
+# Slurm signals this script before the time limit, and the driver then has its trials checkpoint.
+trap 'kill -USR1 $driver' USR1
+trap 'kill -TERM $driver' TERM
+while kill -0 $driver 2>/dev/null; do wait $driver; done
+wait $driver
+status=$?
+
+if [ $status -eq 138 ]; then  # paused by SIGUSR1, with work left
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

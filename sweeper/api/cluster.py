@@ -1,0 +1,58 @@
+"""What Slurm knows of a study's jobs."""
+
+import contextlib
+import shutil
+from typing import Any
+
+from sweeper.errors import RunError
+from sweeper.protocol import StudyFolder
+from sweeper.store import leases
+from sweeper.store.database import Database
+from sweeper.store.studies import list_studies
+
+
+def _queue(ids: list[str]) -> dict[str, dict[str, Any]]:
+    from sweeper.launchers import slurm
+
+    try:
+        lines = slurm.command("squeue", "--noheader", "--states=all", "--format=%i|%T|%r", f"--jobs={','.join(ids)}")
+    except RunError as error:
+        if "Invalid job id" in str(error):  # it ended a while ago
+            return {}
+        raise
+    rows = (line.split("|", 2) for line in lines.splitlines())
+    return {id: {"id": id, "state": state, "reason": None if why == "None" else why} for id, state, why in rows}
+
+
+def jobs_of(folder: StudyFolder) -> list[dict[str, Any]]:
+    """The submitted jobs that Slurm still lists."""
+    ids = sorted((path.stem for path in folder.slurm.glob("*.job")), key=int)
+    if ids and shutil.which("squeue"):
+        with contextlib.suppress(RunError):
+            return sorted(_queue(ids).values(), key=lambda job: int(job["id"]))
+    return []
+
+
+def _has_ended(job: str | None) -> bool:
+    own = leases.this_job()
+    if job is None or job == own or not shutil.which("squeue"):
+        return False
+    id = job.partition("/")[0]
+    if own and own.partition("/")[0] == id:  # this job, before it was requeued
+        return True
+    with contextlib.suppress(RunError):
+        return _queue([id]).get(id, {}).get("state") not in ("RUNNING", "COMPLETING", "SUSPENDED")
+    return False
+
+
+def forget_ended_jobs(database: Database) -> None:
+    """A driver whose job has ended is dead, on whatever node it ran. Nobody need wait for its lease."""
+    if database.post and (sign := database.post.read_sign()) and _has_ended(sign["job"]):
+        database.post.sign.unlink(missing_ok=True)
+    for store in () if database.holder() or not shutil.which("squeue") else list_studies(database):
+        with store.read() as reader:
+            drivers = reader.drivers()
+        for driver in drivers:
+            if _has_ended(driver.job):
+                with store.change() as change:
+                    change.remove_driver(driver.id)

@@ -1,0 +1,88 @@
+"""`confirm`: retrains the finalists on new seeds, chooses, and only then looks at the test set."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sweeper.api.opening import open_for_run
+from sweeper.api.relay import relaying
+from sweeper.api.running import stored_spec
+from sweeper.api.sides import open_side, run_side
+from sweeper.api.study import Study, open_study
+from sweeper.data.prepare import Prepared
+from sweeper.driver import disk
+from sweeper.driver.errands import run_errand
+from sweeper.errors import InputError, RunError
+from sweeper.results import confirmation
+from sweeper.spec.loading import SpecSource
+from sweeper.store.records import TrialRecord
+from sweeper.store.views import ranked
+from sweeper.tracking.terminal import Screen
+from sweeper.tracking.wandb_link import WandbLink, is_disabled
+
+_COUNTED = ("complete", "diverged")  # any other ending says nothing about the recipe, and is run again
+
+
+def confirm(
+    name: SpecSource,
+    *,
+    top: int = 3,
+    seeds: int = 3,
+    overrides: Sequence[str] = (),
+    storage: str | None = None,
+    quiet: bool = False,
+) -> Study:
+    """Runs that were already made are kept, so the same call continues, and more `seeds` cost only the new ones."""
+    if top < 1 or seeds < 2:
+        raise InputError("confirm needs at least one trial (--top) and two seeds (--seeds).")
+    study = open_study(name, storage, overrides=overrides)
+    study.best()  # says so if nothing is complete
+    record, database = study.record(), study.store.database
+    spec, same_data = stored_spec(record, name, overrides)
+    with Screen(None if quiet else sys.stdout, noun="Run") as screen:
+        setup = open_for_run(spec, Path(record.workdir), database, None, screen.say, same_data)[1]
+        finalists = ranked(spec, study.snapshot().trials)[:top]
+        side, side_setup = open_side(database, setup, "confirm", record.uid)
+        wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]
+        with side.change() as change:
+            have = {(run.stands_for, run.seed) for run in change.trials() if run.is_open or run.state in _COUNTED}
+            for trial, seed in wanted:
+                if (trial.number, seed) not in have:
+                    change.add(trial.params, stands_for=trial.number, seed=seed)
+        screen.say(f"Retraining {confirmation.trials_text([trial.number for trial in finalists])} on {seeds} seeds.")
+        with relaying(database):
+            ended = [run for run in run_side(side, side_setup, screen) if run.state in _COUNTED]
+        if missing := {(trial.number, seed) for trial, seed in wanted} - {(run.stands_for, run.seed) for run in ended}:
+            raise RunError(f"{len(missing)} runs did not finish. Run the same command again to repeat them.")
+        runs = {trial.number: [run for run in ended if run.stands_for == trial.number] for trial in finalists}
+        verdict = confirmation.conclude(spec, runs)
+        if not spec.command:
+            verdict["weights"] = _keep_weights(study, side.name, runs, verdict["choice"])
+            summary = Prepared(setup.data_path or Path()).summary()
+            if "test" in summary and verdict["weights"]:
+                verdict["tested"] = [verdict["weights"], summary["test"]["digest"]]
+                before: dict[str, Any] = record.confirmation or {}
+                if before.get("tested") == verdict["tested"]:
+                    verdict["test"] = before["test"]
+                else:
+                    screen.say(f"Scoring trial {verdict['choice']} on data.test.")
+                    weights = study.record().folder.path / verdict["weights"]
+                    verdict["test"] = run_errand(setup, {"weights": str(weights), "split": "test"})
+        with study.store.change() as change:
+            change.study.confirmation = verdict
+            change.save_study()
+        if not is_disabled(change.study):
+            WandbLink(database, change.study, screen.say).close(patience=25)
+    return study
+
+
+def _keep_weights(study: Study, side: str, runs: dict[int, list[TrialRecord]], choice: int) -> str | None:
+    """One set for each finalist: its own, or where those were not kept, its first new seed's. Returns the choice's."""
+    folder, kept = study.record().folder, {}
+    for number, own in runs.items():
+        paths = [folder.trial(number).weights, *(folder.side(side).trial(run.number).weights for run in own)]
+        existing = [path for path in paths if path.exists()]
+        kept[number] = str(existing[0].relative_to(folder.path)) if existing else None
+        disk.remove(existing[1:])
+    return kept[choice]

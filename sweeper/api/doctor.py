@@ -1,0 +1,112 @@
+"""`doctor`: whether this machine is ready."""
+
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sweeper.api.opening import locate_model, quiet_libraries
+from sweeper.driver.errands import torch_gpus
+from sweeper.errors import SweeperError, redact
+from sweeper.launchers import devices
+from sweeper.spec.loading import SpecSource, load_spec
+from sweeper.spec.settings import Resources, Spec
+from sweeper.store.database import Database, choose_url
+from sweeper.store.studies import list_studies
+from sweeper.wording import size_text
+
+Finding = tuple[str, str]  # ok, warning or problem; and the detail
+_NEEDED = ("torch", "transformers", "peft", "trl", "accelerate", "bitsandbytes", "datasets", "optuna", "wandb")
+_OPTIONAL = ("deepspeed", "flash-attn", "psycopg")
+_LOW_DISK_BYTES = 10 * 2**30
+
+
+def doctor(
+    source: SpecSource | None = None, overrides: Sequence[str] = (), storage: str | None = None
+) -> list[dict[str, str]]:
+    """With a spec, its own devices, model and store are checked."""
+    spec = load_spec(source, overrides) if source else None
+    output = Path(spec.output_dir if spec else "sweeps").absolute()
+    checks: dict[str, Callable[[], Finding]] = {
+        "devices": lambda: _devices(spec.resources if spec else Resources()),
+        "versions": _versions,
+        "hub": lambda: _hub(spec),
+        "wandb": lambda: _wandb(spec),
+        "store": lambda: _store(Database(choose_url(storage, spec.storage if spec else None, str(output)), 5)),
+        "disk": lambda: _disk(output),
+    }
+    findings = []
+    for name, check in checks.items():
+        try:
+            state, detail = check()
+        except (SweeperError, OSError, subprocess.SubprocessError) as error:
+            state, detail = "problem", " ".join(redact(str(error)).split())
+        findings.append({"check": name, "state": state, "detail": detail})
+    return findings
+
+
+def _devices(resources: Resources) -> Finding:
+    slots, idle = devices.find_slots(resources)
+    if not (gpus := [gpu for slot in slots for gpu in slot.gpus]):
+        return (
+            "warning",
+            f"no GPU in use; {devices.cores()} CPU cores, {'with' if devices.has_bf16(slots) else 'no'} bf16",
+        )
+    found = f"{len(gpus)} x {gpus[0].name}, {size_text(gpus[0].memory_bytes)} each"
+    if not torch_gpus():
+        return "problem", f"{found}, but torch cannot use them. Install a CUDA build that matches the driver."
+    return "warning" if idle else "ok", " ".join([found, *idle])
+
+
+def _versions() -> Finding:
+    found = {}
+    for name in (*_NEEDED, *_OPTIONAL):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            if name in _NEEDED:
+                return "problem", f"{name} is not installed."
+    return "ok", ", ".join(f"{name} {version}" for name, version in {"python": sys.version.split()[0], **found}.items())
+
+
+def _hub(spec: Spec | None) -> Finding:
+    import httpx
+    from huggingface_hub import constants, get_token
+
+    token = "logged in" if get_token() else "not logged in, which gated models need (hf auth login)"
+    if spec and spec.model:
+        with quiet_libraries():
+            return "ok", f"{spec.model.name} is at hand, commit {locate_model(spec, None).commit[:8]}; {token}"
+    if constants.HF_HUB_OFFLINE:
+        return "warning", "HF_HUB_OFFLINE is set, so only cached models work"
+    try:
+        httpx.head(constants.ENDPOINT, timeout=5)
+    except httpx.HTTPError:
+        return "warning", f"{redact(constants.ENDPOINT)} does not answer, so only cached models work"
+    return "ok", f"reachable; {token}"
+
+
+def _wandb(spec: Spec | None) -> Finding:
+    from sweeper.tracking.wandb_link import probe
+
+    mode = spec.wandb.mode if spec else "auto"
+    if mode == "disabled":
+        return "ok", "disabled"
+    reason = probe(mode)
+    return ("warning", f"runs will be written offline: {reason}") if reason else ("ok", "has a key, and answers")
+
+
+def _store(database: Database) -> Finding:
+    count = sum("/" not in store.name for store in list_studies(database))
+    return "ok", f"{database.shown}, {count} studies"
+
+
+def _disk(output: Path) -> Finding:
+    import tempfile
+
+    existing = next(path for path in (output, *output.parents) if path.exists())
+    with tempfile.TemporaryFile(dir=existing):
+        free = shutil.disk_usage(existing).free
+    return "ok" if free > _LOW_DISK_BYTES else "warning", f"{size_text(free)} free for {output}"

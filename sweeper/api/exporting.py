@@ -1,0 +1,111 @@
+"""`export`: a trial's weights in a folder that can be shipped."""
+
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sweeper.api.opening import set_up
+from sweeper.api.running import as_written, stored_spec
+from sweeper.api.study import Study, open_study
+from sweeper.driver.errands import run_errand
+from sweeper.errors import InputError, RunError, redact
+from sweeper.results.card import model_card
+from sweeper.spec.document import to_yaml
+from sweeper.spec.loading import SpecSource
+from sweeper.spec.settings import Spec
+from sweeper.store.views import Trial
+
+_SPEC_FILE = "sweep.yaml"
+_FOR_ONE_TRIAL = {"metric", "direction", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout"}
+
+
+def export(
+    name: SpecSource,
+    folder: str | Path,
+    *,
+    trial: int | None = None,
+    merge: bool = False,
+    push_to_hub: str | None = None,
+    overrides: Sequence[str] = (),
+    storage: str | None = None,
+) -> dict[str, Any]:
+    """The folder appears whole or not at all. Nothing is uploaded without `push_to_hub`."""
+    study, folder = open_study(name, storage, overrides=overrides), Path(folder).absolute()
+    record, chosen = study.record(), _chosen(study, trial)
+    spec = record.spec
+    if merge and spec.train.method == "full":
+        raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Name a new one.")
+    if push_to_hub is not None:
+        _hub("create_repo", push_to_hub, private=True, exist_ok=True)  # before any work: it may be refused
+    partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
+    try:
+        if merge:
+            here = stored_spec(record, None, overrides)[0]
+            # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
+            anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
+            here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
+            ready = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, False)
+            merged = run_errand(ready.setup, {"weights": chosen.weights, "split": "eval", "into": str(partial)})
+        else:
+            shutil.copytree(chosen.weights or "", partial)
+        verdict = study.verdict() if chosen.number == study.best().number else None
+        (partial / "README.md").write_text(model_card(record, chosen, verdict, merged), encoding="utf-8")
+        (partial / _SPEC_FILE).write_text(_final_spec(spec, chosen, record.model_commit), encoding="utf-8")
+        if folder.exists():  # it may be a mount, or someone's working directory
+            for path in partial.iterdir():
+                shutil.move(path, folder)
+        else:
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    if push_to_hub is not None:  # the spec names this machine's files
+        _hub("upload_folder", push_to_hub, folder_path=folder, ignore_patterns=[_SPEC_FILE])
+    return {
+        "folder": str(folder),
+        "trial": chosen.number,
+        "eval_loss": chosen.eval_loss,
+        "merged_eval_loss": merged["eval_loss"] if merged else None,
+        "pushed_to": push_to_hub,
+    }
+
+
+def _chosen(study: Study, number: int | None) -> Trial:
+    if study.spec.command:
+        raise InputError("This study ran your own script, so sweeper holds no weights. sweeper best shows the values.")
+    chosen = study.best()
+    if number not in (None, chosen.number):
+        chosen = study.trial(number)
+    if chosen.state != "complete":
+        raise InputError(f"Trial {chosen.number} is {chosen.state}. Only a complete trial has weights.")
+    if chosen.weights is None:
+        raise InputError(
+            f"The weights of trial {chosen.number} were not kept. Raise sweep.keep_top, and train it again with: "
+            f"sweeper retry {study.argument} {chosen.number}"
+        )
+    return chosen
+
+
+def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
+    written = as_written(spec)
+    values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
+    if not spec.built_in()[0].name.startswith("/"):
+        values["model"]["revision"] = commit
+    values["train"] = written["train"] | trial.params
+    values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}
+    head = f"# Trial {trial.number}'s recipe. With no search, `sweeper run` trains it once: point data.train at more.\n"
+    return head + to_yaml({"study": f"{spec.study[:110]}-final", **values})
+
+
+def _hub(call: str, repo: str, **options: Any) -> None:
+    from huggingface_hub import HfApi
+
+    try:
+        getattr(HfApi(), call)(repo_id=repo, **options)
+    except Exception as error:  # HTTP, validation and offline errors share no base class
+        reason = redact(str(error)).strip().splitlines()[0]
+        raise RunError(f"Cannot push to {repo}: {reason}\n  Check the name, and log in with: hf auth login") from None

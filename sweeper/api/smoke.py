@@ -1,0 +1,68 @@
+"""`run --smoke`: the space's extremes for a few steps, and what the whole study would cost."""
+
+import shutil
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sweeper.api.opening import set_up
+from sweeper.api.sides import open_side, run_side
+from sweeper.data.prepare import Prepared
+from sweeper.driver import disk
+from sweeper.errors import InputError, RunError
+from sweeper.protocol import StudyFolder
+from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.space import extremes, space_size
+from sweeper.store.database import Database, choose_url
+from sweeper.tracking.terminal import Screen
+
+STEPS = 4
+
+
+def smoke(
+    source: SpecSource, *, overrides: Sequence[str] = (), trials: int | None = None, quiet: bool = False
+) -> dict[str, Any]:
+    """Creates no study, so the spec is still free to change. The tokens that it prepares are kept."""
+    spec, workdir = load_with_folder(source, overrides)
+    if spec.command:
+        raise InputError("--smoke cannot shorten your own script. Try it with --trials 1.")
+    folder = StudyFolder(spec.folder).smoke
+    with Screen(None if quiet else sys.stdout, noun="Smoke run") as screen:
+        setup = set_up(spec, workdir, None, screen.say, trust_data=False).setup
+        data = Prepared(setup.data_path or folder).summary()["train"]
+        shutil.rmtree(folder, ignore_errors=True)
+        database = Database(choose_url(str(folder / "smoke.db")))
+        side, side_setup = open_side(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
+        with side.change() as change:
+            for point in reversed(extremes(spec.search)):
+                train = spec.train_with(point)
+                change.add(point, overrides={"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])})
+        runs = run_side(side, side_setup, screen)
+    saved = [StudyFolder(folder).trial(run.number).weights for run in runs]
+    weights = max(sum(file.stat().st_size for file in path.glob("*")) for path in saved)
+    disk.remove(saved)
+    if broken := [run for run in runs if run.state in ("failed", "oom")]:
+        raise RunError(f"The smoke run did not pass: {broken[0].error}")
+    if not (done := [run for run in runs if run.state == "complete"]):
+        raise RunError("No smoke run reached its end, so nothing can be projected. Lower the learning rates.")
+    each = statistics.fmean(
+        spec.train_with(run.params).epochs * data["tokens"] / (run.latest["tokens_per_second"] or 1)
+        + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
+        for run in done
+    )
+    count = int(min(trials or spec.sweep.trials, space_size(spec.search)))
+    at_once = min(count, len(setup.slots))
+    return {
+        "runs": [
+            {"params": run.params, "state": run.state, "peak_memory_bytes": run.peak_memory_bytes}
+            | {"micro_batch_size": run.micro_batch_size, "tokens_per_second": run.latest.get("tokens_per_second")}
+            for run in runs
+        ],
+        "trials": count,
+        "projected_trial_seconds": each,
+        "projected_seconds": each * -(-count // at_once),
+        # While a checkpoint is replaced there are two, each with Adam's two states, beside two sets of best weights.
+        "projected_disk_bytes": weights * (min(count, spec.sweep.keep_top) + 8 * at_once),
+        "free_disk_bytes": shutil.disk_usage(folder).free,
+    }

@@ -1,0 +1,83 @@
+"""Estimates a trial's memory on one device from the model's shape. Arithmetic only: nothing is loaded."""
+
+import re
+from dataclasses import dataclass
+
+from sweeper.spec.settings import Model, Train
+
+_RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and workspaces; or Python and its libraries
+_OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    linears: dict[str, list[int]]  # inputs and outputs of each, without the output layer
+    hidden: int
+    vocabulary: int
+    layers: int
+    heads: int
+    encoder_decoder: bool
+    unfused_activation: bool
+    attention_dropout: bool
+
+    def trainable(self, train: Train) -> int:
+        if train.method == "full":
+            return self.parameters
+        wanted = train.target_modules
+        names = [wanted] if isinstance(wanted, str) and wanted.isidentifier() else wanted
+        pattern = names if isinstance(names, str) else rf"(.*\.)?({'|'.join(map(re.escape, names))})"
+        chosen = (size for name, size in self.linears.items() if wanted == "all-linear" or re.fullmatch(pattern, name))
+        return sum(train.lora_r * (inputs + outputs) + train.use_dora * outputs for inputs, outputs in chosen)
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str  # gpu or cpu
+    strategy: str
+    offload: str
+    ranks: int
+    micro_batch_size: int
+    activation_checkpointing: bool
+
+
+def estimate(
+    shape: Shape, model: Model, train: Train, layout: Layout, longest: int, target_share: float
+) -> dict[str, int]:
+    """Bytes by part, for a micro-batch of examples that are all `longest` tokens."""
+    width, full, zero = 4 if model.dtype == "fp32" else 2, train.method == "full", layout.strategy.startswith("zero")
+    stored = 4 if full and not zero else width
+    linear = sum(inputs * outputs for inputs, outputs in shape.linears.values())
+    packed = {"none": stored, "int8": 1}.get(model.quantization, 0.5 + (1 if model.double_quant else 4) / 64)
+    weights = linear * packed + (shape.parameters - linear) * stored
+    if layout.strategy in ("fsdp", "zero3"):  # a share, and the two layers that are whole at a time
+        weights = (0 if layout.offload == "all" else weights / layout.ranks) + 2 * weights / shape.layers
+    elif layout.device == "cpu" and model.quantization in ("nf4", "fp4") and linear * width <= 2**31:
+        weights += linear * width  # kept unpacked too
+    trained, own = shape.trainable(train), width if zero else 4
+    share = 1 if layout.strategy == "ddp" else 1 / layout.ranks
+    states = _OPTIMIZER_BYTES.get(train.optimizer, 8) + (4 if zero else 0)
+    on_host = layout.offload != "none" and layout.device == "gpu"
+    parts = {
+        "weights": weights,
+        "adapters": 0 if full else trained * own,
+        "gradients": trained * own * (2 if layout.strategy == "ddp" else share),  # DDP copies them into buckets
+        "optimizer": 0 if on_host else trained * states * share,
+        "activations": _activations(shape, model, layout, longest, target_share),
+        "runtime": _RUNTIME_BYTES[layout.device],
+    }
+    return {name: round(size) for name, size in parts.items()}
+
+
+def _activations(shape: Shape, model: Model, layout: Layout, longest: int, target_share: float) -> float:
+    width = 4 if model.dtype == "fp32" else 2
+    widest = max(outputs for _, outputs in shape.linears.values())
+    # For each token and layer: two norms' 32-bit inputs, the inputs of attention and the adapters, and the MLP's.
+    layer = 8 * shape.hidden + width * (7 * shape.hidden + (6 if shape.unfused_activation else 4) * widest)
+    on_cpu = layout.device == "cpu" and (model.dtype == "bf16" or shape.attention_dropout)
+    if model.attention == "eager" or shape.encoder_decoder or (model.attention == "auto" and on_cpu):
+        layer += shape.heads * longest * (4 + width * (2 if shape.attention_dropout else 1))
+    kept: float = shape.layers * (shape.hidden * width if layout.activation_checkpointing else layer)
+    kept /= 2 if shape.encoder_decoder else 1  # a token passes through one of the two stacks
+    logits = target_share * shape.vocabulary * 12  # their 32-bit log-softmax, and two gradients
+    return layout.micro_batch_size * longest * (kept + layer + logits)

@@ -1,0 +1,82 @@
+"""What can be believed: resampling eval examples for one seed's trials, and comparing recipes over seeds."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+RESAMPLES = 2000
+LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class Comparison:
+    gain_interval: tuple[float, float]  # of the winner over the untuned model
+    tied: list[int]  # the rows that cannot be told from the winner's
+
+
+def compare(
+    losses: np.ndarray, untuned: np.ndarray, targets: np.ndarray, groups: np.ndarray, resamples: int = RESAMPLES
+) -> Comparison:
+    """A paired bootstrap. `losses` has a row for each trial and a column for each example's summed loss.
+
+    Examples that share a prompt are drawn together. Both results allow for the winner being the best of many.
+    """
+    gains = np.stack([np.bincount(groups, untuned - row) for row in losses])
+    counts, size = np.bincount(groups, targets), int(groups.max()) + 1
+    means = gains.sum(1) / counts.sum()
+    winner = int(means.argmax())
+    residuals = (gains - means[:, None] * counts) / counts.sum()
+    covariance = residuals @ residuals.T
+    variances = np.diag(covariance)
+    gaps = np.sqrt(np.maximum(variances[:, None] + variances - 2 * covariance, 1e-24))
+    random, errors, widest = np.random.RandomState(0), [], []
+    for start in range(0, resamples, 100):  # in parts, to bound memory
+        drawn = random.multinomial(size, np.full(size, 1 / size), min(100, resamples - start))
+        totals = drawn @ counts
+        again = drawn @ gains.T / totals[:, None]
+        # Each resample picks its own winner, so the interval includes the luck of being picked.
+        picked = again.argmax(1)
+        estimate = again.max(1)
+        spread = np.sqrt((drawn * (gains[picked] - estimate[:, None] * counts) ** 2).sum(1)) / totals
+        errors.append((estimate - means[picked]) / np.maximum(spread, 1e-12))
+        shift = again - means
+        widest.append(((shift[:, :, None] - shift[:, None]) / gaps).max((1, 2)))
+    high, low = means[winner] - np.quantile(np.concatenate(errors), [0.025, 0.975]) * math.sqrt(variances[winner])
+    # The largest gap that chance makes between any two trials; widened, as a t is, for being estimated.
+    chance = np.quantile(np.concatenate(widest), LEVEL) * (1 + 4 / size)
+    tied = np.flatnonzero(means[winner] - means <= chance * gaps[winner])
+    return Comparison((float(low), float(high)), [int(row) for row in tied if row != winner])
+
+
+def mean_interval(scores: Sequence[float]) -> tuple[float, float]:
+    """Student's interval for the mean over seeds."""
+    from scipy import special
+
+    half = special.stdtrit(len(scores) - 1, (1 + LEVEL) / 2) * np.std(scores, ddof=1) / math.sqrt(len(scores))
+    return float(np.mean(scores) - half), float(np.mean(scores) + half)
+
+
+def tied_over_seeds(scores: Sequence[Sequence[float]], winner: int) -> list[int]:
+    """Tukey's test, which allows for comparing the best with all the others. Each recipe needs two scores or more."""
+    if len(scores) < 2:
+        return []
+    freedom = sum(len(own) - 1 for own in scores)
+    variance = sum(np.var(own) * len(own) for own in scores) / freedom
+    chance = _studentized_range(len(scores), freedom)
+    return [
+        index
+        for index, own in enumerate(scores)
+        if index != winner
+        and abs(np.mean(own) - np.mean(scores[winner]))
+        <= chance * math.sqrt(variance / 2 * (1 / len(own) + 1 / len(scores[winner])))
+    ]
+
+
+@functools.cache
+def _studentized_range(recipes: int, freedom: int) -> float:
+    from scipy import stats
+
+    return float(stats.studentized_range.ppf(LEVEL, recipes, freedom))

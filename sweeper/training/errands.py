@@ -1,0 +1,62 @@
+"""Work on saved weights, in one process: scoring them on a split, and merging them into their base model."""
+
+import gc
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from sweeper.client.channel import Channel
+from sweeper.data.prepare import Prepared
+from sweeper.protocol import AttemptFolder, Finished, Report, Request
+from sweeper.spec.settings import GENERATED_METRICS, Spec
+from sweeper.training import model as models
+from sweeper.training import saving
+from sweeper.training.batches import Collator
+from sweeper.training.evaluation import Evaluator
+from sweeper.training.ranks import Ranks
+
+
+def run(request: Request, folder: AttemptFolder) -> None:
+    assert request.errand and request.data_path and request.model_path
+    gc.enable()
+    spec, ranks = Spec.model_validate(request.spec), Ranks(request.device, 1)
+    settings, prepared, weights = spec.built_in()[0], Prepared(Path(request.data_path)), Path(request.errand["weights"])
+    tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
+
+    def load(path: Path, device: torch.device, **changes: Any) -> Any:
+        alone = spec.resources.model_copy(update={"strategy": "ddp"})
+        # As a user would load it: in the study's dtype, without the 32-bit copy that full tuning trains.
+        plain = {
+            "model": settings.model_copy(update=changes),
+            "train": spec.train.model_copy(update={"method": "lora"}),
+        }
+        return models.load_base(spec.model_copy(update=plain | {"resources": alone}), path, tokenizer, device, True)
+
+    if into := request.errand.get("into"):
+        # In host memory, which is likelier to hold an unquantised model.
+        base = load(Path(request.model_path), torch.device("cpu"), quantization="none", attention="eager")
+        merged = PeftModel.from_pretrained(base, weights).merge_and_unload(safe_merge=True)
+        merged.save_pretrained(into)
+        tokenizer.save_pretrained(into)
+        saving.check_whole(Path(into), sum(parameter.numel() for parameter in merged.parameters()))
+        del base, merged
+        gc.collect()
+        model = load(Path(into), ranks.device, quantization="none")  # what is scored is what was written
+    elif spec.train.method == "full":
+        model = load(weights, ranks.device)
+    else:
+        model = PeftModel.from_pretrained(load(Path(request.model_path), ranks.device), weights)
+    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+    split, collator = prepared.split(request.errand["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
+    evaluator = Evaluator(split, collator, ranks, 1, lambda: None)
+    loss = math.fsum(evaluator.example_losses(model.eval(), model.get_output_embeddings())) / int(split.targets.sum())
+    metrics = {"eval_loss": loss, "perplexity": math.exp(loss)}
+    if spec.sweep.metric in GENERATED_METRICS:
+        metrics |= evaluator.text_scores(model, tokenizer, spec.sweep.generation, False, spec.seed)
+    channel = Channel(folder, speaks=True)
+    channel.send(Report(1.0, metrics))
+    channel.send(Finished("complete"))

@@ -1,0 +1,75 @@
+"""The report, in a real browser."""
+
+import contextlib
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import sweeper
+from tests.support import tiny
+from tests.support.commands import cli, script_spec
+
+MARKUP = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>x</a>"
+
+
+@contextlib.contextmanager
+def opened(study):
+    from playwright.sync_api import sync_playwright
+
+    if (chromium := shutil.which("chromium")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    cli("report", study, "--output", "report.html")
+    address, complaints = Path("report.html").absolute().as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page = browser.new_page()
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error.message))
+        page.on("request", lambda request: request.url == address or complaints.append(request.url))
+        page.goto(address)
+        assert page.locator(".chart .plot-container").count() == page.locator(".chart").count()
+        yield page
+        browser.close()
+    assert complaints == []
+
+
+def column(page, number):
+    return page.locator(f"#trials tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_a_real_study_shows_its_verdict_first_and_every_chart(models):
+    search = {"learning_rate": {"low": 1e-4, "high": 2e-2, "log": True}, "lora_r": [2, 4, 8]}
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(60))
+    study = sweeper.run(
+        tiny.spec_for(models("mistral"), rows, search=search, sweep={"pruner": "auto", "select": "best"})
+    )
+    best = study.best()
+    assert len(study.trials()) == 24 and sum(trial.progress for trial in study.trials()) < 14
+    with opened("tiny") as page:
+        assert page.locator("h2").first.inner_text().startswith(f"Trial {best.number} wins: eval_loss {best.value:.4f}")
+        assert "95% interval" in page.locator("#verdict").inner_text() and page.locator(".chart").count() == 6
+        page.get_by_role("button", name="learning_rate").click()
+        order = sorted(study.trials(), key=lambda trial: trial.params["learning_rate"])
+        assert column(page, 5) == [f"{trial.params['learning_rate']:.3g}" for trial in order]
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_any_number_of_trials_is_shown_and_users_text_stays_text(count):
+    search = {"x": {"low": 0.0, "high": 1.0}, "<b>kind</b>": [MARKUP, None]}
+    study = sweeper.run(script_spec(search=search, sweep={"trials": 1, "start_from": [{"<b>kind</b>": MARKUP}]}))
+    rng = random.Random(0)
+    with study.store.change() as change:
+        first = change.trial(0)
+        for number in range(1, count):
+            trial = change.add({"x": (x := rng.random()), "<b>kind</b>": rng.choice([MARKUP, None])})
+            trial.history = [{"progress": at, "eval_loss": 1 + x + 1 / at} for at in (0.5, 1.0)]
+            trial.spans = [first.spans[0] | {"start": number, "end": number + 1}]
+            trial.state, trial.error = ("complete", None) if number % 50 else ("failed", MARKUP)
+            trial.value, trial.selected_at = None if trial.error else 2 + x, 1.0
+            change.save(trial)
+    with opened("demo") as page:
+        assert len(column(page, 1)) == count and MARKUP in column(page, 6)
+        assert page.locator("img, a, b").count() == 0 and "<b>kind</b>" in page.locator(".xtitle").all_text_contents()

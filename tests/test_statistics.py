@@ -1,0 +1,47 @@
+"""Seeded simulations with a known truth."""
+
+import numpy as np
+import pytest
+
+from sweeper.results.statistics import compare, mean_interval, tied_over_seeds
+
+REPEATS = 1000
+
+
+def eval_set(random, trials, prompts):
+    """Every trial truly gains 0.5 a token. Examples differ in length, and come in threes that share their luck."""
+    groups = np.repeat(np.arange(prompts), 3)
+    targets = random.randint(5, 60, len(groups))
+    untuned = targets * random.gamma(20, 0.15, len(groups))
+    shared = random.gamma(9, 0.5 / 9, prompts)[groups]
+    own = random.normal(0, 0.05, (trials, prompts))[:, groups] + random.normal(0, 0.05, (trials, len(groups)))
+    return untuned - targets * (shared + own), untuned, targets, groups
+
+
+@pytest.mark.parametrize(("trials", "prompts"), [(1, 50), (3, 20), (24, 50)])
+def test_the_gain_is_covered_and_equal_trials_are_seldom_called_different(trials, prompts):
+    random = np.random.RandomState(0)
+    found = [compare(*eval_set(random, trials, prompts), resamples=400) for _ in range(REPEATS)]
+    covered = np.mean([low <= 0.5 <= high for low, high in (each.gain_interval for each in found)])
+    called_different = np.mean([len(each.tied) < trials - 1 for each in found])
+    print(f"covered {covered:.1%}, called different {called_different:.1%}")
+    assert 0.93 <= covered <= 0.97 and called_different <= 0.06
+
+
+def test_a_trial_that_is_truly_worse_is_not_tied():
+    losses, untuned, targets, groups = eval_set(np.random.RandomState(1), 4, 50)
+    losses[2] += 0.08 * targets
+    assert len(tied := compare(losses, untuned, targets, groups).tied) == 2 and 2 not in tied
+
+
+@pytest.mark.parametrize(("recipes", "seeds"), [(3, 3), (5, 2)])
+def test_means_over_seeds_are_covered_and_equal_recipes_are_seldom_called_different(recipes, seeds):
+    studies = np.random.RandomState(0).normal(1.5, 0.0075, (4 * REPEATS, recipes, seeds))
+    winners = studies.mean(2).argmin(1)
+    intervals = [mean_interval(scores[winner]) for scores, winner in zip(studies, winners, strict=True)]
+    everyone = [mean_interval(scores[0]) for scores in studies]
+    covered, picked = (np.mean([low <= 1.5 <= high for low, high in found]) for found in (everyone, intervals))
+    different = np.mean([len(tied_over_seeds(s, w)) < recipes - 1 for s, w in zip(studies, winners, strict=True)])
+    print(f"covered {covered:.1%}, the winner's {picked:.1%}, called different {different:.1%}")
+    assert 0.93 <= covered <= 0.97 and 0.93 <= picked <= 0.97 and different <= 0.06
+    assert tied_over_seeds([[1.50, 1.51, 1.49], [1.51, 1.50, 1.52], [1.60, 1.61, 1.59]], 0) == [1]
