@@ -29,7 +29,7 @@ def running_cluster():
 @pytest.fixture(autouse=True)
 def cluster(running_cluster):
     yield running_cluster
-    for log in Path().glob("**/*.log"):  # shown if the test failed
+    for log in (*Path().glob("**/*.log"), *running_cluster.folder.glob("[sn]*.log")):  # shown if the test failed
         print(f"--- {log}\n{log.read_text()[-2500:]}")
     running_cluster.reset()
 
@@ -54,7 +54,9 @@ def finish(job, cluster):
 
 
 def test_trials_fill_both_nodes_and_the_login_node_steers_them_without_opening_the_database(cluster):
-    spec = script_spec(PLACED, resources=BOTH, sweep={"trials": 6}, output_dir="my 100% #1; $(sweeps)")
+    spec = script_spec(
+        PLACED, resources=BOTH, sweep={"trials": 6, "sampler": "random"}, output_dir="my 100% #1; $(sweeps)"
+    )
     storage = "my 100% #1; $(sweeps)/sweeper.db"
     job = submit(spec)
     assert submit(spec) == job and len(ask("squeue", "-h").splitlines()) == 1
@@ -114,7 +116,7 @@ def test_scancel_leaves_no_process_and_the_hand_written_script_goes_on(cluster, 
 
 @pytest.mark.parametrize("node", ["n2", "n1"], ids=["a worker's", "the driver's"])
 def test_a_killed_node_costs_only_unfinished_work(cluster, node):
-    spec = script_spec(GATED, resources=BOTH, sweep={"trials": 6, "start_from": [{"x": 0.0}]})
+    spec = script_spec(GATED, resources=BOTH, sweep={"trials": 6, "sampler": "random", "start_from": [{"x": 0.0}]})
     Path("demo.py").write_text(Path("demo.py").read_text().replace("while not", "while x and not"))
     job = submit(spec)
     halfway(4)

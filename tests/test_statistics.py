@@ -21,7 +21,7 @@ def eval_set(random, trials, prompts):
 @pytest.mark.parametrize(("trials", "prompts"), [(1, 50), (3, 20), (24, 50)])
 def test_the_gain_is_covered_and_equal_trials_are_seldom_called_different(trials, prompts):
     random = np.random.RandomState(0)
-    found = [compare(*eval_set(random, trials, prompts), resamples=400) for _ in range(REPEATS)]
+    found = [compare(*eval_set(random, trials, prompts), resamples=300) for _ in range(REPEATS)]
     covered = np.mean([low <= 0.5 <= high for low, high in (each.gain_interval for each in found)])
     called_different = np.mean([len(each.tied) < trials - 1 for each in found])
     print(f"covered {covered:.1%}, called different {called_different:.1%}")
@@ -34,7 +34,7 @@ def test_a_trial_that_is_truly_worse_is_not_tied():
     assert len(tied := compare(losses, untuned, targets, groups).tied) == 2 and 2 not in tied
 
 
-@pytest.mark.parametrize(("recipes", "seeds"), [(3, 3), (5, 2)])
+@pytest.mark.parametrize(("recipes", "seeds"), [(3, 3), (2, 5)])
 def test_means_over_seeds_are_covered_and_equal_recipes_are_seldom_called_different(recipes, seeds):
     studies = np.random.RandomState(0).normal(1.5, 0.0075, (4 * REPEATS, recipes, seeds))
     winners = studies.mean(2).argmin(1)

@@ -9,6 +9,7 @@ import numpy as np
 
 RESAMPLES = 2000
 LEVEL = 0.95
+_FEW_PROMPTS = 1000
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ def compare(
     winner = int(means.argmax())
     residuals = (gains - means[:, None] * counts) / counts.sum()
     covariance = residuals @ residuals.T
-    variances = np.diag(covariance)
-    gaps = np.sqrt(np.maximum(variances[:, None] + variances - 2 * covariance, 1e-24))
+    gaps = _gap_errors(covariance)
     random, errors, widest = np.random.RandomState(0), [], []
     for start in range(0, resamples, 100):  # in parts, to bound memory
         drawn = random.multinomial(size, np.full(size, 1 / size), min(100, resamples - start))
@@ -43,12 +43,23 @@ def compare(
         spread = np.sqrt((drawn * (gains[picked] - estimate[:, None] * counts) ** 2).sum(1)) / totals
         errors.append((estimate - means[picked]) / np.maximum(spread, 1e-12))
         shift = again - means
-        widest.append(((shift[:, :, None] - shift[:, None]) / gaps).max((1, 2)))
-    high, low = means[winner] - np.quantile(np.concatenate(errors), [0.025, 0.975]) * math.sqrt(variances[winner])
-    # The largest gap that chance makes between any two trials; widened, as a t is, for being estimated.
-    chance = np.quantile(np.concatenate(widest), LEVEL) * (1 + 4 / size)
+        own_gaps = gaps
+        if size <= _FEW_PROMPTS:  # the standard errors are then uncertain too, so each resample estimates its own
+            own = (gains - again[:, :, None] * counts) / totals[:, None, None]
+            own_gaps = _gap_errors((own * drawn[:, None]) @ own.transpose(0, 2, 1))
+        widest.append(((shift[:, :, None] - shift[:, None]) / own_gaps).max((1, 2)))
+    high, low = means[winner] - np.quantile(np.concatenate(errors), [0.025, 0.975]) * math.sqrt(
+        covariance[winner, winner]
+    )
+    chance = np.quantile(np.concatenate(widest), LEVEL)  # the largest gap that chance makes between any two trials
     tied = np.flatnonzero(means[winner] - means <= chance * gaps[winner])
     return Comparison((float(low), float(high)), [int(row) for row in tied if row != winner])
+
+
+def _gap_errors(covariance: np.ndarray) -> np.ndarray:
+    """The standard error of each pair's difference."""
+    variances = np.diagonal(covariance, axis1=-2, axis2=-1)
+    return np.sqrt(np.maximum(variances[..., None] + variances[..., None, :] - 2 * covariance, 1e-24))
 
 
 def mean_interval(scores: Sequence[float]) -> tuple[float, float]:

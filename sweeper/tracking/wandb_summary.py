@@ -53,9 +53,9 @@ def write_summary(
     columns = ["trial", "state", "value", "progress", "seconds", "reason", *(f"params.{name}" for name in names)]
     run = wandb_runs.start(study, wandb_runs.summary_id(study), f"{study.name} summary", "summary", folder, online)
     written = Path(run.dir).parent
-    run.log({"trials": wandb.Table(columns=columns, data=rows)})
     best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
     run.summary.update({f"untuned/{name}": value for name, value in (study.baseline or {}).items()})
+    run.log({"trials": wandb.Table(columns=columns, data=rows)})
     run.finish()
     return written

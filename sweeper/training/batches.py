@@ -127,7 +127,9 @@ def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocab
                 token_losses(model, head, packed([lead, second]))[7:] for lead in (first, other)
             )
             alone = token_losses(model, head, collator([second]))
-    except TypeError:  # its forward takes no position_ids
+    except TypeError as error:
+        if "position_ids" not in str(error):
+            raise
         return False
     # The same shapes round alike, so any difference between the first two is a leak, even in 16 bits.
     return torch.allclose(after_first, after_other, rtol=0, atol=1e-5) and torch.allclose(

@@ -145,8 +145,8 @@ class Original:
         self.attributes = set(vars(base))
         self.hooks = [(module, dict(module._forward_hooks)) for module in base.modules()]
 
-    def restore(self) -> None:
-        if self.base.is_gradient_checkpointing:
+    def restore(self, checkpointing: bool) -> None:
+        if checkpointing:
             self.base.gradient_checkpointing_disable()
         for module, children in self.children:
             module._modules.update(children)

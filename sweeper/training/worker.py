@@ -52,7 +52,7 @@ class Worker:
         self.ranks.barrier()
         channel.send(ending)
         if request.stay:
-            self.original.restore()
+            self.original.restore(request.activation_checkpointing)
             gc.collect()
             cpu.release_freed_memory()
 
@@ -76,7 +76,8 @@ class Worker:
     def settle_packing(self, trainer: Any) -> None:
         """Once for each worker, and only when the model is wrapped: a sharded one cannot run before."""
         if self.may_pack:
-            wrapped, head = trainer.model_wrapped.eval(), trainer.model.get_output_embeddings()
+            wrapped, head = trainer.model_wrapped, trainer.model.get_output_embeddings()
+            wrapped.eval()
             apart = keeps_packed_examples_apart(wrapped, head, self.collator, self.tokenizer.vocab_size)
             sharding.reshard(trainer.model)
             self.collator.packing, self.may_pack = all(found for (found,) in self.ranks.gather(apart)), False

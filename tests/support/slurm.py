@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,7 @@ def state(job):
 def restart_now(job):
     """A requeued job would wait two minutes."""
     wait_for(lambda: state(job) == "PENDING")
+    time.sleep(3)  # credentials from the second in which the last run was revoked count as revoked too
     ask("scontrol", "update", "job", job, "StartTime=now", "TimeLimit=30")
 
 

@@ -52,6 +52,11 @@ class Server(ThreadingHTTPServer):
         if "upsertView" in query:
             self.views.append(json.loads(variables["spec"]))
             return {"upsertView": {"view": {"id": "1", "name": variables["name"]}, "inserted": True}}
+        if "createArtifact(" in query:  # as if it had the table's content already
+            sequence = {"latestArtifact": None}
+            return {"createArtifact": {"artifact": {"id": "1", "state": "COMMITTED", "artifactSequence": sequence}}}
+        if "query ArtifactType" in query:
+            return {"project": None}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         return {

@@ -21,7 +21,9 @@ def points(spec: Spec, trials: Sequence[Past], fixed: Params, hidden_size: int |
         yield _first_point(spec, hidden_size) | fixed
         return
     finals = evidence.holds_finals(spec, trials)
-    if finals and not fixed:
+    # Early ranks can mislead with no score ever worsening, so the very last trial is the forecast's choice.
+    is_last = len(trials) == spec.sweep.trials - 1
+    if finals and not fixed and not is_last:
         yield from _finalist(spec, trials)
     candidates = [point | fixed for point in _candidates(spec, len(trials))]
     to_beat = evidence.to_beat(spec, trials)
@@ -31,13 +33,14 @@ def points(spec: Spec, trials: Sequence[Past], fixed: Params, hidden_size: int |
     tried = cube.positions(spec.search, [trial.params for trial in trials])
     gaps = np.tensordot(weights / weights.sum(), cube.squared_gaps(cube.positions(spec.search, candidates), tried), 1)
     merit = np.sqrt(gaps.min(1))
-    if finals:
+    if finals and not is_last:
         if len(trials) >= spec.sweep.trials / 2 and (leaders := _leaders(spec, trials)[:3]):
             merit *= sum(np.exp(-gaps[:, index] / 0.1) / place for place, index in enumerate(leaders, 1))
     elif forecast and to_beat is not None and len(trials) >= SPREAD:
         queries = [(point, at) for point in candidates for at in evidence.scoring_fractions(spec, 0.0)]
         gains = forecast.outlook(queries, to_beat)[1].reshape(len(candidates), -1).max(1)
-        if evidence.is_rationed(spec) and evidence.credit(spec, trials) < 0:  # it will be short, so let it explore
+        is_short = not finals and evidence.is_rationed(spec) and evidence.credit(spec, trials) < 0
+        if is_short:  # so let it explore
             merit *= (np.argsort(np.argsort(gains)) / len(gains)) ** 2
         else:  # what the trials in flight will show is not known yet, so look elsewhere
             merit = gains * (1 - np.exp(-gaps[:, [trial.state in OPEN_STATES for trial in trials]] / 0.03)).prod(1)
