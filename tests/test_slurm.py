@@ -78,14 +78,19 @@ def test_trials_fill_both_nodes_and_the_login_node_steers_them_without_opening_t
 def test_a_qlora_trial_over_two_nodes_survives_a_requeue_and_a_pre_emption_with_the_one_process_score(cluster, models):
     resources = tiny.on_ranks(2, slurm={"nodes": 2, "gpus_per_node": 0})
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
-    spec = tiny.spec_for(models("mistral"), rows, resources=resources, train={"epochs": 60, "learning_rate": 3e-4})
+    spec = tiny.spec_for(models("mistral"), rows, resources=resources, train={"epochs": 12, "learning_rate": 3e-4})
     job = submit(write_spec(spec))
     # The time limit signals the batch script; pre-emption signals every step.
     for attempt, signal in enumerate((["--batch", "--signal=USR1"], ["--signal=TERM"]), 1):
         wait_for(lambda: len(events("sweeps/tiny/trials/0", attempt)) > 5)  # noqa: B023
-        ranks = [p.environ() for p in cluster.processes_on() if p.cmdline()[-2:] == ["-m", "sweeper.training"]]
+        held = [p for p in cluster.processes_on() if p.cmdline()[-2:] == ["-m", "sweeper.training"]]
+        ranks = [process.suspend() or process.environ() for process in held]  # or it would be over too soon
         assert sorted((rank["RANK"], rank["SLURMD_NODENAME"]) for rank in ranks) == [("0", "n1"), ("1", "n2")]
         ask("scancel", *signal, job)
+        verdict = Path(f"sweeps/tiny/trials/0/attempt-{attempt}/verdict.json")
+        wait_for(lambda: verdict.exists() and '"pause": true' in verdict.read_text())  # noqa: B023
+        for process in held:
+            process.resume()
         restart_now(job)
         assert [event["type"] for event in events("sweeps/tiny/trials/0", attempt)[-2:]] == ["checkpoint", "finished"]
     finish(job, cluster)

@@ -11,7 +11,8 @@ from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 from sweeper.wording import duration_text, score_text
 
-MOST_KILLS = 10  # without a checkpoint between them; whatever kills it that often will go on doing so
+# Without a checkpoint between them. Whatever kills a trial that often will go on doing so.
+MOST_KILLS, MOST_KILLS_AT_ONE_POINT = 100, 10
 DISK_FULL = "the disk is full"
 
 
@@ -76,7 +77,8 @@ def _of_death(attempt: Attempt, death: Death, longest: int) -> tuple[State, str]
     if death.kind == "error":
         return "failed", death.message + log
     trial.kills += 1
-    if trial.kills >= MOST_KILLS:
+    trial.killed_at = [*trial.killed_at, trial.progress][-MOST_KILLS_AT_ONE_POINT:]
+    if trial.kills >= MOST_KILLS or trial.killed_at.count(trial.progress) == MOST_KILLS_AT_ONE_POINT:
         return "failed", f"killed {trial.kills} times without getting further; the last time, {death.message}{log}"
     return "paused", death.message
 

@@ -105,7 +105,10 @@ class Ledger:
                 attempt = Attempt(self.setup.spec, change.study.folder, copy.deepcopy(trial))
                 attempt.listen((change.study.baseline or {}).get("eval_loss"), judge=lambda _: None)
                 endings.conclude(attempt, self.setup.longest, orphaned=True)
-                attempt.tell(stop_at=0)  # for ranks that still run, on a host whose driver only froze
+                if attempt.trial.state == "paused":
+                    # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
+                    # keeps the next one from taking their obedient exit for a result.
+                    attempt.tell(stop_at=0, state="paused", reason=attempt.trial.reason)
                 attempt.trial.owner = None
                 self.save(change, attempt)
                 adopted.append(attempt.trial)

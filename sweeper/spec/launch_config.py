@@ -53,9 +53,9 @@ def _from_deepspeed(config: Document) -> tuple[str, str]:
 
 
 def _zero(name: str, stage: Any, *devices: Any) -> tuple[str, str]:
-    if stage not in (2, 3):
+    if stage not in (2, 3, "2", "3"):
         raise InputError(f"{name}: the ZeRO stage must be 2 or 3, not {stage}.")
     if "nvme" in devices:
         raise InputError(f"{name}: offload to NVMe is not supported. Offload to cpu.")
     optimizer, parameters = (device == "cpu" for device in devices)
-    return f"zero{stage}", "all" if parameters and stage == 3 else "optimizer" if optimizer else "none"
+    return f"zero{int(stage)}", "all" if parameters and int(stage) == 3 else "optimizer" if optimizer else "none"

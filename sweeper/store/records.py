@@ -87,6 +87,7 @@ class TrialRecord(_Record):
     started: dict[str, Any] | None = None  # and its first
     checkpoint: dict[str, Any] | None = None  # path, progress, points, and the layout that can load it
     kills: int = 0  # since the last checkpoint
+    killed_at: list[float] = field(default_factory=list)  # its progress at the latest kills
     stop_requested: bool = False
 
     world_size: int | None = None
