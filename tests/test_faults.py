@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import sweeper
+from sweeper.errors import StoreUnavailable
 from sweeper.store.records import DriverRecord
+from sweeper.store.studies import StudyChange
 from tests.support import postgres
 from tests.support.commands import (
     BOWL,
@@ -77,7 +79,16 @@ def test_a_signal_pauses_even_a_script_that_then_exits_cleanly(number):
     assert (states(), workers()) == (["paused"], {})
 
 
-def test_a_result_that_was_finished_but_not_stored_is_picked_up():
+@pytest.mark.parametrize("failures", [0, 1], ids=["at once", "after a failed takeover"])
+def test_a_result_that_was_finished_but_not_stored_is_picked_up(monkeypatch, failures):
+    save, errors = StudyChange.save, [StoreUnavailable("down")] * failures
+
+    def save_or_fail(*arguments):
+        if errors:
+            raise errors.pop()
+        save(*arguments)
+
+    monkeypatch.setattr(StudyChange, "save", save_or_fail)
     with background("run", script_spec(GATED, sweep=ONE)):
         halfway()
         with contextlib.closing(sqlite3.connect("sweeps/sweeper.db", timeout=60)) as lock:
