@@ -30,6 +30,8 @@ def points(spec: Spec, trials: Sequence[Past], fixed: Params, hidden_size: int |
     forecast = evidence.forecast_of(spec, trials) if len(trials) >= 3 and to_beat is not None else None
     # Points that differ only in what has not mattered are not far apart.
     weights = forecast.relevance(candidates[:64]) + 0.05 if forecast else np.ones(len(spec.search))
+    if forecast is None and spec.sweep.trials < evidence.FEWEST_FOR_FINALS:  # too few trials to wait and find out
+        weights += [9 * (name == "learning_rate") for name in spec.search]
     tried = cube.positions(spec.search, [trial.params for trial in trials])
     gaps = np.tensordot(weights / weights.sum(), cube.squared_gaps(cube.positions(spec.search, candidates), tried), 1)
     merit = np.sqrt(gaps.min(1))
