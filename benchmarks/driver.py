@@ -113,7 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["history", "slots", "reuse"])
     parser.add_argument("--slots", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as scratch, contextlib.chdir(scratch):

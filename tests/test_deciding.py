@@ -87,6 +87,7 @@ def test_confirm_overturns_a_lucky_winner_resumes_and_says_what_cannot_be_told_a
     half = 4.303 * 0.01 / 3**0.5  # Student's t for two degrees of freedom
     assert best["confirmation"]["finalists"][0]["interval"] == approx([1.11 - half, 1.11 + half], abs=1e-4)
     assert [(each["study"], each["done"]) for each in cli_json("studies")] == [("demo", 5)]
+    assert "side study" in cli("resume", "demo/confirm", code=2).stderr
     cli("delete", "demo", "--yes")
     assert not Path("sweeps/demo").exists() and "No study" in cli("status", "demo/confirm", code=2).stderr
 

@@ -66,7 +66,7 @@ def test_any_number_of_trials_is_shown_and_users_text_stays_text(count):
         for number in range(1, count):
             trial = change.add({"x": (x := rng.random()), "<b>kind</b>": rng.choice([MARKUP, None])})
             trial.history = [{"progress": at, "eval_loss": 1 + x + 1 / at} for at in (0.5, 1.0)]
-            trial.spans = [first.spans[0] | {"start": number, "end": number + 1}]
+            trial.spans = [first.spans[0] | {name: first.spans[0][name] + number for name in ("start", "end")}]
             trial.state, trial.error = ("complete", None) if number % 50 else ("failed", MARKUP)
             trial.value, trial.selected_at = None if trial.error else 2 + x, 1.0
             change.save(trial)

@@ -101,6 +101,9 @@ def set_up(
             spec = with_dtype(spec, stored, slots, files)
             if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
                 say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
+        elif stored and spec.built_in()[0].dtype == "auto":
+            settled = spec.built_in()[0].model_copy(update={"dtype": stored.identity.get("model.dtype", "auto")})
+            spec = spec.model_copy(update={"model": settled})
         if stored is not None:
             _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
         prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None

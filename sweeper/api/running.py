@@ -52,6 +52,8 @@ def resume(
 
 def stored_spec(record: StudyRecord, named_as: SpecSource | None, overrides: Sequence[str]) -> tuple[Spec, bool]:
     """The study's spec with `overrides`, and whether its tokens still serve. A spec file may add a `data.test`."""
+    if record.parent is not None:
+        raise InputError(f"{record.name} is a side study. Continue it with the command that began it: sweeper confirm")
     spec = stored = record.spec
     if overrides:
         spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
