@@ -6,7 +6,7 @@ from hypothesis import settings
 from tests.support import postgres, tiny
 
 # Nothing here may report to anyone, or find a developer's own account or database.
-for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEPER_"))]:
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEPER_", "SLURM"))]:
     del os.environ[name]
 os.environ.update(
     WANDB_ERROR_REPORTING="false",
