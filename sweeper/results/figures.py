@@ -99,7 +99,7 @@ class Figures:
             for y, text in ticks
         ]
         names = [*map(_label, self.spec.search), self.metric]
-        axis = {"tickvals": list(range(len(axes))), "ticktext": names, "range": [-0.3, len(axes) - 0.7]}
+        axis: Figure = {"tickvals": list(range(len(axes))), "ticktext": names, "range": [-0.3, len(axes) - 0.7]}
         figure = _figure(data, axis | {"gridcolor": "#555", "zeroline": False}, "", annotations=notes)
         figure["layout"]["yaxis"] = {"visible": False}
         return figure
@@ -108,7 +108,7 @@ class Figures:
         if not self.spec.search or not (found := importances(self.spec, self.trials)):
             return None
         at, count, shares = found
-        bars = {"type": "bar", "orientation": "h", "marker": {"color": COLOURS["complete"]}}
+        bars: Figure = {"type": "bar", "orientation": "h", "marker": {"color": COLOURS["complete"]}}
         bars |= {"x": list(shares.values())[::-1], "y": [_label(name) for name in reversed(shares)]}
         figure = _figure([bars], {"tickformat": ".0%"}, "", showlegend=False, height=70 + 34 * len(shares))
         return f"PED-ANOVA over the {count} trials that reached {at:.0%}, by their score there.", figure
