@@ -158,3 +158,12 @@ def test_a_trial_that_overfits_completes_early_with_its_best_weights(models):
     early = [trial for trial in study.trials() if trial.state == "complete" and trial.progress < 1]
     assert early and "ended early" in study.logs(early[0].number) and early[0].selected_at < early[0].progress
     assert early[0].eval_loss == approx(reference.reloaded_score(study, early[0]), abs=1e-4)
+
+
+def test_a_trial_is_not_pruned_before_it_has_taken_a_real_step(models):
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
+    search = {"batch_size": [2, 8, 9]}  # with 8 or 9, the first evaluation follows the one step of warm-up
+    sweep = {"pruner": "halving", "start_from": [{"batch_size": 2}]}
+    first, *others = sweeper.run(tiny.spec_for(models("mistral"), rows, search=search, sweep=sweep)).trials()
+    assert all(trial.history[0]["eval_loss"] > first.history[0]["eval_loss"] for trial in others)
+    assert all(len(trial.history) > 1 for trial in others)

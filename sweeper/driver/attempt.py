@@ -78,8 +78,10 @@ class Attempt:
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
-            elif len(trial.history) == 1 and untuned_loss is not None and metrics.get("eval_loss") == untuned_loss:
-                pass  # its only step so far had a learning rate of 0, so there is nothing to judge
+            elif len(trial.history) == 1 and math.isclose(
+                metrics.get("eval_loss", 0), untuned_loss or math.inf, rel_tol=1e-3
+            ):
+                pass  # still the untuned model, as after the one step whose learning rate is 0: nothing to judge
             elif self.spec.sweep.metric in metrics and (stop := judge(trial)):
                 self.end(stop.state, stop.reason, number)
         self.tell(answered=max(number, self.verdict.answered))
