@@ -14,7 +14,7 @@ from sweeper.launchers import devices
 from sweeper.spec.loading import SpecSource, load_spec
 from sweeper.spec.settings import Resources, Spec
 from sweeper.store.database import Database, choose_url
-from sweeper.store.studies import list_studies
+from sweeper.store.studies import main_studies
 from sweeper.wording import size_text
 
 Finding = tuple[str, str]  # ok, warning or problem; and the detail
@@ -99,7 +99,7 @@ def _wandb(spec: Spec | None) -> Finding:
 
 
 def _store(database: Database) -> Finding:
-    count = sum("/" not in store.name for store in list_studies(database))
+    count = len(main_studies(database))
     return "ok", f"{database.shown}, {count} studies"
 
 

@@ -1,7 +1,6 @@
 """Gets a study ready to run: checks everything that can be checked, then creates or continues it."""
 
 import contextlib
-import json
 import os
 import time
 import uuid
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from sweeper import launchers, protocol
+from sweeper import launchers
 from sweeper.api import cluster
 from sweeper.data import models
 from sweeper.data.prepare import Prepared, prepare, warnings_of
@@ -22,7 +21,7 @@ from sweeper.spec import identity
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord
-from sweeper.store.studies import StudyStore, create_study, find_study, owner_of
+from sweeper.store.studies import StudyStore, create_study, find_study, mark_folder, owner_of
 
 Say = Callable[[str], None]
 
@@ -71,8 +70,7 @@ def open_for_run(
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
         study.data = setup.data_path.name if setup.data_path else None
         change.save_space()
-        study.folder.path.mkdir(parents=True, exist_ok=True)
-        protocol.write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": protocol.VERSION}))
+        mark_folder(study)
     if spec.search and study.target < study.trials:
         say(f"The search space has only {study.target} points, so that many trials will run.")
     return store, setup

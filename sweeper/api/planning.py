@@ -1,6 +1,5 @@
 """`plan`: what should fit where, before anything is downloaded or loaded."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -52,17 +51,13 @@ def plan(
         """Steps down as a trial that runs out of memory does."""
         size = fitting.first_micro_batch(spec, slot, longest, train.batch_size)
         checkpointing = resources.activation_checkpointing is True
-        layout = Layout("gpu" if slot.gpus else "cpu", strategy, offload, slot.size, size, checkpointing)
         while True:
+            layout = Layout("gpu" if slot.gpus else "cpu", strategy, offload, slot.size, size, checkpointing)
             parts = estimate(shape, spec.built_in()[0], train, layout, longest, share)
-            if fits := sum(parts.values()) <= USABLE * limit:
+            fits = sum(parts.values()) <= USABLE * limit
+            if fits or (smaller := fitting.step_down(spec, size, checkpointing)) is None:
                 break
-            if resources.micro_batch_size == "auto" and layout.micro_batch_size > 1:
-                layout = dataclasses.replace(layout, micro_batch_size=math.ceil(layout.micro_batch_size / 2))
-            elif resources.activation_checkpointing == "auto" and not layout.activation_checkpointing:
-                layout = dataclasses.replace(layout, activation_checkpointing=True)
-            else:
-                break
+            size, checkpointing = smaller
         accumulation = math.ceil(train.batch_size / (slot.size * layout.micro_batch_size))
         batch = {"batch_size": train.batch_size, "accumulation": accumulation}
         memory = {"estimated_bytes": sum(parts.values()), "estimated_parts": parts, "fits": fits}

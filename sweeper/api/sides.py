@@ -1,18 +1,16 @@
 """Side studies: runs that are not trials, such as a finalist's new seeds. The same driver runs and resumes them."""
 
 import dataclasses
-import json
 import time
 import uuid
 from typing import Any
 
-from sweeper import protocol
 from sweeper.driver.loop import Driver
 from sweeper.driver.requests import Setup
 from sweeper.errors import Interrupted, RunError
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.studies import StudyStore, create_study, find_study
+from sweeper.store.studies import StudyStore, create_study, find_study, mark_folder
 from sweeper.tracking.terminal import Screen
 
 
@@ -26,9 +24,7 @@ def open_side(database: Database, setup: Setup, purpose: str, parent: str, **swe
     with store.change() as change:
         change.study.settings = settings
         change.save_space()
-        change.study.folder.path.mkdir(parents=True, exist_ok=True)
-        marker = json.dumps({"uid": change.study.uid, "format": protocol.VERSION})
-        protocol.write_atomically(change.study.folder.marker, marker)
+        mark_folder(change.study)
     return store, dataclasses.replace(setup, spec=spec)
 
 

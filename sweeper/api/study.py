@@ -18,7 +18,7 @@ from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
-from sweeper.store.studies import StudyReader, StudyStore, list_studies, owner_of, require_study
+from sweeper.store.studies import StudyReader, StudyStore, list_studies, main_studies, owner_of, require_study
 from sweeper.store.views import Trial, count_states, seconds_left, view_of, winner_of
 
 
@@ -38,7 +38,7 @@ def is_spec(name: SpecSource) -> bool:
 
 
 def studies(storage: str | None = None) -> list["Study"]:
-    return [Study(store) for store in list_studies(Database(choose_url(storage))) if "/" not in store.name]
+    return [Study(store) for store in main_studies(Database(choose_url(storage)))]
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,19 @@ def shrink(spec: Spec, trial: TrialRecord) -> str | None:
     if spec.command or trial.started is None:  # the model itself did not fit
         return None
     trial.ran_out = True
-    if spec.resources.micro_batch_size == "auto" and trial.micro_batch_size not in (None, 1):
-        trial.micro_batch_size = math.ceil(trial.micro_batch_size / 2)
-        return f"micro-batch {trial.micro_batch_size}"
-    if spec.resources.activation_checkpointing == "auto" and not trial.activation_checkpointing:
-        trial.activation_checkpointing = True
-        return "activation checkpointing"
+    size = trial.micro_batch_size or 1
+    if (smaller := step_down(spec, size, trial.activation_checkpointing)) is None:
+        return None
+    trial.micro_batch_size, trial.activation_checkpointing = smaller
+    return f"micro-batch {trial.micro_batch_size}" if trial.micro_batch_size < size else "activation checkpointing"
+
+
+def step_down(spec: Spec, size: int, checkpointing: bool) -> tuple[int, bool] | None:
+    """The micro-batch size and checkpointing to try next, if the spec leaves any."""
+    if spec.resources.micro_batch_size == "auto" and size > 1:
+        return math.ceil(size / 2), checkpointing
+    if spec.resources.activation_checkpointing == "auto" and not checkpointing:
+        return size, True
     return None
 
 

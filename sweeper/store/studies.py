@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exc, func, insert, select, update
 
+from sweeper import protocol
 from sweeper.errors import InputError, RunError, suggest
 from sweeper.protocol import Baseline, Params, StudyFolder
 from sweeper.store import schema
@@ -23,6 +24,11 @@ def list_studies(database: Database) -> list["StudyStore"]:
         return [StudyStore(database, *row) for row in rows]
 
 
+def main_studies(database: Database) -> list["StudyStore"]:
+    """Without the side studies."""
+    return [store for store in list_studies(database) if "/" not in store.name]
+
+
 def find_study(database: Database, name: str) -> "StudyStore | None":
     return next((store for store in list_studies(database) if store.name == name), None)
 
@@ -30,7 +36,7 @@ def find_study(database: Database, name: str) -> "StudyStore | None":
 def require_study(database: Database, name: str) -> "StudyStore":
     if store := find_study(database, name):
         return store
-    hint = suggest(name, (store.name for store in list_studies(database) if "/" not in store.name))
+    hint = suggest(name, (store.name for store in main_studies(database)))
     raise InputError(f"No study called {name} in {database.shown}. {hint or 'If it is elsewhere, pass --storage.'}")
 
 
@@ -42,6 +48,11 @@ def create_study(database: Database, study: StudyRecord) -> "StudyStore":
         database.mirror.create_study(connection, study)
         connection.execute(update(schema.studies).where(schema.studies.c.uid == study.uid).values(body=study.dumps()))
     return require_study(database, study.name)
+
+
+def mark_folder(study: StudyRecord) -> None:
+    study.folder.path.mkdir(parents=True, exist_ok=True)
+    protocol.write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": protocol.VERSION}))
 
 
 def owner_of(folder: StudyFolder) -> str | None:
