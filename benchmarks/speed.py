@@ -11,6 +11,7 @@ import csv
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,12 +70,26 @@ def run(kind: str, job: dict, folder: Path) -> tuple[float, dict]:
         }
         (folder / "speed.yaml").write_text(json.dumps(spec))
         command = [sys.executable, "-m", "sweeper", "run", "speed.yaml", "--json"]
-    began = time.monotonic()
-    with (folder / "log").open("w") as log:
-        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=log, check=True)
-    seconds = time.monotonic() - began
-    best = json.loads(done.stdout)["best"] if kind == "sweeper" else json.loads((folder / "result.json").read_text())
-    return seconds, best
+    with (folder / "output").open("w") as output, (folder / "log").open("w") as log:
+        seconds = clock(subprocess.Popen(command, cwd=folder, stdout=output, stderr=log))
+    if kind == "sweeper":
+        return seconds, json.loads((folder / "output").read_text())["best"]
+    return seconds, json.loads((folder / "result.json").read_text())
+
+
+def clock(process: subprocess.Popen) -> float:
+    """Wall time. A baseline takes hours on a CPU, so it may be suspended (Ctrl-Z), and that time is left out."""
+    continued = []
+    signal.signal(signal.SIGCONT, lambda *_: continued.append(True))
+    seconds, last = 0.0, time.monotonic()
+    while process.poll() is None:
+        time.sleep(0.1)
+        now = time.monotonic()
+        seconds, last = seconds + (0 if continued else now - last), now
+        continued.clear()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return seconds
 
 
 def encode(job: dict, split: str) -> list[tuple[list[int], list[int]]]:

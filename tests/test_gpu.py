@@ -1,37 +1,102 @@
 """The same promises on real GPUs. Needs no network."""
 
+import signal
+
 import pytest
 from pytest import approx
 
 import sweeper
 from sweeper.launchers.devices import visible_gpus
 from tests.support import reference, tiny
+from tests.support.commands import background, events, wait_for, workers, write_spec
 
 pytestmark = pytest.mark.gpu
 
 
-def run_on(models, count, name="tiny", resources=(), **sections):
+def spec_on(folder, count=1, resources=(), **sections):
     if len(visible_gpus()) < count:
         pytest.skip(f"needs {count} GPUs")
-    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
     devices = {"devices": list(range(count)), "devices_per_trial": "all", **dict(resources)}
-    return sweeper.run(tiny.spec_for(models("mistral"), rows, study=name, resources=devices, **sections))
+    return tiny.spec_for(folder, tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), resources=devices, **sections)
+
+
+def assert_right(study):
+    """Each score is what a bare loop trains, and what the saved weights give."""
+    tolerance = 1e-4 if study.spec.model.dtype == "fp32" else 0.03
+    assert study.verdict()["gain"] > 0.05
+    for trial in study.trials():
+        assert trial.eval_loss == approx(reference.reloaded_score(study, trial, "cuda"), abs=tolerance)
+        assert trial.eval_loss == approx(reference.trained_score(study, trial.params, device="cuda"), abs=tolerance)
 
 
 @pytest.mark.parametrize(
-    ("quantization", "dtype"), [("nf4", "fp32"), ("nf4", "auto"), ("nf4", "fp16"), ("int8", "auto")]
+    ("kind", "quantization", "dtype"),
+    [
+        ("mistral", "nf4", "fp32"),
+        ("mistral", "nf4", "auto"),
+        ("mistral", "nf4", "fp16"),
+        ("mistral", "int8", "auto"),
+        ("mistral", "none", "auto"),
+        ("bloom", "fp4", "fp32"),
+        ("gpt2", "nf4", "fp32"),
+        ("t5", "nf4", "fp32"),
+    ],
 )
-def test_a_score_is_what_the_reloaded_adapter_gives(models, quantization, dtype):
-    study = run_on(models, 1, model={"quantization": quantization, "dtype": dtype}, search={"lora_r": [4, 8]})
-    for trial in study.trials():
-        assert trial.eval_loss == approx(
-            reference.reloaded_score(study, trial, "cuda"), abs=1e-4 if dtype == "fp32" else 0.03
-        )
-    assert study.verdict()["gain"] > 0.05
+def test_a_reused_worker_gives_the_scores_of_a_bare_loop(models, kind, quantization, dtype):
+    model = {"quantization": quantization, "dtype": dtype}
+    assert_right(sweeper.run(spec_on(models(kind), model=model, search={"lora_r": [4, 8]})))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    ("strategy", "method", "dtype"),
+    [
+        *((strategy, "lora", dtype) for strategy in ("fsdp", "zero2", "zero3") for dtype in ("fp32", "bf16")),
+        *((strategy, "full", "fp32") for strategy in ("ddp", "fsdp", "zero3")),
+        ("ddp", "lora", "fp32"),
+    ],
+)
 @pytest.mark.parametrize("count", [1, 2])
-def test_every_strategy_gives_the_one_gpu_score(models, strategy, count):
-    spread = run_on(models, count, resources={"strategy": strategy, "micro_batch_size": 2})
-    assert spread.best().eval_loss == approx(run_on(models, 1, "alone").best().eval_loss, abs=1e-4)
+def test_every_strategy_gives_the_score_of_a_bare_loop(models, strategy, method, dtype, count):
+    resources = {"strategy": strategy, "micro_batch_size": 2}
+    train = {"method": method, "learning_rate": 1e-3 if method == "full" else 5e-3}
+    assert_right(sweeper.run(spec_on(models("mistral"), count, resources, train=train, model={"dtype": dtype})))
+
+
+def test_packing_and_checkpointing_change_no_score(models):
+    study = sweeper.run(spec_on(models("mistral"), resources={"packing": True, "activation_checkpointing": True}))
+    assert study.best().packing
+    assert_right(study)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(models, dtype):
+    train = {"epochs": 30, "learning_rate": 3e-4, "lora_dropout": 0.1}
+    spec = write_spec(spec_on(models("mistral"), train=train, model={"dtype": dtype}))
+    with background("run", spec) as driver:
+        wait_for(lambda: any(event["type"] == "step" for event in events("sweeps/tiny/trials/0")), seconds=300)
+        driver.send_signal(signal.SIGTERM)
+        assert driver.wait(120) == 128 + signal.SIGTERM
+    assert not workers()
+    resumed, whole = sweeper.run(spec).best(), sweeper.run(spec, overrides=["study=whole"]).best()
+    assert resumed.attempts == 2 and resumed.eval_loss == approx(whole.eval_loss, abs=1e-4)
+
+
+def test_after_cuda_runs_out_of_memory_a_trial_shrinks_to_the_right_score(tmp_path):
+    # A huge vocabulary makes each example's logits cost about 150 MiB.
+    model = tiny.build_model("mistral", tmp_path / "model", vocab_size=120_000, tie_word_embeddings=True)
+    rows = tiny.write_jsonl("long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * 5)} for index in range(30)])
+    study = sweeper.run(spec_on(model, resources={"max_memory": "900MiB"}, data={"train": rows}))
+    trial = study.best()
+    assert trial.attempts > 1 and trial.micro_batch_size < 7 and trial.peak_memory_bytes <= 900 * 2**20
+    assert_right(study)
+
+
+def test_generated_text_is_scored_and_a_merged_export_has_the_reported_loss(models):
+    import transformers
+
+    sweep = {"metric": "rouge1", "generation": {"max_new_tokens": 5}}
+    spec = spec_on(models("mistral"), sweep=sweep, train={"epochs": 4})
+    study, done = sweeper.run(spec), sweeper.export(spec, "out", merge=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert study.best().value > 0
+    assert done["merged_eval_loss"] == approx(reference.score(merged, reference.examples_of(study, "eval")), abs=1e-4)

@@ -108,6 +108,8 @@ def test_the_score_is_the_same_for_any_ranks_micro_batch_and_evaluations(models,
     trial, ranks = study.best(), resources["devices_per_trial"]
     assert trial.eval_loss == approx(expected, abs=1e-4)
     assert (trial.world_size, trial.packing) == (ranks, resources["packing"])
+    padded = not resources["packing"] and resources.get("micro_batch_size") != 1
+    assert (trial.raw_tokens_per_second > 1.02 * trial.tokens_per_second) == padded
     assert ranks == 1 or events("sweeps/tiny/trials/0")[0]["wrapper"] == "DistributedDataParallel"
 
 
@@ -119,7 +121,7 @@ def test_trials_are_evaluated_at_the_first_step_at_or_past_each_fraction(study):
 
 def test_a_trial_reports_its_speed_and_memory(study):
     trial = study.trials()[0]
-    assert trial.raw_tokens_per_second > trial.tokens_per_second > 0
+    assert trial.raw_tokens_per_second >= trial.tokens_per_second > 0
     assert 10**8 < trial.peak_memory_bytes < 10**10
 
 
@@ -130,6 +132,15 @@ def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
     assert trial.selected_at < 1  # seven examples, twelve times over, overfit
     assert trial.value == min(point["eval_loss"] for point in trial.history)
     assert reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
+
+
+def test_the_best_weights_outlive_the_checkpoints_and_steps_that_follow_them(models):
+    points, data = [{"learning_rate": 2e-2, "epochs": 12}], {"max_train_examples": 7}
+    sweep = {"select": "best", "checkpoint_every": "0.001s"}
+    study = run_points(models("mistral"), points, sweep=sweep, data=data)
+    trial = study.best()
+    assert trial.selected_at < 1 and reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
+    assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, points[0]), abs=1e-3)
 
 
 def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_unharmed(models, expected):

@@ -49,11 +49,13 @@ def plan(
 
     def fitted(train: Train, strategy: str, offload: str) -> dict[str, Any]:
         """Steps down as a trial that runs out of memory does."""
-        size = fitting.first_micro_batch(spec, slot, longest, train.batch_size)
+        size = first = fitting.first_micro_batch(spec, slot, longest, train.batch_size)
+        under = resources.model_copy(update={"strategy": strategy})
         checkpointing = resources.activation_checkpointing is True
         while True:
             layout = Layout("gpu" if slot.gpus else "cpu", strategy, offload, slot.size, size, checkpointing)
-            parts = estimate(shape, spec.built_in()[0], train, layout, longest, share)
+            spare = under.spare_bytes(present, bool(slot.gpus), short=size < first or checkpointing)
+            parts = estimate(shape, spec.built_in()[0], train, layout, longest, share, spare)
             fits = sum(parts.values()) <= USABLE * limit
             if fits or (smaller := fitting.step_down(spec, size, checkpointing)) is None:
                 break

@@ -10,6 +10,7 @@ from typing import Any
 from sweeper import protocol
 from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Started, State, Step, StudyFolder, Verdict
 from sweeper.search.divergence import divergence_reason
+from sweeper.search.pruning import is_untuned
 from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
 from sweeper.store.records import Point, TrialRecord
@@ -78,11 +79,7 @@ class Attempt:
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
-            elif len(trial.history) == 1 and math.isclose(
-                metrics.get("eval_loss", 0), untuned_loss or math.inf, rel_tol=1e-3
-            ):
-                pass  # still the untuned model, as after the one step whose learning rate is 0: nothing to judge
-            elif self.spec.sweep.metric in metrics and (stop := judge(trial)):
+            elif self.spec.sweep.metric in metrics and not is_untuned(trial, untuned_loss) and (stop := judge(trial)):
                 self.end(stop.state, stop.reason, number)
         self.tell(answered=max(number, self.verdict.answered))
 

@@ -17,8 +17,12 @@ DISK_FULL = "the disk is full"
 
 
 def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphaned: bool = False) -> None:
+    _settle(attempt, *_outcome(attempt, longest, kernel_killed, orphaned))
+
+
+def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
     trial = attempt.trial
-    trial.state, trial.reason = _outcome(attempt, longest, kernel_killed, orphaned)
+    trial.state, trial.reason = state, reason
     if trial.state == "paused" and trial.stop_requested:
         trial.state, trial.reason = "stopped", "stopped on request"
     if trial.state == "paused":
@@ -33,8 +37,7 @@ def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphan
 def set_aside(attempt: Attempt, reason: str) -> None:
     """For what is no fault of the trial's."""
     said = postmortem.tail(attempt.folder.trial.log() if attempt.spec.command else attempt.folder.launcher_log, 1)
-    attempt.trial.state, attempt.trial.reason, attempt.changed = "paused", f"{reason}: {said}", True
-    attempt.rewind()
+    _settle(attempt, "paused", f"{reason}: {said}")
 
 
 def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool) -> tuple[State, str | None]:

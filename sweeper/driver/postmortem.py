@@ -77,7 +77,7 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
         if number != signal.SIGTERM or not failures:
             return _by_signal(f"rank {rank}", number, attempt.trial.log(rank), kernel_killed)
     if status is None or status < 0 or failures or "Received " in tail(worker.launcher_log, 400):
-        return _by_signal("the launcher", -status if status and status < 0 else signal.SIGKILL, log, kernel_killed)
+        return _by_signal("the worker", -status if status and status < 0 else signal.SIGKILL, log, kernel_killed)
     where = log if log.exists() else worker.launcher_log
     return Death("error", f"the ranks exited without a result:\n{tail(where, 5)}", where)
 

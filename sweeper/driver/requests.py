@@ -45,6 +45,7 @@ class Setup:
             world_size=slot.size,
             micro_batch_size=trial.micro_batch_size or 1,
             activation_checkpointing=trial.activation_checkpointing,
+            short_of_memory=trial.ran_out or trial.activation_checkpointing,
             measure_baseline=measure_baseline,
             checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
             stay=self.reuses_workers,
@@ -54,7 +55,8 @@ class Setup:
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         if self.spec.command is None:
             # Everything was downloaded beforehand, but a model's own code may fetch more.
-            return Job(folder, variables={} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"})
+            offline = {} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"}
+            return Job(folder, variables=offline, sharded=self.spec.resources.strategy != "ddp")
         command = [_filled(argument, trial.params) for argument in self.spec.command]
         seed = self.spec.seed if trial.seed is None else trial.seed
         return Job(folder, command, self.workdir, {PARAMS_VARIABLE: json.dumps(trial.params), SEED_VARIABLE: str(seed)})

@@ -42,7 +42,7 @@ class Layout:
 
 
 def estimate(
-    shape: Shape, model: Model, train: Train, layout: Layout, longest: int, target_share: float
+    shape: Shape, model: Model, train: Train, layout: Layout, longest: int, target_share: float, spare_bytes: int
 ) -> dict[str, int]:
     """Bytes by part, for a micro-batch of examples that are all `longest` tokens."""
     width, full, zero = 4 if model.dtype == "fp32" else 2, train.method == "full", layout.strategy.startswith("zero")
@@ -52,16 +52,17 @@ def estimate(
     weights = linear * packed + (shape.parameters - linear) * stored
     if layout.strategy in ("fsdp", "zero3"):  # a share, and the two layers that are whole at a time
         weights = (0 if layout.offload == "all" else weights / layout.ranks) + 2 * weights / shape.layers
-    elif layout.device == "cpu" and model.quantization in ("nf4", "fp4") and linear * width <= 2**31:
+    elif model.quantization in ("nf4", "fp4") and linear * width <= spare_bytes:
         weights += linear * width  # kept unpacked too
     trained, own = shape.trainable(train), width if zero else 4
     share = 1 if layout.strategy == "ddp" else 1 / layout.ranks
     states = _OPTIMIZER_BYTES.get(train.optimizer, 8) + (4 if zero else 0)
     on_host = layout.offload != "none" and layout.device == "gpu"
+    copies = 2 if layout.strategy == "ddp" and layout.ranks > 1 else share  # DDP copies gradients into buckets
     parts = {
         "weights": weights,
         "adapters": 0 if full else trained * own,
-        "gradients": trained * own * (2 if layout.strategy == "ddp" else share),  # DDP copies them into buckets
+        "gradients": trained * own * copies,
         "optimizer": 0 if on_host else trained * states * share,
         "activations": _activations(shape, model, layout, longest, target_share),
         "runtime": _RUNTIME_BYTES[layout.device],

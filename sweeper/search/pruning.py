@@ -13,6 +13,12 @@ from sweeper.spec.settings import Spec
 MEDIAN_PEERS = 3
 
 
+def is_untuned(trial: Past, untuned_loss: float | None) -> bool:
+    """As after the one step whose learning rate is 0. Then there is nothing to judge yet."""
+    loss = trial.history[0].get("eval_loss") if len(trial.history) == 1 else None
+    return loss is not None and untuned_loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
+
+
 def judge(spec: Spec, trial: Past, others: Sequence[Past]) -> Stop | None:
     """Judges the trial's latest evaluation, if it is its first at or past one of `evaluate_at`."""
     pruner = spec.sweep.pruner

@@ -267,8 +267,8 @@ class Resources(Section):
     activation_checkpointing: AutoSwitch = "auto"
     """`auto` turns it on only when a micro-batch of one does not fit."""
     packing: AutoSwitch = "auto"
-    """Lay a micro-batch's examples end to end instead of padding them. Changes speed, never the score. `auto` does
-    so with flash attention, and on the CPU for the batches that gain."""
+    """Lay a micro-batch's examples end to end instead of padding them, with a beginning that they share only once.
+    Changes speed, never the score. `auto` packs the batches that gain."""
     reuse_workers: AutoSwitch = "auto"
     """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp`."""
     max_memory: Size | None = None
@@ -277,6 +277,12 @@ class Resources(Section):
     """Write a torch profiler trace of a few steps into each trial's folder."""
     slurm: Slurm | None = None
     """The allocation that `sweeper submit` asks for."""
+
+    def spare_bytes(self, device_bytes: int, on_gpu: bool, short: bool) -> int:
+        """What a trial may spend on speed alone. A host's memory can be far more than its container's."""
+        if short or self.max_memory or self.strategy != "ddp":
+            return 0
+        return device_bytes // 10 if on_gpu else min(device_bytes // 10, 2**31)
 
 
 class Wandb(Section):

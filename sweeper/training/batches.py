@@ -1,7 +1,8 @@
 """Examples to tensors, and tensors to each example's summed loss. Training and evaluation share both."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from sweeper.data.tokens import IGNORED, Tokens
+from sweeper.training.attention import Blocks, by_example
+from sweeper.training.packing import Row, pack
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Batch:
     owners: torch.Tensor  # for each target, which example it belongs to
     examples: int
     raw_tokens: int  # with padding
+    blocks: Blocks | None  # where the examples of a packed row lie
 
 
 @dataclass
@@ -27,49 +31,56 @@ class Collator:
     device: torch.device
     decoder_start_id: int | None = None  # set for an encoder-decoder
     packing: bool = False
+    attention: str = "sdpa"
     hidden_size: int | None = None  # given, only the batches that gain from it are packed
 
     def __call__(self, examples: Sequence[Tokens]) -> Batch:
-        """With no examples, a filler that carries no loss: the rank must still join its peers' collectives."""
+        """The longest example comes first.
+
+        With no examples, a filler that carries no loss: the rank must still join its peers' collectives.
+        """
         rows = examples or [Tokens(np.full(2, self.pad_id), np.zeros(2, bool), 1)]
         labels = [np.where(row.mask, row.ids, IGNORED) for row in rows]
-        inputs: dict[str, Any] = {}
-        packed = self.packing and self._packing_pays([len(row.ids) for row in rows])
+        packed, blocks, lengths = None, None, [len(row.ids) for row in rows]
         if self.decoder_start_id is not None:
             sources = [row.ids[: row.prompt_length] for row in rows]
             decoder = [np.append(self.decoder_start_id, row.ids[row.prompt_length : -1]) for row in rows]
             inputs = self._padded(sources) | {"decoder_input_ids": self._stack(decoder, self.pad_id)}
-            following = [label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)]
+            following = _pad([label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)], IGNORED)
+            raw = inputs["input_ids"].numel() + following.size
         else:
-            following = [np.append(label[1:], IGNORED) for label in labels]
-            inputs = self._packed(rows) if packed else self._padded([row.ids for row in rows])
-        owners = [np.full(len(label), index) for index, label in enumerate(following)]
-        flat, owner = (
-            np.concatenate(parts) if packed else _pad(parts, IGNORED).ravel() for parts in (following, owners)
-        )
-        positions = np.flatnonzero(flat != IGNORED) if examples else np.zeros(1, int)
-        raw = sum(inputs[name].numel() for name in ("input_ids", "decoder_input_ids") if name in inputs)
-        tensors = (self._tensor(array) for array in (positions, flat[positions], owner[positions]))
-        return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw)  # type: ignore[call-arg]
+            sequences = [row.ids[:-1] for row in rows]  # the last token predicts nothing
+            following = _pad([label[1:] for label in labels], IGNORED)
+            if (packed := self._packed(sequences)) is None:
+                inputs, raw = self._padded(sequences), len(rows) * max(lengths)
+            else:  # examples stay apart only with their own positions, no attention mask and no cache
+                inputs, raw = {"input_ids": self._tensor(packed.ids[None])}, sum(lengths)
+                inputs["position_ids"] = self._tensor(packed.positions[None])
+                if self.attention == "sdpa":
+                    blocks = Blocks(self._tensor(packed.sources), self._tensor(packed.places))
+        places = np.flatnonzero(following != IGNORED) if examples else np.zeros(1, int)
+        positions = places if packed is None else packed.sources.ravel()[places]
+        tensors = map(self._tensor, (positions, following.ravel()[places], places // following.shape[1]))
+        return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw, blocks)  # type: ignore[call-arg]
 
-    def _packing_pays(self, lengths: list[int]) -> bool:
-        """All but flash attention pay for attention across the whole row: as much as for the rest at 4x the width."""
+    def _packed(self, sequences: list[np.ndarray]) -> Row | None:
+        if not self.packing or len(sequences) == 1:
+            return None
+        row = pack(sequences, share=self.attention == "sdpa")
+        assert len(sequences[0]) == row.sources.shape[1], "the longest example must come first"
         if self.hidden_size is None:
-            return True
-        total, longest, rest = sum(lengths), max(lengths), 4 * self.hidden_size
-        return total * (rest + total) < len(lengths) * longest * (rest + longest)
+            return row
+        total, padded = len(row.ids), row.sources.size
+        if self.attention != "eager":
+            return row if total < 0.95 * padded else None
+        # Eager attention pays for the whole row: as much as for the other layers once it is 4x the model's width.
+        rest = 4 * self.hidden_size
+        return row if total * (rest + total) < padded * (rest + len(sequences[0])) else None
 
     def _padded(self, sequences: list[np.ndarray]) -> dict[str, Any]:
         # The mask comes from the lengths, never from the pad token, which may also be EOS.
         mask = self._stack([np.ones(len(sequence)) for sequence in sequences], 0)
         return {"input_ids": self._stack(sequences, self.pad_id), "attention_mask": mask}
-
-    def _packed(self, rows: Sequence[Tokens]) -> dict[str, Any]:
-        # Examples stay apart only with restarting positions, no attention mask and no cache.
-        return {
-            "input_ids": self._tensor(np.concatenate([row.ids for row in rows]))[None],
-            "position_ids": self._tensor(np.concatenate([np.arange(len(row.ids)) for row in rows]))[None],
-        }
 
     def prompts(self, examples: Sequence[Tokens]) -> dict[str, Any]:
         """Inputs for `generate`: a causal model's are padded on the left."""
@@ -108,7 +119,8 @@ def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torc
 
     hook = head.register_forward_pre_hook(narrow) if head is not None else None
     try:
-        logits = model(**batch.inputs).logits.flatten(0, 1)
+        with by_example(batch.blocks) if batch.blocks else contextlib.nullcontext():
+            logits = model(**batch.inputs).logits.flatten(0, 1)
     finally:
         if hook is not None:
             hook.remove()
@@ -119,19 +131,21 @@ def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torc
 def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:
     """Tries it: some architectures ignore `position_ids`, and then examples attend to each other."""
     random = np.random.RandomState(0)
-    first, other, second = (Tokens(random.randint(vocabulary, size=8), np.ones(8, bool), 0) for _ in range(3))
-    packed = Collator(collator.pad_id, collator.device, packing=True)
+    start = random.randint(vocabulary, size=2)
+    first, other, second = (
+        Tokens(np.append(start, random.randint(vocabulary // 3, size=size) * 3 + kind), np.ones(2 + size, bool), 0)
+        for kind, size in enumerate((6, 6, 4))  # all three begin alike, and part at the same token
+    )
+    packed = replace(collator, packing=True, hidden_size=None)
+    batch, beside_other, moved = (packed([lead, second]) for lead in (first, other, first))
+    moved.inputs["position_ids"][0, -1] += 3
     try:
         with torch.no_grad():
-            after_first, after_other = (
-                token_losses(model, head, packed([lead, second]))[7:] for lead in (first, other)
-            )
+            found, found_beside_other = (token_losses(model, head, each)[7:] for each in (batch, beside_other))
             alone = token_losses(model, head, collator([second]))
-    except TypeError as error:
-        if "position_ids" not in str(error):
-            raise
+            heeds_positions = batch.blocks is None or not found.equal(token_losses(model, head, moved)[7:])
+    except (TypeError, AttributeError):  # it takes no `position_ids`, or has an attention of its own
         return False
     # The same shapes round alike, so any difference between the first two is a leak, even in 16 bits.
-    return torch.allclose(after_first, after_other, rtol=0, atol=1e-5) and torch.allclose(
-        after_first, alone, rtol=0.05, atol=0.05
-    )
+    leaks = not torch.allclose(found, found_beside_other, rtol=0, atol=1e-5)
+    return heeds_positions and not leaks and torch.allclose(found, alone, rtol=0.05, atol=0.05)

@@ -1,7 +1,6 @@
 """Work on saved weights, in one process: scoring them on a split, and merging them into their base model."""
 
 import gc
-import math
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +51,8 @@ def run(request: Request, folder: AttemptFolder) -> None:
         model = PeftModel.from_pretrained(load(Path(request.model_path), ranks.device), weights)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     split, collator = prepared.split(request.errand["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
-    evaluator = Evaluator(split, collator, ranks, 1, lambda: None)
-    loss = math.fsum(evaluator.example_losses(model.eval(), model.get_output_embeddings())) / int(split.targets.sum())
-    metrics = {"eval_loss": loss, "perplexity": math.exp(loss)}
+    evaluator = Evaluator(split, collator, ranks, 1, 1, lambda: None)
+    metrics = evaluator.loss_scores(evaluator.example_losses(model.eval(), model.get_output_embeddings()))
     if spec.sweep.metric in GENERATED_METRICS:
         metrics |= evaluator.text_scores(model, tokenizer, spec.sweep.generation, False, spec.seed)
     channel = Channel(folder, speaks=True)

@@ -1,5 +1,6 @@
 """Scores a model on the eval set: each example once, whatever the ranks and micro-batches."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,17 +22,22 @@ class Evaluator:
     split: Split
     collator: Collator
     ranks: Ranks
-    micro_batch_size: int
+    scored_at_once: int
+    generated_at_once: int
     alive: Callable[[], None]
 
-    def batches(self, rows: np.ndarray) -> list[np.ndarray]:
-        return deal(rows, self.split.lengths, self.ranks.rank, self.ranks.size, self.micro_batch_size)
+    def batches(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
+        return deal(rows, self.split.lengths, self.ranks.rank, self.ranks.size, size)
+
+    def loss_scores(self, losses: list[float]) -> dict[str, float]:
+        loss = math.fsum(losses) / int(self.split.targets.sum()) if all(map(math.isfinite, losses)) else math.nan
+        return {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     @torch.no_grad()
     def example_losses(self, model: Any, head: Any) -> list[float]:
         """Each example's summed negative log-likelihood. Trainer's own figure is a mean of batch means."""
         losses = torch.zeros(len(self.split), dtype=torch.float64, device=self.ranks.device)
-        for rows in self.batches(np.arange(len(self.split))):
+        for rows in self.batches(np.arange(len(self.split)), self.scored_at_once):
             batch = self.collator([self.split[row] for row in rows])
             found = token_losses(model, head, batch).double()
             if len(rows):
@@ -45,7 +51,7 @@ class Evaluator:
     ) -> dict[str, float]:
         chosen = np.random.RandomState(seed).permutation(len(self.split))[: settings.max_examples]
         totals = torch.zeros(len(TEXT_METRICS), dtype=torch.float64, device=self.ranks.device)
-        for rows in self.batches(chosen):
+        for rows in self.batches(chosen, self.generated_at_once):
             inputs = self.collator.prompts([self.split[row] for row in rows])
             stops = self.stop_tokens(tokenizer)
             greedy = GenerationConfig(

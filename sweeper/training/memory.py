@@ -8,7 +8,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
+
+
+def device_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().available  # other ranks share it
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -35,8 +42,7 @@ def check_cap(device: torch.device, limit: int | None) -> None:
 
 def cap(device: torch.device, limit: int, fail: Callable[[BaseException], None]) -> None:
     if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / device_bytes(device)), device)
         return
 
     # An rlimit would count address space that is never touched, so resident memory is watched instead.

@@ -9,7 +9,7 @@ from sweeper.errors import RunError
 
 
 class Ranks:
-    def __init__(self, device: str, expected: int) -> None:
+    def __init__(self, device: str, expected: int, sharded: bool = False) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self.size != expected:
             raise RunError(f"{expected} ranks were asked for, but the launcher started {self.size}.")
@@ -21,14 +21,20 @@ class Ranks:
         else:
             raise RunError(f"torch {torch.__version__} cannot use this machine's GPUs. Install a matching CUDA build.")
         self.backend = "gloo" if device == "cpu" else "nccl"
-        dist.init_process_group(self.backend, device_id=None if device == "cpu" else self.device)
+        if self.size > 1 or sharded:
+            dist.init_process_group(self.backend, device_id=None if device == "cpu" else self.device)
+        else:  # or accelerate would wrap a lone model in DDP, which copies its gradients at every step
+            del os.environ["LOCAL_RANK"]
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(values)
+        if self.size > 1:
+            dist.all_reduce(values)
         return values
 
     def gather(self, *values: float) -> list[list[float]]:
         """Each rank's values, in rank order."""
+        if self.size == 1:
+            return [list(values)]
         table = torch.zeros(self.size, len(values), dtype=torch.float64, device=self.device)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
         return list(self.total(table).tolist())

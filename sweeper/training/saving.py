@@ -1,7 +1,9 @@
 """Checkpoints and weights appear whole or not at all: written aside, checked, flushed, then renamed."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,28 @@ class Standing:
     @classmethod
     def load(cls, checkpoint: Path) -> "Standing":
         return cls(**json.loads((checkpoint / _STANDING).read_text()))
+
+
+class Snapshot:
+    """A copy in host memory of what trains. A rank that writes nothing passes no model."""
+
+    def __init__(self, model: Any | None) -> None:
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad] if model else []
+        self.values = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for index, parameter in enumerate(self.parameters):
+            present = parameter.detach().to("cpu", copy=True)
+            parameter.detach().copy_(self.values[index])
+            self.values[index] = present
 
 
 def publish(partial: Path, final: Path) -> None:

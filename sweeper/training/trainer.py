@@ -45,13 +45,16 @@ class _PlannedSteps:
     args: Any
     model: Any
     state: Any
+    has_stepped = False
 
     def get_train_dataloader(self) -> Any:
         return torch.utils.data.DataLoader(range(self.feed.plan.steps), collate_fn=lambda _: {})
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         feed, step = self.feed, self.state.global_step
-        model.train()
+        if not (self.has_stepped and model.training):  # it walks every module, which a fast GPU would wait for
+            model.train()
+            self.has_stepped = True
         if step == feed.probe_at:
             # With weight 0 it adds nothing to the gradients, but needs all the memory that any later step will.
             began = time.monotonic()
@@ -74,6 +77,13 @@ class _PlannedSteps:
             loss = token_losses(model, self.model.get_output_embeddings(), batch).sum() * weight
             self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.args.deepspeed else {}))
         return loss.detach()
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """PEFT would serialise every quantised layer, only to leave it out."""
+        if state_dict is None and getattr(self.model, "is_quantized", False):
+            named = self.model.named_parameters(remove_duplicate=False)
+            state_dict = {name: parameter.detach() for name, parameter in named if parameter.is_floating_point()}
+        super()._save(output_dir, state_dict)  # type: ignore[misc]
 
 
 class CausalTrainer(_PlannedSteps, SFTTrainer):

@@ -46,6 +46,7 @@ class TrialCourse(TrainerCallback):
         self.ending: Finished | None = None
         self.checkpoint = request.checkpoint
         self.checkpointed_weights = standing.best_weights
+        self.held: tuple[int, saving.Snapshot] | None = None  # the best step and its adapters, not yet written
         self.last_checkpoint = self.step_started = time.monotonic()
         self.training_seconds = 0.0
         self.tokens = 0
@@ -75,7 +76,7 @@ class TrialCourse(TrainerCallback):
         elif order == Order.STOP:
             self.ending = Finished("stopped")
         elif order == Order.COMPLETE:
-            self.ending = Finished("complete", self.standing.best_weights)
+            self.ending = self.complete()
         elif self.feed.plan.crosses(step, self.spec.sweep.evaluate_at):
             self.ending = self.judge(step)
         if self.ending is None and order != Order.GO_ON:
@@ -135,11 +136,8 @@ class TrialCourse(TrainerCallback):
         trainer, sweep = self.trainer, self.spec.sweep
         trainer.model_wrapped.eval()
         losses = self.evaluator.example_losses(trainer.model_wrapped, trainer.model.get_output_embeddings())
-        loss = (
-            math.fsum(losses) / int(self.evaluator.split.targets.sum()) if all(map(math.isfinite, losses)) else math.nan
-        )
-        metrics = {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
-        if sweep.metric in GENERATED_METRICS and math.isfinite(loss):
+        metrics = self.evaluator.loss_scores(losses)
+        if sweep.metric in GENERATED_METRICS and math.isfinite(metrics["eval_loss"]):
             sharded = self.spec.resources.strategy in ("fsdp", "zero3")
             with trainer.accelerator.autocast():
                 metrics |= self.evaluator.text_scores(
@@ -165,12 +163,25 @@ class TrialCourse(TrainerCallback):
         value = -metrics[sweep.metric] if self.spec.maximize else metrics[sweep.metric]
         improved = standing.best_value is None or value < standing.best_value
         if improved if sweep.select == "best" else step == plan.steps:
-            superseded = standing.best_weights
-            standing.best_value, standing.best_weights = value, self.save_weights(step)
-            self.remove(superseded if superseded != self.checkpointed_weights else None)
-        return Finished("complete", standing.best_weights) if step == plan.steps or order == Order.COMPLETE else None
+            standing.best_value, self.held = value, None
+            # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
+            if step < plan.steps and self.spec.train.method == "lora" and self.spec.resources.strategy == "ddp":
+                self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
+            else:
+                self.save_weights(step)
+        return self.complete() if step == plan.steps or order == Order.COMPLETE else None
 
-    def save_weights(self, step: int) -> str:
+    def complete(self) -> Finished:
+        self.save_held()
+        return Finished("complete", self.standing.best_weights)
+
+    def save_held(self) -> None:
+        if self.held is not None:
+            (step, snapshot), self.held = self.held, None
+            with snapshot.in_place():
+                self.save_weights(step)
+
+    def save_weights(self, step: int) -> None:
         partial, final = self.folder.scratch / "weights", self.folder.weights(step)
         self.trainer.save_model(str(partial))
 
@@ -180,9 +191,12 @@ class TrialCourse(TrainerCallback):
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
-        return str(final.relative_to(self.folder.trial.path))
+        superseded = self.standing.best_weights
+        self.standing.best_weights = str(final.relative_to(self.folder.trial.path))
+        self.remove(superseded if superseded != self.checkpointed_weights else None)
 
     def save_checkpoint(self, step: int) -> None:
+        self.save_held()
         partial, final = self.folder.scratch / f"checkpoint-{step}", self.folder.checkpoint(step)
         self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
 

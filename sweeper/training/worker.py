@@ -13,7 +13,7 @@ from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
 from sweeper.protocol import Alive, AttemptFolder, Finished, Request
 from sweeper.spec.settings import Spec
-from sweeper.training import cpu, memory, model, sharding
+from sweeper.training import cpu, layers, memory, model, sharding
 from sweeper.training.batches import Collator, keeps_packed_examples_apart
 from sweeper.training.evaluation import Evaluator
 from sweeper.training.plan import Plan
@@ -29,7 +29,7 @@ class Worker:
         assert request.data_path and request.model_path
         self.spec = Spec.model_validate(request.spec)
         self.settings = self.spec.built_in()[0]
-        self.ranks = Ranks(request.device, request.world_size)
+        self.ranks = Ranks(request.device, request.world_size, sharded=self.spec.resources.strategy != "ddp")
         if self.spec.resources.strategy.startswith("zero"):
             sharding.join_deepspeed(self.ranks.backend)
         if self.spec.resources.max_memory:
@@ -54,23 +54,23 @@ class Worker:
         if request.stay:
             self.original.restore(request.activation_checkpointing)
             gc.collect()
-            cpu.release_freed_memory()
 
-    def load(self) -> None:
+    def load(self, short_of_memory: bool) -> None:
         # The libraries stay for good; sparing the collector from walking them saves a second a trial.
         gc.freeze()
         gc.enable()
         self.base = model.load_base(self.spec, self.model_path, self.tokenizer, self.ranks.device)
         self.original = model.Original(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
-        self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start)
+        attention = self.base.config._attn_implementation
+        self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start, attention=attention)
         resources, on_cpu = self.spec.resources, self.ranks.device.type == "cpu"
-        if on_cpu and resources.max_memory is None and resources.strategy == "ddp":
+        self.spare_bytes = resources.spare_bytes(memory.device_bytes(self.ranks.device), not on_cpu, short_of_memory)
+        layers.unpack_once(self.base, self.spare_bytes)
+        if on_cpu and self.spare_bytes:
             cpu.keep_freed_memory()
-            cpu.unpack_once(self.base)
-        suits = on_cpu or "flash" in self.base.config._attn_implementation
-        self.may_pack = self.causal and (resources.packing is True or (resources.packing == "auto" and suits))
-        if on_cpu and resources.packing == "auto":
+        self.may_pack = self.causal and resources.packing is not False
+        if resources.packing == "auto":
             self.collator.hidden_size = self.base.get_input_embeddings().embedding_dim
 
     def settle_packing(self, trainer: Any) -> None:
@@ -91,20 +91,20 @@ class Worker:
         # Before the model: ZeRO-3 partitions it while it loads, if the arguments exist by then.
         arguments = build_arguments(spec, train, plan, self.ranks, str(channel.folder.scratch), self.causal)
         if self.base is None:
-            self.load()
+            self.load(request.short_of_memory)
         tuned = self.base
         if train.method == "lora":
             commit = None if self.settings.name.startswith("/") else self.model_path.name
             tuned = model.add_adapters(self.base, spec, train, self.tokenizer, commit)
+            if spec.resources.strategy == "ddp":
+                layers.fuse_adapters(tuned)
         if request.activation_checkpointing:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
         checkpoint = trial.path / request.checkpoint if request.checkpoint else None
         standing = Standing.load(checkpoint) if checkpoint else Standing()
         feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None)
         trainer = build_trainer(tuned, self.base, arguments, self.tokenizer, feed)
-        # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
-        eval_batch = 1 if self.settings.quantization == "int8" else request.micro_batch_size
-        evaluator = Evaluator(self.eval_split, self.collator, self.ranks, eval_batch, _pulse(channel))
+        evaluator = Evaluator(self.eval_split, self.collator, self.ranks, *self.eval_sizes(request), _pulse(channel))
         course = TrialCourse(self.spec, request, channel, trainer, evaluator, standing)
         size = (request.micro_batch_size, course.trainable)
         if spec.resources.micro_batch_size == "auto" and not any(size[0] <= a and size[1] <= b for a, b in self.proven):
@@ -118,6 +118,19 @@ class Worker:
             self.proven.append(size)
         assert course.ending is not None
         return course.ending
+
+    def eval_sizes(self, request: Request) -> tuple[int, int]:
+        """How many examples to score at once, and how many to generate from."""
+        # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
+        if self.settings.quantization == "int8":
+            return 1, 1
+        size = request.micro_batch_size
+        if self.spec.resources.micro_batch_size != "auto":
+            return size, size
+        # With no gradients, little but the logits takes memory, and more at once is faster.
+        example_bytes = int(self.eval_split.lengths.max()) * max(len(self.tokenizer), 32_000) * 24
+        roomy = min(found for (found,) in self.ranks.gather(self.spare_bytes // example_bytes))
+        return max(size, int(roomy)), size
 
     def close(self) -> None:
         self.ranks.close()

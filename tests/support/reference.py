@@ -71,7 +71,7 @@ def reloaded_score(study, trial, device="cpu"):
     return score(reload(study, trial, device), examples_of(study, "eval"))
 
 
-def train(study, params, seed=None):
+def train(study, params, seed=None, device="cpu"):
     """The model that the study's settings should give, by a bare loop."""
     import peft
     import torch
@@ -79,7 +79,7 @@ def train(study, params, seed=None):
 
     spec, examples = study.spec, examples_of(study, "train")
     settings, seed = spec.train_with(params), spec.seed if seed is None else seed
-    model = load_base(spec)
+    model = load_base(spec, device=device)
     if settings.method == "lora":
         torch.manual_seed(seed)
         config = peft.LoraConfig(
@@ -113,5 +113,5 @@ def train(study, params, seed=None):
     return model
 
 
-def trained_score(study, params, seed=None):
-    return score(train(study, params, seed), examples_of(study, "eval"))
+def trained_score(study, params, seed=None, device="cpu"):
+    return score(train(study, params, seed, device), examples_of(study, "eval"))

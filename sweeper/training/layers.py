@@ -1,0 +1,45 @@
+"""Shorter ways through the linear layers of a model that is not sharded. The mathematics stays the same."""
+
+import functools
+from typing import Any
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora.bnb import Linear4bit as LoraLinear4bit
+from torch.nn.functional import linear
+
+
+def unpack_once(model: Any, spare_bytes: int) -> None:
+    """bitsandbytes unpacks each 4-bit weight twice a step. A small model's can simply stay unpacked."""
+    layers = [module for module in model.modules() if isinstance(module, Linear4bit)]
+    if sum(layer.in_features * layer.out_features * layer.compute_dtype.itemsize for layer in layers) <= spare_bytes:
+        for layer in layers:
+            weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(layer.compute_dtype)
+            bias = None if layer.bias is None else layer.bias.to(weight.dtype)
+            layer.forward = functools.partial(_unpacked, weight, bias)
+
+
+def _unpacked(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    return linear(inputs.to(weight.dtype), weight, bias).to(inputs.dtype)
+
+
+def fuse_adapters(model: Any) -> None:
+    """PEFT copies a layer's whole output, scales the adapter's and adds the two. One product can do all three."""
+    for layer in model.modules():
+        if type(layer) in (LoraLinear, LoraLinear4bit) and not layer.lora_variant:
+            (name,) = layer.active_adapters
+            down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+            dropout = None if isinstance(dropout, torch.nn.Identity) else dropout
+            layer.forward = functools.partial(_adapted, layer.base_layer, down, up, dropout, layer.scaling[name])
+
+
+def _adapted(base: Any, down: Any, up: Any, dropout: Any, scaling: float, inputs: torch.Tensor) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    output = base(rows)
+    low = linear(rows if dropout is None else dropout(rows), down.weight.to(rows.dtype)).to(output.dtype)
+    # Autograd forbids changing a view that a custom function returned, as bitsandbytes' may be.
+    add = torch.Tensor.addmm_ if output._base is None else torch.addmm
+    output = add(output, low, up.weight.to(output.dtype).t(), alpha=scaling)
+    return output.view(*inputs.shape[:-1], output.shape[-1])
