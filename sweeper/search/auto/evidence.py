@@ -11,7 +11,7 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.space import space_size
 
 MOST_MODELLED = 50  # trials; a longer study goes on with TPE
-RATION, LEAST_RATION = 0.186, 3.0  # full trials beyond the first evaluations: for each trial of the study, and in all
+RATION, LEAST_RATION = 0.195, 3.0  # full trials beyond the first evaluations: for each trial of the study, and in all
 FINALISTS = 3
 FEWEST_FOR_FINALS = 16
 

@@ -1,6 +1,6 @@
 """Forecasts learning curves from the evaluations so far, with a Gaussian process.
 
-A score is modelled as the sum of two parts. One is a single curve that all trials follow, each at a speed set by its
+A score is modelled as a straight trend plus two parts. One is a single curve that all trials follow, each at a speed set by its
 hyperparameters: that is why a fast trial's early scores foretell a slow trial's late ones. The other is whatever else
 the hyperparameters and progress explain. The speeds and the share of each part are fitted anew for every decision,
 so early ranks count only as far as they have held in this study.
@@ -21,12 +21,18 @@ Query = tuple[Params, float]  # a point, and a progress
 
 # Before any evidence, speed goes with these powers of the hyperparameters: more steps or larger ones.
 _POWERS = {"learning_rate": 0.7, "lr": 0.7, "epochs": 1.0, "batch_size": -0.9}
+_TREND_VARIANCE = 0.3  # of each slope across the space; it lets a trend carry on into corners that nobody has tried
 
 
 @dataclass(frozen=True)
 class _Features:
     places: list[np.ndarray]  # progress, then each name, in the unit cube
     logs: np.ndarray  # the log of progress, then what each name's power multiplies
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """From the middle of the space. Progress runs from -1, at an eighth, to 0."""
+        return np.hstack([self.places[0] + 0.5, *(place - 0.5 for place in self.places[1:])])
 
 
 class Forecast:
@@ -35,6 +41,7 @@ class Forecast:
         self.space = spec.search
         self.known = self._features(queries)
         self.gaps = cube.squared_gaps(self.known.places, self.known.places)
+        self.trend = _TREND_VARIANCE * self.known.offsets @ self.known.offsets.T
         # On a log scale above the best, so that the last percent counts as much as the first fifty.
         self.floor = min(scores) - (0.2 * (float(np.median(scores)) - min(scores)) or 1.0)
         warped = np.log(np.array(scores) - self.floor)
@@ -43,7 +50,7 @@ class Forecast:
         # The logs of both parts' variances, the noise, and the length scales; then the powers.
         count = len(self.space)
         self.prior = np.append(
-            np.log([1, 0.2, 0.01, 2, 1, *[1] * count]), [_POWERS.get(name, 0) for name in self.space]
+            np.log([1, 0.4, 0.01, 2, 1, *[1] * count]), [_POWERS.get(name, 0) for name in self.space]
         )
         self.leeway = np.array([1.0] * (5 + count) + [0.3 if name in _POWERS else 1.0 for name in self.space])
         bounds = optimize.Bounds(self.prior - 3 * self.leeway, self.prior + 3 * self.leeway)
@@ -78,7 +85,7 @@ class Forecast:
         parts, slopes, ahead, scaled = self._parts(theta, self.known, self.gaps)
         noise, logs = np.exp(theta[2]) * np.eye(len(self.targets)), self.known.logs[1:]
         by_power = -slopes[0] * ahead * (logs[:, :, None] - logs[:, None]) / np.exp(theta[3])
-        return parts.sum(0) + noise, np.concatenate(
+        return parts.sum(0) + self.trend + noise, np.concatenate(
             [parts, [noise, slopes[0] * ahead**2], slopes[1] * scaled, by_power]
         )
 
@@ -90,13 +97,17 @@ class Forecast:
         value = (self.targets @ weights + np.linalg.slogdet(covariance)[1] + shift @ shift) / 2
         return value, (derivatives * (inverse - np.outer(weights, weights))).sum((1, 2)) / 2 + shift / self.leeway
 
+    def _with_known(self, these: _Features) -> np.ndarray:
+        parts = self._parts(self.fitted, these, cube.squared_gaps(these.places, self.known.places))[0]
+        return np.asarray(parts.sum(0) + _TREND_VARIANCE * these.offsets @ self.known.offsets.T)
+
     def outlook(self, queries: Sequence[Query], to_beat: float) -> tuple[np.ndarray, np.ndarray]:
         """For each query, the chance of a score below `to_beat`, and the improvement to expect."""
         these = self._features(queries)
-        cross = self._parts(self.fitted, these, cube.squared_gaps(these.places, self.known.places))[0].sum(0)
+        cross = self._with_known(these)
         solved = cross @ self.inverse
-        variance = np.maximum(np.exp(self.fitted[:3]).sum() - (cross * solved).sum(1), 1e-9)
-        deviation = np.sqrt(variance)
+        unexplained = np.exp(self.fitted[:3]).sum() + _TREND_VARIANCE * (these.offsets**2).sum(1)
+        deviation = np.sqrt(np.maximum(unexplained - (cross * solved).sum(1), 1e-9))
         margin = ((math.log(to_beat - self.floor) - self.centre) / self.scale - solved @ self.targets) / deviation
         chance = special.ndtr(margin)
         return chance, deviation * (margin * chance + np.exp(-(margin**2) / 2) / math.sqrt(2 * math.pi))
@@ -105,7 +116,6 @@ class Forecast:
         """How far the forecast moves when each name alone is changed, as a share of the most."""
         swapped = [[a | {name: b[name]} for a, b in zip(points, points[::-1], strict=True)] for name in self.space]
         these = self._features([(point, 0.5) for batch in (points, *swapped) for point in batch])
-        cross = self._parts(self.fitted, these, cube.squared_gaps(these.places, self.known.places))[0].sum(0)
-        means = (cross @ self.inverse @ self.targets).reshape(-1, len(points))
+        means = (self._with_known(these) @ self.inverse @ self.targets).reshape(-1, len(points))
         moves = np.abs(means[1:] - means[0]).mean(1)
         return np.asarray(moves / (moves.max() or 1))

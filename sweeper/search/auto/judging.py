@@ -42,10 +42,12 @@ def judge(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> Stop | 
     others.sort(key=lambda other: min((value for _, value in curve(spec, other)), default=math.inf))
     forecast = evidence.forecast_of(spec, [*others[: evidence.MOST_MODELLED], trial])
     ends = [(trial.params, later) for later in evidence.scoring_fractions(spec, progress)]
-    chance = forecast.outlook(ends, to_beat)[0].max(initial=0.0)
-    # The bar rises with what going on would cost, and tenfold for each whole trial of debt.
-    if chance >= min(LIKELY, FAIR_CHANCE * progress * 10 ** min(progress - credit, 9)):
+    chances = forecast.outlook(ends, to_beat)[0]
+    # Each chance must be worth the whole way to its evaluation. The bar rises tenfold for each whole trial of debt.
+    price = FAIR_CHANCE * 10 ** min(progress - credit, 9)
+    if any(chance >= min(LIKELY, price * (end - progress)) for chance, (_, end) in zip(chances, ends, strict=True)):
         return None
+    chance = chances.max(initial=0.0)
     odds = f"{f'a {chance:.0%}' if chance >= 0.01 else 'under a 1%'} chance of beating {sign * to_beat:.4g}"
     if overfitted:
         return Stop("complete", f"ended early: {stated}, worse than its best, and it had {odds}")
