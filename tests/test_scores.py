@@ -154,11 +154,19 @@ def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_u
     assert [path.parent.name for path in Path("sweeps/tiny/trials").glob("**/weights*")] == [str(study.best().number)]
 
 
-def test_a_misspelt_layer_fails_with_the_ranks_own_error(models):
+def test_a_misspelt_layer_is_refused_before_any_trial(models):
+    with pytest.raises(sweeper.InputError, match=r"v_prj matches no layer.* v_proj"):
+        run_points(models("mistral"), [{"target_modules": "q_proj"}, {"target_modules": ["q_proj", "v_prj"]}])
+    assert not Path("sweeps/tiny/trials").exists()
+
+
+def test_a_trial_that_fails_gives_the_ranks_own_error(tmp_path):
+    model = tiny.build_model("mistral", tmp_path / "model")
+    Path(model, "model.safetensors").write_bytes(b"torn")
     with pytest.raises(sweeper.RunError, match="No trial completed"):
-        run_points(models("mistral"), [{"target_modules": ["q_proj", "v_prj"]}])
+        run_points(model, POINTS[:1])
     error = sweeper.open_study("tiny").trials()[0].error
-    assert "v_prj" in error and "v_proj" in error and "rank-0.log" in error
+    assert "SafetensorError" in error and "rank-0.log" in error
 
 
 def test_a_trial_that_overfits_completes_early_with_its_best_weights(models):

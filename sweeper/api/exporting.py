@@ -49,7 +49,7 @@ def export(
             # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
             anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
             here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
-            ready = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, False)
+            ready = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge")
             merged = run_errand(ready.setup, {"weights": chosen.weights, "split": "eval", "into": str(partial)})
         else:
             shutil.copytree(chosen.weights or "", partial)

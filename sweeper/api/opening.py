@@ -2,28 +2,35 @@
 
 import contextlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from sweeper import launchers
 from sweeper.api import cluster
 from sweeper.data import models
 from sweeper.data.prepare import Prepared, prepare, warnings_of
+from sweeper.driver.errands import model_shape
 from sweeper.driver.requests import Setup
 from sweeper.errors import InputError
 from sweeper.launchers import devices
 from sweeper.protocol import StudyFolder
+from sweeper.results.memory import target_patterns
 from sweeper.spec import identity
 from sweeper.spec.settings import Spec
+from sweeper.spec.space import Range
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import StudyStore, create_study, find_study, mark_folder, owner_of
 
 Say = Callable[[str], None]
+# To submit leaves whatever depends on the devices for the machine that it runs on. To merge needs any device.
+Purpose = Literal["train", "submit", "merge"]
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,8 @@ def open_for_run(
     trials: int | None,
     say: Say,
     trust_data: bool = False,
-    runs_here: bool = True,
+    purpose: Purpose = "train",
 ) -> tuple[StudyStore, Setup]:
-    """Unless it `runs_here`, whatever depends on the devices is left for the machine that it runs on."""
     cluster.forget_ended_jobs(database)
     database.refuse_if_held()
     store, stored = find_study(database, spec.study), None
@@ -54,7 +60,7 @@ def open_for_run(
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
-    ready = set_up(spec, workdir, stored, say, trust_data, runs_here=runs_here)
+    ready = set_up(spec, workdir, stored, say, trust_data, purpose)
     setup, spec = ready.setup, ready.setup.spec
     settings, facts = spec.model_dump(mode="json"), identity.identity_of(spec, ready.commit, ready.digest)
     if store is None:
@@ -82,20 +88,20 @@ def set_up(
     stored: StudyRecord | None,
     say: Say,
     trust_data: bool,
-    trains: bool = True,
-    runs_here: bool = True,
+    purpose: Purpose = "train",
 ) -> Ready:
     """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
-    slots, idle = launchers.find_slots(spec) if runs_here else ([], [])
+    slots, idle = ([], []) if purpose == "submit" else launchers.find_slots(spec)
     for line in idle:
         say(line)
     if spec.model is None:
         return Ready(Setup(spec, workdir, slots))
-    if runs_here and trains:
+    if purpose == "train":
         _check_machine(spec, slots)
     with quiet_libraries():
         files = locate_model(spec, stored)
-        if runs_here and trains:
+        _check_targets(spec, stored, files)
+        if purpose == "train":
             spec = with_dtype(spec, stored, slots, files)
             if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
                 say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
@@ -157,6 +163,23 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
     if model.dtype == "bf16" and on_gpus and not devices.has_bf16(slots):
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
+
+
+def _check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles) -> None:
+    """PEFT passes over a misspelt name as long as another one matches."""
+
+    def patterns(spec: Spec) -> dict[str, str]:
+        choices = spec.search.get("target_modules", [spec.train.target_modules])
+        assert not isinstance(choices, Range)
+        return {name: pattern for choice in choices for name, pattern in target_patterns(choice).items()}
+
+    known = {"all-linear", *(patterns(stored.spec) if stored else ())}
+    if unchecked := {name: pattern for name, pattern in patterns(spec).items() if name not in known}:
+        paths = model_shape(files.path, spec.built_in()[0].trust_remote_code)["adaptable"]
+        for name, pattern in unchecked.items():
+            if not any(re.fullmatch(pattern, path) for path in paths):
+                layers = ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
+                raise InputError(f"target_modules: {name} matches no layer of this model. Its layers are: {layers}.")
 
 
 def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:

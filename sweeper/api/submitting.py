@@ -50,7 +50,7 @@ def submit(
     if live and database.file:
         _say(f"{spec.study} already has job {live[0]['id']} ({live[0]['state']}), so nothing was submitted or changed.")
         return str(live[0]["id"])
-    spec = open_for_run(spec, workdir, database, trials, _say, runs_here=False)[1].spec
+    spec = open_for_run(spec, workdir, database, trials, _say, purpose="submit")[1].spec
     folder = StudyFolder(spec.folder).slurm
     folder.mkdir(exist_ok=True)
     (folder / "job.sbatch").write_text(_script(spec, database, None), encoding="utf-8")

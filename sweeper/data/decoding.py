@@ -47,8 +47,8 @@ def detect_encoding(path: Path) -> str:
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     if encoding is None and b"\0" in head:
         even, odd = head[0::2].count(0), head[1::2].count(0)
-        if min(even, odd) * 4 > max(even, odd) or max(even, odd) * 50 < len(head):
-            raise InputError(f"{path}: not text, Parquet or xlsx. Save it as JSONL or CSV.")
+        if min(even, odd) * 4 > max(even, odd) or max(even, odd) * 50 < max(len(head), 100):
+            raise InputError(f"{path}: not text, Parquet or xlsx: it holds a NUL byte. Save it as JSONL or CSV.")
         encoding = "utf-16-be" if even > odd else "utf-16-le"
     bad_line = _first_bad_line(path, encoding or "utf-8")
     if bad_line is None:

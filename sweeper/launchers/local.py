@@ -101,6 +101,7 @@ def environment(job: Job, slot: Slot) -> dict[str, str]:
         defaults |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
         if not slot.gpus:
             defaults["DS_ACCELERATOR"] = "cpu"
+            defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # large pages, where the kernel offers them
         if not slot.gpus and (len(slot.nodes) < 2 or slot.nodes[0].address.startswith("127.")):
             defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     # `python` should be the one that has sweeper, even if its environment was never activated.

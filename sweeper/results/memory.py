@@ -9,10 +9,18 @@ _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and work
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
 
 
+def target_patterns(wanted: str | list[str]) -> dict[str, str]:
+    """For each entry of `target_modules`, the regular expression that its layers' paths match."""
+    if isinstance(wanted, str) and not wanted.isidentifier():
+        return {wanted: ".*" if wanted == "all-linear" else wanted}
+    return {name: rf"(.*\.)?{re.escape(name)}" for name in ([wanted] if isinstance(wanted, str) else wanted)}
+
+
 @dataclass(frozen=True)
 class Shape:
     parameters: int
     linears: dict[str, list[int]]  # inputs and outputs of each, without the output layer
+    adaptable: list[str]  # every layer that LoRA could be put on
     hidden: int
     vocabulary: int
     layers: int
@@ -24,10 +32,8 @@ class Shape:
     def trainable(self, train: Train) -> int:
         if train.method == "full":
             return self.parameters
-        wanted = train.target_modules
-        names = [wanted] if isinstance(wanted, str) and wanted.isidentifier() else wanted
-        pattern = names if isinstance(names, str) else rf"(.*\.)?({'|'.join(map(re.escape, names))})"
-        chosen = (size for name, size in self.linears.items() if wanted == "all-linear" or re.fullmatch(pattern, name))
+        pattern = "|".join(target_patterns(train.target_modules).values())
+        chosen = (size for name, size in self.linears.items() if re.fullmatch(pattern, name))
         return sum(train.lora_r * (inputs + outputs) + train.use_dora * outputs for inputs, outputs in chosen)
 
 

@@ -77,14 +77,14 @@ def _grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
 
 
 def add_adapters(base: Any, spec: Spec, train: Train, tokenizer: Any, commit: str | None) -> Any:
-    settings = spec.built_in()[0]
+    settings, targets = spec.built_in()[0], train.target_modules
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
         revision=commit,
         r=train.lora_r,
         lora_alpha=train.alpha,
         lora_dropout=train.lora_dropout,
-        target_modules=_targets(base, train.target_modules),
+        target_modules=[targets] if isinstance(targets, str) and targets.isidentifier() else targets,
         use_rslora=train.use_rslora,
         use_dora=train.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
@@ -105,23 +105,6 @@ def _gathered_rows(layer: Any, weight: Any, rows: list[int], width: int) -> torc
 def adapter_dtype(spec: Spec) -> torch.dtype:
     """32 bits, except under DeepSpeed, which keeps its own 32-bit copy and wants one type throughout."""
     return DTYPES[spec.built_in()[0].dtype] if spec.resources.strategy.startswith("zero") else torch.float32
-
-
-def _targets(base: Any, wanted: str | list[str]) -> str | list[str]:
-    """PEFT passes over a misspelt name as long as another one matches."""
-    paths = [
-        name
-        for name, module in base.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding)
-    ]
-    if wanted == "all-linear" or (isinstance(wanted, str) and not wanted.isidentifier()):
-        return wanted
-    names = [wanted] if isinstance(wanted, str) else wanted
-    for name in names:
-        if not any(path == name or path.endswith(f".{name}") for path in paths):
-            known = ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
-            raise RunError(f"target_modules names {name}, which this model lacks. Its layers are: {known}.")
-    return names
 
 
 def _new_tokens(base: Any, ids: list[int]) -> dict[str, list[int]] | None:

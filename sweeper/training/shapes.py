@@ -22,6 +22,11 @@ def shape_of(folder: str, trust: bool) -> dict[str, Any]:
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         },
+        "adaptable": [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding)
+        ],
         "hidden": model.get_input_embeddings().weight.shape[1],
         "vocabulary": head.weight.shape[0],
         "layers": text.num_hidden_layers * (2 if config.is_encoder_decoder else 1),

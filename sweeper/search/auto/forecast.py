@@ -1,9 +1,9 @@
 """Forecasts learning curves from the evaluations so far, with a Gaussian process.
 
-A score is modelled as a straight trend plus two parts. One is a single curve that all trials follow, each at a speed set by its
-hyperparameters: that is why a fast trial's early scores foretell a slow trial's late ones. The other is whatever else
-the hyperparameters and progress explain. The speeds and the share of each part are fitted anew for every decision,
-so early ranks count only as far as they have held in this study.
+A score is modelled as a straight trend plus two parts. One is a single curve that all trials follow, each at a speed
+set by its hyperparameters: that is why a fast trial's early scores foretell a slow trial's late ones. The other is
+whatever else the hyperparameters and progress explain. The speeds and the share of each part are fitted anew for every
+decision, so early ranks count only as far as they have held in this study.
 """
 
 import math
