@@ -200,6 +200,7 @@ def test_a_cell_is_never_run_as_a_template():
         ("a.csv", b"prompt,Prompt,completion\n1,2,3\n", {}, "two columns are named prompt"),
         ("a.csv", "text\nЛюди ждали\n".encode("cp1251"), {}, "a.csv:2: not valid UTF-8"),
         ("a.csv", "text\né\n".encode() + b"\xe9 \n", {}, "a.csv:3: not valid UTF-8"),
+        ("a.txt", b"one\0two\n", {}, "it holds a NUL byte"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', {}, "a.jsonl:3: this row is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}\n', {}, "a.jsonl:2: this row has no text"),
         ("a.jsonl", b'{"text": {"a": 1}}\n', {}, "a.jsonl:1: text must be text"),

@@ -136,7 +136,7 @@ def assert_recovered(study):
 
 
 def test_under_max_memory_a_trial_shrinks_to_the_uncapped_score_and_the_next_starts_from_there(hungry):
-    free = sweeper.run(hungry, overrides=["study=free"])
+    free = sweeper.run(hungry, overrides=["study=free", "resources.max_memory=999GiB"])  # none is spent on speed
     cap = free.best().peak_memory_bytes - 300 * 2**20
     capped = sweeper.run(hungry, overrides=[f"resources.max_memory={cap}"])
     assert_recovered(capped)
