@@ -1,4 +1,4 @@
-"""Compares `plan`'s estimate with the peak that a real trial measures.
+"""Compares `plan`'s estimate with the peak that `run --smoke` measures.
 
 python benchmarks/memory.py ROWS.jsonl [MODEL ...]
 """
@@ -30,5 +30,5 @@ if __name__ == "__main__":
                 "wandb": {"mode": "disabled"},
             }
             estimate = sweeper.plan(spec)["extremes"][0]["estimated_bytes"]
-            peak = sweeper.run(spec, quiet=True).best().peak_memory_bytes
+            peak = sweeper.smoke(spec, quiet=True)["runs"][0]["peak_memory_bytes"]
             print(f"{model}: {estimate / 2**30:.2f} GiB, measured {peak / 2**30:.2f} GiB ({estimate / peak - 1:+.0%})")

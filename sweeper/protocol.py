@@ -181,6 +181,7 @@ class Request:
     micro_batch_size: int = 1
     activation_checkpointing: bool = False
     short_of_memory: bool = False  # then a new worker spends none on speed
+    measure_peak: bool = False  # try the longest micro-batch even if it will clearly fit
     measure_baseline: bool = False
     checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
     stay: bool = False  # afterwards, keep the base model loaded and wait for a successor

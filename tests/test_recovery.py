@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 
 import sweeper
+from sweeper.launchers import keeper
 from tests.support import reference, tiny
 from tests.support.commands import background, events, trials, wait_for, workers, write_spec
 from tests.test_faults import fill_disk, small_disk
@@ -30,7 +31,8 @@ def heard(kind, attempt):
 
 
 def rank(number):
-    return next(process for process, variables in workers().items() if variables.get("RANK") == str(number))
+    found = (process for process, variables in workers().items() if variables.get("RANK") == str(number))
+    return next(process for process in found if keeper.__file__ not in process.cmdline())
 
 
 def result(study):
@@ -85,6 +87,17 @@ def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(m
     fewer = ["resources.devices_per_trial=1"] if strategy == "ddp" else []
     study = sweeper.resume("tiny", overrides=fewer)
     assert heard("step", 1) + heard("step", 2) == 20
+    assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
+
+
+def test_a_lone_rank_that_is_killed_goes_on_to_the_uninterrupted_score(models):
+    spec = long_trial(models, resources=tiny.on_ranks(1), train={"epochs": 4}, sweep={"checkpoint_every": "0.001s"})
+    with background("run", spec) as driver:
+        wait_for(lambda: heard("checkpoint", 1) >= 2)
+        rank(0).kill()
+        assert driver.wait(120) == 0
+    study = sweeper.open_study("tiny")
+    assert study.best().attempts == 2 and "the worker died of SIGKILL" in study.logs(0)
     assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
 
 

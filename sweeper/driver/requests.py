@@ -46,6 +46,7 @@ class Setup:
             micro_batch_size=trial.micro_batch_size or 1,
             activation_checkpointing=trial.activation_checkpointing,
             short_of_memory=trial.ran_out or trial.activation_checkpointing,
+            measure_peak=bool(trial.overrides),  # a shortened trial stands for a whole one
             measure_baseline=measure_baseline,
             checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
             stay=self.reuses_workers,

@@ -103,8 +103,12 @@ def find_slots(resources: Resources, described: list[Gpu] | None = None) -> tupl
         slots.append(
             Slot(f"{'gpu' if own else 'cpu'}:{','.join(names)}", size, own, min(threads, 8) if own else threads)
         )
-    idle = f"{count - used} of {count} devices will sit idle, since each trial takes {size}."
-    return slots, [idle] if used < count else []
+    return slots, idle_warnings(slots, count)
+
+
+def idle_warnings(slots: list[Slot], count: int) -> list[str]:
+    idle = count - sum(slot.size for slot in slots)
+    return [f"{idle} of {count} devices will sit idle, since each trial takes {slots[0].size}."] if idle else []
 
 
 def has_bf16(slots: list[Slot]) -> bool:

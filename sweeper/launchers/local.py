@@ -53,11 +53,11 @@ class Worker:
             )
 
     def prepare(self, job: Job, slot: Slot) -> tuple[list[str], dict[str, str]]:
+        if slot.size == 1 and not (job.command or job.sharded):  # torchrun takes seconds, and nobody is to meet
+            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+            return kept(job, [sys.executable, "-m", "sweeper.training"]), environment(job, slot) | alone
         # --standalone takes a free port from the system, so trials side by side never collide.
-        ranks = torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")
-        if slot.size == 1 and not job.sharded:  # a lone rank meets nobody, and torchrun takes seconds to start
-            ranks = ["env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", sys.executable, "-m", "sweeper.training"]
-        return kept(job, ranks), environment(job, slot)
+        return kept(job, torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")), environment(job, slot)
 
     def arrived(self) -> bool:
         """Whether it reached all of its devices. If not, its trial is not to blame."""

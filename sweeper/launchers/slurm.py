@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import local
-from sweeper.launchers.devices import Gpu, Node, Slot
+from sweeper.launchers.devices import Gpu, Node, Slot, idle_warnings
 from sweeper.launchers.local import Job
 from sweeper.spec.settings import Spec
 
@@ -94,8 +94,7 @@ def find_slots(spec: Spec) -> tuple[list[Slot], list[str]]:
                 labels.append(f"{node.name} " + (f"gpu:{','.join(gpu.id for gpu in gpus)}" if gpus else f"cpu:{start}"))
             threads = max(1, min(8, *(part.cores // len(by_node[part.name]) for part in parts)))
             slots.append(Slot(" + ".join(labels), size, sum((part.gpus for part in parts), ()), threads, tuple(parts)))
-    idle = len(pool) - size * len(slots)
-    return slots, [f"{idle} of {len(pool)} devices will sit idle, since each trial takes {size}."] * bool(idle)
+    return slots, idle_warnings(slots, len(pool))
 
 
 class Step(local.Worker):

@@ -86,5 +86,5 @@ def _activations(shape: Shape, model: Model, layout: Layout, longest: int, targe
         layer += shape.heads * longest * (4 + width * (2 if shape.attention_dropout else 1))
     kept: float = shape.layers * (shape.hidden * width if layout.activation_checkpointing else layer)
     kept /= 2 if shape.encoder_decoder else 1  # a token passes through one of the two stacks
-    logits = target_share * shape.vocabulary * 12  # their 32-bit log-softmax, and two gradients
+    logits = target_share * shape.vocabulary * (8 if width == 4 else 10)  # with a 32-bit copy and log-softmax
     return layout.micro_batch_size * longest * (kept + layer + logits)

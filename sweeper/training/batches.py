@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 
 from sweeper.data.tokens import IGNORED, Tokens
 from sweeper.training.attention import Blocks, by_example
@@ -31,6 +30,7 @@ class Collator:
     device: torch.device
     decoder_start_id: int | None = None  # set for an encoder-decoder
     packing: bool = False
+    sharing: bool = True  # of beginnings, which only sdpa's packed rows can do
     attention: str = "sdpa"
     hidden_size: int | None = None  # given, only the batches that gain from it are packed
 
@@ -66,7 +66,7 @@ class Collator:
     def _packed(self, sequences: list[np.ndarray]) -> Row | None:
         if not self.packing or len(sequences) == 1:
             return None
-        row = pack(sequences, share=self.attention == "sdpa")
+        row = pack(sequences, share=self.sharing and self.attention == "sdpa")
         assert len(sequences[0]) == row.sources.shape[1], "the longest example must come first"
         if self.hidden_size is None:
             return row
@@ -104,6 +104,22 @@ def _pad(sequences: list[np.ndarray], fill: int) -> np.ndarray:
     return padded
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """PyTorch's own makes two more tensors as large as the logits in its backward pass. This one makes none."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        log_chances, counts, targets = logits.log_softmax(1), targets != IGNORED, targets.clamp(min=0)[:, None]
+        context.save_for_backward(log_chances, counts, targets)
+        return torch.where(counts, -log_chances.gather(1, targets)[:, 0], 0)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        log_chances, counts, targets = context.saved_tensors
+        weights = (gradient * counts)[:, None]
+        return log_chances.exp_().mul_(weights).scatter_add_(1, targets, -weights), None
+
+
 def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torch.Tensor:
     """The negative log-likelihood of each target.
 
@@ -125,7 +141,7 @@ def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torc
         if hook is not None:
             hook.remove()
     logits = logits if narrowed else logits[batch.positions]
-    return cross_entropy(logits.float(), batch.targets, ignore_index=IGNORED, reduction="none")
+    return _CrossEntropy.apply(logits.float(), batch.targets)
 
 
 def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:

@@ -17,7 +17,7 @@ def unpack_once(model: Any, spare_bytes: int) -> None:
     if sum(layer.in_features * layer.out_features * layer.compute_dtype.itemsize for layer in layers) <= spare_bytes:
         for layer in layers:
             weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(layer.compute_dtype)
-            bias = None if layer.bias is None else layer.bias.to(weight.dtype)
+            bias = None if layer.bias is None else layer.bias.detach().to(weight.dtype)
             layer.forward = functools.partial(_unpacked, weight, bias)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from trl import SFTConfig, SFTTrainer
 
 from sweeper.data.tokens import Split
 from sweeper.spec.settings import Spec, Train
+from sweeper.training import memory
 from sweeper.training.batches import Collator, token_losses
 from sweeper.training.plan import Plan, deal
 from sweeper.training.ranks import Ranks
@@ -30,8 +31,19 @@ class Feed:
     ranks: Ranks
     micro_batch_size: int
     probe_at: int | None  # the step before which the longest micro-batch is tried
+    ample_bytes: int  # a peak that is surely below this needs no trying
     raw_tokens: int = 0
+    passes: int = 0
     probe_seconds: float = 0.0
+
+    def longest(self) -> np.ndarray:
+        return np.argsort(-self.split.lengths)[: self.micro_batch_size]
+
+    def clearly_fits(self) -> bool:
+        """Even if all memory so far were to grow with the square of a micro-batch's tokens. Every rank must ask."""
+        growth = max(1.0, self.micro_batch_size * int(self.split.lengths.max()) * self.passes / self.raw_tokens)
+        fits = memory.peak_bytes(self.ranks.device) * growth**2 < self.ample_bytes
+        return all(found for (found,) in self.ranks.gather(fits))
 
 
 class _PlannedSteps:
@@ -55,10 +67,10 @@ class _PlannedSteps:
         if not (self.has_stepped and model.training):  # it walks every module, which a fast GPU would wait for
             model.train()
             self.has_stepped = True
-        if step == feed.probe_at:
+        if step == feed.probe_at and not feed.clearly_fits():
             # With weight 0 it adds nothing to the gradients, but needs all the memory that any later step will.
             began = time.monotonic()
-            self.backward(model, np.argsort(-feed.split.lengths)[: feed.micro_batch_size], 0.0, last=False).item()
+            self.backward(model, feed.longest(), 0.0, last=False).item()
             feed.probe_seconds = time.monotonic() - began
         # Seeded by the step, so that dropout does not depend on evaluations or on where a trial was resumed.
         torch.manual_seed(int(np.random.SeedSequence([feed.plan.seed, step, feed.ranks.rank]).generate_state(1)[0]))
@@ -68,8 +80,12 @@ class _PlannedSteps:
         return torch.stack([self.backward(model, part, weight, last=part is parts[-1]) for part in parts]).sum()
 
     def backward(self, model: Any, rows: np.ndarray, weight: float, last: bool) -> torch.Tensor:
-        batch = self.feed.collator([self.feed.split[row] for row in rows])
-        self.feed.raw_tokens += batch.raw_tokens if weight else 0
+        # The probe shares no tokens: the longest examples may begin alike where later ones do not.
+        collator = self.feed.collator if weight else replace(self.feed.collator, sharing=False)
+        batch = collator([self.feed.split[row] for row in rows])
+        if weight:
+            self.feed.raw_tokens += batch.raw_tokens
+            self.feed.passes += 1
         self.accelerator.gradient_state._set_sync_gradients(last)  # DeepSpeed steps when it is set
         # Only DDP may skip the exchange: a sharded model that skipped it would hold whole gradients.
         skips = not last and isinstance(model, torch.nn.parallel.DistributedDataParallel)

@@ -102,7 +102,8 @@ class Worker:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
         checkpoint = trial.path / request.checkpoint if request.checkpoint else None
         standing = Standing.load(checkpoint) if checkpoint else Standing()
-        feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None)
+        ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
+        feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)
         trainer = build_trainer(tuned, self.base, arguments, self.tokenizer, feed)
         evaluator = Evaluator(self.eval_split, self.collator, self.ranks, *self.eval_sizes(request), _pulse(channel))
         course = TrialCourse(self.spec, request, channel, trainer, evaluator, standing)
