@@ -5,6 +5,7 @@ appends events. Neither ever rewrites the other's files, so either may die at an
 """
 
 import json
+import math
 import os
 import uuid
 from dataclasses import asdict, dataclass, fields
@@ -273,6 +274,10 @@ Event = Started | Step | Report | Baseline | Checkpoint | Alive | Finished
 Message = Event | Request | Verdict | Successor | Failure
 _EVENTS: dict[str, type[Event]] = {kind.__name__.lower(): kind for kind in Event.__args__}
 M = TypeVar("M", bound=Message)
+
+
+def perplexity(eval_loss: float) -> float:
+    return math.inf if eval_loss > 700 else math.exp(eval_loss)  # beyond that, `exp` raises
 
 
 def encode(message: Message) -> str:

@@ -82,12 +82,12 @@ def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(m
 
 
 def test_after_cuda_runs_out_of_memory_a_trial_shrinks_to_the_right_score(tmp_path):
-    # A huge vocabulary makes each example's logits cost about 150 MiB.
-    model = tiny.build_model("mistral", tmp_path / "model", vocab_size=120_000, tie_word_embeddings=True)
+    # A huge vocabulary makes each example's logits cost about 90 MiB.
+    model = tiny.build_model("mistral", tmp_path / "model", vocab_size=240_000, tie_word_embeddings=True)
     rows = tiny.write_jsonl("long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * 5)} for index in range(30)])
-    study = sweeper.run(spec_on(model, resources={"max_memory": "900MiB"}, data={"train": rows}))
+    study = sweeper.run(spec_on(model, resources={"max_memory": "600MiB"}, data={"train": rows}))
     trial = study.best()
-    assert trial.attempts > 1 and trial.micro_batch_size < 7 and trial.peak_memory_bytes <= 900 * 2**20
+    assert trial.attempts > 1 and trial.micro_batch_size < 7 and trial.peak_memory_bytes <= 600 * 2**20
     assert_right(study)
 
 

@@ -40,8 +40,10 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
     import torch
     import transformers
 
-    from sweeper.training.batches import Collator, keeps_packed_examples_apart, token_losses
+    from sweeper.training.batches import Collator
     from sweeper.training.layers import fuse_adapters
+    from sweeper.training.loss import token_losses
+    from sweeper.training.packing_check import keeps_packed_examples_apart
 
     folder = tiny.build_model(kind, tmp_path, **changes)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
@@ -82,7 +84,9 @@ def test_only_an_architecture_that_keeps_examples_apart_is_packed(kind, sizes, a
     import torch
     import transformers
 
-    from sweeper.training.batches import Collator, keeps_packed_examples_apart, token_losses
+    from sweeper.training.batches import Collator
+    from sweeper.training.loss import token_losses
+    from sweeper.training.packing_check import keeps_packed_examples_apart
 
     sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "vocab_size": 100, "initializer_range": 0.1}
@@ -101,7 +105,8 @@ def test_a_model_that_numbers_the_row_itself_is_not_packed():
     import torch
     import transformers
 
-    from sweeper.training.batches import Collator, keeps_packed_examples_apart
+    from sweeper.training.batches import Collator
+    from sweeper.training.packing_check import keeps_packed_examples_apart
 
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=100)
     model, collator = transformers.GPT2LMHeadModel(config).eval(), Collator(0, torch.device("cpu"))

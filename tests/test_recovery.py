@@ -127,9 +127,9 @@ def test_a_full_disk_pauses_a_trial_that_is_saving(models):
 
 @pytest.fixture(scope="module")
 def hungry(tmp_path_factory):
-    """A huge vocabulary makes each example's logits cost about 150 MiB."""
+    """A huge vocabulary makes each example's logits cost about 90 MiB."""
     folder = tmp_path_factory.mktemp("hungry")
-    model = tiny.build_model("mistral", folder / "model", vocab_size=120_000, tie_word_embeddings=True)
+    model = tiny.build_model("mistral", folder / "model", vocab_size=240_000, tie_word_embeddings=True)
     rows = [{"text": f"{index} " + " ".join(tiny.WORDS * 5)} for index in range(20)]
     search = {"weight_decay": [0.0, 0.1]}
     return tiny.spec_for(
@@ -142,10 +142,10 @@ def hungry(tmp_path_factory):
     )
 
 
-def assert_recovered(study):
+def assert_recovered(study, batch_size=8):
     first, second = study.trials()
     assert (first.state, second.state, second.attempts) == ("complete", "complete", 1) and first.attempts > 1
-    assert first.micro_batch_size == second.micro_batch_size < 8
+    assert first.micro_batch_size == second.micro_batch_size < batch_size
 
 
 def test_under_max_memory_a_trial_shrinks_to_the_uncapped_score_and_the_next_starts_from_there(hungry):
@@ -180,11 +180,13 @@ def memory_cgroup(limit):
 
 
 def test_a_trial_that_the_kernel_kills_for_memory_shrinks_and_goes_on(hungry):
-    with memory_cgroup(1900 * 2**20) as members, background("run", write_spec(hungry)) as driver:
+    # Sixteen examples take 1,400 MiB and eight take 700, so this holds whether the libraries take 400 MiB or 1,000.
+    spec = write_spec(hungry | {"train": hungry["train"] | {"batch_size": 16, "epochs": 2}})
+    with memory_cgroup(1750 * 2**20) as members, background("run", spec) as driver:
         members.write_text(str(driver.pid))
         assert driver.wait(400) == 0
     study = sweeper.open_study("tiny")
-    assert_recovered(study)
+    assert_recovered(study, batch_size=16)
     assert study.best().eval_loss == approx(reference.trained_score(study, study.best().params), abs=1e-4)
 
 

@@ -67,7 +67,7 @@ class Attempt:
     def on_report(self, report: Report, untuned_loss: float | None, judge: Judge) -> None:
         trial, metrics = self.trial, dict(report.metrics)
         if "eval_loss" in metrics:
-            metrics.setdefault("perplexity", math.inf if metrics["eval_loss"] > 700 else math.exp(metrics["eval_loss"]))
+            metrics.setdefault("perplexity", protocol.perplexity(metrics["eval_loss"]))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
         if self.verdict.stop_at is None or number <= self.verdict.stop_at or not self.spec.command:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from sweeper.spec.settings import Model, Train
+from sweeper.spec.settings import Model, Train, names_or_pattern
 
 _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and workspaces; or Python and its libraries
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
@@ -11,9 +11,9 @@ _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd
 
 def target_patterns(wanted: str | list[str]) -> dict[str, str]:
     """For each entry of `target_modules`, the regular expression that its layers' paths match."""
-    if isinstance(wanted, str) and not wanted.isidentifier():
+    if isinstance(wanted := names_or_pattern(wanted), str):
         return {wanted: ".*" if wanted == "all-linear" else wanted}
-    return {name: rf"(.*\.)?{re.escape(name)}" for name in ([wanted] if isinstance(wanted, str) else wanted)}
+    return {name: rf"(.*\.)?{re.escape(name)}" for name in wanted}
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ def _activations(shape: Shape, model: Model, layout: Layout, longest: int, targe
         layer += shape.heads * longest * (4 + width * (2 if shape.attention_dropout else 1))
     kept: float = shape.layers * (shape.hidden * width if layout.activation_checkpointing else layer)
     kept /= 2 if shape.encoder_decoder else 1  # a token passes through one of the two stacks
-    logits = target_share * shape.vocabulary * (8 if width == 4 else 10)  # with a 32-bit copy and log-softmax
+    logits = target_share * shape.vocabulary * (4 if width == 4 else 6)  # 16-bit ones get a 32-bit copy
     return layout.micro_batch_size * longest * (kept + layer + logits)

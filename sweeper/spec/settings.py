@@ -115,6 +115,11 @@ def _pattern(value: str | list[str]) -> str | list[str]:
     return value
 
 
+def names_or_pattern(target_modules: str | list[str]) -> str | list[str]:
+    """A bare name stands for a list of one. Any other text is `all-linear` or a regular expression."""
+    return [target_modules] if isinstance(target_modules, str) and target_modules.isidentifier() else target_modules
+
+
 class Train(Section):
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every weight. The only `train` setting that cannot be searched."""

@@ -1,15 +1,14 @@
-"""Examples to tensors, and tensors to each example's summed loss. Training and evaluation share both."""
+"""Examples to tensors, padded or packed."""
 
-import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from sweeper.data.tokens import IGNORED, Tokens
-from sweeper.training.attention import Blocks, by_example
+from sweeper.training.attention import Blocks
 from sweeper.training.packing import Row, pack
 
 
@@ -29,10 +28,10 @@ class Collator:
     pad_id: int
     device: torch.device
     decoder_start_id: int | None = None  # set for an encoder-decoder
-    packing: bool = False
+    packing: bool | Literal["auto"] = False  # `auto` packs only the batches that gain from it
     sharing: bool = True  # of beginnings, which only sdpa's packed rows can do
     attention: str = "sdpa"
-    hidden_size: int | None = None  # given, only the batches that gain from it are packed
+    hidden_size: int = 0
 
     def __call__(self, examples: Sequence[Tokens]) -> Batch:
         """The longest example comes first.
@@ -68,7 +67,7 @@ class Collator:
             return None
         row = pack(sequences, share=self.sharing and self.attention == "sdpa")
         assert len(sequences[0]) == row.sources.shape[1], "the longest example must come first"
-        if self.hidden_size is None:
+        if self.packing != "auto":
             return row
         total, padded = len(row.ids), row.sources.size
         if self.attention != "eager":
@@ -102,66 +101,3 @@ def _pad(sequences: list[np.ndarray], fill: int) -> np.ndarray:
     for row, sequence in zip(padded, sequences, strict=True):
         row[: len(sequence)] = sequence
     return padded
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """PyTorch's own makes two more tensors as large as the logits in its backward pass. This one makes none."""
-
-    @staticmethod
-    def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        log_chances, counts, targets = logits.log_softmax(1), targets != IGNORED, targets.clamp(min=0)[:, None]
-        context.save_for_backward(log_chances, counts, targets)
-        return torch.where(counts, -log_chances.gather(1, targets)[:, 0], 0)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        log_chances, counts, targets = context.saved_tensors
-        weights = (gradient * counts)[:, None]
-        return log_chances.exp_().mul_(weights).scatter_add_(1, targets, -weights), None
-
-
-def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torch.Tensor:
-    """The negative log-likelihood of each target.
-
-    The output layer sees only the positions that have a target. Narrowing its input, instead of calling it
-    ourselves, keeps whatever the model does to its logits afterwards, such as soft-capping.
-    """
-    narrowed = False
-
-    def narrow(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        nonlocal narrowed
-        narrowed = True
-        return (args[0].flatten(0, 1)[batch.positions.to(args[0].device)][None], *args[1:])
-
-    hook = head.register_forward_pre_hook(narrow) if head is not None else None
-    try:
-        with by_example(batch.blocks) if batch.blocks else contextlib.nullcontext():
-            logits = model(**batch.inputs).logits.flatten(0, 1)
-    finally:
-        if hook is not None:
-            hook.remove()
-    logits = logits if narrowed else logits[batch.positions]
-    return _CrossEntropy.apply(logits.float(), batch.targets)
-
-
-def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:
-    """Tries it: some architectures ignore `position_ids`, and then examples attend to each other."""
-    random = np.random.RandomState(0)
-    start = random.randint(vocabulary, size=2)
-    first, other, second = (
-        Tokens(np.append(start, random.randint(vocabulary // 3, size=size) * 3 + kind), np.ones(2 + size, bool), 0)
-        for kind, size in enumerate((6, 6, 4))  # all three begin alike, and part at the same token
-    )
-    packed = replace(collator, packing=True, hidden_size=None)
-    batch, beside_other, moved = (packed([lead, second]) for lead in (first, other, first))
-    moved.inputs["position_ids"][0, -1] += 3
-    try:
-        with torch.no_grad():
-            found, found_beside_other = (token_losses(model, head, each)[7:] for each in (batch, beside_other))
-            alone = token_losses(model, head, collator([second]))
-            heeds_positions = batch.blocks is None or not found.equal(token_losses(model, head, moved)[7:])
-    except (TypeError, AttributeError):  # it takes no `position_ids`, or has an attention of its own
-        return False
-    # The same shapes round alike, so any difference between the first two is a leak, even in 16 bits.
-    leaks = not torch.allclose(found, found_beside_other, rtol=0, atol=1e-5)
-    return heeds_positions and not leaks and torch.allclose(found, alone, rtol=0.05, atol=0.05)

@@ -10,8 +10,10 @@ import torch
 from transformers import GenerationConfig
 
 from sweeper.data.tokens import Split
+from sweeper.protocol import perplexity
 from sweeper.spec.settings import Generation
-from sweeper.training.batches import Collator, token_losses
+from sweeper.training.batches import Collator
+from sweeper.training.loss import token_losses
 from sweeper.training.plan import deal
 from sweeper.training.ranks import Ranks
 from sweeper.training.text_metrics import TEXT_METRICS, score_text
@@ -31,7 +33,7 @@ class Evaluator:
 
     def loss_scores(self, losses: list[float]) -> dict[str, float]:
         loss = math.fsum(losses) / int(self.split.targets.sum()) if all(map(math.isfinite, losses)) else math.nan
-        return {"eval_loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        return {"eval_loss": loss, "perplexity": perplexity(loss)}
 
     @torch.no_grad()
     def example_losses(self, model: Any, head: Any) -> list[float]:

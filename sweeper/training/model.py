@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.errors import RunError
-from sweeper.spec.settings import Model, Spec, Train
+from sweeper.spec.settings import Model, Spec, Train, names_or_pattern
 from sweeper.training.sharding import gathered
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -77,14 +77,14 @@ def _grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
 
 
 def add_adapters(base: Any, spec: Spec, train: Train, tokenizer: Any, commit: str | None) -> Any:
-    settings, targets = spec.built_in()[0], train.target_modules
+    settings = spec.built_in()[0]
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
         revision=commit,
         r=train.lora_r,
         lora_alpha=train.alpha,
         lora_dropout=train.lora_dropout,
-        target_modules=[targets] if isinstance(targets, str) and targets.isidentifier() else targets,
+        target_modules=names_or_pattern(train.target_modules),
         use_rslora=train.use_rslora,
         use_dora=train.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),

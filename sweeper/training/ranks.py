@@ -34,7 +34,7 @@ class Ranks:
     def gather(self, *values: float) -> list[list[float]]:
         """Each rank's values, in rank order."""
         if self.size == 1:
-            return [list(values)]
+            return [list(map(float, values))]
         table = torch.zeros(self.size, len(values), dtype=torch.float64, device=self.device)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
         return list(self.total(table).tolist())
@@ -42,6 +42,9 @@ class Ranks:
     def agree(self, value: int) -> int:
         """Rank 0's value. Only it reads verdicts and clocks, or the ranks could part ways."""
         return int(self.gather(value)[0][0])
+
+    def least(self, value: int) -> int:
+        return int(min(found for (found,) in self.gather(value)))
 
     def barrier(self) -> None:
         self.gather(0)

@@ -15,7 +15,8 @@ from trl import SFTConfig, SFTTrainer
 from sweeper.data.tokens import Split
 from sweeper.spec.settings import Spec, Train
 from sweeper.training import memory
-from sweeper.training.batches import Collator, token_losses
+from sweeper.training.batches import Batch, Collator
+from sweeper.training.loss import token_losses
 from sweeper.training.plan import Plan, deal
 from sweeper.training.ranks import Ranks
 from sweeper.training.sharding import strategy_arguments
@@ -36,14 +37,22 @@ class Feed:
     passes: int = 0
     probe_seconds: float = 0.0
 
-    def longest(self) -> np.ndarray:
-        return np.argsort(-self.split.lengths)[: self.micro_batch_size]
+    def batch(self, rows: np.ndarray) -> Batch:
+        batch = self.collator([self.split[row] for row in rows])
+        self.raw_tokens += batch.raw_tokens
+        self.passes += 1
+        return batch
+
+    def longest(self) -> Batch:
+        """It shares no tokens: the longest examples may begin alike where later ones do not."""
+        rows = np.argsort(-self.split.lengths)[: self.micro_batch_size]
+        return replace(self.collator, sharing=False)([self.split[row] for row in rows])
 
     def clearly_fits(self) -> bool:
         """Even if all memory so far were to grow with the square of a micro-batch's tokens. Every rank must ask."""
         growth = max(1.0, self.micro_batch_size * int(self.split.lengths.max()) * self.passes / self.raw_tokens)
         fits = memory.peak_bytes(self.ranks.device) * growth**2 < self.ample_bytes
-        return all(found for (found,) in self.ranks.gather(fits))
+        return bool(self.ranks.least(fits))
 
 
 class _PlannedSteps:
@@ -77,15 +86,10 @@ class _PlannedSteps:
         rows = feed.plan.rows(step)
         weight = feed.ranks.size / int(feed.split.targets[rows].sum())  # the ranks' gradients are averaged
         parts = deal(rows, feed.split.lengths, feed.ranks.rank, feed.ranks.size, feed.micro_batch_size)
-        return torch.stack([self.backward(model, part, weight, last=part is parts[-1]) for part in parts]).sum()
+        losses = [self.backward(model, feed.batch(part), weight, last=part is parts[-1]) for part in parts]
+        return torch.stack(losses).sum()
 
-    def backward(self, model: Any, rows: np.ndarray, weight: float, last: bool) -> torch.Tensor:
-        # The probe shares no tokens: the longest examples may begin alike where later ones do not.
-        collator = self.feed.collator if weight else replace(self.feed.collator, sharing=False)
-        batch = collator([self.feed.split[row] for row in rows])
-        if weight:
-            self.feed.raw_tokens += batch.raw_tokens
-            self.feed.passes += 1
+    def backward(self, model: Any, batch: Batch, weight: float, last: bool) -> torch.Tensor:
         self.accelerator.gradient_state._set_sync_gradients(last)  # DeepSpeed steps when it is set
         # Only DDP may skip the exchange: a sharded model that skipped it would hold whole gradients.
         skips = not last and isinstance(model, torch.nn.parallel.DistributedDataParallel)

@@ -56,7 +56,7 @@ class TrialCourse(TrainerCallback):
         world_size = self.trainer.accelerator.num_processes
         wrapper = sharding.confirm(self.trainer.model_wrapped, strategy, world_size, self.request.world_size)
         sharding.allow_accumulation(self.trainer.model_wrapped)
-        self.channel.send(Started(world_size, wrapper, self.feed.collator.packing, self.trainable, strategy))
+        self.channel.send(Started(world_size, wrapper, bool(self.feed.collator.packing), self.trainable, strategy))
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
             split = self.evaluator.split
             groups = np.unique(split.keys(), return_inverse=True)[1]

@@ -14,8 +14,9 @@ from sweeper.data.prepare import Prepared
 from sweeper.protocol import Alive, AttemptFolder, Finished, Request
 from sweeper.spec.settings import Spec
 from sweeper.training import cpu, layers, memory, model, sharding
-from sweeper.training.batches import Collator, keeps_packed_examples_apart
+from sweeper.training.batches import Collator
 from sweeper.training.evaluation import Evaluator
+from sweeper.training.packing_check import keeps_packed_examples_apart
 from sweeper.training.plan import Plan
 from sweeper.training.profiling import Profiling
 from sweeper.training.ranks import Ranks
@@ -70,7 +71,7 @@ class Worker:
         if on_cpu and self.spare_bytes:
             cpu.keep_freed_memory()
         self.may_pack = self.causal and resources.packing is not False
-        if resources.packing == "auto":
+        if self.may_pack:
             self.collator.hidden_size = self.base.get_input_embeddings().embedding_dim
 
     def settle_packing(self, trainer: Any) -> None:
@@ -80,7 +81,9 @@ class Worker:
             wrapped.eval()
             apart = keeps_packed_examples_apart(wrapped, head, self.collator, self.tokenizer.vocab_size)
             sharding.reshard(trainer.model)
-            self.collator.packing, self.may_pack = all(found for (found,) in self.ranks.gather(apart)), False
+            self.may_pack = False
+            if self.ranks.least(apart):
+                self.collator.packing = self.spec.resources.packing
 
     def train(self, request: Request, channel: Channel) -> Finished:
         spec, train, trial = self.spec, self.spec.train_with(request.params), channel.folder.trial
@@ -130,8 +133,7 @@ class Worker:
             return size, size
         # With no gradients, little but the logits takes memory, and more at once is faster.
         example_bytes = int(self.eval_split.lengths.max()) * max(len(self.tokenizer), 32_000) * 24
-        roomy = min(found for (found,) in self.ranks.gather(self.spare_bytes // example_bytes))
-        return max(size, int(roomy)), size
+        return max(size, self.ranks.least(self.spare_bytes // example_bytes)), size
 
     def close(self) -> None:
         self.ranks.close()
