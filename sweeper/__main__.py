@@ -1,3 +1,10 @@
-from sweeper.cli import main
+from sweeper import cli, imports
 
-main(prog_name="sweeper")
+
+def main() -> None:
+    imports.own_process = True
+    cli.main(prog_name="sweeper")
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from sweeper import InputError
 from sweeper.api.inspecting import prepare_data
 from sweeper.data import prepare
 from tests.support import tiny
-from tests.support.commands import cli, cli_json, write_spec
+from tests.support.commands import SWEEPER, cli, cli_json, write_spec
 
 CHATML = (
     "{% for m in messages %}<|start_header_id|>{{ m.role }}\n{{ m.content | trim }}<|eot_id|>\n{% endfor %}"
@@ -179,3 +181,14 @@ def test_data_is_tokenised_once_and_again_only_when_its_bytes_change(models, mon
         assert prepare_data(spec) == first
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Say", "Tell"))
     assert prepare_data(spec).summary()["digest"] != first.summary()["digest"]
+
+
+@pytest.mark.parametrize(("kind", "trusted"), [("mistral", False), ("t5", False), ("mistral", True)])
+def test_the_program_makes_the_same_tokens_without_torch_unless_a_models_code_may_need_it(models, kind, trusted):
+    spec = tiny.spec_for(models(kind), tiny.write_jsonl("rows.jsonl", tiny.pairs(20)))
+    spec["model"]["trust_remote_code"] = trusted
+    dump = ["data", write_spec(spec), "--dump", "train"]
+    variables = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run([*SWEEPER, *dump], capture_output=True, text=True, env=variables, check=True)
+    assert ("torch._C" in done.stderr, "PyTorch was not found" in done.stderr) == (trusted, False)
+    assert done.stdout.count("input_ids") > 10 and done.stdout == cli(*dump, "--set", "study=other").stdout

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper import imports
 from sweeper.errors import QUICKSTART_HINT, InputError, RunError, redact
 from sweeper.spec.settings import Model
 
@@ -102,6 +103,8 @@ def _folder_digest(folder: Path) -> str:
 
 
 def load_tokenizer(model: Model, files: ModelFiles) -> Any:
+    if not model.trust_remote_code:  # a model's own code may need torch
+        imports.transformers_without_torch()
     from transformers import AddedToken, AutoTokenizer
 
     if not model.name.startswith("/"):
