@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sweeper.data.tokens import Tokens
-from tests.support import reference
+from tests.support import reference, tiny
 
 
 @pytest.mark.parametrize(
@@ -17,15 +17,11 @@ from tests.support import reference
 )
 def test_the_loss_and_every_gradient_match_with_capped_and_scaled_logits(kind, changes):
     import torch
-    import transformers
 
     from sweeper.training.batches import Collator
     from sweeper.training.loss import token_losses
 
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "vocab_size": 100, "initializer_range": 0.1, "eos_token_id": 1}
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes))
+    model = tiny.in_memory(kind, **changes)
     ids, weights = list(range(10, 22)), list(model.parameters())
     expected = reference.summed_loss(model, {"input_ids": ids, "labels": [-100] * 5 + ids[5:]})[0]
 

@@ -82,16 +82,12 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
 )
 def test_only_an_architecture_that_keeps_examples_apart_is_packed(kind, sizes, apart):
     import torch
-    import transformers
 
     from sweeper.training.batches import Collator
     from sweeper.training.loss import token_losses
     from sweeper.training.packing_check import keeps_packed_examples_apart
 
-    sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "vocab_size": 100, "initializer_range": 0.1}
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
+    model = tiny.in_memory(kind, **sizes).eval()
     collator = Collator(0, torch.device("cpu"), attention=model.config._attn_implementation)
     collator.packing = keeps_packed_examples_apart(model, model.get_output_embeddings(), collator, 100)
     assert collator.packing == apart

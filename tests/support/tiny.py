@@ -66,6 +66,17 @@ def build_model(kind, folder, **changes):
     return str(folder)
 
 
+def in_memory(kind, **changes):
+    """A causal model of any architecture that takes Llama's names for its sizes, with 100 tokens and no tokenizer."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": 100, "initializer_range": 0.1, "eos_token_id": 1}
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes))
+
+
 def spec_for(model, data, /, **sections):
     """A quick fp32 study on the CPU. Each section is laid over these defaults."""
     spec = {
