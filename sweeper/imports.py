@@ -1,4 +1,4 @@
-"""Keeps torch out of the `sweeper` program, where transformers would import it only to tokenise."""
+"""Hides packages from libraries that import whatever is installed, which costs every process seconds."""
 
 import importlib
 import sys
@@ -6,10 +6,14 @@ import sys
 own_process = False  # false in a user's program, which may want transformers whole later on
 
 
+def hide(package: str) -> None:
+    sys.modules[package] = None  # type: ignore[assignment]  # None makes a package look absent
+
+
 def transformers_without_torch() -> None:
-    """Saves seconds now, and memory for the whole sweep. transformers looks for torch once, when it is imported."""
+    """Tokenising needs no torch, whose memory would stay for the whole sweep. transformers looks for it only once."""
     if own_process and "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # None makes a package look absent
+        hide("torch")
         try:
             importlib.import_module("transformers")
         finally:

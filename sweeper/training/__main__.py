@@ -9,7 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
-from sweeper import protocol
+from sweeper import imports, protocol
 from sweeper.protocol import ATTEMPT_VARIABLE, AttemptFolder, Failure, Request, Successor
 from sweeper.training import failures
 
@@ -61,12 +61,10 @@ class Rank:
 
 
 def _trim_imports(request: Request) -> None:
-    """The libraries import whatever is installed, which costs every worker seconds."""
     gc.disable()  # until the worker turns it on: importing makes millions of objects and no garbage
-    unused = ["wandb"]
+    imports.hide("wandb")
     if request.spec and not request.spec["resources"]["strategy"].startswith("zero"):
-        unused.append("deepspeed")
-    sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]  # None makes a package look absent
+        imports.hide("deepspeed")
 
 
 def _exit_with_launcher() -> None:

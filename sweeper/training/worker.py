@@ -63,16 +63,19 @@ class Worker:
         self.base = model.load_base(self.spec, self.model_path, self.tokenizer, self.ranks.device)
         self.original = model.Original(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
-        attention = self.base.config._attn_implementation
-        self.collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, start, attention=attention)
+        self.collator = Collator(
+            self.tokenizer.pad_token_id,
+            self.ranks.device,
+            start,
+            attention=self.base.config._attn_implementation,
+            hidden_size=self.base.get_input_embeddings().embedding_dim,
+        )
         resources, on_cpu = self.spec.resources, self.ranks.device.type == "cpu"
         self.spare_bytes = resources.spare_bytes(memory.device_bytes(self.ranks.device), not on_cpu, short_of_memory)
         layers.unpack_once(self.base, self.spare_bytes)
         if on_cpu and self.spare_bytes:
             cpu.keep_freed_memory()
         self.may_pack = self.causal and resources.packing is not False
-        if self.may_pack:
-            self.collator.hidden_size = self.base.get_input_embeddings().embedding_dim
 
     def settle_packing(self, trainer: Any) -> None:
         """Once for each worker, and only when the model is wrapped: a sharded one cannot run before."""
