@@ -2,8 +2,9 @@
 
     python benchmarks/replay.py TABLE.json [--json]
 
-A table is a list of tasks, `{name, hidden_size, runs: [{params, curve: [[progress, loss], ...]}]}`. Each sampled point
-is snapped to the nearest recorded run in log space. Cost is in full trials. Regret is the winner's best loss over the
+A table is a list of tasks, `{name, hidden_size, runs: [{params, curve: [[progress, loss], ...]}]}`. Integers, such as
+rank and batch size, are searched as lists of their recorded values, and the rest as ranges. Each sampled point is
+snapped to the nearest recorded run in log space. Cost is in full trials. Regret is the winner's best loss over the
 table's best, both at 1/8, 1/4, 1/2 and 1. Both are averaged over tasks and seeds.
 """
 
@@ -31,13 +32,15 @@ STOCK = {
 
 
 class Task:
-    def __init__(self, task: dict) -> None:
+    def __init__(self, task: dict, ranges: bool = False) -> None:
         self.hidden_size, self.runs = task.get("hidden_size"), task["runs"]
         values = {name: [run["params"][name] for run in self.runs] for name in self.runs[0]["params"]}
         self.ranges = {
             name: {"low": min(all_), "high": max(all_), "log": min(all_) > 0, "integer": isinstance(all_[0], int)}
             for name, all_ in values.items()
         }
+        listed = [name for name, span in self.ranges.items() if span["integer"] and not ranges]
+        self.space = self.ranges | {name: sorted(set(values[name])) for name in listed}
         self.best = min(min(self.losses(run)) for run in self.runs)
 
     @staticmethod
@@ -57,7 +60,7 @@ class Task:
 def replay(task: Task, sampler: str, pruner: str, seed: int, count: int = 24, slots: int = 1) -> tuple[float, float]:
     """The cost, and the winner's loss. Trials take time in proportion to their progress."""
     sweep = {"trials": count, "sampler": sampler, "pruner": pruner, "direction": "minimize"}
-    spec = Spec.model_validate({"study": "replay", "seed": seed, "search": task.ranges, "sweep": sweep})
+    spec = Spec.model_validate({"study": "replay", "seed": seed, "search": task.space, "sweep": sweep})
     trials: list[TrialRecord] = []
     due: list[tuple[float, int]] = []
     now = 0.0
@@ -81,18 +84,20 @@ def replay(task: Task, sampler: str, pruner: str, seed: int, count: int = 24, sl
     return sum(trial.progress for trial in trials), winner
 
 
+def suggest(trial: optuna.Trial, name: str, span: dict | list) -> float:
+    if isinstance(span, list):
+        return trial.suggest_categorical(name, span)
+    return (trial.suggest_int if span["integer"] else trial.suggest_float)(
+        name, span["low"], span["high"], log=span["log"]
+    )
+
+
 def replay_stock(task: Task, pruner: optuna.pruners.BasePruner, seed: int, count: int) -> tuple[float, float]:
     cost = 0.0
 
     def objective(trial: optuna.Trial) -> float:
         nonlocal cost
-        params = {
-            name: (trial.suggest_int if span["integer"] else trial.suggest_float)(
-                name, span["low"], span["high"], log=span["log"]
-            )
-            for name, span in task.ranges.items()
-        }
-        losses = task.curve(params)
+        losses = task.curve({name: suggest(trial, name, span) for name, span in task.space.items()})
         for at, loss in zip(FRACTIONS[:-1], losses, strict=False):
             trial.report(loss, round(at * 8))
             if trial.should_prune():
@@ -114,10 +119,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--slots", type=int, default=1, help="trials in flight; the stock policies run one at a time")
+    parser.add_argument("--ranges", action="store_true", help="search an integer's range, not its recorded values")
     parser.add_argument("--policies", nargs="+", default=[*OURS, *STOCK], choices=[*OURS, *STOCK])
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    tasks = [Task(task) for task in json.loads(options.table.read_text())]
+    tasks = [Task(task, options.ranges) for task in json.loads(options.table.read_text())]
     results = {}
     for policy in options.policies:
         costs, regrets = [], []

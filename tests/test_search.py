@@ -116,7 +116,16 @@ def made_up_task(seed, overfits):
         speed, floor = math.exp(a / 8) * b**0.3 * (6 if overfits else 2), 1 + 0.1 * (a / 4 - peak) ** 2
         curve = [[at, floor + math.exp(-speed * at) + overfits * 0.02 * speed * at + rng.gauss(0, 0.002)] for at in AT]
         runs.append({"params": {"a": math.exp(a / 4), "b": b}, "curve": curve})
-    return replay.Task({"runs": runs})
+    return replay.Task({"runs": runs}, ranges=True)
+
+
+def test_a_replay_searches_integers_as_lists_and_snaps_in_log_space():
+    runs = [
+        {"params": {"rate": rate, "rank": rank}, "curve": [[1, rate + rank]]} for rate in (1.0, 9.0) for rank in (64, 4)
+    ]
+    task = replay.Task({"runs": runs})
+    assert task.space == {"rate": {"low": 1.0, "high": 9.0, "log": True, "integer": False}, "rank": [4, 64]}
+    assert task.curve({"rate": 4.0, "rank": 15}) == [9.0 + 4] * 4
 
 
 @pytest.mark.parametrize("slots", [1, 8])
