@@ -8,7 +8,7 @@ from sweeper.search.auto import evidence
 from sweeper.search.trials import Past, Stop, curve, standing_at
 from sweeper.spec.settings import Spec
 
-FRONT, NEAR = 0.4, 0.15  # the share of trials, and of their scores' range, that passes the first evaluation
+FRONT, NEAR = 0.33, 0.1  # the share of trials, and of their scores' range, that passes the first evaluation
 FAIR_CHANCE, LIKELY = 0.08, 0.6  # of winning: what a whole trial's compute is worth in credit, and what always is
 
 
