@@ -135,12 +135,13 @@ def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
 
 
 def test_the_best_weights_outlive_the_checkpoints_and_steps_that_follow_them(models):
-    points, data = [{"learning_rate": 2e-2, "epochs": 12}], {"max_train_examples": 7}
+    # Not Adam: at a rate that overfits, it turns the rounding of a gradient near zero into a whole step.
+    points, data = [{"learning_rate": 0.5, "epochs": 12, "optimizer": "sgd"}], {"max_train_examples": 7}
     sweep = {"select": "best", "checkpoint_every": "0.001s"}
     study = run_points(models("mistral"), points, sweep=sweep, data=data)
     trial = study.best()
     assert trial.selected_at < 1 and reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
-    assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, points[0]), abs=1e-3)
+    assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, points[0]), abs=1e-4)
 
 
 def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_unharmed(models, expected):
