@@ -40,7 +40,8 @@ class Model(Section):
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is `bf16` where the device has it, else `fp16` on a GPU (never for T5), else `fp32`."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """`auto` is flash attention where it is installed, `eager` for bf16 on the CPU, else the model's default."""
+    """`auto` is flash attention where it is installed, `eager` for a bf16 encoder-decoder on the CPU, else the
+    model's default."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     pad_token: Text | None = None

@@ -24,6 +24,10 @@ class Blocks:
     mask: torch.Tensor | None = None  # of one example, if it is more than causal
 
 
+def take_over_sdpa() -> None:
+    AttentionInterface.register("sdpa", _attend)
+
+
 @contextlib.contextmanager
 def by_example(blocks: Blocks) -> Iterator[None]:
     """The row must begin with the longest example: its mask, sliding window and all, then serves the others too."""
@@ -34,7 +38,7 @@ def by_example(blocks: Blocks) -> Iterator[None]:
         # The fastest kernels take no mask.
         return replace(blocks, mask=None if mask.equal(torch.ones_like(mask).tril()) else mask)
 
-    AttentionInterface.register("sdpa", _attend)
+    take_over_sdpa()
     ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = first_examples_mask
     try:
         yield
@@ -44,12 +48,30 @@ def by_example(blocks: Blocks) -> Iterator[None]:
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, Any]:
     if not isinstance(blocks := attention_mask, Blocks):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return _sdpa(module, query, key, value, attention_mask, **options)
     side_by_side = (
         states.squeeze(0).transpose(0, 1).index_select(0, blocks.sources.flatten()).unflatten(0, blocks.sources.shape)
         for states in (query, key, value)
     )
-    output, _ = sdpa_attention_forward(
-        module, *(states.transpose(1, 2) for states in side_by_side), blocks.mask, **options
-    )
+    output, _ = _sdpa(module, *(states.transpose(1, 2) for states in side_by_side), blocks.mask, **options)
     return output.flatten(0, 1).index_select(0, blocks.places)[None], None
+
+
+def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, Any]:
+    """In bf16 on the CPU, two plain products take a quarter of the time of PyTorch's own kernel."""
+    unusual = any(options.get(name) is not None for name in ("softcap", "position_bias"))
+    if unusual or not (value.is_cpu and value.dtype == torch.bfloat16):
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    batch, heads, length, width = query.shape
+    grouped = (batch, key.shape[1], -1)  # heads that share their keys are stacked, so that no key is copied
+    scores = (query.reshape(*grouped, width) @ key.transpose(2, 3)).view(batch, heads, length, -1)
+    if mask is None:
+        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool)
+        mask = mask.tril() if causal and length > 1 else mask
+    if mask.dtype == torch.bool:
+        mask = scores.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(scores.dtype).min)
+    weights = torch.add(mask, scores, alpha=options.get("scaling") or width**-0.5).softmax(-1).to(value.dtype)
+    weights = torch.nn.functional.dropout(weights, options.get("dropout", 0.0))
+    output = weights.view(*grouped, key.shape[2]) @ value
+    return output.view(batch, heads, length, -1).transpose(1, 2).contiguous(), None

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sweeper.errors import RunError
 from sweeper.spec.settings import Model, Spec, Train, names_or_pattern
+from sweeper.training.attention import take_over_sdpa
 from sweeper.training.sharding import gathered
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -31,6 +32,7 @@ def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device, spre
     if strategy in ("ddp", "zero2") or (strategy == "fsdp" and settings.quantization != "none"):
         options["device_map"] = "auto" if spread and device.type == "cuda" else {"": device}
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    take_over_sdpa()
     set_seed(spec.seed)
     model = kind.from_pretrained(path, attn_implementation=_attention(settings, config, kind, device), **options)
     for module in model.modules():
@@ -61,8 +63,8 @@ def _attention(settings: Model, config: Any, kind: Any, device: torch.device) ->
         raise RunError("flash_attention_2 needs a GPU, 16 bits and the flash-attn package. Set model.attention: auto.")
     if settings.attention != "auto":
         return settings.attention
-    if device.type == "cpu":
-        return "eager" if settings.dtype == "bf16" else None
+    if device.type == "cpu" and settings.dtype == "bf16" and config.is_encoder_decoder:
+        return "eager"  # their position biases would reach PyTorch's slow bf16 kernel
     supported = getattr(kind._model_mapping.get(type(config), None), "_supports_flash_attn", False)
     return "flash_attention_2" if flash_runs and supported and torch.cuda.get_device_capability()[0] >= 8 else None
 
