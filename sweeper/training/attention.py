@@ -49,11 +49,12 @@ def by_example(blocks: Blocks) -> Iterator[None]:
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, Any]:
     if not isinstance(blocks := attention_mask, Blocks):
         return _sdpa(module, query, key, value, attention_mask, **options)
-    side_by_side = (
-        states.squeeze(0).transpose(0, 1).index_select(0, blocks.sources.flatten()).unflatten(0, blocks.sources.shape)
+    sources = blocks.sources
+    query, key, value = (
+        states.squeeze(0).transpose(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape).transpose(1, 2)
         for states in (query, key, value)
     )
-    output, _ = _sdpa(module, *(states.transpose(1, 2) for states in side_by_side), blocks.mask, **options)
+    output, _ = _sdpa(module, query, key, value, blocks.mask, **options)
     return output.flatten(0, 1).index_select(0, blocks.places)[None], None
 
 
