@@ -138,6 +138,19 @@ def test_auto_comes_close_to_the_best_for_under_half_the_compute_on_unseen_curve
     assert max(cost for cost, _ in found) < 12 and regret < 0.02
 
 
+@pytest.mark.parametrize(("metric", "sign"), [("eval_loss", 1), ("accuracy", -1)])
+@pytest.mark.parametrize(
+    ("scores", "trusted"), [((2, 2.004), True), ((2, 2.03), False), ((2, 2.006, 2.012, 2.018), False)]
+)
+def test_a_wobble_does_not_end_the_trust_in_early_ranks_but_a_slow_rise_does(scores, trusted, metric, sign):
+    curves = [[score if sign > 0 else 4 - score for score in found] for found in ((3, 2, 1.5, 1), scores, (1.9, 1.8))]
+    *others, probe = (
+        dataclasses.replace(with_curve(*found, state="complete", metric=metric), number=n, params={"x": n / 9})
+        for n, found in enumerate(curves)
+    )
+    assert ("probes end here" in (prune_reason(spec_of(metric=metric, trials=24), probe, others) or "")) == trusted
+
+
 def test_auto_completes_a_trial_early_once_it_has_overfitted():
     spec = spec_of()
     others = [with_curve(3, 1.0, 2, 3, state="complete") for _ in range(3)]

@@ -14,6 +14,7 @@ MOST_MODELLED = 50  # trials; a longer study goes on with TPE
 RATION, LEAST_RATION = 0.195, 3.0  # full trials beyond the first evaluations: for each trial of the study, and in all
 FINALISTS = 3
 FEWEST_FOR_FINALS = 16
+WOBBLE = 0.005  # of a score: while the learning rate is high, a trial may lose this much and still end well
 
 
 def is_rationed(spec: Spec) -> bool:
@@ -24,7 +25,8 @@ def is_rationed(spec: Spec) -> bool:
 def ranks_hold(spec: Spec, trials: Sequence[Past]) -> bool:
     """Where scores turn and worsen, the early leaders are only the first to peak, and slower trials pass them."""
     curves = (at_fractions(spec, trial) for trial in trials if trial.state != "diverged")
-    return not any(later > earlier for points in curves for (_, earlier), (_, later) in itertools.pairwise(points))
+    pairs = (pair for points in curves for pair in itertools.combinations(points, 2))
+    return not any(later > earlier + WOBBLE * abs(earlier) for (_, earlier), (_, later) in pairs)
 
 
 def holds_finals(spec: Spec, trials: Sequence[Past]) -> bool:
