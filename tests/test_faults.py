@@ -79,6 +79,15 @@ def test_a_signal_pauses_even_a_script_that_then_exits_cleanly(number):
     assert (states(), workers()) == (["paused"], {})
 
 
+def test_under_nohup_a_closed_terminal_stops_nothing():
+    with background("run", script_spec(GATED, sweep={"trials": 2}), on_hangup=signal.SIG_IGN) as driver:
+        halfway()
+        os.killpg(driver.pid, signal.SIGHUP)
+        Path("go").touch()
+        assert driver.wait(60) == 0
+    assert [(trial.state, trial.attempts) for trial in trials()] == [("complete", 1)] * 2
+
+
 @pytest.mark.parametrize("failures", [0, 1], ids=["at once", "after a failed takeover"])
 def test_a_result_that_was_finished_but_not_stored_is_picked_up(monkeypatch, failures):
     save, errors = StudyChange.save, [StoreUnavailable("down")] * failures

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -62,7 +63,7 @@ def cli_json(*arguments):
 
 
 @contextlib.contextmanager
-def background(*arguments, log="driver.log", **variables):
+def background(*arguments, log="driver.log", on_hangup=signal.SIG_DFL, **variables):
     with Path(log).open("ab") as output:
         process = subprocess.Popen(
             [*SWEEPER, *map(str, arguments)],
@@ -70,6 +71,7 @@ def background(*arguments, log="driver.log", **variables):
             stderr=output,
             env=os.environ | variables,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, on_hangup),  # the tests may themselves run under nohup
         )
     try:
         yield process
