@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
 
-.PHONY: install demo test test-recipes test-faults test-chaos test-packaging test-slurm test-gpu lint docs
+.PHONY: install demo test test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: install
 
 test-recipes: install
 	$(PYTEST) -n 2 -m recipes
+
+test-exports: install
+	$(PYTEST) -n 2 -m exports
 
 test-faults: install
 	$(PYTEST) -n 2 -m faults

@@ -8,6 +8,7 @@ model:
 
 data:
   train: ../sweeper/quickstart/orders.jsonl   # 120 made-up orders, from model-written templates
+  format: completion   # as they are; `chat` would put them in the model's chat template
   eval: 0.2
 
 search:

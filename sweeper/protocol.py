@@ -187,7 +187,8 @@ class Request:
     checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
     stay: bool = False  # afterwards, keep the base model loaded and wait for a successor
     seed: int | None = None  # for the order of examples, the adapters and dropout, in place of the spec's
-    errand: dict[str, Any] | None = None  # no training: score `weights` on `split`, after merging them `into` a folder
+    # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
+    errand: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def value_text(value: Any) -> str:
 def score_text(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value:.4g}"
+    return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value + 0.0:.4g}"  # -0.0 + 0.0 is 0.0
 
 
 def params_text(params: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from sweeper import InputError
 from sweeper.data import json_files, rows, sources
 from sweeper.data.layouts import Conversation, Document, Layouts, Pair
+from sweeper.data.notes import Notes, describe
 from sweeper.spec.settings import Data, HubSource
 from tests.support.tiny import write_jsonl
 
@@ -29,10 +31,13 @@ ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in P
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
-def read(source, **settings):
-    layouts = Layouts(Data(train="unused", **settings))
-    runs = sources.read_source(source if isinstance(source, HubSource) else str(source), "train", layouts.recognises)
-    return [example for run in runs for _, example in layouts.examples(run)]
+def read(source, purpose="train", **settings):
+    data, notes = Data(train="unused", **settings), Notes()
+    layouts, source = Layouts(data, notes), source if isinstance(source, HubSource) else str(source)
+    runs = sources.read_source(source, purpose, layouts.recognises, data.encoding, notes.warn)
+    examples = [example for run in runs for _, example in layouts.examples(run)]
+    read.notes = "\n".join(map(describe, notes.listed()))
+    return examples
 
 
 def read_rows(*given_rows, **settings):
@@ -53,6 +58,10 @@ SAVED = {
     "array.json": json.dumps(ROWS).encode(),
     "indented.json": json.dumps(ROWS, indent=2).encode(),
     "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "named.json": json.dumps({"version": 1, "training_examples": ROWS, "licence": {"a": []}}, indent=1).encode(),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}).encode(),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in ROWS[0]}).encode(),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "index": [0], "data": PAIRS}).encode(),
     "array.jsonl": json.dumps(ROWS).encode(),
     "lines.csv": JSONL.encode(),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
@@ -198,8 +207,12 @@ def test_a_cell_is_never_run_as_a_template():
         ("a.csv", b"prompt,completion\n1,2\n1\n", {}, "a.csv:3: this row has no completion"),
         ("a.csv", b'prompt,completion\n1,"2\n3,4\n', {}, "a.csv:2: a quoted cell is not closed"),
         ("a.csv", b"prompt,Prompt,completion\n1,2,3\n", {}, "two columns are named prompt"),
-        ("a.csv", "text\nЛюди ждали\n".encode("cp1251"), {}, "a.csv:2: not valid UTF-8"),
         ("a.csv", "text\né\n".encode() + b"\xe9 \n", {}, "a.csv:3: not valid UTF-8"),
+        ("a.csv", "text\né\n".encode("cp1252"), {"encoding": "utf-8"}, "a.csv:2: not valid UTF-8"),
+        ("a.tsv", b'prompt\tcompletion\na\t"b\nc\t12"\n', {}, "a.tsv:2: the quotation mark on this line"),
+        ("a.json", b'{"prompt": ["a", "b"], "completion": ["c"]}', {}, "prompt has 2, completion has 1"),
+        ("a.jsonl", b'{"prompt": ["a", "b"], "completion": ["c", "d"]}\n' * 2, {}, "each pair as its own row"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', {}, "both train and test hold rows"),
         ("a.txt", b"one\0two\n", {}, "it holds a NUL byte"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', {}, "a.jsonl:3: this row is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}\n', {}, "a.jsonl:2: this row has no text"),
@@ -228,3 +241,139 @@ def test_a_row_past_the_limit_is_refused(name, start):
     Path(name).write_text(start + "a" * (rows.MAX_ROW_CHARACTERS + 10))
     with pytest.raises(InputError, match="longer than 16,000,000"):
         read(name)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Którędy do źródła? Proszę skręcić w ścieżkę za łąką."),
+        ("cp1251", "Люди ждали поезда на станции."),
+        ("cp1252", "Une crème brûlée coûte 5 €."),
+        ("cp1254", "Nasılsın? İyiyim, teşekkür ederim."),  # noqa: RUF001
+        ("gb18030", "请问火车站在哪里一直往前走就到了"),
+        ("utf-16", "Zwei Bären."),
+    ],
+)
+def test_another_encoding_is_detected_and_shown(encoding, text):
+    Path("rows.csv").write_text(f"text\n{text}\n", encoding=encoding)
+    assert read("rows.csv") == [Document(text)]
+    assert f"rows.csv was read as {encoding}, such as: {text}" in read.notes and "data.encoding" in read.notes
+
+
+def test_the_first_accent_may_come_late_and_an_encoding_may_be_named():
+    Path("late.txt").write_text("A plain line of text.\n" * 100_000 + "Une crème brûlée.\n", encoding="cp1252")
+    assert read("late.txt")[-1] == Document("Une crème brûlée.")
+    Path("dos.txt").write_text("Größe", encoding="cp850")
+    assert read("dos.txt", encoding="cp850") == [Document("Größe")] and not read.notes
+    Path("plain.txt").write_text("Größe \x1b[0m\x01\x02", encoding="utf-8-sig")
+    assert read("plain.txt") == [Document("Größe \x1b[0m\x01\x02")] and not read.notes
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Our method.", "Question, answer", "That is all, really.", "The end."],
+        ["Question, answer", "and so it goes on.", "Nothing more."],
+        ["A title", "Question, answer", "Well, well."],
+        ["[[Main Page]] is a link.", "More."],
+        ["[[1]] is a footnote.", "More."],
+        ['["Hello," she said.]', "More."],
+    ],
+)
+def test_prose_is_not_taken_for_a_table_or_for_json(lines):
+    Path("book.txt").write_text("\n".join(lines))
+    assert read("book.txt") == list(map(Document, lines))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "validation.jsonl", "test.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/val-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"],
+        ["train/a.jsonl", "dev/a.jsonl", "test/a.jsonl"],
+        ["trainset.jsonl", "My_Valid.jsonl", "testset_w_refs.jsonl"],
+    ],
+)
+def test_a_folder_of_splits_gives_the_one_that_is_asked_for(names):
+    for name, text in zip(names, ("train", "eval", "test"), strict=True):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(f"set/{name}", [{"text": text}])
+    for purpose in ("train", "eval", "test"):
+        assert read("set", purpose) == [Document(purpose)] and "takes only" in read.notes
+    assert len(read("set/**/*.jsonl")) == 3 and "several splits" in read.notes
+    Path("set", names[0]).rename("set/latest.jsonl")
+    with pytest.raises(InputError, match="holds several splits"):
+        read("set")
+
+
+def test_a_wrapper_around_the_rows_may_be_longer_than_a_row(monkeypatch):
+    Path("rows.json").write_text(json.dumps({"name": "x", "items": [{"text": "a b"}] * 200}))
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 500)
+    assert read("rows.json") == [Document("a b")] * 200 and "not read: name" in read.notes
+
+
+def test_a_lone_row_that_holds_lists_is_still_one_row():
+    assert read_rows({"data": ["Hi", "Hello"]}) == [Conversation(CHAT)]
+    assert len(read_rows({"prompt": CHAT[:1], "completion": CHAT[1:]})) == 1
+    assert read_rows({"evidence": [{"page": 1}], "text": "a"}) == [Document("a")]
+    assert read_rows({"messages": [CHAT, CHAT]}) == [Conversation(CHAT)] * 2
+
+
+def test_a_formula_without_a_value_and_a_cut_workbook_get_a_message():
+    book = openpyxl.Workbook()
+    for cells in (["prompt", "completion", "length"], ["a", "b", "=LEN(A2)"]):
+        book.active.append(cells)
+    book.save("helper.xlsx")
+    assert read("helper.xlsx") == [Pair("a", "b")]
+    book.active.append(['=A2&"?"', "c"])
+    book.save("formula.xlsx")
+    with pytest.raises(InputError, match=r"formula.xlsx:3: cell A3 \(prompt\) is a formula with no stored value"):
+        read("formula.xlsx")
+    with zipfile.ZipFile("helper.xlsx") as whole, zipfile.ZipFile("sheet.xlsx", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: -150 if "sheet1" in name else None])
+    Path("file.xlsx").write_bytes(Path("helper.xlsx").read_bytes()[:-300])
+    for name in ("sheet.xlsx", "file.xlsx"):
+        with pytest.raises(InputError, match="not a whole xlsx workbook"):
+            read(name)
+
+
+@pytest.mark.parametrize(
+    ("names", "hint"),
+    [
+        (["Question_ID", "Questions", "Answers"], "{prompt: Questions, completion: Answers}"),
+        (["prompt", "chosen", "rejected"], "{prompt: prompt, completion: chosen}"),
+        (["Reply", "Customer message"], '{prompt: "Customer message", completion: Reply}'),
+        (["id", "body"], "{text: body}"),
+        (["fr", "en", "de"], None),
+    ],
+)
+def test_the_hint_for_unknown_columns_is_right_or_absent(names, hint):
+    with pytest.raises(InputError) as caught:
+        read_rows(dict.fromkeys(names, "a"))
+    assert f"columns: {hint}" in str(caught.value) if hint else "columns: {" not in str(caught.value)
+
+
+def test_a_column_that_is_not_read_is_named_with_the_line_to_write():
+    assert read_rows({"text": "Lost card", "category": "cards", "notes": ""}) == [Document("Lost card")]
+    assert "the column category, which is not read" in read.notes and "notes" not in read.notes
+    assert "columns: {prompt: text, completion: category}" in read.notes
+    labelled = [{"messages": CHAT, "label": True}, {"messages": CHAT[::-1], "label": False}]
+    assert len(read_rows(*labelled)) == 2 and "2 rows have the column label" in read.notes
+    assert "columns: {keep: label}" in read.notes
+    assert read_rows(*labelled, columns={"keep": "label"}) == [Conversation(CHAT)]
+    assert "1 rows were dropped: their label is false" in read.notes and "not read" not in read.notes
+    read_rows({"a": "1", "b c": "2", "d": "3"}, template={"text": "{{ a }} {{ row['b c'] }}"})
+    assert read.notes.count("not read") == 1 and "column d," in read.notes
+
+
+def test_a_context_is_put_in_the_prompt_once():
+    row = {"question": "Who?", "context": "The board.", "answer": " It."}
+    assert read_rows(row) == [Pair("The board.\n\nWho?", " It.")] and not read.notes
+    assert read_rows(row | {"context": ["A.", "B."]})[0].prompt == "A.\n\nB.\n\nWho?"
+    assert read_rows(row, format="chat")[0].messages[0]["content"] == "The board.\n\nWho?"
+    assert read_rows(row, template={"prompt": "{{ question }} {{ context }}"})[0].prompt == "Who? The board."
+    assert read_rows(row, columns={"prompt": "context", "completion": "answer"})[0].prompt == "The board."
+    row["passage"] = row.pop("context")
+    assert read_rows(row)[0].prompt == "Who?" and "columns: {input: passage}" in read.notes
+    assert read_rows(row, columns={"input": "passage"})[0].prompt == "The board.\n\nWho?"

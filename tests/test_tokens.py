@@ -1,8 +1,8 @@
 """The loss falls on the right tokens."""
 
-import itertools
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import pytest
 from sweeper import InputError
 from sweeper.api.inspecting import prepare_data
 from sweeper.data import prepare
-from tests.support import tiny
+from tests.support import templates, tiny
 from tests.support.commands import SWEEPER, cli, cli_json, write_spec
 
 CHATML = (
@@ -39,18 +39,9 @@ def shown(models):
 
         file = tiny.write_jsonl("rows.jsonl", rows)
         prepared = prepare_data(tiny.spec_for(models(kind), file, model=model or {}, data={"eval": file, **data}))
-        tokenizer, texts = AutoTokenizer.from_pretrained(prepared.tokenizer), []
-        for example in prepared.split("train").labelled(kind == "t5"):
-            if kind == "t5":
-                texts.append((tokenizer.decode(example["input_ids"]), tokenizer.decode(example["labels"])))
-                continue
-            assert all(label in (-100, token) for token, label in zip(*example.values(), strict=True))
-            runs = itertools.groupby(zip(*example.values(), strict=True), key=lambda pair: pair[1] != -100)
-            texts.append(
-                "".join(
-                    ("«{}»" if target else "{}").format(tokenizer.decode([t for t, _ in run])) for target, run in runs
-                )
-            )
+        tokenizer, texts = AutoTokenizer.from_pretrained(prepared.tokenizer), templates.marked(prepared)
+        if kind == "t5":
+            texts = [tuple(map(tokenizer.decode, row.values())) for row in prepared.split("train").labelled(True)]
         show.notes = prepare.warnings_of(prepared.summary())
         return texts
 
@@ -100,14 +91,22 @@ def test_a_model_without_a_template_gets_the_plain_one(shown):
     assert shown([{"messages": TALK[1:3]}]) == ["<s>### User:\nfox\n\n### Assistant:\n«fox</s>»\n\n"]
 
 
-def test_own_role_markers_with_no_end_token_still_teach_the_model_to_stop(shown):
+def test_where_only_the_next_roles_marker_ends_a_turn_it_is_the_stop_token(shown):
     model = {
         "chat_template": "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}",
         "added_tokens": ["<user>", "<assistant>"],
     }
-    assert (
-        shown([["a", "b", "c", "d"]] * 2, model=model)[0] == "<s><user>a\n<assistant>«b»\n<user>c\n<assistant>«d</s>»"
-    )
+    found = shown([["a", "b", "c", "d"]] * 2, model=model)
+    assert found[0] == "<s><user>a\n<assistant>«b\n<user>»c\n<assistant>«d\n<user>»"
+
+
+def test_where_no_token_ends_a_turn_each_answer_gets_eos_in_an_example_of_its_own(shown):
+    model = {"chat_template": "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"}
+    asked = "<s>user:\na\nassistant:\n"
+    assert shown([["a", "b", "c", "d"]] * 2, model=model)[:2] == [
+        f"{asked}«b</s>»",
+        f"{asked}b\nuser:\nc\nassistant:\n«d</s>»",
+    ]
 
 
 def test_tool_calls_are_targets_and_tool_results_are_not(shown):
@@ -192,3 +191,45 @@ def test_the_program_makes_the_same_tokens_without_torch_unless_a_models_code_ma
     done = subprocess.run([*SWEEPER, *dump], capture_output=True, text=True, env=variables, check=True)
     assert ("torch._C" in done.stderr, "PyTorch was not found" in done.stderr) == (trusted, False)
     assert done.stdout.count("input_ids") > 10 and done.stdout == cli(*dump, "--set", "study=other").stdout
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda text: {"text": text},
+        lambda text: {"prompt": "red", "completion": text},
+        lambda text: {"messages": ["red", text]},
+        lambda text: {"messages": ["red", "fox", text, "owl"]},
+        lambda text: {"messages": text.split()},
+    ],
+    ids=["text", "completion", "answer", "question", "turns"],
+)
+def test_a_huge_row_costs_what_its_beginning_does_and_gives_the_same_tokens(shown, row, monkeypatch):
+    from transformers import PreTrainedTokenizerFast
+
+    rng = random.Random(0)
+    text = " ".join(rng.choices(tiny.WORDS, k=100_000))
+    expected, seen, call = shown([row(text[:600])], max_length=64), [], PreTrainedTokenizerFast.__call__
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", lambda *a, **k: seen.append(str(a[1])) or call(*a, **k))
+    assert shown([row(text)], max_length=64) == expected and 0 < sum(map(len, seen)) < 50_000
+    assert "1 rows were truncated" in "".join(shown.notes)
+
+
+def test_rows_that_run_together_are_reported(shown):
+    shown([{"prompt": "red", "completion": " fox"}, {"prompt": "red", "completion": "fox"}])
+    assert "1 rows have a prompt and a completion that are joined with nothing" in shown.notes[0]
+    assert "rows.jsonl:2" in shown.notes[0] and "format: chat" in shown.notes[0]
+
+
+def test_a_list_of_sources_is_their_union(models):
+    rows = tiny.pairs(30)
+    Path("b.csv").write_text(
+        "question,answer\n" + "".join(f"{row['prompt']},{row['completion']}\n" for row in rows[20:])
+    )
+    tiny.write_jsonl("a.jsonl", rows[:20])
+    spec = write_spec(tiny.spec_for(models("mistral"), tiny.write_jsonl("all.jsonl", rows)))
+    assert dump(spec, "train", "--set", "data.train=[a.jsonl, b.csv]") == dump(spec, "train")
+    assert "c.csv does not exist" in cli("check", spec, "--set", "data.train=[a.jsonl, c.csv]", code=2).stderr
+    assert (
+        "Did you mean split?" in cli("check", spec, "--set", "data.train=[a.jsonl, {hub: a, splt: b}]", code=2).stderr
+    )

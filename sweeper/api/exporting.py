@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sweeper.api.opening import set_up
+from sweeper.api import packaging
+from sweeper.api.opening import locate_model, set_up
 from sweeper.api.running import as_written, stored_spec
 from sweeper.api.study import Study, open_study
 from sweeper.driver.errands import run_errand
 from sweeper.errors import InputError, RunError, redact
-from sweeper.results.card import model_card
+from sweeper.results.card import Merged, model_card
 from sweeper.spec.document import to_yaml
 from sweeper.spec.loading import SpecSource
 from sweeper.spec.settings import Spec
+from sweeper.store.records import StudyRecord
+from sweeper.store.studies import require_study
 from sweeper.store.views import Trial
 
 _SPEC_FILE = "sweep.yaml"
@@ -42,19 +45,20 @@ def export(
         raise InputError(f"{folder} already exists and is not an empty folder. Name a new one.")
     if push_to_hub is not None:
         _hub("create_repo", push_to_hub, private=True, exist_ok=True)  # before any work: it may be refused
+    weights, scores = Path(chosen.weights or ""), _scores_of_weights(study, chosen)
+    packaging.check_weights(weights, f"Train it again with: sweeper retry {study.argument} {chosen.number}")
     partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
     try:
         if merge:
-            here = stored_spec(record, None, overrides)[0]
-            # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
-            anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
-            here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
-            ready = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge")
-            merged = run_errand(ready.setup, {"weights": chosen.weights, "split": "eval", "into": str(partial)})
+            merged = _merge(record, overrides, weights, scores, partial)
         else:
-            shutil.copytree(chosen.weights or "", partial)
+            partial.mkdir(parents=True)
+            for file in filter(Path.is_file, weights.iterdir()):
+                shutil.copyfile(file, partial / file.name)  # without its mode, so that the user's umask holds
+        usage, chat = packaging.finish(partial, record, push_to_hub or folder.name)
         verdict = study.verdict() if chosen.number == study.best().number else None
-        (partial / "README.md").write_text(model_card(record, chosen, verdict, merged), encoding="utf-8")
+        card = model_card(record, chosen, scores, verdict, merged, usage, chat)
+        (partial / "README.md").write_text(card, encoding="utf-8")
         (partial / _SPEC_FILE).write_text(_final_spec(spec, chosen, record.model_commit), encoding="utf-8")
         if folder.exists():  # it may be a mount, or someone's working directory
             for path in partial.iterdir():
@@ -68,10 +72,52 @@ def export(
     return {
         "folder": str(folder),
         "trial": chosen.number,
-        "eval_loss": chosen.eval_loss,
-        "merged_eval_loss": merged["eval_loss"] if merged else None,
+        "eval_loss": scores["eval_loss"],
+        "merged_eval_loss": merged.scores["eval_loss"] if merged else None,
+        "metric": spec.sweep.metric,
+        "value": scores[spec.sweep.metric],
+        "merged_value": merged.scores[spec.sweep.metric] if merged else None,
+        "merged_into": merged.base if merged else None,
         "pushed_to": push_to_hub,
     }
+
+
+def _scores_of_weights(study: Study, trial: Trial) -> dict[str, Any]:
+    """Where a trial's own weights were not kept, `confirm` gave it those of a run on another seed."""
+    record, weights = study.record(), Path(trial.weights or "")
+    if weights.is_relative_to(record.folder.confirm):
+        side = Study(require_study(study.store.database, f"{record.name}/confirm"))
+        trial = next(run for run in side.trials() if run.weights == trial.weights)
+    return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}
+
+
+def _merge(record: StudyRecord, overrides: Sequence[str], weights: Path, scores: dict[str, Any], into: Path) -> Merged:
+    here = stored_spec(record, None, overrides)[0]
+    # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
+    anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
+    here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
+    setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge").setup
+    errand, base = {"weights": str(weights), "split": "eval"}, "original"
+
+    def rank(found: dict[str, Any]) -> tuple[float, float]:
+        return found[here.sweep.metric] * (-1 if here.maximize else 1), found["eval_loss"]
+
+    if "quantization_config" in locate_model(here, record).config:
+        base = "dequantised"
+    elif here.built_in()[0].quantization != "none":
+        # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
+        exact = run_errand(setup, errand | {"quantization": "none"})
+        if rank(exact) < rank(scores):
+            errand, scores = errand | {"quantization": "none"}, exact
+        else:
+            base = "dequantised"
+    found = run_errand(setup, errand | {"into": str(into)})
+    if not found["eval_loss"] <= 1.25 * scores["eval_loss"] + 0.05:
+        raise RunError(
+            f"Merging would raise eval_loss from {scores['eval_loss']:.4f} to {found['eval_loss']:.4f}, which is more "
+            "than rounding. Nothing was written. Export the adapter instead: leave out --merge."
+        )
+    return Merged(found, base)
 
 
 def _chosen(study: Study, number: int | None) -> Trial:
@@ -95,6 +141,7 @@ def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
     values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
     if not spec.built_in()[0].name.startswith("/"):
         values["model"]["revision"] = commit
+    values["data"].pop("max_train_examples", None)  # it kept the trials short
     values["train"] = written["train"] | trial.params
     values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}
     head = f"# Trial {trial.number}'s recipe. With no search, `sweeper run` trains it once: point data.train at more.\n"

@@ -1,21 +1,39 @@
 """`data`: what a spec would train on, before anything does."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sweeper.api.opening import locate_model, quiet_libraries
-from sweeper.data.prepare import Prepared, prepare
-from sweeper.errors import InputError
+from sweeper.api.opening import Say, locate_model, quiet_libraries, tokens_of
+from sweeper.data.prepare import Prepared
+from sweeper.errors import InputError, StoreUnavailable
+from sweeper.protocol import StudyFolder
 from sweeper.spec.loading import SpecSource, load_spec
+from sweeper.spec.settings import Spec
+from sweeper.store.database import Database, choose_url
+from sweeper.store.records import StudyRecord
+from sweeper.store.studies import find_study
 
 
-def prepare_data(source: SpecSource, overrides: Sequence[str] = ()) -> Prepared:
+def prepare_data(
+    source: SpecSource, overrides: Sequence[str] = (), storage: str | None = None, say: Say = lambda line: None
+) -> Prepared:
     spec = load_spec(source, overrides)
     if spec.command:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
+    stored = _begun_study(spec, storage)
     with quiet_libraries():
-        return prepare(spec, locate_model(spec, None))
+        return tokens_of(spec, locate_model(spec, stored), stored, say)
+
+
+def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
+    if StudyFolder(spec.folder).marker.exists():
+        with contextlib.suppress(StoreUnavailable):
+            if store := find_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study):
+                with store.read() as reader:
+                    return reader.study
+    return None
 
 
 def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:

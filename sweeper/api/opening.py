@@ -13,16 +13,15 @@ from typing import Literal
 
 from sweeper import launchers
 from sweeper.api import cluster
-from sweeper.data import models
+from sweeper.data import continuing, models
 from sweeper.data.prepare import Prepared, prepare, warnings_of
 from sweeper.driver.errands import model_shape
 from sweeper.driver.requests import Setup
 from sweeper.errors import InputError
 from sweeper.launchers import devices
 from sweeper.protocol import StudyFolder
-from sweeper.results.memory import target_patterns
 from sweeper.spec import identity
-from sweeper.spec.settings import Spec
+from sweeper.spec.settings import Spec, target_patterns
 from sweeper.spec.space import Range
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord
@@ -100,7 +99,7 @@ def set_up(
         _check_machine(spec, slots)
     with quiet_libraries():
         files = locate_model(spec, stored)
-        _check_targets(spec, stored, files)
+        check_targets(spec, stored, files)
         if purpose == "train":
             spec = with_dtype(spec, stored, slots, files)
             if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
@@ -110,9 +109,7 @@ def set_up(
             spec = spec.model_copy(update={"model": settled})
         if stored is not None:
             _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
-        prepared = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
-        if not (trust_data and prepared and prepared.summary_file.exists()):
-            prepared = prepare(spec, files)
+        prepared = tokens_of(spec, files, stored, say, trust_data)
         summary = prepared.summary()
         say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
         for line in warnings_of(summary):
@@ -121,6 +118,18 @@ def set_up(
     longest = max(summary[split]["longest"] for split in ("train", "eval"))
     setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
     return Ready(setup, files.commit, summary["digest"])
+
+
+def tokens_of(
+    spec: Spec, files: models.ModelFiles, stored: StudyRecord | None, say: Say, trust_data: bool = False
+) -> Prepared:
+    own = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
+    if stored is None or own is None or not own.summary_file.exists():
+        return prepare(spec, files)
+    if not trust_data:
+        return continuing.tokens_for(spec, files, stored.spec, own, say)
+    continuing.say_if_outdated(spec, files, own, say)
+    return own
 
 
 def locate_model(spec: Spec, stored: StudyRecord | None) -> models.ModelFiles:
@@ -165,21 +174,23 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
 
-def _check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles) -> None:
-    """PEFT passes over a misspelt name as long as another one matches."""
+def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles) -> None:
+    """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
 
-    def patterns(spec: Spec) -> dict[str, str]:
+    def patterns(spec: Spec) -> set[tuple[str, str]]:
         choices = spec.search.get("target_modules", [spec.train.target_modules])
         assert not isinstance(choices, Range)
-        return {name: pattern for choice in choices for name, pattern in target_patterns(choice).items()}
+        return {entry for choice in choices for entry in target_patterns(choice).items()}
 
-    known = {"all-linear", *(patterns(stored.spec) if stored else ())}
-    if unchecked := {name: pattern for name, pattern in patterns(spec).items() if name not in known}:
-        paths = model_shape(files.path, spec.built_in()[0].trust_remote_code)["adaptable"]
-        for name, pattern in unchecked.items():
-            if not any(re.fullmatch(pattern, path) for path in paths):
-                layers = ", ".join(sorted({path.rpartition(".")[2] for path in paths}))
+    known = {*target_patterns("all-linear").items(), *(patterns(stored.spec) if stored else ())}
+    if unchecked := sorted(patterns(spec) - known):
+        shape = model_shape(files.path, spec.built_in()[0].trust_remote_code)
+        layers = ", ".join(sorted({path.rpartition(".")[2] for path in shape["adaptable"]}))
+        for name, pattern in unchecked:
+            if not any(re.fullmatch(pattern, path) for path in shape["adaptable"]):
                 raise InputError(f"target_modules: {name} matches no layer of this model. Its layers are: {layers}.")
+            if block := next((path for path in shape["blocks"] if re.fullmatch(pattern, path)), None):
+                raise InputError(f"target_modules: {name} also matches {block}, which takes no adapter. Use: {layers}.")
 
 
 def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:

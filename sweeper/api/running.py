@@ -61,11 +61,8 @@ def stored_spec(record: StudyRecord, named_as: SpecSource | None, overrides: Seq
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
         if given and given.test not in (None, spec.data.test):
             spec = spec.model_copy(update={"data": spec.data.model_copy(update={"test": given.test})})
-    same_data = spec.data == stored.data and (
-        spec.model is None
-        or stored.model is None
-        or all(getattr(spec.model, name) == getattr(stored.model, name) for name in ("pad_token", "chat_template"))
-    )
+    shaping: Any = {"data": True, "model": {"pad_token", "chat_template", "chat_template_args"}}
+    same_data = spec.model_dump(include=shaping) == stored.model_dump(include=shaping)
     return spec, same_data
 
 

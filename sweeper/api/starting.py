@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,10 @@ study: {study}
 model:
   name: {model}   # {parameters} parameters
   quantization: nf4
-
+{switches}
 data:
   train: {data}   # {rows:,} rows, read as {layout}
-{columns}  eval: {held_out}   # the share that is held out
+{columns}{chat}  eval: {held_out}   # the share that is held out
   max_length: {max_length}   # {lengths}
 {samples}
 search:
@@ -50,13 +51,15 @@ def write_quickstart(folder: Path) -> list[Path]:
     return _write(folder, {_SPEC: spec, _DATA: (_PACKAGED / _DATA).read_text(encoding="utf-8")})
 
 
-def write_fitted(folder: Path, model: str, data: str, columns: dict[str, str]) -> list[Path]:
+def write_fitted(
+    folder: Path, model: str, data: str, columns: dict[str, str], say: Callable[[str], None] = print
+) -> list[Path]:
     """`model` and `data` are paths from the working directory, or Hub ids."""
     import glob
 
-    from sweeper.api.inspecting import prepare_data
     from sweeper.api.opening import locate_model
     from sweeper.api.planning import plan
+    from sweeper.data.prepare import warnings_of
     from sweeper.launchers.devices import visible_gpus
     from sweeper.search.auto.proposing import prior_learning_rate
     from sweeper.spec import load_spec
@@ -71,7 +74,9 @@ def write_fitted(folder: Path, model: str, data: str, columns: dict[str, str]) -
         found = locate_model(load_spec(draft | {"data": {"train": source}}), None)
         limit = min(4096, found.config.get("n_positions") or found.config.get("max_position_embeddings") or 4096)
         draft["data"] = {"train": source, "columns": columns, "max_length": limit}
-        summary = prepare_data(draft).summary()
+        summary = _summary_in_template(draft)
+        for line in warnings_of(summary):
+            say(line)
         longest = max(summary[name]["longest"] for name in ("train", "eval"))
         count = summary["train"]["examples"]
         batches = [8, 16, 32] if min(count, most_train) >= 1000 else [4, 8, 16]
@@ -91,6 +96,11 @@ def write_fitted(folder: Path, model: str, data: str, columns: dict[str, str]) -
         rows=summary["rows"]["train"],
         layout=summary["format"],
         columns=f"  columns: {_quoted(columns)}\n" if columns else "",
+        chat="  format: chat   # in the model's chat template, as it will be asked\n" * ("format" in draft["data"]),
+        switches="".join(
+            f"  chat_template_args: {{{name}: true}}   # the rows have reasoning\n"
+            for name in draft["model"].get("chat_template_args", ())
+        ),
         held_out=0.1,
         max_length=min(limit, 64 * math.ceil(longest / 64)),
         lengths=f"the median example has {summary['train']['median']:,} tokens, and the longest {longest:,}",
@@ -108,6 +118,24 @@ def write_fitted(folder: Path, model: str, data: str, columns: dict[str, str]) -
         strategy="ddp" if fits else "fsdp",
     )
     return _write(folder, {_SPEC: _SCHEMA_LINE + text})
+
+
+def _summary_in_template(draft: dict[str, Any]) -> dict[str, Any]:
+    """Prepares the data, and adds to `draft` what it takes to put the rows in the model's chat template."""
+    from sweeper.api.inspecting import prepare_data
+    from sweeper.data.chat import ThinkingOff
+
+    try:
+        summary = prepare_data(draft).summary()
+    except InputError as error:
+        if not isinstance(error.__cause__, ThinkingOff) or "chat_template_args" in draft["model"]:
+            raise
+        draft["model"]["chat_template_args"] = {error.__cause__.switch: True}
+        return _summary_in_template(draft)
+    if summary["has_template"] and "text" not in summary["format"] and "format" not in draft["data"]:
+        draft["data"]["format"] = "chat"
+        return summary if summary["format"] == "chat" else _summary_in_template(draft)
+    return summary
 
 
 def _quoted(value: Any) -> str:

@@ -19,10 +19,11 @@ from sweeper.cli import options
 def init(folder: Path, model: str | None, data: str | None, columns: str) -> None:
     """Write a runnable sweep.yaml: the quickstart, or one fitted to a model, its data and this machine."""
     from sweeper.api.starting import write_fitted, write_quickstart
+    from sweeper.cli.printing import say
 
     if model and data:
         roles = {role.strip(): name for role, _, name in (part.partition("=") for part in columns.split(",") if part)}
-        written = write_fitted(folder, model, data, roles)
+        written = write_fitted(folder, model, data, roles, say)
     elif model or data or columns:
         raise click.UsageError("Give both --model and --data, or neither.")
     else:
@@ -44,6 +45,12 @@ def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: b
 
     loaded = load_spec(spec, overrides)
     choose_url(storage, loaded.storage, loaded.output_dir)
+    if loaded.model and (loaded.train.target_modules != "all-linear" or "target_modules" in loaded.search):
+        from sweeper.api.opening import check_targets
+        from sweeper.data.models import at_hand
+
+        if files := at_hand(loaded.model):
+            check_targets(loaded, None, files)
     if as_json:
         return print_json(loaded.model_dump(mode="json"))
     count = int(min(loaded.sweep.trials, space_size(loaded.search)))
@@ -65,12 +72,18 @@ def data(
     """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
     from sweeper.api.inspecting import prepare_data, shown_examples
     from sweeper.cli.printing import print_json, print_table, say
-    from sweeper.data.prepare import SPLITS, warnings_of
+    from sweeper.data.prepare import warnings_of
+    from sweeper.spec.settings import SPLITS
     from sweeper.wording import printable
 
-    prepared = prepare_data(spec, overrides)
+    def aside(line: str) -> None:
+        click.echo(printable(line), err=bool(dump or as_json))
+
+    prepared = prepare_data(spec, overrides, storage, aside)
     summary = prepared.summary()
     if dump:
+        for line in warnings_of(summary):
+            aside(line)
         sys.stdout.writelines(
             json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary["encoder_decoder"])
         )

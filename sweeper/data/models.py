@@ -1,13 +1,18 @@
 """Finds the model's files, pins their version, and builds its tokenizer. Loads no weights."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
+
 from sweeper import imports
+from sweeper.data.chat_template import markers_in
 from sweeper.errors import QUICKSTART_HINT, InputError, RunError, redact
+from sweeper.spec import chat_templates
 from sweeper.spec.settings import Model
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -29,6 +34,21 @@ class ModelFiles:
         config = self.config.get("text_config") or self.config
         return next(filter(None, map(config.get, ("hidden_size", "d_model", "n_embd", "n_embed"))), None)
 
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        file = self.path / "generation_config.json"
+        try:
+            return dict(json.loads(file.read_text(encoding="utf-8"))) if file.is_file() else {}
+        except ValueError as error:
+            raise InputError(f"{file} is not valid JSON: {error}.") from None
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those at which the untuned model's `generate` stops."""
+        configs = (self.generation_config, self.config, self.config.get("text_config") or {})
+        ids: Any = next((config["eos_token_id"] for config in configs if config.get("eos_token_id") is not None), [])
+        return ids if isinstance(ids, list) else [ids]
+
 
 def locate(model: Model, pinned: str | None = None) -> ModelFiles:
     """Fetches only the config. A pinned commit that is in the Hub cache needs no network."""
@@ -44,6 +64,18 @@ def locate(model: Model, pinned: str | None = None) -> ModelFiles:
         return ModelFiles(path, commit, json.loads((path / "config.json").read_text(encoding="utf-8")))
     except ValueError as error:
         raise InputError(f"{path / 'config.json'} is not valid JSON: {error}.") from None
+
+
+def at_hand(model: Model) -> ModelFiles | None:
+    """The config, if it can be had without the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if model.name.startswith("/"):
+        return locate(model)
+    with contextlib.suppress(ValueError):  # not a Hub id
+        if isinstance(file := try_to_load_from_cache(model.name, "config.json", revision=model.revision), str):
+            return locate(model, Path(file).parent.name)
+    return None
 
 
 def _download_config(name: str, revision: str | None) -> Path:
@@ -102,24 +134,31 @@ def _folder_digest(folder: Path) -> str:
     return digest.hexdigest()[:40]
 
 
-def load_tokenizer(model: Model, files: ModelFiles) -> Any:
+def read_tokenizer(folder: Path, model: Model) -> Any:
     if not model.trust_remote_code:  # a model's own code may need torch
         imports.transformers_without_torch()
-    from transformers import AddedToken, AutoTokenizer
+    from transformers import AutoTokenizer
 
-    if not model.name.startswith("/"):
-        _download(model, files, _SMALL_FILES)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(files.path, trust_remote_code=model.trust_remote_code)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:
         hint = " Set model.trust_remote_code: true if you trust it." if "trust_remote_code" in str(error) else ""
         raise InputError(f"Cannot load the tokenizer of {model.name}: {str(error).splitlines()[0]}{hint}") from None
+
+
+def load_tokenizer(model: Model, files: ModelFiles) -> Any:
+    """The model's own, with the spec's tokens and template."""
+    if not model.name.startswith("/"):
+        _download(model, files, _SMALL_FILES)
+    tokenizer = read_tokenizer(files.path, model)
     if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise InputError(f"{model.name} has no tokenizer with an end token. Is it a language model, saved with one?")
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.added_tokens])
     if model.pad_token is not None and model.pad_token not in tokenizer.get_vocab():
         raise InputError(f"model.pad_token {model.pad_token} is not in the vocabulary. List it in model.added_tokens.")
     tokenizer.pad_token = model.pad_token or tokenizer.pad_token or tokenizer.eos_token
-    if model.chat_template:
-        tokenizer.chat_template = model.chat_template
+    if named := chat_templates.named(model.chat_template or ""):
+        missing = [marker for marker in markers_in(named) if marker not in tokenizer.get_added_vocab()]
+        tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in missing], special_tokens=True)
+    tokenizer.chat_template = named or model.chat_template or tokenizer.chat_template
     return tokenizer

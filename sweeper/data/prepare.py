@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from sweeper.data import models, sources, splitting, tokens
+from sweeper.data import chat_facts, models, sources, splitting, tokens
 from sweeper.data.encoding import Encoder
+from sweeper.data.fingerprints import FORMAT, Inputs, Origin
 from sweeper.data.layouts import Example, Layouts
 from sweeper.data.models import ModelFiles
+from sweeper.data.notes import Notes, describe
 from sweeper.data.rows import Row
 from sweeper.errors import InputError
-from sweeper.protocol import StudyFolder
-from sweeper.spec.settings import GENERATED_METRICS, HubSource, Spec
+from sweeper.protocol import StudyFolder, write_atomically
+from sweeper.spec.settings import GENERATED_METRICS, SPLITS, HubSource, Spec
 
-FORMAT = 1
-SPLITS = ("train", "eval", "test")
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
@@ -43,10 +43,42 @@ class Prepared:
     def split(self, name: str) -> tokens.Split:
         return tokens.Split(self.path, name)
 
+    def save_summary(self, summary: dict[str, Any]) -> None:
+        names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]
+        self.summary_file.write_text(json.dumps(summary | _measure(self, names), indent=1), encoding="utf-8")
 
-def prepare(spec: Spec, files: ModelFiles) -> Prepared:
+    def origin(self) -> Origin | None:
+        file = self.path / "origin.json"
+        return Origin(*map(json.loads(file.read_text()).get, ("scores", "test"))) if file.exists() else None
+
+    def save_origin(self, origin: Origin) -> None:
+        write_atomically(self.path / "origin.json", json.dumps({"scores": origin.scores, "test": origin.test}))
+
+    def trained_tokens(self, tokenizer: Any, added_tokens: list[str]) -> list[int]:
+        """Those whose embeddings an adapter trains. In format 1, they were the spec's alone."""
+        return list(self.summary().get("trained_tokens") or tokenizer.convert_tokens_to_ids(added_tokens))
+
+    def stop_tokens(self, tokenizer: Any) -> list[int]:
+        """EOS, and the tokens that end the answers, which in a chat may be others."""
+        summary = self.summary()
+        if "tokenising" in summary:
+            return list(dict.fromkeys([*summary.get("chat", {}).get("stop_tokens", ()), tokenizer.eos_token_id]))
+        split = self.split("eval")  # format 1 did not record them
+        last = {int(split[row].ids[split[row].mask][-1]) for row in range(min(len(split), 32))}
+        return list(dict.fromkeys([*sorted(last & set(tokenizer.added_tokens_decoder)), tokenizer.eos_token_id]))
+
+
+def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prepared:
+    inputs = inputs or Inputs(spec, files.commit)
+    prepared = cached(spec, inputs.folder_name(), lambda into: _build(spec, files, inputs, into))
+    check(spec, files, prepared)
+    return prepared
+
+
+def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared:
+    """The folder appears whole or not at all."""
     cache = StudyFolder(spec.folder).data
-    prepared = Prepared(cache / _fingerprint(spec, files))
+    prepared = Prepared(cache / name)
     if not prepared.summary_file.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "lock"):
@@ -55,51 +87,58 @@ def prepare(spec: Spec, files: ModelFiles) -> Prepared:
                 for leftover in (partial, prepared):
                     shutil.rmtree(leftover.path, ignore_errors=True)
                 partial.path.mkdir()
-                _build(spec, files, partial)
+                build(partial)
                 partial.path.rename(prepared.path)
-    _check(spec, files, prepared)
     return prepared
 
 
-def _sources(spec: Spec) -> dict[str, str | HubSource]:
-    data = spec.built_in()[1]
-    return {name: source for name in SPLITS if isinstance(source := getattr(data, name), str | HubSource)}
+class Reader:
+    """Reads a spec's sources into pools of tokens."""
+
+    def __init__(self, spec: Spec, files: ModelFiles) -> None:
+        self.spec, self.notes, self.rows = spec, Notes(), dict[str, int]()
+        model, self.data = spec.built_in()
+        self.tokenizer = models.load_tokenizer(model, files)
+        self.layouts = Layouts(self.data, self.notes)
+        self.encoder = Encoder(self.tokenizer, model, self.data, files.encoder_decoder, self.notes)
+
+    def write_pool(self, name: str, into: Prepared) -> np.ndarray:
+        """Returns the numbers of its examples."""
+        self.notes.source, self.rows[name] = name, 0
+        tokens.write_pool(into.path / name, self._encoded(name), self.spec.seed)
+        if not (count := len(tokens.read_index(into.path / name))):
+            reasons = "".join(f"\n  {describe(note)}" for note in self.notes.listed() if note["source"] == name)
+            shown = ", ".join(each.hub if isinstance(each, HubSource) else each for each in self.data.sources(name))
+            raise InputError(f"Nothing is left of data.{name} ({shown}).{reasons or ' It has no rows.'}")
+        return np.arange(count)
+
+    def _encoded(self, name: str) -> Iterator[tokens.Encoded]:
+        for source in self.data.sources(name):
+            before = self.rows[name]
+            for rows in sources.read_source(source, name, self.layouts.recognises, self.data.encoding, self.notes.warn):
+                batch: list[tuple[Row, Example]] = []
+                size = 0
+                for row, example in self.layouts.examples(self._counted(rows, name)):
+                    batch.append((row, example))
+                    size += sum(len(str(value)) for value in vars(example).values())
+                    if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                        yield from self.encoder.encode(batch)
+                        batch, size = [], 0
+                yield from self.encoder.encode(batch)
+            if self.rows[name] == before and len(self.data.sources(name)) > 1:
+                self.notes.warn(f"data.{name}: {getattr(source, 'hub', source)} has no rows.")
+
+    def _counted(self, rows: Iterator[Row], name: str) -> Iterator[Row]:
+        for row in rows:
+            self.rows[name] += 1
+            yield row
 
 
-def _fingerprint(spec: Spec, files: ModelFiles) -> str:
-    model, data = spec.built_in()
-    shaping = model.model_dump(include={"pad_token", "added_tokens", "chat_template"})
-    digest = hashlib.sha256(json.dumps([FORMAT, spec.seed, files.commit, shaping, data.model_dump()]).encode())
-    for source in _sources(spec).values():
-        name = source.hub if isinstance(source, HubSource) else source
-        for path in sources.files_of(name) if name.startswith("/") else ():
-            try:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"{path}: {error.strerror}.") from None
-    return digest.hexdigest()[:16]
-
-
-def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
-    model, data = spec.built_in()
-    tokenizer = models.load_tokenizer(model, files)
-    layouts = Layouts(data)
-    rows: dict[str, np.ndarray] = {}
-    pools = dict.fromkeys(SPLITS, "train")
-    read, notes = {}, []
-    for name, source in _sources(spec).items():
-        encoder = Encoder(tokenizer, data, files.encoder_decoder)
-        read[name] = _tokenise(source, name, layouts, encoder, into.path / name, spec.seed)
-        rows[name], pools[name] = np.arange(len(tokens.read_index(into.path / name))), name
-        found = [
-            {"source": name, "count": count, "what": what, "first": encoder.first_seen.get(what)}
-            for what, count in encoder.notes.items()
-        ]
-        if not len(rows[name]):
-            reasons = "".join(f"\n  {describe_note(note)}" for note in found) or " It has no rows."
-            raise InputError(f"Nothing is left of data.{name} ({getattr(source, 'hub', source)}).{reasons}")
-        notes += found
+def _build(spec: Spec, files: ModelFiles, inputs: Inputs, into: Prepared) -> None:
+    data, reader = spec.built_in()[1], Reader(spec, files)
+    has_template = bool(reader.tokenizer.chat_template) and not files.encoder_decoder
+    rows = {name: reader.write_pool(name, into) for name in SPLITS if data.sources(name)}
+    pools = {name: name if name in rows else "train" for name in SPLITS}
     keys = tokens.read_index(into.path / "train")["key"]
     for name in ("eval", "test"):
         if isinstance(fraction := getattr(data, name), float):
@@ -109,30 +148,12 @@ def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
     for name, chosen in rows.items():
         most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
         tokens.write_split(into.path, name, pools[name], splitting.sample(chosen, most, spec.seed))
-    tokenizer.save_pretrained(into.tokenizer)
-    summary = {"format": "+".join(sorted(layouts.found)), "encoder_decoder": files.encoder_decoder, "rows": read}
-    summary |= {**_measure(into, list(rows)), "notes": notes}
-    into.summary_file.write_text(json.dumps(summary, indent=1), encoding="utf-8")
-
-
-def _tokenise(source: str | HubSource, name: str, layouts: Layouts, encoder: Encoder, pool: Path, seed: int) -> int:
-    count = 0
-
-    def encoded() -> Iterator[tokens.Encoded]:
-        nonlocal count
-        for rows in sources.read_source(source, name, layouts.recognises):
-            batch: list[tuple[Row, Example]] = []
-            size = 0
-            for row, example in layouts.examples(rows):
-                batch.append((row, example))
-                count, size = count + 1, size + sum(len(str(value)) for value in vars(example).values())
-                if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                    yield from encoder.encode(batch)
-                    batch, size = [], 0
-            yield from encoder.encode(batch)
-
-    tokens.write_pool(pool, encoded(), seed)
-    return count
+    reader.tokenizer.save_pretrained(into.tokenizer)
+    found = reader.layouts.found
+    summary = {"format": "+".join(sorted(found)), "encoder_decoder": files.encoder_decoder, "rows": reader.rows}
+    summary |= {"tokenising": FORMAT} | chat_facts.gather(reader.encoder, files, found, has_template)
+    into.save_origin(inputs.origin())
+    into.save_summary(summary | {"notes": reader.notes.listed()})
 
 
 def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
@@ -157,7 +178,7 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
     return facts
 
 
-def _check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
+def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
     summary = prepared.summary()
     if spec.sweep.metric in GENERATED_METRICS and "text" in summary["format"]:
         raise InputError(f"sweep.metric {spec.sweep.metric} needs prompts and answers, but the data is plain text.")
@@ -169,13 +190,8 @@ def _check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
         raise InputError(f"An example has {longest:,} tokens, but the model takes {limit:,}. Lower data.max_length.")
 
 
-def describe_note(note: dict[str, Any]) -> str:
-    first = f" (first: {note['first']})" if note["first"] else ""
-    return f"data.{note['source']}: {note['count']:,} {note['what']}{first}."
-
-
 def warnings_of(summary: dict[str, Any]) -> list[str]:
-    lines = [describe_note(note) for note in summary["notes"]]
+    lines = [describe(note) for note in summary["notes"]]
     if summary["overlap"]:
         lines.append(f"{summary['overlap']:,} eval examples share their prompt with a training example.")
     if shared := summary.get("test", {}).get("overlap"):

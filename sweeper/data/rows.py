@@ -15,10 +15,19 @@ MAX_NESTING = 32
 
 # Whether these column names make a layout. Tables use it to find their header.
 Recognises = Callable[[Sequence[str]], bool]
+# Takes a sentence about a whole file that its user should see.
+Warn = Callable[[str], None]
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents", "data", "dialog", "turns", "chat")
+SPEAKER_KEYS = ("role", "from", "speaker")
 
 
 class Literal(str):
     """A JSON number, kept as it was typed: 1.50 is not 1.5."""
+
+
+class Uncomputed(str):
+    """The address of a spreadsheet cell whose formula has no stored value."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +39,12 @@ class Row:
         return InputError(f"{self.place}: {problem}")
 
 
-def too_large(place: str) -> InputError:
-    return InputError(f"{place}: this row is longer than {MAX_ROW_CHARACTERS:,} characters, or is never closed.")
+class TooLarge(InputError):
+    pass
+
+
+def too_large(place: str) -> TooLarge:
+    return TooLarge(f"{place}: this row is longer than {MAX_ROW_CHARACTERS:,} characters, or is never closed.")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,6 +64,16 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value) if isinstance(value, int | float | Decimal | datetime.date | datetime.time) else None
+
+
+def as_switch(value: Any) -> bool | None:
+    """None for what is neither true nor false."""
+    words = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+    return words.get((as_text(value) or "").strip().lower())
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
 
 
 def check_nesting(value: Any, place: str, depth: int = 0) -> None:

@@ -1,19 +1,23 @@
 """A file, glob, folder or Hub dataset to rows. The content decides how a file is read, not its extension."""
 
 import glob
+import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sweeper.data import decoding, json_files, tables
-from sweeper.data.rows import Recognises, Row
+from sweeper import charsets
+from sweeper.data import arrow, decoding, json_files, tables, workbooks
+from sweeper.data.rows import Recognises, Row, Warn
 from sweeper.errors import InputError, redact
 from sweeper.spec.settings import HubSource
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _NOT_DATA = ("readme", "license", "dataset_info", "~$")
 _SPLIT_NAMES = {"train": ("train",), "eval": ("validation", "eval", "dev", "test"), "test": ("test",)}
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])")
 
 
 def files_of(source: str) -> list[Path]:
@@ -37,62 +41,94 @@ def files_of(source: str) -> list[Path]:
     raise InputError(f"{source}: no data files there. Expected one of {', '.join(sorted(_DATA_SUFFIXES))}.")
 
 
-def read_source(source: str | HubSource, purpose: str, recognises: Recognises) -> Iterator[Iterator[Row]]:
+def read_source(
+    source: str | HubSource,
+    purpose: str,
+    recognises: Recognises,
+    encoding: str = "auto",
+    warn: Warn = lambda line: None,
+) -> Iterator[Iterator[Row]]:
     """One run of rows for each file, since each may have its own columns."""
     if isinstance(source, HubSource):
-        yield _dataset_rows(_load_from_hub(source), f"{source.hub} ({source.split})")
+        yield arrow.read_dataset(_load_from_hub(source), f"{source.hub} ({source.split})")
     elif _is_saved_dataset(Path(source)):
-        yield _dataset_rows(_load_from_disk(source, purpose), source)
+        yield arrow.read_dataset(_load_from_disk(source, purpose), source)
     else:
-        for path in files_of(source):
-            yield read_file(path, recognises)
+        for path in _files_for(source, purpose, warn):
+            yield read_file(path, recognises, encoding, warn)
 
 
-def read_file(path: Path, recognises: Recognises) -> Iterator[Row]:
+def _files_for(source: str, purpose: str, warn: Warn) -> list[Path]:
+    """Of a folder that holds several splits, the one that is asked for."""
+    files = files_of(source)
+    root, splits = os.path.commonpath(files), dict[str | None, list[Path]]()
+    for file in files:
+        words = _SPLIT_WORD.findall(str(file.relative_to(root)).lower())
+        name = {"val": "validation"}.get(words[-1], words[-1]) if words else None
+        splits.setdefault(name, []).append(file)
+    wanted = next((name for name in _SPLIT_NAMES[purpose] if name in splits), None)
+    if len(splits) == 1 or set(splits) == {None, wanted}:
+        return files
+    others = [file for file in files if wanted is None or file not in splits[wanted]]
+    shown = ", ".join(str(file.relative_to(root)) for file in others[:5]) + ", ..." * (len(others) > 5)
+    if not Path(source).is_dir():
+        warn(f"data.{purpose} matches files that are named for several splits, and all are read: {shown}.")
+        return files
+    if wanted is None:
+        raise InputError(f"{source} holds several splits ({shown}). Point data.{purpose} at the files that you mean.")
+    warn(f"data.{purpose} takes only the {wanted} files of {source}, not {shown}.")
+    return splits[wanted]
+
+
+def read_file(
+    path: Path, recognises: Recognises, encoding: str = "auto", warn: Warn = lambda line: None
+) -> Iterator[Row]:
     try:
         with decoding.open_bytes(path) as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            yield from _parquet_rows(path)
+            yield from arrow.read_parquet(path)
         elif magic == b"PK\x03\x04":
-            yield from tables.read_workbook(path, recognises)
+            yield from workbooks.read_workbook(path, recognises)
         elif magic == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path}: an old or password-protected Excel file. Save it as plain xlsx or CSV.")
         else:
-            yield from _text_rows(path, recognises)
+            if encoding == "auto":
+                encoding = _detected(path, warn)
+            yield from _text_rows(path, recognises, encoding, warn)
+    except UnicodeError:
+        raise decoding.undecodable(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {error}.") from None
 
 
-def _text_rows(path: Path, recognises: Recognises) -> Iterator[Row]:
+def _detected(path: Path, warn: Warn) -> str:
     encoding = decoding.detect_encoding(path)
-    with decoding.open_text(path, encoding) as file:
-        head = file.read(4096)
+    if not encoding.startswith("utf"):
+        decoding.refuse_damaged_utf8(path)
+    if encoding != "utf-8":
+        notice = charsets.notice(path, encoding, decoding.lines(path, encoding, "replace"))
+        warn(f"{notice}\n  If that is garbled, set data.encoding.")
+    return encoding
+
+
+def _text_rows(path: Path, recognises: Recognises, encoding: str, warn: Warn) -> Iterator[Row]:
+    with decoding.open_text(path, encoding, "replace") as file:
+        head = file.read(4096).removeprefix("\ufeff")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if "\0" in head:
+        raise InputError(f"{path}: not text, Parquet or xlsx: it holds a NUL byte. Save it as JSONL or CSV.")
     if head.startswith("version https://git-lfs"):
         raise InputError(f"{path}: a Git LFS pointer, not the data. Run git lfs pull.")
     if json_files.looks_like_json(head):
-        return json_files.read_json(path, encoding)
+        return json_files.read_json(path, encoding, recognises, warn)
     delimiter, has_header = tables.find_delimiter(path, encoding, recognises)
-    if has_header or suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv") or (has_header and tables.is_table(path, encoding, delimiter, recognises)):
         return tables.read_delimited(path, encoding, delimiter, recognises)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return json_files.read_json(path, encoding)
+        return json_files.read_json(path, encoding, recognises, warn)
     numbered = enumerate(decoding.lines(path, encoding), start=1)
     return (Row(f"{path}:{number}", {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with decoding.open_bytes(path) as file:
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-            for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield Row(f"{path}, row {number}", fields)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path}: not a whole Parquet file: {error}") from None
 
 
 def _is_saved_dataset(path: Path) -> bool:
@@ -118,13 +154,3 @@ def _load_from_hub(source: HubSource) -> Any:
         return datasets.load_dataset(source.hub, source.config, split=source.split, revision=source.revision)
     except Exception as error:  # datasets has no common base for its many errors
         raise InputError(redact(f"Cannot load the dataset {source.hub} ({source.split}): {error}")) from None
-
-
-def _dataset_rows(dataset: Any, name: str) -> Iterator[Row]:
-    # Class labels become their names: a language model should learn "positive", not 1.
-    labels = {column: feature for column, feature in dataset.features.items() if hasattr(feature, "int2str")}
-    for number, fields in enumerate(dataset.with_format(None), start=1):
-        for column, feature in labels.items():
-            known = fields[column] is not None and fields[column] >= 0
-            fields[column] = feature.int2str(fields[column]) if known else None
-        yield Row(f"{name}, row {number}", fields)

@@ -1,16 +1,13 @@
-"""CSV, TSV and xlsx: finds the delimiter and the header, and keeps every cell as text."""
+"""CSV and TSV: finds the delimiter and the header, and keeps every cell as text."""
 
 import csv
-import datetime
-import io
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sweeper.data.decoding import lines, open_bytes
-from sweeper.data.rows import MAX_ROW_CHARACTERS, Recognises, Row, as_text, column_key, too_large
+from sweeper.data.decoding import lines
+from sweeper.data.rows import MAX_ROW_CHARACTERS, Recognises, Row, column_key, too_large
 from sweeper.errors import InputError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
@@ -28,12 +25,26 @@ def find_delimiter(path: Path, encoding: str, recognises: Recognises) -> tuple[s
     for delimiter in _DELIMITERS:
         # Line by line, so that a stray quote in a title cannot swallow the header.
         split = (next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []) for line in head)
-        rows = list(itertools.islice((cells for cells in split if _filled(cells)), HEADER_WITHIN))
+        rows = list(itertools.islice((cells for cells in split if filled(cells)), HEADER_WITHIN))
         header = next((cells for cells in rows if recognises(cells)), None)
         score = (header is not None, len(header or next(iter(rows), [])))
         if score > best_score:
             best, best_score = delimiter, score
     return (_ONE_COLUMN, False) if best_score == (True, 1) else (best, best_score[0])
+
+
+def is_table(path: Path, encoding: str, delimiter: str, recognises: Recognises) -> bool:
+    """Whether the lines under a header have its width. In prose, `Question, answer` is just a line."""
+    head = list(itertools.islice(lines(path, encoding), 200))
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+        rows = list(filter(filled, csv.reader(head, delimiter=delimiter, quoting=quoting, skipinitialspace=True)))
+        at = next((index for index, cells in enumerate(rows) if recognises(cells)), None)
+        if at is None or (at and any(f"{rows[at][0]}, {rows[at][-1]}" in line for line in head)):
+            continue
+        alike = [len(cells) == len(rows[at]) for cells in rows[at + 1 :]]
+        if alike and sum(alike) >= 0.8 * len(alike):
+            return True
+    return False
 
 
 def read_delimited(path: Path, encoding: str, delimiter: str, recognises: Recognises) -> Iterator[Row]:
@@ -53,7 +64,22 @@ def read_delimited(path: Path, encoding: str, delimiter: str, recognises: Recogn
                 pass
         except InputError:  # many TSV writers never quote, so their quotation marks are text
             options["quoting"] = csv.QUOTE_NONE
-    return _rows(str(path), _records(path, encoding, options), recognises, ragged=False)
+        else:
+            _refuse_swallowed_rows(path, _records(path, encoding, options))
+    return rows_under_header(str(path), _records(path, encoding, options), recognises, ragged=False)
+
+
+def _refuse_swallowed_rows(path: Path, records: Iterable[Record]) -> None:
+    """Two stray quotation marks make one cell of all between them, and nothing in the syntax shows it."""
+    for line, cells in records:
+        if any("\n" in cell and "\t" in cell for cell in cells):
+            parts = "\t".join(cells).split("\n")
+            if all(part.count("\t") == len(cells) - 1 for part in parts if part):
+                raise InputError(
+                    f"{path}:{line}: the quotation mark on this line is closed on line {line + len(parts) - 1}, which "
+                    f"makes one row of what looks like {len(parts)}. If the mark is text, put its cell in quotes and "
+                    'write it as "". If it is one row, save the file as CSV or JSONL.'
+                )
 
 
 def _records(path: Path, encoding: str, options: dict[str, Any]) -> Iterator[Record]:
@@ -71,16 +97,16 @@ def _records(path: Path, encoding: str, options: dict[str, Any]) -> Iterator[Rec
         ) from None
 
 
-def _filled(cells: list[str]) -> int:
+def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _rows(name: str, records: Iterable[Record], recognises: Recognises, ragged: bool) -> Iterator[Row]:
-    filled = (record for record in records if _filled(record[1]))
-    head = list(itertools.islice(filled, HEADER_WITHIN))
+def rows_under_header(name: str, records: Iterable[Record], recognises: Recognises, ragged: bool) -> Iterator[Row]:
+    remaining = (record for record in records if filled(record[1]))
+    head = list(itertools.islice(remaining, HEADER_WITHIN))
     if not head:
         return
-    widest = max(range(len(head)), key=lambda index: min(_filled(head[index][1]), 2))
+    widest = max(range(len(head)), key=lambda index: min(filled(head[index][1]), 2))
     at = next((index for index, (_, cells) in enumerate(head) if recognises(cells)), widest)
     line, header = head[at]
     keys = [column_key(cell) for cell in header]
@@ -88,10 +114,10 @@ def _rows(name: str, records: Iterable[Record], recognises: Recognises, ragged: 
         if key and keys.count(key) > 1:
             raise InputError(f"{name}:{line}: two columns are named {key}. Rename one.")
     width = max(index for index, key in enumerate(keys) if key) + 1
-    for line, cells in itertools.chain(head[at + 1 :], filled):
+    for line, cells in itertools.chain(head[at + 1 :], remaining):
         if cells == header and width > 1:  # files joined with cat
             continue
-        if not ragged and _filled(cells[len(header) :]):
+        if not ragged and filled(cells[len(header) :]):
             raise InputError(
                 f"{name}:{line}: {len(cells)} cells under a header of {len(header)}. "
                 "Put quotes around a cell that holds the delimiter."
@@ -99,44 +125,3 @@ def _rows(name: str, records: Iterable[Record], recognises: Recognises, ragged: 
         if ragged:
             cells += [""] * (width - len(cells))
         yield Row(f"{name}:{line}", {title.strip(): cell for title, cell in zip(header, cells, strict=False) if title})
-
-
-def read_workbook(path: Path, recognises: Recognises) -> Iterator[Row]:
-    import openpyxl
-
-    with open_bytes(path) as file:
-        try:
-            book = openpyxl.load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
-        except Exception as error:  # openpyxl lets zip, XML and key errors through alike
-            raise InputError(f"{path}: a zip archive, but not a readable xlsx workbook ({error}).") from None
-
-    def records(sheet: Any) -> Iterator[Record]:
-        sheet.reset_dimensions()  # some writers state a wrong size, which would cut rows off
-        return ((line, [_shown(cell) for cell in cells]) for line, cells in enumerate(sheet.iter_rows(), start=1))
-
-    def has_header(sheet: Any) -> bool:
-        filled = (cells for _, cells in records(sheet) if _filled(cells))
-        return any(recognises(cells) for cells in itertools.islice(filled, HEADER_WITHIN))
-
-    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    sheets = [sheet for sheet in visible if has_header(sheet)] or visible[:1]
-    if len(sheets) > 1:
-        names = ", ".join(sheet.title for sheet in sheets)
-        raise InputError(f"{path}: several sheets hold examples ({names}). Save the one you mean as its own file.")
-    yield from _rows(str(path), records(sheets[0]), recognises, ragged=True)
-
-
-def _shown(cell: Any) -> str:
-    """A cell as the spreadsheet displays it, for plain number formats; dates in ISO form."""
-    value = cell.value
-    if isinstance(value, str):
-        return re.sub(r"(_x000D_|\r)\n?", "\n", value)
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        if form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
-            decimals = len(form[3] or "")
-            width = len(form[2]) + (decimals + 1 if decimals else 0)
-            return f"{value * (100 if form[4] else 1):0{width}{',' if form[1] else ''}.{decimals}f}{form[4]}"
-        return f"{value:.15g}"
-    return str(value) if isinstance(value, datetime.timedelta) else as_text(value) or ""

@@ -3,17 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from sweeper.spec.settings import Model, Train, names_or_pattern
+from sweeper.spec.settings import Model, Train, target_patterns
 
 _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and workspaces; or Python and its libraries
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
-
-
-def target_patterns(wanted: str | list[str]) -> dict[str, str]:
-    """For each entry of `target_modules`, the regular expression that its layers' paths match."""
-    if isinstance(wanted := names_or_pattern(wanted), str):
-        return {wanted: ".*" if wanted == "all-linear" else wanted}
-    return {name: rf"(.*\.)?{re.escape(name)}" for name in wanted}
 
 
 @dataclass(frozen=True)
@@ -21,6 +14,7 @@ class Shape:
     parameters: int
     linears: dict[str, list[int]]  # inputs and outputs of each, without the output layer
     adaptable: list[str]  # every layer that LoRA could be put on
+    blocks: list[str]  # and every other module
     hidden: int
     vocabulary: int
     layers: int

@@ -1,8 +1,8 @@
 """YAML text to plain values that remember which line, or which `--set`, they came from."""
 
-import codecs
 import copy
 import io
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from sweeper import charsets
 from sweeper.errors import InputError, redact
+from sweeper.wording import printable
 
 Key = tuple[str | int, ...]
 
@@ -23,6 +25,7 @@ MAX_DEPTH = 20
 # Here 007, 1.50 and true are text, as typed.
 _TEXT_SETTINGS = {
     "study", "output_dir", "command", "model.name", "model.revision", "model.pad_token", "model.added_tokens",
+    "data.system", "data.encoding",
     "data.train", "data.columns", "data.template", "data.eval.config", "data.eval.revision",
     "data.test.config", "data.test.revision", "resources.slurm.time", "resources.slurm.partition",
     "resources.slurm.account", "resources.slurm.setup", "resources.slurm.sbatch_args",
@@ -121,20 +124,14 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes, so it is not a settings file.")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path}: not readable as text. Save it as UTF-8.")
+    encoding = charsets.detect(raw)
+    try:
+        text = raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise InputError(f"{path}: not readable as text. Save it as UTF-8.") from None
+    if encoding != "utf-8":
+        print(printable(redact(charsets.notice(path, encoding, text.split("\n")))), file=sys.stderr)
+    return text
 
 
 class _Parser:

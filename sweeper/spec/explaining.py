@@ -66,7 +66,8 @@ def _lines(found: list[ErrorDetails], document: Document) -> Iterator[str]:
 def problem(item: ErrorDetails, key: Key) -> str:
     name, value = dotted(key), item["input"]
     if item["type"] == "extra_forbidden":
-        return unknown_setting(key, list(SECTIONS.get(key[:-1], Range).model_fields))
+        section = tuple(part for part in key[:-1] if not isinstance(part, int))
+        return unknown_setting(key, list(SECTIONS.get(section, Range).model_fields))
     if item["type"] == "missing":
         return f"{name} is required."
     if item["type"] == "literal_error":

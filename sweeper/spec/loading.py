@@ -1,5 +1,6 @@
 """A file or a dict, plus `--set`, to a `Spec` with absolute paths and every machine-independent `auto` settled."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from sweeper.spec import chat_templates, launch_config, rules
 from sweeper.spec import document as documents
-from sweeper.spec import launch_config, rules
 from sweeper.spec.document import Document
 from sweeper.spec.explaining import SECTIONS, explain
-from sweeper.spec.settings import Spec, Train
+from sweeper.spec.settings import SPLITS, HubSource, Spec, Train
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -54,6 +55,7 @@ def _validate(document: Document) -> Spec:
 def _drop_empty_sections(values: dict[str, Any]) -> None:
     """`train:` with nothing under it means the defaults. An empty `search` entry is how `--set` removes one."""
     containers = {key[-1] for key in SECTIONS if key} | {"search", "columns", "added_tokens", "start_from", "tags"}
+    containers.add("chat_template_args")
     for name, value in list(values.items()):
         if isinstance(value, dict):
             drop = [key for key, item in value.items() if item is None and (name == "search" or key in containers)]
@@ -98,22 +100,32 @@ def _settle_defaults(spec: Spec, document: Document) -> None:
 
 
 def _settle_paths(spec: Spec, document: Document) -> None:
-    def absolute(*key: str) -> Path:
-        return Path(os.path.normpath(document.base_of(key) / Path(document.get(*key)).expanduser()))
+    def absolute(path: str, *key: str) -> Path:
+        return Path(os.path.normpath(document.base_of(key) / Path(path).expanduser()))
+
+    def settled(source: str | HubSource, name: str) -> Any:
+        if isinstance(source, str):
+            return str(absolute(source, "data", name))
+        folder = absolute(source.hub, "data", name, "hub")
+        return source.model_dump() | ({"hub": str(folder)} if folder.is_dir() else {})
 
     values = document.values
     values["output_dir"] = os.path.normpath(Path(spec.output_dir).expanduser().absolute())
     if spec.model is None or spec.data is None:
         return
-    for name in ("train", "eval", "test"):
-        if isinstance(getattr(spec.data, name), str):
-            values["data"][name] = str(absolute("data", name))
-        elif document.get("data", name, "hub") and absolute("data", name, "hub").is_dir():
-            values["data"][name]["hub"] = str(absolute("data", name, "hub"))
-    if spec.model.name.startswith((".", "/", "~")) or absolute("model", "name").is_dir():
-        values["model"]["name"] = str(absolute("model", "name"))
-    if spec.model.chat_template and "{" not in spec.model.chat_template:
-        path = absolute("model", "chat_template")
-        if not path.is_file():
-            raise document.error(("model", "chat_template"), f"{path} does not exist. Give a file or Jinja text.")
-        values["model"]["chat_template"] = documents.read_text(path)
+    for name in SPLITS:
+        if sources := [settled(source, name) for source in spec.data.sources(name)]:
+            values["data"][name] = sources if len(sources) > 1 else sources[0]
+    folder = absolute(spec.model.name, "model", "name")
+    if spec.model.name.startswith((".", "/", "~")) or folder.is_dir():
+        values["model"]["name"] = str(folder)
+    if (template := spec.model.chat_template) and "{" not in template:
+        path = absolute(template, "model", "chat_template")
+        if path.is_file():
+            values["model"]["chat_template"] = documents.read_text(path)
+        elif template not in (names := chat_templates.names()):
+            near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(template.lower(), names, n=1))
+            raise document.error(
+                ("model", "chat_template"),
+                f"{path} does not exist. Give a file, Jinja text, or a name such as chatml, llama3 or qwen3.{near}",
+            )

@@ -41,7 +41,7 @@ def json_schema() -> dict[str, Any]:
     schema = _with_standard_bounds(Spec.model_json_schema())
     del schema["required"]
     for section in (schema, *schema["$defs"].values()):
-        for name, field in section["properties"].items():
+        for name, field in section.get("properties", {}).items():
             if name in _ALSO_TEXT:
                 notes = {key: field.pop(key) for key in ("description", "default") if key in field}
                 section["properties"][name] = {"anyOf": [field, {"type": "string"}], **notes}

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from sweeper.errors import suggest
 from sweeper.spec.document import Document, Key
 from sweeper.spec.explaining import problem, unknown_setting
-from sweeper.spec.settings import BUILT_IN_METRICS, GENERATED_METRICS, LORA_SETTINGS, Data, Spec, Train
+from sweeper.spec.settings import BUILT_IN_METRICS, GENERATED_METRICS, LORA_SETTINGS, SPLITS, Data, Spec, Train
 from sweeper.spec.space import Range, Space, contains, describe, size_of
 
 PLACEHOLDER = re.compile(r"(?<![$\{])\{([A-Za-z_][\w.-]*)\}(?!\})")
@@ -60,8 +60,7 @@ def check_inputs(spec: Spec, document: Document) -> None:
     model, data = spec.built_in()
     if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
         raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
-    for name in ("train", "eval", "test"):
-        source = getattr(data, name)
+    for name, source in [(split, each) for split in SPLITS for each in data.sources(split)]:
         if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
             base = document.base_of(("data", name))
             hint = f"Paths here start from {base}. For a Hub dataset, write {{hub: ID}}."
@@ -128,11 +127,13 @@ def _check_search(spec: Spec, document: Document) -> None:
 
 
 def _check_data(spec: Spec, data: Data, document: Document) -> None:
-    roles = {*data.columns, *(data.template or ())}
+    roles = {*data.columns, *(data.template or ())} - {"keep"}
     is_text = data.format == "text" or "text" in roles
     is_other = data.format not in ("auto", "text") or bool(roles - {"text"})
     if is_text and is_other:
         raise document.error(("data", "columns"), "text stands alone: it cannot be mixed with other roles or formats.")
+    if is_text and data.system:
+        raise document.error(("data", "system"), "plain text has no place for a system prompt. Remove data.system.")
     if data.too_long == "split" and is_other:
         raise document.error(("data", "too_long"), "too_long: split is for plain text only. Use truncate or drop.")
     if is_text and data.loss_on == "completion":

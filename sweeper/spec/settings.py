@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, TypeAdapter
 
 from sweeper.spec.space import Space
 from sweeper.spec.values import (
@@ -25,7 +25,15 @@ from sweeper.spec.values import (
 
 GENERATED_METRICS = ("rouge1", "rouge2", "rougeL", "exact_match")
 BUILT_IN_METRICS = ("eval_loss", "perplexity", *GENERATED_METRICS)
+SPLITS = ("train", "eval", "test")
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora")
+
+
+def _template_values(values: dict[str, Any]) -> dict[str, Any]:
+    for name in values:
+        if not name.isidentifier() or name in ("messages", "add_generation_prompt"):
+            raise ValueError(f"cannot set {name}")
+    return values
 
 
 class Model(Section):
@@ -47,9 +55,11 @@ class Model(Section):
     pad_token: Text | None = None
     """A token of the vocabulary or of `added_tokens`. Defaults to the tokenizer's, else to EOS."""
     added_tokens: Texts = Field(default=[])
-    """New tokens. Their embeddings are trained and saved."""
+    """New tokens, or untrained ones of the vocabulary. Their embeddings are trained and saved."""
     chat_template: Text | None = None
-    """Jinja text or a file. Defaults to the tokenizer's, else to a plain one."""
+    """A name such as `chatml`, Jinja text or a file. Defaults to the tokenizer's, else to a plain one."""
+    chat_template_args: Annotated[dict[str, JsonValue], AfterValidator(_template_values)] = Field(default={})
+    """Values for the template, such as `{enable_thinking: false}`."""
 
 
 class HubSource(Section):
@@ -72,23 +82,41 @@ def _source_kind(value: Any) -> str:
 _Hub = Annotated[HubSource, Tag("<hub>")]
 _Path = Annotated[Text, Tag("<path>")]
 Source = Annotated[_Hub | _Path, Discriminator(lambda value: _source_kind(value).replace("fraction", "path"))]
+Sources = Annotated[
+    Annotated[Source, Tag("<one>")] | Annotated[list[Source], Field(min_length=1), Tag("<list>")],
+    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<one>"),
+]
 HeldOut = Annotated[_Hub | _Path | Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")], Discriminator(_source_kind)]
-Role = Literal["text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system"]
+Role = Literal[
+    "text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system", "tools", "keep"
+]
+
+
+def _codec(name: str) -> str:
+    try:
+        b"a".decode("utf-8" if name == "auto" else name, "replace")
+    except (LookupError, UnicodeError):
+        raise ValueError("must be auto or a codec's name, such as utf-8 or cp1250") from None
+    return name
 
 
 class Data(Section):
-    train: Source
-    """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`."""
+    train: Sources
+    """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of them is their union."""
     eval: HeldOut = 0.1
-    """The same forms, or the fraction of `train` to hold out. Equal prompts stay on one side."""
+    """One source, or the fraction of `train` to hold out. Equal prompts stay on one side."""
     test: HeldOut | None = None
-    """The same forms. Never used to choose: `sweeper confirm` scores its final choice on it."""
+    """As `eval`. Never used to choose: `sweeper confirm` scores its final choice on it."""
     format: Literal["auto", "text", "completion", "alpaca", "chat"] = "auto"
     """The rows' layout. `chat` on prompt and completion columns makes each row a two-turn conversation."""
     columns: dict[Role, Text] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
     template: dict[Literal["text", "prompt", "completion"], Text] | None = None
     """Jinja over a row's columns, such as `{prompt: "{{ task }}: {{ source }}", completion: "{{ target }}"}`."""
+    system: Text | None = None
+    """A system prompt for the rows that have none."""
+    encoding: Annotated[Text, AfterValidator(_codec)] = "auto"
+    """Of the text files. `auto` detects it, and shows any result but UTF-8. Or a codec's name, such as `cp1250`."""
     loss_on: Literal["auto", "completion", "all"] = "auto"
     """`auto` is `all` for text, else `completion`: in a chat, every assistant turn and its end token."""
     add_special_tokens: AutoSwitch = "auto"
@@ -106,6 +134,11 @@ class Data(Section):
     max_eval_examples: Count | None = None
     """Evaluate on a seeded sample of this size."""
 
+    def sources(self, split: str) -> list[str | HubSource]:
+        """Empty for a split that is a share of `train`, or is not asked for."""
+        given = getattr(self, split)
+        return given if isinstance(given, list) else [given] if isinstance(given, str | HubSource) else []
+
 
 def _pattern(value: str | list[str]) -> str | list[str]:
     if isinstance(value, str):
@@ -118,7 +151,16 @@ def _pattern(value: str | list[str]) -> str | list[str]:
 
 def names_or_pattern(target_modules: str | list[str]) -> str | list[str]:
     """A bare name stands for a list of one. Any other text is `all-linear` or a regular expression."""
+    if target_modules == ["all-linear"]:
+        return "all-linear"
     return [target_modules] if isinstance(target_modules, str) and target_modules.isidentifier() else target_modules
+
+
+def target_patterns(wanted: str | list[str]) -> dict[str, str]:
+    """For each entry of `target_modules`, the regular expression that its layers' paths match."""
+    if isinstance(wanted := names_or_pattern(wanted), str):
+        return {wanted: ".*" if wanted == "all-linear" else wanted}
+    return {name: rf"(.*\.)?{re.escape(name)}" for name in wanted}
 
 
 class Train(Section):
@@ -158,7 +200,7 @@ class Train(Section):
     lr_scheduler: Literal["cosine", "linear", "constant", "constant_with_warmup", "inverse_sqrt"] = "cosine"
     """As transformers names it. `constant` has no warm-up."""
     warmup_ratio: Annotated[Number, Field(ge=0, lt=1)] = 0.05
-    """The share of the steps that warm up, rounded up."""
+    """The share of the steps that warm up, rounded up, but never all of them."""
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """0 turns clipping off."""
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from sweeper.data.prepare import Prepared
 from sweeper.data.tokens import Split
 from sweeper.protocol import perplexity
 from sweeper.spec.settings import Generation
@@ -20,12 +21,31 @@ from sweeper.training.text_metrics import TEXT_METRICS, score_text
 
 
 @dataclass(frozen=True)
+class Answers:
+    """Where the answer lies in what a model generates."""
+
+    stops: list[int]
+    lead: str | None  # in a chat, it comes after this, and after any reasoning
+
+    @classmethod
+    def of(cls, prepared: Prepared, tokenizer: Any) -> "Answers":
+        return cls(prepared.stop_tokens(tokenizer), prepared.summary().get("chat", {}).get("answer_lead"))
+
+    def text(self, ids: list[int], tokenizer: Any) -> str:
+        ids = ids[: next((index for index, token in enumerate(ids) if token in self.stops), len(ids))]
+        if self.lead is None:
+            return str(tokenizer.decode(ids, skip_special_tokens=True))
+        return str(tokenizer.decode(ids).rpartition(self.lead)[2])
+
+
+@dataclass(frozen=True)
 class Evaluator:
     split: Split
     collator: Collator
     ranks: Ranks
     scored_at_once: int
     generated_at_once: int
+    answers: Answers
     alive: Callable[[], None]
 
     def batches(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
@@ -55,7 +75,6 @@ class Evaluator:
         totals = torch.zeros(len(TEXT_METRICS), dtype=torch.float64, device=self.ranks.device)
         for rows in self.batches(chosen, self.generated_at_once):
             inputs = self.collator.prompts([self.split[row] for row in rows])
-            stops = self.stop_tokens(tokenizer)
             greedy = GenerationConfig(
                 do_sample=False,
                 num_beams=1,
@@ -63,7 +82,7 @@ class Evaluator:
                 no_repeat_ngram_size=0,
                 min_length=0,
                 max_new_tokens=settings.max_new_tokens,
-                eos_token_id=stops,
+                eos_token_id=self.answers.stops,
                 pad_token_id=self.collator.pad_id,
                 decoder_start_token_id=self.collator.decoder_start_id,
                 use_cache=True,
@@ -71,16 +90,9 @@ class Evaluator:
             output = model.generate(**inputs, generation_config=greedy, synced_gpus=sharded and self.ranks.size > 1)
             start = 1 if self.collator.decoder_start_id is not None else inputs["input_ids"].shape[1]
             for row, ids in zip(rows, output[:, start:].tolist(), strict=False):
-                end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
-                answer = tokenizer.decode(ids[:end], skip_special_tokens=True)
+                answer = self.answers.text(ids, tokenizer)
                 totals += torch.tensor(
                     score_text(answer, self.split.answer(row)), dtype=totals.dtype, device=totals.device
                 )
             self.alive()
         return dict(zip(TEXT_METRICS, (self.ranks.total(totals) / len(chosen)).tolist(), strict=True))
-
-    def stop_tokens(self, tokenizer: Any) -> list[int]:
-        """EOS, and the token that ends the answers, which in a chat may be another."""
-        examples = (self.split[row] for row in range(min(len(self.split), 32)))
-        last = {int(example.ids[example.mask][-1]) for example in examples}
-        return sorted({tokenizer.eos_token_id, *(last & set(tokenizer.added_tokens_decoder))})

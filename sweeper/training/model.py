@@ -1,6 +1,7 @@
 """Loads the base model, and puts adapters on it and takes them off."""
 
 import importlib.util
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.errors import RunError
-from sweeper.spec.settings import Model, Spec, Train, names_or_pattern
+from sweeper.spec.settings import Model, Spec, Train, names_or_pattern, target_patterns
 from sweeper.training.attention import take_over_sdpa
 from sweeper.training.sharding import gathered
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device, spread: bool = False) -> Any:
-    """With `spread`, one process lays the layers over all the GPUs that it sees."""
+def load_base(spec: Spec, path: Path, rows: list[int], device: torch.device, spread: bool = False) -> Any:
+    """The embeddings grow to hold the tokens `rows`.
+
+    With `spread`, one process lays the layers over all the GPUs that it sees.
+    """
     settings, strategy = spec.built_in()[0], spec.resources.strategy
     config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     dtype = DTYPES[settings.dtype]
@@ -39,8 +43,8 @@ def load_base(spec: Spec, path: Path, tokenizer: Any, device: torch.device, spre
         # Otherwise the first evaluation repacks the weights, and training goes on with wrong gradients.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    if len(tokenizer) > model.config.get_text_config().vocab_size and settings.added_tokens:
-        _grow_embeddings(model, len(tokenizer), partitioned=strategy == "zero3")
+    if max(rows, default=0) >= model.config.get_text_config().vocab_size:
+        _grow_embeddings(model, max(rows) + 1, partitioned=strategy == "zero3")
     model.name_or_path = model.config.name_or_path = settings.name
     return model
 
@@ -78,8 +82,7 @@ def _grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
             layer.weight[old:] = layer.weight[:old].float().mean(0)
 
 
-def add_adapters(base: Any, spec: Spec, train: Train, tokenizer: Any, commit: str | None) -> Any:
-    settings = spec.built_in()[0]
+def add_adapters(base: Any, spec: Spec, train: Train, rows: list[int], commit: str | None) -> Any:
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
         revision=commit,
@@ -90,7 +93,7 @@ def add_adapters(base: Any, spec: Spec, train: Train, tokenizer: Any, commit: st
         use_rslora=train.use_rslora,
         use_dora=train.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        trainable_token_indices=_new_tokens(base, tokenizer.convert_tokens_to_ids(settings.added_tokens)),
+        trainable_token_indices=_token_rows(base, rows, train),
     )
     if spec.resources.strategy == "zero3":
         TrainableTokensLayer._collect_token_weights = _gathered_rows
@@ -109,13 +112,21 @@ def adapter_dtype(spec: Spec) -> torch.dtype:
     return DTYPES[spec.built_in()[0].dtype] if spec.resources.strategy.startswith("zero") else torch.float32
 
 
-def _new_tokens(base: Any, ids: list[int]) -> dict[str, list[int]] | None:
-    """Only the added tokens' rows train: in the output layer too, unless it shares the input's."""
+def _token_rows(base: Any, ids: list[int], train: Train) -> dict[str, list[int]] | None:
+    """Only these tokens' rows train: in the output layer too, unless it shares the input's.
+
+    PEFT cannot do that in a layer that has an adapter, which then learns the tokens by itself.
+    """
     if not ids:
         return None
     embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
-    layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
-    return {name: ids for name, module in base.named_modules() if any(module is layer for layer in layers)}
+    wanted = names_or_pattern(train.target_modules)
+    names = {layer: name for name, layer in base.named_modules() if layer in (embeddings, head)}
+    patterns = target_patterns(wanted).values() if wanted != "all-linear" else ()
+    free = [layer for layer, name in names.items() if not any(re.fullmatch(pattern, name) for pattern in patterns)]
+    if head.weight is embeddings.weight and embeddings in free:
+        free = [embeddings] if head in free else []
+    return {names[layer]: ids for layer in free} or None
 
 
 class Original:

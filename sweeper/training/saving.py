@@ -55,7 +55,15 @@ class Snapshot:
             self.values[index] = present
 
 
+def follow_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. A new folder shows what the user's umask allows."""
+    for path in folder.glob("*.safetensors"):
+        with contextlib.suppress(PermissionError):  # some network filesystems have no modes
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
 def publish(partial: Path, final: Path) -> None:
+    follow_umask(partial)
     for path in partial.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
         try:

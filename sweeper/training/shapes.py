@@ -8,6 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.pytorch_utils import Conv1D
 
+_ADAPTABLE = (torch.nn.Linear, Conv1D, torch.nn.Embedding)
+
 
 def shape_of(folder: str, trust: bool) -> dict[str, Any]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
@@ -22,11 +24,8 @@ def shape_of(folder: str, trust: bool) -> dict[str, Any]:
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         },
-        "adaptable": [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding)
-        ],
+        "adaptable": [name for name, module in model.named_modules() if isinstance(module, _ADAPTABLE)],
+        "blocks": [name for name, module in model.named_modules() if name and not isinstance(module, _ADAPTABLE)],
         "hidden": model.get_input_embeddings().weight.shape[1],
         "vocabulary": head.weight.shape[0],
         "layers": text.num_hidden_layers * (2 if config.is_encoder_decoder else 1),

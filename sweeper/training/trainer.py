@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
+from peft.tuners.lora import LoraLayer
 from transformers import PrinterCallback, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -111,8 +112,8 @@ class CausalTrainer(_PlannedSteps, SFTTrainer):
         """SFTTrainer would write one with every checkpoint."""
 
 
-class EncoderDecoderTrainer(_PlannedSteps, Trainer):
-    pass
+class PlainTrainer(_PlannedSteps, Trainer):
+    """For what SFTTrainer refuses: an encoder-decoder, or an adapter on the output layer."""
 
 
 def build_arguments(spec: Spec, train: Train, plan: Plan, ranks: Ranks, folder: str, causal: bool) -> Any:
@@ -129,7 +130,7 @@ def build_arguments(spec: Spec, train: Train, plan: Plan, ranks: Ranks, folder: 
         "weight_decay": train.weight_decay,
         "optim": train.optimizer,
         "lr_scheduler_type": train.lr_scheduler,
-        "warmup_steps": math.ceil(round(train.warmup_ratio * plan.steps, 9)),
+        "warmup_steps": min(math.ceil(round(train.warmup_ratio * plan.steps, 9)), plan.steps - 1),
         "max_grad_norm": train.max_grad_norm,
         "ignore_data_skip": True,  # the step number alone says which examples come next
         "logging_steps": 1,
@@ -150,7 +151,8 @@ def build_arguments(spec: Spec, train: Train, plan: Plan, ranks: Ranks, folder: 
 
 
 def build_trainer(model: Any, base: Any, arguments: Any, tokenizer: Any, feed: Feed) -> Any:
-    kind = CausalTrainer if isinstance(arguments, SFTConfig) else EncoderDecoderTrainer
+    is_usual = isinstance(arguments, SFTConfig) and not isinstance(model.get_output_embeddings(), LoraLayer)
+    kind = CausalTrainer if is_usual else PlainTrainer
     trainable = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
     forward = vars(base).get("forward")
     placeholder = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})  # the trainer insists on one

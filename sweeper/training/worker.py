@@ -15,7 +15,7 @@ from sweeper.protocol import Alive, AttemptFolder, Finished, Request
 from sweeper.spec.settings import Spec
 from sweeper.training import cpu, layers, memory, model, sharding
 from sweeper.training.batches import Collator
-from sweeper.training.evaluation import Evaluator
+from sweeper.training.evaluation import Answers, Evaluator
 from sweeper.training.packing_check import keeps_packed_examples_apart
 from sweeper.training.plan import Plan
 from sweeper.training.profiling import Profiling
@@ -43,6 +43,8 @@ class Worker:
         self.tokenizer = AutoTokenizer.from_pretrained(
             prepared.tokenizer, trust_remote_code=self.settings.trust_remote_code
         )
+        self.token_rows = prepared.trained_tokens(self.tokenizer, self.settings.added_tokens)
+        self.answers = Answers.of(prepared, self.tokenizer)
         self.model_path = Path(request.model_path)
         self.base: Any = None
         self.proven: list[tuple[int, int]] = []  # micro-batch sizes and adapter sizes that are known to fit
@@ -60,7 +62,7 @@ class Worker:
         # The libraries stay for good; sparing the collector from walking them saves a second a trial.
         gc.freeze()
         gc.enable()
-        self.base = model.load_base(self.spec, self.model_path, self.tokenizer, self.ranks.device)
+        self.base = model.load_base(self.spec, self.model_path, self.token_rows, self.ranks.device)
         self.original = model.Original(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
         self.collator = Collator(
@@ -101,7 +103,7 @@ class Worker:
         tuned = self.base
         if train.method == "lora":
             commit = None if self.settings.name.startswith("/") else self.model_path.name
-            tuned = model.add_adapters(self.base, spec, train, self.tokenizer, commit)
+            tuned = model.add_adapters(self.base, spec, train, self.token_rows, commit)
             if spec.resources.strategy == "ddp":
                 layers.fuse_adapters(tuned)
         if request.activation_checkpointing:
@@ -111,7 +113,8 @@ class Worker:
         ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
         feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)
         trainer = build_trainer(tuned, self.base, arguments, self.tokenizer, feed)
-        evaluator = Evaluator(self.eval_split, self.collator, self.ranks, *self.eval_sizes(request), _pulse(channel))
+        sizes = self.eval_sizes(request)
+        evaluator = Evaluator(self.eval_split, self.collator, self.ranks, *sizes, self.answers, _pulse(channel))
         course = TrialCourse(self.spec, request, channel, trainer, evaluator, standing)
         size = (request.micro_batch_size, course.trainable)
         if spec.resources.micro_batch_size == "auto" and not any(size[0] <= a and size[1] <= b for a, b in self.proven):

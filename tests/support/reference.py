@@ -101,7 +101,7 @@ def train(study, params, seed=None, device="cpu"):
         for name, weight in trained.items()
     ]
     optimizer = (torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.AdamW)(groups, settings.learning_rate)
-    warmup = math.ceil(settings.warmup_ratio * len(steps))
+    warmup = math.ceil(settings.warmup_ratio * len(steps)) if len(steps) > 1 else 0
     schedule = transformers.get_scheduler(settings.lr_scheduler, optimizer, warmup, len(steps))
     for rows in steps:
         losses, counts = zip(*(summed_loss(model.train(), examples[row]) for row in rows), strict=True)

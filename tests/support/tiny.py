@@ -32,7 +32,9 @@ def build_tokenizer(kind):
     special = ["<pad>", "</s>", "<s>"] + ([*LLAMA3_TOKENS, "<|finetune_right_pad_id|>"] if kind == "llama" else [])
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    trainer = trainers.BpeTrainer(
+        show_progress=False, special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
+    )
     core.train_from_iterator([" ".join(WORDS * 2), "Say User Assistant"], trainer)
     if template := {"mistral": "<s> $A", "llama": "<s> $A", "t5": "$A </s>"}.get(kind):
         core.post_processor = processors.TemplateProcessing(single=template, special_tokens=[("<s>", 2), ("</s>", 1)])

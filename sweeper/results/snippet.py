@@ -1,0 +1,107 @@
+"""The code in a model card: plain transformers, with the prompt put as training put it.
+
+A card may be published, so it quotes no row of the data.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.data.chat_facts import QUESTION
+from sweeper.data.layouts import Layouts, Pair, columns_in
+from sweeper.data.rows import Row
+from sweeper.spec.settings import Data, Model
+
+_DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How an export is loaded and asked."""
+
+    folder: str
+    is_adapter: bool
+    encoder_decoder: bool
+    layout: str
+    stop_tokens: list[int]
+    messages: list[dict[str, Any]] | None  # for a chat
+    opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
+
+
+def snippet(model: Model, data: Data, usage: Usage) -> str:
+    kind = f"Auto{'Peft' * usage.is_adapter}ModelFor{'Seq2SeqLM' if usage.encoder_decoder else 'CausalLM'}"
+    quantised = usage.is_adapter and model.quantization != "none"
+    names = [*[kind] * (not usage.is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * quantised]
+    trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]
+    options = f'dtype={dtype}, device_map="auto"{", quantization_config=quantization" * quantised}{trust}'
+    template = (data.template or {}).get("prompt")
+    lines = [
+        *["import jinja2"] * bool(template),
+        "import torch",
+        *[f"from peft import {kind}"] * usage.is_adapter,
+        f"from transformers import {', '.join(names)}",
+        "",
+        f"folder = {usage.folder!r}",
+        f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
+        *[_quantization(model, dtype)] * quantised,
+        f"model = {kind}.from_pretrained(folder, {options})",
+        "",
+        *_question(template, usage.layout),
+        *_inputs(data, usage),
+        f"output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id={usage.stop_tokens})",
+        f"answer = output[0{'' if usage.encoder_decoder else ', inputs.input_ids.shape[1] :'}]",
+        f"print(tokenizer.decode([token for token in answer.tolist() if token not in {usage.stop_tokens}], "
+        "skip_special_tokens=True))",
+    ]
+    return "\n".join(lines)
+
+
+def _quantization(model: Model, dtype: str) -> str:
+    if model.quantization == "int8":
+        return "quantization = BitsAndBytesConfig(load_in_8bit=True)"
+    return (
+        f'quantization = BitsAndBytesConfig(\n    load_in_4bit=True, bnb_4bit_quant_type="{model.quantization}", '
+        f"bnb_4bit_use_double_quant={model.double_quant}, bnb_4bit_compute_dtype={dtype}\n)"
+    )
+
+
+def _question(template: str | None, layout: str) -> list[str]:
+    if template is None:
+        return [f"question = {QUESTION if layout != 'text' else 'The start of a text'!r}"]
+    row = {name: f"Your {name}" for name in columns_in(template)}
+    return [
+        f"row = {row!r}",
+        f"template = {template!r}",
+        "jinja = jinja2.Environment(keep_trailing_newline=True, undefined=jinja2.ChainableUndefined)",
+        "question = jinja.from_string(template).render({'row': row, **row})",
+    ]
+
+
+def _inputs(data: Data, usage: Usage) -> list[str]:
+    if usage.messages is not None:
+        return [
+            f"messages = {_with_question(usage.messages)}",
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+            ".to(model.device)",
+        ]
+    row = (
+        {"instruction": QUESTION, "output": ""} if "alpaca" in usage.layout else {"prompt": QUESTION, "completion": ""}
+    )
+    ((_, pair),) = Layouts(Data(train="unused", system=data.system)).examples([Row("", row)])
+    assert isinstance(pair, Pair)
+    prompt, bare = _with_question((usage.opening or "") + pair.prompt), usage.opening is not None
+    return [f'inputs = tokenizer({prompt}{", add_special_tokens=False" * bare}, return_tensors="pt").to(model.device)']
+
+
+def _with_question(value: Any) -> str:
+    """As Python, with the variable `question` where its stand-in is."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_with_question, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name!r}: {_with_question(item)}" for name, item in value.items()) + "}"
+    before, found, after = value.rpartition(QUESTION)
+    is_question = found and (not after or after.startswith("\n\n###"))
+    return (
+        " + ".join(filter(None, [before and repr(before), "question", after and repr(after)]))
+        if is_question
+        else repr(value)
+    )

@@ -1,0 +1,40 @@
+"""Merges an adapter into its base model, in host memory, which is likelier to hold an unquantised one."""
+
+import copy
+from typing import Any
+
+import torch
+from bitsandbytes.nn import Linear4bit, Linear8bitLt
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+
+def dequantised(model: Any) -> Any:
+    """A plain model with the weights that the quantised one computes with."""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear4bit | Linear8bitLt)}
+    if not layers:
+        return model
+    config, generation = copy.deepcopy(model.config), model.generation_config
+    vars(config).pop("quantization_config")
+    with torch.device("meta"):
+        plain = type(model)(config)
+    weights = model.dequantize().state_dict()
+    for name in layers:
+        if isinstance(plain.get_submodule(name), Conv1D):  # bitsandbytes turned it into a Linear
+            weights[f"{name}.weight"] = weights[f"{name}.weight"].t().contiguous()
+    # Loaded anew: `dequantize` leaves behind conversions that `save_pretrained` cannot undo.
+    plain = type(model).from_pretrained(None, config=config, state_dict=weights, dtype=config.dtype)
+    plain.generation_config = generation
+    return plain
+
+
+def merged(base: Any, weights: str) -> Any:
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    model = PeftModel.from_pretrained(base, weights)
+    adapted = (layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer))
+    if head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
+        # The adapter changes one of the two, but merging it into the weight that they share would change both.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload(safe_merge=True)
