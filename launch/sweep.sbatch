@@ -26,6 +26,9 @@ wait $driver
 status=$?
 
 if [ $status -eq 138 ]; then  # paused by SIGUSR1, with work left
-  exec scontrol requeue "$SLURM_JOB_ID"
+  job=$SLURM_JOB_ID
+  # One task of an array has the array's own id, which would requeue them all.
+  if [ "$job" = "${SLURM_ARRAY_JOB_ID:-}" ]; then job+=_$SLURM_ARRAY_TASK_ID; fi
+  exec scontrol requeue "$job"
 fi
 exit $status

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,9 +8,11 @@ import pytest
 from pytest import approx
 
 import sweeper
+from sweeper.api.cluster import forget_ended_jobs
+from sweeper.protocol import AttemptFolder
 from tests.support import reference, slurm, tiny
 from tests.support.commands import GATED, ROOT, cli, cli_json, events, script_spec, states, trials, wait_for, write_spec
-from tests.support.slurm import ask, restart_now, state
+from tests.support.slurm import ask, restart_now, stand_in, state
 
 pytestmark = pytest.mark.slurm
 
@@ -147,3 +150,101 @@ def test_two_jobs_share_a_postgres_study(cluster, postgres_server):
     finish(jobs[1], cluster)
     assert states(storage=storage) == ["complete"] * 9 and len(places()) == 9
     assert not subprocess.run(["grep", "-rl", "s3cret", "."], check=False, capture_output=True).stdout
+
+
+# Starts one real step on each slot, as the driver does, and writes what each node of it was given.
+SURVEY = """
+import json, subprocess, sys
+from pathlib import Path
+from sweeper import launchers
+from sweeper.launchers import slurm
+from sweeper.spec.loading import load_with_folder
+
+slots, warnings = launchers.find_slots(load_with_folder(sys.argv[1], [])[0])
+say = ["sh", "-c", "echo $SLURMD_NODENAME=$CUDA_VISIBLE_DEVICES"]
+steps = [slurm._srun([node.name for node in slot.nodes]) for slot in slots]
+given = [sorted(slurm.command(*step, *say, variables=slurm._variables()).split()) for step in steps]
+Path("survey.json").write_text(json.dumps([[slot.label for slot in slots], given, warnings]))
+"""
+EACH = ["n1 gpu:0", "n1 gpu:1", "n2 gpu:0", "n2 gpu:1"]
+
+
+def survey(options, **resources):
+    Path("survey.py").write_text(SURVEY)
+    spec = write_spec({"model": {"name": "any/model"}, "data": {"train": {"hub": "any/rows"}}, "resources": resources})
+    job = ask(
+        "sbatch", "--parsable", "-N2", *options.split(), "-o", "job.log", "--wrap", f"{sys.executable} survey.py {spec}"
+    )
+    wait_for(lambda: state(job) in ("COMPLETED", "FAILED"))
+    return json.loads(Path("survey.json").read_text()) if state(job) == "COMPLETED" else Path("job.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ("--exclusive", EACH),
+        ("--exclusive --gres=gpu:1,scratch:2", EACH),
+        ("--ntasks-per-node=2 --gpus-per-task=1", EACH),
+        ("--gpus=3", EACH[:3]),
+    ],
+)
+def test_each_gpu_that_the_job_holds_gets_a_slot_and_reaches_its_step(options, labels):
+    found, given, warnings = survey(options)
+    assert (found, warnings) == (labels, [])
+    assert given[:3] == [["n1=0,1"], ["n1=0,1"], ["n2=0,1" if labels == EACH else "n2=0"]]
+
+
+def test_a_trial_that_spans_nodes_gets_as_many_gpus_on_each():
+    assert survey("--gpus=4", devices_per_trial="all") == [["n1 gpu:0,1 + n2 gpu:0,1"], [["n1=0,1", "n2=0,1"]], []]
+    labels, given, warnings = survey("--gpus=3", devices_per_trial="all")
+    assert (labels, given) == (["n1 gpu:0 + n2 gpu:0"], [["n1=0", "n2=0"]]) and "only 1 on each" in warnings[0]
+    assert "Ask for the same number on each node" in survey("--gpus=3", devices_per_trial=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--gpus-per-node=2"],
+        ["--gpus-per-task=2"],
+        ["-G 4", "--cpus-per-gpu=2"],
+        ["--gpus-per-node=2", "--ntasks-per-gpu=1"],
+    ],
+    ids=" ".join,
+)
+def test_gpu_options_in_sbatch_args_decide_what_the_job_gets(options):
+    spec = script_spec(resources={"slurm": {"nodes": 2, "sbatch_args": options, "setup": ["sleep 60"]}})
+    job = submit(spec)
+    wait_for(lambda: state(job) == "RUNNING")
+    assert "JOB_GRES=gpu:4\n" in ask("scontrol", "--details", "show", "job", job)
+
+
+def test_trials_run_on_the_gpus_of_an_exclusive_job_whose_user_may_not_see_the_nodes(cluster, monkeypatch):
+    nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups"
+    stand_in(monkeypatch, "scontrol", f'case "$*" in *"show node"*) exec {nobody} $real "$@";; esac; exec $real "$@"')
+    assert "denied" in subprocess.run(["scontrol", "show", "node"], capture_output=True, text=True, check=False).stderr
+    asked = {"nodes": 2, "gpus_per_node": 0, "sbatch_args": ["--exclusive"]}
+    job = submit(script_spec(PLACED, resources={"slurm": asked}, sweep={"trials": 4}))
+    wait_for(lambda: len(places()) == 4 or state(job) == "FAILED")
+    finish(job, cluster)
+    assert places() == [(node, gpu, job) for node in ("n1", "n2") for gpu in "01"]
+    # n1 resolves nowhere, so ranks on two nodes could not meet there.
+    orders = json.loads(AttemptFolder(Path("sweeps/demo/trials/0/attempt-1")).orders.read_text())
+    assert orders["slot"]["nodes"][0]["address"] == "localhost"
+
+
+def test_the_tasks_of_an_array_are_listed_left_alive_and_requeued_one_by_one(cluster, postgres_server, monkeypatch):
+    storage = postgres_server.new_database()
+    spec = script_spec(PLACED, resources={"slurm": {"sbatch_args": ["--array=0-1"]}}, sweep={"trials": 2})
+    array = submit(spec, "--storage", storage)
+    halfway(2, storage)
+    jobs = sorted((job for _, _, job in places()), key=int)
+    assert jobs[0] == array != jobs[1]
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_PARTITION", "another")
+        forget_ended_jobs(sweeper.open_study("demo", storage).store.database)
+        status = cli_json("status", spec, "--storage", storage)
+    assert [(job["id"], job["state"]) for job in status["jobs"]] == [(job, "RUNNING") for job in jobs]
+    assert len(status["drivers"]) == 2
+    ask("scancel", "--batch", "--signal=USR1", f"{array}_1")
+    wait_for(lambda: state(f"{array}_1") == "PENDING")
+    assert state(f"{array}_0") == "RUNNING"

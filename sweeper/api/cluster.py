@@ -1,6 +1,7 @@
 """What Slurm knows of a study's jobs."""
 
 import contextlib
+import os
 import shutil
 from typing import Any
 
@@ -10,12 +11,18 @@ from sweeper.store import leases
 from sweeper.store.database import Database
 from sweeper.store.studies import list_studies
 
+_WITH_PROCESSES = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
+
 
 def _queue(ids: list[str]) -> dict[str, dict[str, Any]]:
     from sweeper.launchers import slurm
 
+    # %A is $SLURM_JOB_ID. %i would be 12_3 for a task of an array, and 12+1 for a part of a heterogeneous job.
+    query = ["squeue", "--noheader", "--states=all", "--format=%A|%T|%r", f"--jobs={','.join(ids)}"]
+    # A user's defaults, such as SQUEUE_PARTITION, would hide live jobs.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
-        lines = slurm.command("squeue", "--noheader", "--states=all", "--format=%i|%T|%r", f"--jobs={','.join(ids)}")
+        lines = slurm.command(*query, variables=variables)
     except RunError as error:
         if "Invalid job id" in str(error):  # it ended a while ago
             return {}
@@ -25,7 +32,7 @@ def _queue(ids: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def jobs_of(folder: StudyFolder) -> list[dict[str, Any]]:
-    """The submitted jobs that Slurm still lists."""
+    """The submitted jobs that Slurm still lists. Each task of an array that has started is a job of its own."""
     ids = sorted((path.stem for path in folder.slurm.glob("*.job")), key=int)
     if ids and shutil.which("squeue"):
         with contextlib.suppress(RunError):
@@ -41,7 +48,7 @@ def _has_ended(job: str | None) -> bool:
     if own and own.partition("/")[0] == id:  # this job, before it was requeued
         return True
     with contextlib.suppress(RunError):
-        return _queue([id]).get(id, {}).get("state") not in ("RUNNING", "COMPLETING", "SUSPENDED")
+        return _queue([id]).get(id, {}).get("state") not in _WITH_PROCESSES
     return False
 
 

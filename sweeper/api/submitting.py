@@ -21,8 +21,12 @@ from sweeper.wording import printable
 
 _CORES_PER_GPU = 4
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
+_SHORT = {"-G": "--gpus", "-N": "--nodes", "-a": "--array", "-c": "--cpus-per-task", "-n": "--ntasks"}
+_ABBREVIABLE = (
+    "--array", "--cpus-per-gpu", "--cpus-per-task", "--exclusive", "--gpus-per-node", "--gpus-per-socket",
+    "--gpus-per-task", "--ntasks-per-gpu", "--ntasks-per-node", "--tres-per-task",
+)  # fmt: skip
 _BODY = """\
-{driver} &
 driver=$!
 
 # Slurm signals this script before the time limit, and the driver then has its trials checkpoint.
@@ -33,7 +37,10 @@ wait $driver
 status=$?
 
 if [ $status -eq 138 ]; then  # paused by SIGUSR1, with work left
-  exec scontrol requeue "$SLURM_JOB_ID"
+  job=$SLURM_JOB_ID
+  # One task of an array has the array's own id, which would requeue them all.
+  if [ "$job" = "${SLURM_ARRAY_JOB_ID:-}" ]; then job+=_$SLURM_ARRAY_TASK_ID; fi
+  exec scontrol requeue "$job"
 fi
 exit $status
 """
@@ -46,6 +53,7 @@ def submit(
     spec, workdir, database = _load(source, overrides, storage)
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH. Submit from a login node, or see the script with --dry-run.")
+    slurm.require_version("sbatch")
     live = [job for job in cluster.jobs_of(StudyFolder(spec.folder)) if job["state"] in _LIVE]
     if live and database.file:
         _say(f"{spec.study} already has job {live[0]['id']} ({live[0]['state']}), so nothing was submitted or changed.")
@@ -75,21 +83,77 @@ def _say(line: str) -> None:
 def _load(source: SpecSource, overrides: Sequence[str], storage: str | None) -> tuple[Spec, Path, Database]:
     spec, workdir = load_with_folder(source, overrides)
     asked, size = spec.resources.slurm or Slurm(), spec.resources.devices_per_trial
-    gpus = asked.nodes * asked.gpus_per_node
+    gpus, named = _gpus_in_all(asked), _gpu_options(asked)
     if size != "all" and size > gpus > 0 and not str(spec.resources.devices).startswith("cpu"):
-        raise InputError(
-            f"A trial needs {size} GPUs, but resources.slurm asks for {gpus}. Raise nodes or gpus_per_node."
-        )
+        mend = f"{next(iter(named))} in sbatch_args" if named else "nodes or gpus_per_node"
+        raise InputError(f"A trial needs {size} GPUs, but resources.slurm asks for {gpus}. Raise {mend}.")
     if re.search(r'[\x00-\x1f"\\]', str(spec.folder)):
         raise InputError(f"Slurm cannot write its output into {spec.folder}. Choose a plainer output_dir.")
     return spec, workdir, Database(choose_url(storage, spec.storage, spec.output_dir))
 
 
+def _given(asked: Slurm) -> dict[str, str]:
+    """The options in sbatch_args by their long names, each with its last value."""
+    given = {}
+    for option in asked.sbatch_args:
+        name, value = re.findall(r"(--[^= ]*|-.)[= ]*(.*)", option)[0]
+        longer = [known for known in _ABBREVIABLE if known.startswith(name)]
+        given[longer[0] if len(longer) == 1 else _SHORT.get(name, name)] = value.strip("\"' ")
+    return given
+
+
+def _gpu_options(asked: Slurm) -> dict[str, str]:
+    """Those of sbatch_args that say how many GPUs the job gets."""
+    return {
+        name: value
+        for name, value in _given(asked).items()
+        if name.startswith("--gpus")
+        or (name in ("--gres", "--tres-per-task") and re.search(r"(^|,)(gres[:/])?(gpu|shard|mps|none)\b", value))
+    }
+
+
+def _gpus_in_all(asked: Slurm) -> int:
+    """0 also where only Slurm can tell."""
+    given, named = _given(asked), _gpu_options(asked)
+    if given.keys() & {"--exclusive", "--nodes"} or len(named) > 1:
+        return 0
+    if not named:
+        return asked.nodes * asked.gpus_per_node
+    [(name, value)] = named.items()
+    count = sum(slurm.gpus_in(value if name == "--gres" else "gpu:" + value.replace(",", ",gpu:")))
+    return count * {"--gpus": 1, "--gres": asked.nodes, "--gpus-per-node": asked.nodes}.get(name, 0)
+
+
+def _resources(asked: Slurm) -> list[str]:
+    """A later option replaces only one of the same name, so any that would clash with the user's is left out."""
+    given, named = _given(asked), _gpu_options(asked)
+    tasks = given.keys() & {"--ntasks", "--ntasks-per-gpu"}
+    options = [f"--nodes={asked.nodes}", *([] if tasks else ["--ntasks-per-node=1"]), f"--time={asked.time}"]
+    if not asked.gpus_per_node:
+        return options
+    if not named:
+        options.append(f"--gres=gpu:{asked.gpus_per_node}")
+    if given.keys() & {"--cpus-per-task", "--cpus-per-gpu"} or re.search(r"\bcpu\b", given.get("--tres-per-task", "")):
+        return options
+    if named.keys() - {"--gres"} or "--ntasks-per-gpu" in given:
+        return [*options, f"--cpus-per-gpu={_CORES_PER_GPU}"]
+    gpus = sum(slurm.gpus_in(named.get("--gres", ""))) or asked.gpus_per_node
+    return [*options, f"--cpus-per-task={_CORES_PER_GPU * gpus}"]
+
+
+def _amendments(asked: Slurm, database: Database) -> list[str]:
+    """Options that follow the user's, and replace them."""
+    given, options = _given(asked), []
+    if "--gres" in given and asked.gpus_per_node and not _gpu_options(asked):  # only the last --gres counts
+        options.append(f"--gres=gpu:{asked.gpus_per_node},{given['--gres']}")
+    if "--array" in given and database.file:  # singleton does not make the tasks of one array take turns
+        options.append(f"--array={given['--array'].partition('%')[0]}%1")
+    return options
+
+
 def _script(spec: Spec, database: Database, trials: int | None) -> str:
     asked = spec.resources.slurm or Slurm()
-    options = [f"--nodes={asked.nodes}", "--ntasks-per-node=1", f"--time={asked.time}"]
-    if asked.gpus_per_node:
-        options += [f"--gres=gpu:{asked.gpus_per_node}", f"--cpus-per-task={_CORES_PER_GPU * asked.gpus_per_node}"]
+    options = _resources(asked)
     options += [f"--{name}={value}" for name in ("partition", "account") if (value := getattr(asked, name))]
     if database.file:  # jobs on one SQLite file share a name, and so take turns
         name = hashlib.sha256(str(database.file).encode()).hexdigest()[:8]
@@ -99,6 +163,7 @@ def _script(spec: Spec, database: Database, trials: int | None) -> str:
     output = str(StudyFolder(spec.folder).slurm).replace("%", "%%")
     options += [f"--output={output}/%j.log", "--open-mode=append", "--requeue"]
     options += [f"--signal=B:USR1@{min(300, _minutes(asked.time) * 15) or 300}", *asked.sbatch_args]
+    options += _amendments(asked, database)
     driver = [sys.executable, "-m", "sweeper", "resume", spec.study, *(["--trials", str(trials)] if trials else [])]
     lines = ["#!/bin/bash", *(f"#SBATCH {_quoted(option)}" for option in options), "", *asked.setup]
     if spec.model is not None:
@@ -108,7 +173,7 @@ def _script(spec: Spec, database: Database, trials: int | None) -> str:
         lines.append(f"# The storage URL has a password, so it comes in ${STORAGE_VARIABLE}.")
     else:
         driver += ["--storage", str(database.file or url)]
-    return "\n".join([*lines, "", _BODY.format(driver=shlex.join(driver))])
+    return "\n".join([*lines, "", f"{shlex.join(driver)} &", _BODY])
 
 
 def _quoted(option: str) -> str:

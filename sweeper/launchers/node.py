@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import select
+import socket
 import sys
 from pathlib import Path
 
@@ -17,7 +18,8 @@ def describe(name: str) -> Node:
     """Only the GPUs that Slurm gave: where it sets no list, the job has none, whatever nvidia-smi can see."""
     given = [id for id in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if id not in ("", "NoDevFiles")]
     gpus = (devices.visible_gpus() or [Gpu(id, f"{name}-{id}") for id in given]) if given else []
-    return Node(name, name, tuple(gpus), len(gpus), devices.cores(), devices.has_bf16([]))
+    # Slurm's name for a node need not resolve. The host's name serves where Slurm keeps the address to itself.
+    return Node(name, socket.gethostname(), tuple(gpus), len(gpus), devices.cores(), devices.has_bf16([]))
 
 
 def become_keeper(name: str, folder: AttemptFolder) -> None:

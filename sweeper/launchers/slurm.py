@@ -1,6 +1,8 @@
 """Slots across the nodes of a Slurm allocation, and workers as `srun` steps on them."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -9,6 +11,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import local
@@ -17,8 +20,12 @@ from sweeper.launchers.local import Job
 from sweeper.spec.settings import Spec
 
 _ON_NODE = (sys.executable, "-P", "-m", "sweeper.launchers.node")
-# What an enclosing step set would be taken for a request by our own srun.
-_OF_A_STEP = re.compile(r"SLURM_(CPU_BIND.*|STEP.*|PROCID|LOCALID|NTASKS.*|NPROCS|GPUS_PER_TASK|TRES_PER_TASK)")
+# What the job or an enclosing step set for its own tasks would be taken for a request by our srun.
+_OF_OTHER_TASKS = re.compile(
+    r"SLURM_(CPU_BIND.*|STEP.*|PROCID|LOCALID|NTASKS.*|NPROCS"
+    r"|GPUS|GPUS_PER_.*|GPU_BIND|CPUS_PER_GPU|GRES|TRES_BIND|TRES_PER_TASK)"
+)
+_OLDEST = (22, 5)  # before it, `srun --overlap` shares CPUs, but neither GPUs nor memory
 
 
 def in_allocation() -> bool:
@@ -37,33 +44,113 @@ def command(*arguments: str, variables: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
+def require_version(program: str) -> None:
+    try:
+        found = re.search(r"^slurm\S* ((\d+)\.(\d+)\S*)", command(program, "--version"), re.MULTILINE)
+    except RunError:  # a site's wrapper need not know the option
+        return
+    if found and (int(found[2]), int(found[3])) < _OLDEST:
+        raise InputError(
+            f"This is Slurm {found[1]}, and sweeper needs 22.05 or later: older job steps cannot share a node's GPUs.\n"
+            "  Use a newer Slurm, or run on one node without steps: in your own batch script, "
+            "env -u SLURM_JOB_ID sweeper run SPEC"
+        )
+
+
+def gpus_in(gres: str) -> list[int]:
+    """The count of each type of GPU in a list such as `gpu:a100:2,scratch:5`."""
+    entries = (entry.split(":") for entry in gres.split(","))
+    return [int(parts[-1]) if parts[-1].isdigit() else 1 for parts in entries if parts[0] == "gpu"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Allocation:
+    gpus: dict[str, int]  # what the job holds on each node
+    asked: str  # the job's request for each node, as --gres takes it
+    shared: int  # the GPUs that a step over several nodes can have on each
+
+    @property
+    def is_even(self) -> bool:
+        return set(self.gpus.values()) == {self.shared}
+
+    def request(self, names: Sequence[str]) -> list[str]:
+        """A step inherits what the job asked for. That is not what it holds after --exclusive or --gpus-per-task."""
+        if set(self.gpus.values()) == {sum(gpus_in(self.asked))}:
+            return []
+        others = [entry for entry in self.asked.split(",") if entry and not gpus_in(entry)]
+        if not all(self.gpus[name] for name in names):
+            return [f"--gres={','.join(others) or 'none'}"]
+        # Slurm refuses a --gres above the job's smallest node, and spreads --gpus over several nodes as it likes.
+        if len(names) == 1 and not self.is_even:
+            return [f"--gpus={self.gpus[names[0]]}", *([f"--gres={','.join(others)}"] if others else [])]
+        return [f"--gres={','.join([f'gpu:{self.shared}', *others])}"]
+
+
+def _hostnames(nodelist: str) -> list[str]:
+    return command("scontrol", "show", "hostnames", nodelist).split()
+
+
+@functools.cache
+def _read_allocation(job: str, nodelist: str) -> _Allocation:
+    # One task of an array has the array's own id, and scontrol then shows them all.
+    records = re.split(r"^(?=JobId=)", command("scontrol", "--details", "show", "job", job), flags=re.MULTILINE)
+    record = next((record for record in records if record.startswith(f"JobId={job} ")), "")
+    held: dict[str, list[int]] = {}
+    for nodes, gres in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", record, re.MULTILINE):
+        held |= dict.fromkeys(_hostnames(nodes), gpus_in(re.sub(r"\(.*?\)", "", gres)))
+    gpus = {name: sum(held.get(name, [])) for name in _hostnames(nodelist)}
+    per_node = re.search(r"^ +TresPerNode=(\S+)", record, re.MULTILINE)
+    asked = re.sub(r"\bgres[:/]", "", per_node[1]).replace("=", ":") if per_node and held else ""
+    shared = min((count for counts in held.values() for count in counts if count), default=0)
+    if set(gpus.values()) == {sum(gpus_in(asked))}:
+        shared = sum(gpus_in(asked))
+    return _Allocation(gpus, asked, shared)
+
+
+def _allocation() -> _Allocation:
+    return _read_allocation(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NODELIST"])
+
+
 def _srun(names: Sequence[str]) -> list[str]:
     # Each step sees all that the job has on its nodes, and the driver alone decides which GPUs a trial takes.
     where = [f"--nodelist={','.join(names)}", f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1"]
-    return ["srun", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", *where]
+    return ["srun", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", *where, *_allocation().request(names)]
 
 
 def _variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _OF_A_STEP.fullmatch(name)}
+    return {name: value for name, value in os.environ.items() if not _OF_OTHER_TASKS.fullmatch(name)}
 
 
-def _nodes() -> list[Node]:
-    names = command("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
-    shown = command("scontrol", "--oneliner", "show", "node", ",".join(names))
-    addresses = dict(re.findall(r"^NodeName=(\S+) .*\bNodeAddr=(\S+)", shown, re.MULTILINE))
-    lines = command(*_srun(names), *_ON_NODE, variables=_variables()).splitlines()
+def _addresses(names: Sequence[str]) -> dict[str, str]:
+    with contextlib.suppress(RunError):  # PrivateData=nodes keeps them from users
+        shown = command("scontrol", "--oneliner", "show", "node", ",".join(names))
+        return dict(re.findall(r"^NodeName=(\S+) .*\bNodeAddr=(\S+)", shown, re.MULTILINE))
+    return {}
+
+
+def _nodes(allocation: _Allocation) -> list[Node]:
+    names = list(allocation.gpus)
+    groups = [names] if allocation.is_even else [[name] for name in names]
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda group: command(*_srun(group), *_ON_NODE, variables=_variables()), groups)
+        lines = "\n".join(answers).splitlines()
     found = {facts["name"]: facts for facts in (json.loads(line) for line in lines if line.startswith("{"))}
-    return [
-        Node(
-            **found[name]
-            | {"address": addresses.get(name, name), "gpus": tuple(Gpu(**gpu) for gpu in found[name]["gpus"])}
-        )
-        for name in names
-    ]
+    addresses = _addresses(names)
+    for name, facts in found.items():
+        facts.update(address=addresses.get(name, facts["address"]), gpus=tuple(Gpu(**gpu) for gpu in facts["gpus"]))
+    return [Node(**found[name]) for name in names]
 
 
 def find_slots(spec: Spec) -> tuple[list[Slot], list[str]]:
-    nodes, wanted = _nodes(), spec.resources.devices
+    require_version("srun")
+    allocation = _allocation()
+    nodes, wanted = _nodes(allocation), spec.resources.devices
+    warnings = [
+        f"The job holds {allocation.gpus[node.name]} GPUs on {node.name}, but a step there sees {len(node.gpus)}. "
+        "Check nvidia-smi and CUDA_VISIBLE_DEVICES under srun, or ask for them with --gres=gpu:N."
+        for node in nodes
+        if len(node.gpus) < allocation.gpus[node.name] and not str(wanted).startswith("cpu")
+    ]
     pool: list[tuple[Node, Gpu | None]] = [(node, gpu) for node in nodes for gpu in node.gpus]
     if not pool and (wanted == "gpu" or isinstance(wanted, list)):
         raise InputError("This spec needs a GPU, and the allocation has none. Set resources.slurm.gpus_per_node.")
@@ -83,6 +170,17 @@ def find_slots(spec: Spec) -> tuple[list[Slot], list[str]]:
         raise InputError(
             "Your own script is started on one node, so resources.devices_per_trial cannot be more than that."
         )
+    devices = len(pool)
+    if spans and not allocation.is_even:
+        pool = [(node, gpu) for node, gpu in pool if gpu is None or gpu in node.gpus[: allocation.shared]]
+        size = len(pool) if spec.resources.devices_per_trial == "all" else size
+        uneven = (
+            f"The job's nodes differ in their GPUs, so a trial that spans them can use only {allocation.shared} on "
+            f"each, {len(pool)} in all. Ask for the same number on each node, with --gres=gpu:N."
+        )
+        if not 0 < size <= len(pool):
+            raise InputError(f"resources.devices_per_trial is {spec.resources.devices_per_trial}. {uneven}")
+        warnings += [uneven] if len(pool) < devices else []
     slots = []
     for group in [pool] if spans else by_node.values():
         for start in range(0, len(group) - size + 1, size):
@@ -94,7 +192,7 @@ def find_slots(spec: Spec) -> tuple[list[Slot], list[str]]:
                 labels.append(f"{node.name} " + (f"gpu:{','.join(gpu.id for gpu in gpus)}" if gpus else f"cpu:{start}"))
             threads = max(1, min(8, *(part.cores // len(by_node[part.name]) for part in parts)))
             slots.append(Slot(" + ".join(labels), size, sum((part.gpus for part in parts), ()), threads, tuple(parts)))
-    return slots, idle_warnings(slots, len(pool))
+    return slots, warnings + idle_warnings(slots, len(pool))
 
 
 class Step(local.Worker):

@@ -27,8 +27,9 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-GresTypes=gpu
+GresTypes=gpu,scratch
 ReturnToService=2
+PrivateData=nodes
 KillWait=15
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -36,13 +37,22 @@ SlurmctldLogFile={folder}/slurmctld.log
 SlurmdSpoolDir={folder}/spool-%n
 SlurmdPidFile={folder}/%n.pid
 SlurmdLogFile={folder}/%n.log
-NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] Gres=gpu:2 CPUs=64
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] Gres=gpu:2,scratch:9 CPUs=64
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
 
 def ask(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False).stdout.strip()
+
+
+def stand_in(monkeypatch, program, body):
+    """Puts a shell script on the PATH. In it, $real is the program that it hides."""
+    path = Path("stand-ins", program).absolute()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\nreal={shutil.which(program)}\n{body}\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{path.parent}:{os.environ['PATH']}")
 
 
 def state(job):
@@ -64,7 +74,9 @@ class Cluster:
         self.folder = folder = Path(tempfile.mkdtemp(prefix="sweeper-slurm-"))
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")
+        gres = f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\nName=scratch Count=9 Flags=CountOnly\n"
+        (folder / "gres.conf").write_text(gres)
+        folder.chmod(0o755)  # root is exempt from PrivateData, so one test asks as nobody
         for index, device in enumerate(("/dev/null", "/dev/zero")):
             (folder / f"gpu{index}").symlink_to(device)
         (folder / "munge.key").write_bytes(os.urandom(128))
