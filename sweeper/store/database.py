@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
+import re
 import shlex
 import sqlite3
 import time
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sql
 from sqlalchemy import exc
 
-from sweeper.errors import InputError, StoreUnavailable, redact
+from sweeper.errors import InputError, RunError, StoreUnavailable, redact
 from sweeper.store import schema
 from sweeper.store.post import Post
 
@@ -22,27 +24,63 @@ if TYPE_CHECKING:
 
 STORAGE_VARIABLE = "SWEEPER_STORAGE"
 _SETUP_LOCK = 0x5377656570  # any constant: PostgreSQL's advisory locks are named by number
+_MYSQL = ("mysql", "mariadb")
+_MYSQL_SETUP_LOCK = "CONCAT('sweeper:', LEFT(DATABASE(), 50))"  # its locks are named across the whole server
+_URL_LIKE = re.compile(
+    r":.*@|@.*:|(password|passwd|pwd)\s*[=:]|^\s*(postgres|mysql|mariadb|sqlite)[\w+]*(:|;?//)", re.I | re.S
+)
+# How SQLite, PostgreSQL and MySQL say that the database, or a table of ours, is not there.
+_MISSING = re.compile(
+    r"no such table: sweeper_|(database \".*|relation \"sweeper_\w+)\" does not exist"
+    r"|Unknown database|\.sweeper_\w+' doesn't exist"
+)
 
 
 def choose_url(option: str | None, in_spec: str | None = None, output_dir: str = "sweeps") -> sql.URL:
-    text = option or os.environ.get(STORAGE_VARIABLE) or in_spec or str(Path(output_dir) / "sweeper.db")
-    if "://" not in text and "@" not in text and "password" not in text:
-        url = sql.URL.create("sqlite", database=text)
+    text = option or os.environ.get(STORAGE_VARIABLE) or in_spec
+    if not text or _is_path(text):
+        url = sql.URL.create("sqlite", database=text or str(Path(output_dir) / "sweeper.db"))
     else:
-        try:
-            url = sql.make_url(text)
-        except (exc.ArgumentError, ValueError):
-            raise InputError(
-                "The storage is not a URL such as sqlite:///sweeps.db or postgresql://user@host/db."
-            ) from None
+        url = _parse(text)
     if url.drivername in ("postgres", "postgresql"):
         url = url.set(drivername="postgresql+psycopg")
-    if "@" in (url.host or ""):
-        raise InputError("The storage URL has a second @. In a password, write it as %40.")
+    if url.drivername in _MYSQL and not importlib.util.find_spec("MySQLdb"):
+        url = url.set(drivername=f"{url.drivername}+pymysql")
     if url.get_backend_name() == "sqlite":
         if url.database in (None, "", ":memory:"):
             raise InputError("An in-memory database would lose the study. Name a file: sqlite:///sweeps/sweeper.db")
         url = url.set(database=os.path.normpath(Path(url.database).expanduser().absolute()))
+    return url
+
+
+def _is_path(text: str) -> bool:
+    """What exists may have any name. The rest must not read as a mistyped URL, whose password would name a file."""
+    if "://" in text:
+        return False
+    new = os.path.expanduser(text)  # noqa: PTH111 - Path would drop the second slash of postgresql//
+    parts = new.split("/")
+    for known in range(len(parts), 0, -1):
+        if os.path.exists("/".join(parts[:known])):  # noqa: PTH110 - Path.exists can raise, and quote the name
+            new = "/".join(parts[known:])
+            break
+    return not _URL_LIKE.search(new)
+
+
+def _parse(text: str) -> sql.URL:
+    """No error here quotes the text, which may hold a password."""
+    try:
+        url = sql.make_url(text)
+    except (exc.ArgumentError, ValueError):
+        raise InputError(
+            "The storage is not a URL such as sqlite:///sweeps.db or postgresql://user@host/db. "
+            "If it names a new file, put sqlite:/// before it."
+        ) from None
+    # A password with a bare @, or after a third slash, would be shown as part of the host or the database's name.
+    name = "" if url.get_backend_name() == "sqlite" else url.database or ""
+    if "@" in (url.host or "") or (url.password and "@" in name and text.count("@") > 1):
+        raise InputError("The storage URL has a second @. In a password, write it as %40.")
+    if re.search(":.*@", name):
+        raise InputError("The storage URL has its user after a third slash. Write postgresql://user@host/db.")
     return url
 
 
@@ -52,19 +90,24 @@ class Database:
         self.url = url
         self.backend = url.get_backend_name()
         self.file = Path(url.database or "") if self.backend == "sqlite" else None
-        self.shown = str(self.file) if self.file else redact(url.render_as_string(hide_password=True))
+        public = url.difference_update_query(["passwd"])  # MySQL's other spelling, which `redact` does not know
+        self.shown = str(self.file) if self.file else redact(public.render_as_string(hide_password=True))
         self.patience = patience
         self.post = Post(self.file) if self.file else None
         self._current = False
         try:
             self.engine = sql.create_engine(url, **self._engine_options())
         except ImportError as error:
-            extra = " Install sweeper's postgres extra." if self.backend == "postgresql" else ""
-            raise InputError(f"{self.shown} needs the package {error.name or 'psycopg'}.{extra}") from None
+            extra = {"psycopg": "postgres", "pymysql": "mysql"}.get(url.get_driver_name())
+            mend = f" Install sweeper's {extra} extra." if extra else ""
+            raise InputError(f"{self.shown} needs the package {error.name or url.get_driver_name()}.{mend}") from None
         except exc.ArgumentError:
             raise InputError(f"{self.shown}: SQLAlchemy knows no database called {url.drivername}.") from None
 
     def _engine_options(self) -> dict[str, Any]:
+        if self.file and self.url.get_driver_name() == "pysqlite":
+            address = f"{self.file.absolute().as_uri()}?mode=rw"  # only `create` makes the file
+            return {"creator": lambda: sqlite3.connect(address, uri=True, timeout=60, check_same_thread=False)}
         if self.file:
             return {"connect_args": {"timeout": 60}}
         limits = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "keepalives_interval": 5}
@@ -115,8 +158,25 @@ class Database:
                 )
             yield connection
 
+    def _gone(self) -> RunError:
+        return RunError(
+            f"The database {self.shown} was {'deleted or moved' if self.file else 'dropped'} while in use. "
+            "Restore it and run the same command, or begin again under a new study name."
+        )
+
+    def _refuse_if_deleted(self) -> None:
+        """An open connection would go on reading a deleted file."""
+        if self.file and self._current:
+            with contextlib.suppress(OSError):  # any other trouble with the filesystem may pass
+                try:
+                    self.file.stat()
+                except (FileNotFoundError, NotADirectoryError):
+                    self.engine.dispose()
+                    raise self._gone() from None
+
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
+        self._refuse_if_deleted()
         try:
             yield
         except Exception as error:
@@ -127,6 +187,9 @@ class Database:
                 raise
             self.engine.dispose()
             reason = redact(str(getattr(cause, "orig", None) or cause).strip().splitlines()[0])
+            self._refuse_if_deleted()
+            if self._current and _MISSING.search(str(getattr(cause, "orig", ""))):
+                raise self._gone() from None
             if "not a database" in reason:
                 raise InputError(f"{self.shown} is not a SQLite database.") from None
             raise StoreUnavailable(f"Cannot use the database {self.shown}: {reason}") from None
@@ -143,13 +206,19 @@ class Database:
         return self._current
 
     def create(self) -> None:
+        self._refuse_if_deleted()
         if self.file:
             self.file.parent.mkdir(parents=True, exist_ok=True)
         self.exists()  # refuses a newer format before anything is written
         with self._setting_up():
+            if self.file and not self.file.exists():
+                self.file.touch(0o644)  # as SQLite would
             self.mirror  # noqa: B018 - creates Optuna's tables
             with self.writing() as connection:
                 schema.bring_up_to_date(connection, self.shown)
+            if self.backend in _MYSQL:
+                with self.writing() as connection:
+                    schema.compare_names_exactly(connection)
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -163,6 +232,12 @@ class Database:
         with self._translated(), self.engine.begin() as connection:
             if self.backend == "postgresql":
                 connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SETUP_LOCK)))
+            elif self.backend in _MYSQL:
+                connection.detach()  # the lock lasts as long as the connection, so that must not return to the pool
+                if not connection.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_SETUP_LOCK}, 600)").scalar():
+                    raise StoreUnavailable(
+                        f"Another driver has been setting up {self.shown} for ten minutes. End it, and try again."
+                    )
             yield
 
     @functools.cached_property

@@ -11,9 +11,11 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    exc,
     insert,
     inspect,
     select,
+    text,
     update,
 )
 
@@ -63,6 +65,11 @@ drivers = Table(
     Column("body", Text, nullable=False),
 )
 
+# The columns, ours and Optuna's, in which a user's names must be unique.
+_NAMES = (("sweeper_studies", "name"), ("studies", "study_name"), ("trial_params", "param_name"))
+_EXACT = ("utf8mb4_nopad_bin", "utf8mb4_0900_bin", "utf8mb4_bin")  # MariaDB's, MySQL 8's, and any older server's
+_ALTER_DENIED = 1142
+
 
 def stored_format(connection: Connection, where: str) -> int | None:
     version = connection.scalar(select(formats.c.version)) if inspect(connection).has_table(formats.name) else None
@@ -80,3 +87,23 @@ def bring_up_to_date(connection: Connection, where: str) -> None:
     for step in range(version, FORMAT):
         MIGRATIONS[step](connection)
         connection.execute(update(formats).values(version=step + 1))
+
+
+def compare_names_exactly(connection: Connection) -> None:
+    """MySQL ignores case, accents and trailing spaces by default. Every release can read the result: no new format."""
+    offered = set(connection.scalars(text("SELECT collation_name FROM information_schema.collations")))
+    exact = next(name for name in _EXACT if name in offered)
+    query = text(
+        "SELECT collation_name, character_maximum_length, is_nullable FROM information_schema.columns "
+        "WHERE table_schema = DATABASE() AND table_name = :table AND column_name = :column"
+    )
+    for table, column in _NAMES:
+        collation, length, nullable = connection.execute(query, {"table": table, "column": column}).one()
+        if collation in _EXACT:
+            continue
+        kind = f"VARCHAR({length}) CHARACTER SET utf8mb4 COLLATE {exact} {'NULL' if nullable == 'YES' else 'NOT NULL'}"
+        try:
+            connection.exec_driver_sql(f"ALTER TABLE {table} MODIFY {column} {kind}")
+        except exc.DBAPIError as error:  # an account without that right can still run studies whose names differ more
+            if error.orig is None or _ALTER_DENIED not in error.orig.args:
+                raise
