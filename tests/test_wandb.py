@@ -3,10 +3,13 @@
 import json
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
+import sweeper
+from sweeper.tracking.wandb_runs import run_id
 from tests.support import wandb_server
 from tests.support.commands import GATED, background, cli, cli_json, script_spec, states, trials, wait_for
 from tests.support.wandb_server import offline_runs
@@ -98,4 +101,110 @@ def test_a_server_that_goes_down_delays_no_trial_and_sync_catches_up(server, cou
     assert "sweeper sync demo" in Path("driver.log").read_text()
     server.down = False
     assert cli_json("sync", "demo")["uploaded"] == count
+    assert_server_matches_store(server)
+
+
+def id_of(server, number):
+    (id,) = (id for id, run in server.runs.items() if run["displayName"].startswith(f"trial-{number} "))
+    return id
+
+
+def test_deleted_runs_come_back_under_new_ids_and_block_no_other(server):
+    cli("run", script_spec(wandb={}))
+    for id in {id_of(server, 0), id_of(server, cli_json("best", "demo")["number"]), min(server.runs)}:
+        server.delete(id)  # the last of them is the summary
+    shutil.rmtree("sweeps/demo/wandb")
+    assert cli_json("sync", "demo") == {"online": True, "uploaded": 3, "written": 0}
+    assert_server_matches_store(server)
+
+
+@pytest.mark.faults
+def test_a_run_that_is_deleted_while_its_trial_runs_is_sent_again(server):
+    with background("run", script_spec(GATED, wandb={}, sweep={"trials": 2})) as driver:
+        wait_for(lambda: server.runs)
+        time.sleep(1)  # until the client has opened it
+        server.delete(id_of(server, 0))
+        Path("go").touch()
+        assert driver.wait(60) == 0
+    assert "trial 0 was deleted" in Path("driver.log").read_text()
+    assert_server_matches_store(server)
+
+
+@pytest.mark.parametrize("part", ["refused", pytest.param("refused_data", marks=pytest.mark.faults)])
+def test_a_refused_run_fails_the_sync_and_blocks_no_other(server, part):
+    cli("run", script_spec())
+    first = run_id(sweeper.open_study("demo").record(), 0)
+    getattr(server, part)[first] = wandb_server.Refusal(403, "permission denied")
+    assert "W&B did not get trial 0" in cli("sync", "demo", code=1).stderr
+    assert all(server.runs[id_of(server, number)]["history"] for number in (1, 2))
+    getattr(server, part).clear()
+    assert cli_json("sync", "demo")["uploaded"] == 1
+    assert_server_matches_store(server)
+
+
+def test_a_changed_entity_or_project_gets_the_runs_and_the_view(server, monkeypatch):
+    spec = script_spec(wandb={}, sweep={"trials": 1})
+    cli("run", spec)
+    cli("run", spec, "--set", "wandb.project=other")
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    assert cli_json("sync", "demo")["uploaded"] == 1
+    assert server.view_places == [("team", "sweeper"), ("team", "other"), ("lab", "other")]
+    for place in server.view_places:
+        server.runs = server.projects[place]
+        assert_server_matches_store(server)
+
+
+@pytest.mark.faults
+def test_the_view_is_saved_where_wandb_entity_sends_the_runs_and_an_older_folder_is_not_sent_again(server, monkeypatch):
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    cli("run", script_spec(wandb={}, sweep={"trials": 1}))
+    assert server.view_places == [("lab", "sweeper")] and server.projects["lab", "sweeper"]
+    Path("sweeps/demo/wandb/destination-online.json").unlink()
+    assert cli_json("sync", "demo")["uploaded"] == 0 and len(server.views) == 1
+
+
+@pytest.mark.faults
+def test_offline_runs_follow_a_changed_project():
+    spec = script_spec(wandb={}, sweep={"trials": 1})
+    cli("run", spec)
+    cli("run", spec, "--set", "wandb.project=other")
+    assert [run["project"] for kind in ("trial", "summary") for run in offline_runs("sweeps/demo", kind)] == [
+        "other"
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "trusted_by",
+    [
+        "REQUESTS_CA_BUNDLE",
+        pytest.param("SSL_CERT_FILE", marks=pytest.mark.faults),
+    ],
+)
+def test_a_server_with_its_own_authority_fails_a_sync_until_that_is_trusted(monkeypatch, tmp_path, trusted_by):
+    certificate, other = (wandb_server.self_signed(tmp_path / name) for name in ("own.pem", "other.pem"))
+    server = wandb_server.Server(certificate)
+    monkeypatch.setenv("WANDB_BASE_URL", server.url)
+    monkeypatch.setenv("WANDB_API_KEY", wandb_server.KEY)
+    for name in ("REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.setenv(name, str(other))
+    try:
+        cli("run", script_spec(sweep={"trials": 1}))
+        assert "set REQUESTS_CA_BUNDLE" in cli("sync", "demo", code=1).stderr
+        monkeypatch.setenv(trusted_by, str(certificate))
+        assert cli_json("sync", "demo")["uploaded"] == 1
+        assert_server_matches_store(server)
+    finally:
+        server.shutdown()
+
+
+@pytest.mark.faults
+def test_a_second_driver_with_another_project_moves_the_study_there(server):
+    spec = script_spec(GATED, wandb={}, sweep={"trials": 2})
+    with background("run", spec) as first:
+        wait_for(lambda: server.runs)
+        with background("run", spec, "--set", "wandb.project=other", log="second.log") as second:
+            wait_for(lambda: len(server.projects["team", "other"]) == 2, 30)
+            Path("go").touch()
+            assert first.wait(60) == second.wait(60) == 0
+    server.runs = server.projects["team", "other"]
     assert_server_matches_store(server)

@@ -1,8 +1,20 @@
 """The study's `wandb/` folder, which also records what has been published."""
 
+import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from sweeper.protocol import write_atomically
+
+
+@dataclass(frozen=True)
+class Destination:
+    server: str
+    entity: str | None
+    """None stands for the account's default, which only the server knows."""
+    project: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,38 @@ class WandbFolder:
     def uploaded(self, run_id: str) -> Path:
         """Exists once the server has the whole run."""
         return self.uploads / run_id
+
+    @property
+    def certificates(self) -> Path:
+        return self.path / "trusted.pem"
+
+    def _destination(self, online: bool) -> Path:
+        return self.path / f"destination-{'online' if online else 'offline'}.json"
+
+    def uploads_went_to(self, place: Destination) -> bool:
+        if self._destination(True).exists():
+            old = Destination(**json.loads(self._destination(True).read_text()))
+        elif self.view.exists():  # in a folder from before destinations were noted, only the view's link tells
+            *_, entity, project = ["", *urlsplit(self.view.read_text()).path.split("/")]
+            old = Destination(place.server, unquote(entity), unquote(project))
+        else:
+            return False
+        return old == replace(place, entity=place.entity or old.entity)
+
+    def upload_to(self, place: Destination) -> None:
+        """Forgets what was sent anywhere else."""
+        if not self.uploads_went_to(place):
+            for note in (*self.uploads.iterdir(), self.view, self.summarised(True)):
+                note.unlink(missing_ok=True)
+        write_atomically(self._destination(True), json.dumps(asdict(place)))
+
+    def write_for(self, place: Destination) -> None:
+        """An offline run names its entity and project, so those that name others go, to be written again."""
+        note, text = self._destination(False), json.dumps([place.entity, place.project])
+        if note.exists() and note.read_text() != text:
+            self.remove_offline("*")
+            self.summarised(False).unlink(missing_ok=True)
+        write_atomically(note, text)
 
     def scratch(self) -> Path:
         """Where W&B works. An offline run moves out of here when it is whole."""

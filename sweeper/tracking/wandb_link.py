@@ -43,6 +43,7 @@ class WandbLink:
         self.say = say
         self.sync_command = f"sweeper sync {study.name}{database.option}"
         self.heard: Counter[str] = Counter()
+        self.told: set[str] = set()
         self.last_heard = time.monotonic()
         variables = _environment()
         variables[STORAGE_VARIABLE] = database.url.render_as_string(hide_password=False)  # never on a command line
@@ -76,6 +77,14 @@ class WandbLink:
                     self.say(f"W&B: project {self.study.spec.wandb.project}, group {self.study.name}.")
                 elif word == "view":
                     self.say(f"W&B view of the study: {reason}")
+                elif word == "resent" and line not in self.told:
+                    self.told.add(line)
+                    self.say(f"W&B: {reason} was deleted there, so it goes by a new id.")
+                elif word == "failed":
+                    what, _, cause = reason.partition(": ")
+                    if cause not in self.told:  # a wrong key fails every trial alike
+                        self.told.add(cause)
+                        self.say(f"W&B did not get {what}: {cause}")
                 elif word in ("done", "busy"):
                     return
 
@@ -93,6 +102,7 @@ class WandbLink:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        if not self.heard["done"] and not self.heard["busy"]:
+        caught_up = bool(self.heard["done"]) and not self.heard["failed"]
+        if not caught_up and not self.heard["busy"]:
             self.say(f"W&B is behind the store (see {self.study.folder.wandb_log}). Run: {self.sync_command}")
-        return bool(self.heard["done"])
+        return caught_up

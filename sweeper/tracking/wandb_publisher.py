@@ -5,43 +5,28 @@ that it finishes, and the libraries' chatter goes to standard error.
 """
 
 import contextlib
+import dataclasses
 import os
 import select
 import shutil
 import sys
+import time
 import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import httpx
 import wandb
 from filelock import FileLock, Timeout
-from wandb.sdk.lib.wbauth import read_netrc_auth
 
 from sweeper.errors import StoreUnavailable, redact
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyStore, require_study
 from sweeper.store.views import winner_of
-from sweeper.tracking import wandb_runs, wandb_summary
+from sweeper.tracking import wandb_access, wandb_runs, wandb_summary
+from sweeper.tracking.wandb_access import Offline, why_offline
 from sweeper.tracking.wandb_files import WandbFolder
-
-
-def why_offline(mode: str, syncing: bool) -> str | None:
-    if os.environ.get("WANDB_MODE") in ("offline", "dryrun") and (mode != "online"):
-        return "WANDB_MODE says so"
-    if mode == "offline" and not syncing:
-        return "wandb.mode says so"
-    address = wandb.setup().settings.base_url
-    keys = (os.environ.get("WANDB_API_KEY"), os.environ.get("WANDB_IDENTITY_TOKEN_FILE"), read_netrc_auth(host=address))
-    if not any(keys):
-        return "there is no API key; wandb login sets one"
-    try:
-        if httpx.head(address, timeout=3).status_code < 500:
-            return None
-    except httpx.HTTPError:
-        pass
-    return f"{address} does not answer"
 
 
 class Publisher:
@@ -55,94 +40,183 @@ class Publisher:
         self.revision = -1
         self.pending: dict[int, TrialRecord] = {}
         self.live: dict[int, tuple[Any, int]] = {}  # open runs, and how many points each has
+        self.refused: set[int] = set()  # trials that are not tried again until they end
         self.online = False
+        self.uploads_count = True  # false if they went to another project, entity or server
 
     def choose_mode(self) -> None:
-        reason = why_offline(self.study.spec.wandb.mode, self.syncing)
-        self.online = reason is None
-        say(f"offline {reason}" if reason else "online")
-        if self.online:
-            try:
-                if not self.files.view.exists():
-                    self.files.view.write_text(wandb_summary.save_view(self.study))
-                say(f"view {self.files.view.read_text()}")
-            except Exception:  # the runs matter more
-                print(redact(traceback.format_exc()), file=sys.stderr)
+        place = wandb_access.destination(self.study.spec.wandb)
+        if offline := why_offline(self.study.spec.wandb.mode, self.syncing):
+            self.uploads_count = self.files.uploads_went_to(place)
+            return self.go_offline(offline)
+        self.online = self.uploads_count = True
+        say("online")
+        try:
+            entity = place.entity or wandb.Api(timeout=wandb_runs.WAIT_SECONDS).default_entity
+        except Exception:  # if the runs fail too, they tell why
+            entity = None
+            log_error()
+        self.files.upload_to(dataclasses.replace(place, entity=entity))
+        try:
+            if not self.files.view.exists():
+                self.files.view.write_text(wandb_summary.save_view(self.study, entity))
+            say(f"view {self.files.view.read_text()}")
+        except Exception as error:  # the runs matter more
+            log_error()
+            say(f"failed the saved view: {cause_of(error)}")
+
+    def go_offline(self, offline: Offline) -> None:
+        self.online = False
+        say(f"offline {offline.reason}")
+        if self.syncing and offline.is_fault:
+            say(f"failed the study: {offline.reason}")
+
+    @contextlib.contextmanager
+    def sending(self, what: str) -> Iterator[None]:
+        """Whatever W&B raises, the store still has it all. A refusal concerns one run; silence concerns them all."""
+        began = time.monotonic()
+        try:
+            yield
+        except Exception as error:
+            log_error()
+            # The client retries a conflict until its time is up, as it does an outage.
+            if time.monotonic() - began < wandb_runs.WAIT_SECONDS or "HTTP 409" in str(error):
+                say(f"failed {what}: {cause_of(error)}")
+            else:
+                self.go_offline(Offline(f"the server failed: {type(error).__name__}", is_fault=True))
+
+    def is_uploaded(self, trial: TrialRecord) -> bool:
+        return self.uploads_count and self.files.uploaded(wandb_runs.run_id(self.study, trial.number)).exists()
 
     def summarise(self) -> None:
         """Once no trial runs: tags the winner, and publishes the table of trials."""
         with self.store.read() as reader:
             trials = reader.trials()
-        winner, note = winner_of(self.study, trials), self.files.summarised(self.online)
+        winner, online = winner_of(self.study, trials), self.online
         if winner is None or len(trials) < self.study.target or any(trial.is_open for trial in trials):
             return
+        if not online:
+            self.files.write_for(wandb_access.destination(self.study.spec.wandb))
+        note = self.files.summarised(online)
         before = [int(word) for word in note.read_text().split()] if note.exists() else []
         if before == [winner.number, len(trials)]:
             return
-        for trial in (trials[number] for number in {winner.number, *before[:1]}):
-            if self.online:
-                run = wandb_runs.open_run(self.study, trial, self.files.scratch(), True, wins=trial is winner)
-                wandb_runs.close_run(run, self.study, trial)
-            elif not self.files.uploaded(wandb_runs.run_id(self.study, trial.number)).exists():
-                self.write_offline(trial, wins=trial is winner)
-        written = wandb_summary.write_summary(self.study, trials, winner, self.files.scratch(), self.online)
-        if not self.online:
+        changed = [trials[number] for number in {winner.number, *before[:1]}]
+        if online:
+            done = [self.online and self.retag(trial, wins=trial is winner) for trial in changed]
+            done.append(self.online and self.upload_summary(trials, winner))
+            if not all(done):
+                return
+        else:
+            for trial in changed:
+                if not self.is_uploaded(trial):
+                    self.write_offline(trial, wins=trial is winner)
+            run = self.open_summary(wandb_runs.summary_id(self.study))
+            written = Path(run.dir).parent
+            wandb_summary.write_summary(run, self.study, trials, winner)
             self.files.remove_offline(wandb_runs.summary_id(self.study))
             written.rename(self.files.path / written.name)
         note.write_text(f"{winner.number} {len(trials)}")
 
+    def open_summary(self, id: str) -> Any:
+        return wandb_runs.start(
+            self.study, id, f"{self.study.name} summary", "summary", self.files.scratch(), self.online
+        )
+
+    def upload_summary(self, trials: Sequence[TrialRecord], winner: TrialRecord) -> bool:
+        with self.sending("the summary"):
+            run = open_online("the summary", wandb_runs.summary_id(self.study), self.open_summary)
+            wandb_summary.write_summary(run, self.study, trials, winner)
+            return True
+        return False
+
+    def open_trial(self, trial: TrialRecord, wins: bool = False) -> Any:
+        return open_online(
+            f"trial {trial.number}",
+            wandb_runs.run_id(self.study, trial.number),
+            lambda id: wandb_runs.open_run(self.study, trial, id, self.files.scratch(), online=True, wins=wins),
+        )
+
+    def retag(self, trial: TrialRecord, wins: bool) -> bool:
+        points = self.curve(trial, 0)
+        with self.sending(f"trial {trial.number}"):
+            run = self.open_trial(trial, wins)
+            wandb_runs.log_points(run, points, 0)  # the run is a new one, if the old one was deleted
+            wandb_runs.close_run(run, self.study, trial)
+            return True
+        return False
+
     def catch_up(self) -> None:
         with self.store.read() as reader:
-            self.study = reader.study
+            study = reader.study
+        if wandb_access.destination(study.spec.wandb) != wandb_access.destination(self.study.spec.wandb):
+            self.leave()  # another driver has joined with another project or entity
+            self.study, self.revision, self.refused = study, -1, set()
+            self.choose_mode()
+        self.study = study
+        with self.store.read() as reader:
             self.pending |= {trial.number: trial for trial in reader.trials(changed_after=self.revision)}
             self.revision = reader.revision
-        written = self.files.offline_ids() if any(not trial.is_open for trial in self.pending.values()) else set()
+        written: set[str] | None = None
         for trial in list(self.pending.values()):
-            id = wandb_runs.run_id(self.study, trial.number)
-            if trial.attempts and not self.files.uploaded(id).exists():
-                if self.online:
-                    self.upload(trial, id)
+            if trial.attempts and not self.is_uploaded(trial):
+                if self.online and not (trial.is_open and trial.number in self.refused):
+                    self.upload(trial)
                 # Offline, a run is written once, when its trial ends: resuming one would start a second folder.
-                if not self.online and not trial.is_open and id not in written:
-                    self.write_offline(trial)
-                    say("written")
+                if not trial.is_open and not self.is_uploaded(trial):
+                    if written is None:
+                        self.files.write_for(wandb_access.destination(self.study.spec.wandb))
+                        written = self.files.offline_ids()
+                    if wandb_runs.run_id(self.study, trial.number) not in written:
+                        self.write_offline(trial)
+                        say("written")
             del self.pending[trial.number]
 
     def curve(self, trial: TrialRecord, start: int) -> list[dict[str, Any]]:
         with self.store.read() as reader:
             return reader.curve(trial.number, start)
 
-    def upload(self, trial: TrialRecord, id: str) -> None:
+    def upload(self, trial: TrialRecord, last: bool = False) -> None:
+        """The run stays open while its trial is, unless this is the `last` that we send."""
         run, sent = self.live.get(trial.number, (None, 0))
-        points = self.curve(trial, sent)
-        try:
-            run = run or wandb_runs.open_run(self.study, trial, self.files.scratch(), online=True)
+        points, was_open, lost = self.curve(trial, sent), run is not None, False
+        self.live.pop(trial.number, None)
+        self.refused.add(trial.number)
+        with self.sending(f"trial {trial.number}"):
+            run = run or self.open_trial(trial)
             wandb_runs.log_points(run, points, sent)
-            self.live[trial.number] = (run, sent + len(points))
-            if not trial.is_open:
-                del self.live[trial.number]
-                wandb_runs.close_run(run, self.study, trial)
-                self.files.uploaded(id).touch()
-                say("uploaded")
-        except Exception as error:  # whatever W&B raises, the store still has it all
-            print(redact(traceback.format_exc()), file=sys.stderr)
-            self.online = False
-            say(f"offline the server failed: {type(error).__name__}")
+            if trial.is_open and not last:
+                self.live[trial.number] = (run, sent + len(points))
+            else:
+                try:
+                    wandb_runs.close_run(run, self.study, trial)
+                except wandb_runs.DataRefused:
+                    if not was_open:
+                        raise
+                    lost = True  # it may have been deleted since we opened it
+                if not trial.is_open and not lost:
+                    self.files.uploaded(wandb_runs.run_id(self.study, trial.number)).touch()
+                    say("uploaded")
+            self.refused.remove(trial.number)
+        if lost:
+            self.upload(trial, last)
 
     def write_offline(self, trial: TrialRecord, wins: bool = False) -> None:
-        points = self.curve(trial, 0)
-        run = wandb_runs.open_run(self.study, trial, self.files.scratch(), online=False, wins=wins)
+        points, id = self.curve(trial, 0), wandb_runs.run_id(self.study, trial.number)
+        run = wandb_runs.open_run(self.study, trial, id, self.files.scratch(), online=False, wins=wins)
         written = Path(run.dir).parent
         wandb_runs.log_points(run, points, 0)
         wandb_runs.close_run(run, self.study, trial)
-        self.files.remove_offline(wandb_runs.run_id(self.study, trial.number))
+        self.files.remove_offline(id)
         written.rename(self.files.path / written.name)
 
     def leave(self) -> None:
         with self.store.read() as reader:
-            paused = [(run, reader.trial(number)) for number, (run, _) in self.live.items()]
-        for run, trial in paused if self.online else ():
-            wandb_runs.close_run(run, self.study, trial)
+            paused = [reader.trial(number) for number in self.live]
+        for trial in paused:
+            if self.online:
+                self.upload(trial, last=True)
+        self.live.clear()
 
     def publish(self) -> None:
         """One publisher at a time serves a study, however many drivers it has."""
@@ -152,6 +226,7 @@ class Publisher:
                 with contextlib.suppress(Timeout):
                     lock.acquire(timeout=5 if self.syncing else 0)
                     shutil.rmtree(self.files.scratch(), ignore_errors=True)
+                    wandb_access.pass_on_certificates(self.files.certificates)
                     self.choose_mode()
             if lock.is_locked:
                 with contextlib.suppress(*(() if last_round else (StoreUnavailable,))):
@@ -165,19 +240,33 @@ class Publisher:
         say("done" if lock.is_locked else "busy")
 
 
+def open_online(what: str, id: str, start_as: Callable[[str], Any]) -> Any:
+    # An old server takes a whole timeout to refuse an id, and the driver waits only while it hears from us.
+    return wandb_runs.first_not_deleted(id, start_as, on_deleted=lambda: say(f"resent {what}"))
+
+
+def cause_of(error: Exception) -> str:
+    return redact(str(error)).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def log_error() -> None:
+    print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
+
+
 def say(line: str) -> None:
-    print(line, flush=True)  # if the driver is gone this raises, which ends the process
+    print(redact(line), flush=True)  # if the driver is gone this raises, which ends the process
 
 
 def main(name: str, task: str) -> None:
     os.nice(10)
     try:
         if task == "probe":  # `name` is then a mode
-            say(why_offline(name, syncing=False) or "")
+            offline = why_offline(name, syncing=False)
+            say(offline.reason if offline else "")
         else:
             Publisher(require_study(Database(choose_url(None)), name), syncing=task == "sync").publish()
     except Exception:
-        print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
+        log_error()
     os._exit(0)  # W&B's exit hooks wait for a dead server
 
 

@@ -1,21 +1,32 @@
 """What a trial looks like in W&B."""
 
+import contextlib
 import hashlib
+import itertools
+import json
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import wandb
 
+from sweeper.errors import RunError
 from sweeper.spec.settings import LORA_SETTINGS
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import view_of
 from sweeper.wording import value_text
 
 WAIT_SECONDS = 20
+MOST_DELETIONS = 50
 
 _SHORT = {"learning_rate": "lr", "weight_decay": "wd", "lora_r": "r", "batch_size": "bs", "lora_alpha": "alpha"}
 # `learning_rate` names the hyperparameter, so the schedule's value goes by another name.
 _CURVES = {"learning_rate": "train_learning_rate"}
+
+
+class DataRefused(RunError):
+    """The server opened a run, and then did not take its data."""
 
 
 def run_id(study: StudyRecord, number: int) -> str:
@@ -42,10 +53,21 @@ def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     }
 
 
-def open_run(study: StudyRecord, trial: TrialRecord, folder: Path, online: bool, wins: bool = False) -> Any:
+def first_not_deleted(id: str, start_as: Callable[[str], Any], on_deleted: Callable[[], None]) -> Any:
+    """W&B refuses the id of a deleted run for good. Its successors come in a fixed order, so none is made twice."""
+    for count in itertools.count():
+        try:
+            return start_as(f"{id}r{count}" if count else id)
+        except wandb.Error as error:
+            if "previously created and deleted" not in str(error) or count >= MOST_DELETIONS:
+                raise
+            on_deleted()
+
+
+def open_run(study: StudyRecord, trial: TrialRecord, id: str, folder: Path, online: bool, wins: bool = False) -> Any:
     values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in trial.params.items())
     name = f"trial-{trial.number} {values}".strip()
-    run = start(study, run_id(study, trial.number), name, "trial", folder, online, _config(study, trial))
+    run = start(study, id, name, "trial", folder, online, _config(study, trial))
     run.tags = (*study.spec.wandb.tags, *["winner"] * wins)
     run.define_metric("*", step_metric="progress" if study.spec.command else "examples_seen")
     return run
@@ -69,7 +91,7 @@ def start(
         x_disable_meta=True,
         x_disable_machine_info=True,
     )
-    return wandb.init(
+    return _init(
         id=id,
         name=name[:120],
         project=spec.wandb.project,
@@ -86,6 +108,21 @@ def start(
     )
 
 
+def _init(id: str, **options: Any) -> Any:
+    """The client holds on to the id of a run that failed to start, and lets go of any id a moment after it is told."""
+    deadline = time.monotonic() + 3
+    while True:
+        try:
+            return wandb.init(id=id, **options)
+        except Exception as error:
+            if "is in use" in str(error) and time.monotonic() < deadline:
+                time.sleep(0.1)
+                continue
+            with contextlib.suppress(Exception):
+                wandb.setup().assert_service().inform_finish(run_id=id)
+            raise
+
+
 def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:
     """A point's place in the curve is its step, and W&B drops steps that it already has."""
     for step, point in enumerate(points, start):
@@ -100,4 +137,13 @@ def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
         del summary[name]
     # A score of None replaces the last one logged, so that a diverged trial cannot look good in a panel.
     run.summary.update(summary | {study.spec.sweep.metric: view.value})
-    run.finish(exit_code=1 if trial.state in ("failed", "oom") else 0)
+    finish(run, exit_code=1 if trial.state in ("failed", "oom") else 0)
+
+
+def finish(run: Any, exit_code: int = 0) -> None:
+    """When the server refuses a run's data, the client drops it, returns as usual, and says so only in its log."""
+    log = Path(run.settings.log_internal)
+    run.finish(exit_code=exit_code)
+    for line in log.read_text(errors="replace").splitlines() if log.exists() else ():
+        if "filestream: fatal error" in line:
+            raise DataRefused(json.loads(line)["msg"].partition("fatal error: ")[2])

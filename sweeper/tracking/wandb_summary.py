@@ -1,7 +1,7 @@
 """What a whole study looks like in W&B: a saved view, and a run that holds the table of trials."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -11,13 +11,13 @@ from sweeper.tracking import wandb_runs
 from sweeper.wording import value_text
 
 
-def save_view(study: StudyRecord) -> str:
+def save_view(study: StudyRecord, entity: str | None) -> str:
     """Returns its link."""
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as views
 
     spec, api = study.spec, wandb.Api(timeout=wandb_runs.WAIT_SECONDS)
-    metric, entity = spec.sweep.metric, spec.wandb.entity or api.default_entity
+    metric, entity = spec.sweep.metric, entity or api.default_entity
     api.create_project(spec.wandb.project, entity)
     axes = [*map(panels.Config, spec.search), panels.SummaryMetric(metric)]
     along = "progress" if spec.command else "examples_seen"
@@ -37,10 +37,7 @@ def save_view(study: StudyRecord) -> str:
     return str(view.save().url)
 
 
-def write_summary(
-    study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord, folder: Path, online: bool
-) -> Path:
-    """Returns the run's folder."""
+def write_summary(run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> None:
     spec, views = study.spec, [view_of(trial, study.folder) for trial in trials]
     names = list(spec.search)
     # A column takes one type, so choices that are not all numbers go as text.
@@ -51,11 +48,8 @@ def write_summary(
         for view in views
     ]
     columns = ["trial", "state", "value", "progress", "seconds", "reason", *(f"params.{name}" for name in names)]
-    run = wandb_runs.start(study, wandb_runs.summary_id(study), f"{study.name} summary", "summary", folder, online)
-    written = Path(run.dir).parent
     best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
     run.summary.update({f"untuned/{name}": value for name, value in (study.baseline or {}).items()})
     run.log({"trials": wandb.Table(columns=columns, data=rows)})
-    run.finish()
-    return written
+    wandb_runs.finish(run)

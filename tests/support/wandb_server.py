@@ -2,13 +2,19 @@
 
 import gzip
 import json
+import ssl
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 KEY = "0123456789abcdef0123456789abcdef01234567"
+
+
+class Refusal(Exception):
+    """An HTTP status and the server's message."""
 
 
 class Server(ThreadingHTTPServer):
@@ -16,22 +22,40 @@ class Server(ThreadingHTTPServer):
 
     daemon_threads = True
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.runs, self.views, self.down = {}, [], False
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.projects, self.views, self.down = defaultdict(dict), [], False
+        self.runs = self.projects["team", "sweeper"]
+        self.view_places = []
+        self.refused, self.refused_data = {}, {}  # a run's id to its Refusal
+        self.url = f"http{'s' if certificate else ''}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def delete(self, name):
+        del self.runs[name]
+        self.refused[name] = Refusal(410, f"run {name} was previously created and deleted; try a new run id")
+
     def answer(self, query, variables):
-        project = {"id": "1", "name": "sweeper", "entity": {"id": "1", "name": "team"}}
+        entity = variables.get("entity") or variables.get("entityName") or "team"
+        place = entity, variables.get("project") or variables.get("projectName") or "sweeper"
+        if "upsertBucket" in query and variables.get("id"):
+            place = tuple(variables["id"].split("/")[:2])
+        project = {"id": "1", "name": place[1], "entity": {"id": "1", "name": place[0]}}
         if "upsertBucket" in query:
-            name = variables.get("name") or variables["id"]
-            run = self.runs.setdefault(name, {"history": {}, "summary": {}})
+            name = variables.get("name") or variables["id"].split("/")[2]
+            if name in self.refused:
+                raise self.refused[name]
+            run = self.projects[place].setdefault(name, {"history": {}, "summary": {}})
             run.update({key: value for key, value in variables.items() if value is not None})
-            bucket = {"id": name, "name": name, "displayName": run.get("displayName"), "project": project}
+            id = "/".join((*place, name))
+            bucket = {"id": id, "name": name, "displayName": run.get("displayName"), "project": project}
             return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run["history"])}, "inserted": True}}
         if "RunResumeStatus" in query:
-            if (run := self.runs.get(variables["name"])) is None:
+            if (run := self.projects[place].get(variables["name"])) is None:
                 return {"model": project | {"bucket": None}}
             tail = [json.dumps(run["history"][max(run["history"])])] if run["history"] else []
             counts = {"historyLineCount": len(run["history"]), "logLineCount": 0, "eventsLineCount": 0}
@@ -40,7 +64,7 @@ class Server(ThreadingHTTPServer):
                 "model": project
                 | {
                     "bucket": {
-                        "id": variables["name"],
+                        "id": "/".join((*place, variables["name"])),
                         "name": variables["name"],
                         "config": "{}",
                         "wandbConfig": '{"t": 1}',
@@ -51,6 +75,7 @@ class Server(ThreadingHTTPServer):
             }
         if "upsertView" in query:
             self.views.append(json.loads(variables["spec"]))
+            self.view_places.append(place)
             return {"upsertView": {"view": {"id": "1", "name": variables["name"]}, "inserted": True}}
         if "createArtifact(" in query:  # as if it had the table's content already
             sequence = {"latestArtifact": None}
@@ -64,8 +89,10 @@ class Server(ThreadingHTTPServer):
             "serverInfo": {"features": []},
         }
 
-    def stream(self, name, body):
-        run = self.runs[name]
+    def stream(self, entity, project, name, body):
+        if refusal := self.refused.get(name) or self.refused_data.get(name):
+            raise refusal
+        run = self.projects[entity, project][name]
         for file, chunk in (body.get("files") or {}).items():
             if file == "wandb-history.jsonl":
                 run["history"].update(enumerate(map(json.loads, chunk["content"]), chunk["offset"]))
@@ -83,12 +110,16 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.down or not self.path.endswith(("graphql", "file_stream")):
             return self.reply(b"{}")
         body = json.loads(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
-        if self.path.endswith("file_stream"):
-            return self.reply(json.dumps(self.server.stream(self.path.split("/")[-2], body)).encode())
-        self.reply(json.dumps({"data": self.server.answer(body["query"], body.get("variables") or {})}).encode())
+        try:
+            if self.path.endswith("file_stream"):
+                return self.reply(json.dumps(self.server.stream(*self.path.split("/")[-4:-1], body)).encode())
+            self.reply(json.dumps({"data": self.server.answer(body["query"], body.get("variables") or {})}).encode())
+        except Refusal as refusal:
+            status, message = refusal.args
+            self.reply(json.dumps({"errors": [{"message": message}]}).encode(), status)
 
-    def reply(self, content):
-        self.send_response(503 if self.server.down else 200)
+    def reply(self, content, status=200):
+        self.send_response(503 if self.server.down else status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -96,6 +127,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def self_signed(file):
+    """A certificate for 127.0.0.1, with its key beside it."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=127.0.0.1"
+    files = ["-out", file, "-keyout", file.with_suffix(".key")]
+    subprocess.run(
+        [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True
+    )
+    return file
 
 
 def offline_runs(study_folder, kind="trial"):
@@ -112,6 +153,7 @@ def offline_runs(study_folder, kind="trial"):
         runs.append(
             {
                 "name": run["display_name"],
+                "project": run["project"],
                 "group": run["run_group"],
                 "tags": latest.get("tags", []),
                 "config": {name: value for name, value in run["config"]["update"].items() if name != "_wandb"},
