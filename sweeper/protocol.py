@@ -8,6 +8,7 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,9 @@ VERSION = 1
 ATTEMPT_VARIABLE = "SWEEPER_ATTEMPT"
 PARAMS_VARIABLE = "SWEEPER_PARAMS"
 SEED_VARIABLE = "SWEEPER_SEED"
+TRIAL_VARIABLE = "SWEEPER_TRIAL"
+TRIAL_DIR_VARIABLE = "SWEEPER_TRIAL_DIR"
+NEARLY_DONE = 0.95  # a trial that has come this far has nothing left to save, and a script may never report 1
 
 State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
 OPEN_STATES = ("waiting", "running", "paused")
@@ -37,6 +41,11 @@ class AttemptFolder:
     @property
     def verdict(self) -> Path:
         return self.path / "verdict.json"
+
+    @property
+    def answers(self) -> Path:
+        """Where a script's ranks agree whether to go on."""
+        return self.path / "answers"
 
     @property
     def successor(self) -> Path:
@@ -162,6 +171,12 @@ class StudyFolder:
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.trials / str(number))
 
+    def worker(self, marker: str) -> AttemptFolder:
+        """The folder that marks a worker. In a copy of a study, the stored path leads to the original's."""
+        stored = Path(marker)
+        own = self.trials.joinpath(*stored.parts[-2:])
+        return AttemptFolder(stored if stored.resolve() == own.resolve() else own)
+
     def own_paths(self) -> list[Path]:
         """All that sweeper writes here. The folder may hold a user's own files too."""
         sides = [self.confirm, self.smoke, self.errands, self.slurm]
@@ -170,7 +185,7 @@ class StudyFolder:
 
 @dataclass(frozen=True)
 class Request:
-    """What to run. A user's script needs only `params`; the rest is for the built-in trainer."""
+    """What to run. A user's script needs only `params`, `metric` and `judged_at`."""
 
     number: int
     params: Params
@@ -187,6 +202,8 @@ class Request:
     checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
     stay: bool = False  # afterwards, keep the base model loaded and wait for a successor
     seed: int | None = None  # for the order of examples, the adapters and dropout, in place of the spec's
+    metric: str | None = None  # for a script: the objective,
+    judged_at: list[float] | None = None  # and the fractions at which it may be pruned
     # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
     errand: dict[str, Any] | None = None
 
@@ -266,7 +283,7 @@ class Failure:
     """A rank's own account of why it died."""
 
     rank: int
-    kind: Literal["error", "memory", "disk"]
+    kind: Literal["error", "memory", "disk", "checkpoint"]
     message: str
     time: float
 
@@ -279,6 +296,28 @@ M = TypeVar("M", bound=Message)
 
 def perplexity(eval_loss: float) -> float:
     return math.inf if eval_loss > 700 else math.exp(eval_loss)  # beyond that, `exp` raises
+
+
+def judged_fraction(fractions: Sequence[float], before: float, progress: float) -> float | None:
+    """The fraction at which a report is judged, if it is the first at or past one."""
+    crossed = [at for at in fractions if before < at - 1e-9 <= progress]
+    return crossed[-1] if crossed and progress < NEARLY_DONE else None
+
+
+def divergence_reason(
+    metric: str, metrics: Mapping[str, float], untuned_loss: float | None, first_loss: float | None
+) -> str | None:
+    """Whether an evaluation shows that training has blown up. A script waits for the verdict on one that does."""
+    for name in ("eval_loss", metric):
+        if name in metrics and not math.isfinite(metrics[name]):
+            return f"{name} became {metrics[name]}"
+    loss = metrics.get("eval_loss", -math.inf)
+    if untuned_loss is not None:
+        if loss > max(2 * untuned_loss, untuned_loss + 2):
+            return f"eval_loss exploded to {loss:.4g}; the untuned model has {untuned_loss:.4g}"
+    elif first_loss is not None and loss > max(10 * first_loss, first_loss + 10):  # a script's scale is unknown
+        return f"eval_loss exploded from {first_loss:.4g} to {loss:.4g}"
+    return None
 
 
 def encode(message: Message) -> str:

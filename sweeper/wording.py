@@ -11,8 +11,9 @@ def printable(text: str) -> str:
 
 
 def value_text(value: Any) -> str:
+    """Exact, since people copy it."""
     if isinstance(value, float):
-        return f"{value:.3g}"
+        return f"{value:g}" if float(f"{value:g}") == value else repr(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

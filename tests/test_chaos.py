@@ -1,4 +1,4 @@
-"""Kills drivers, launchers and ranks, and restarts PostgreSQL, at seeded random moments.
+"""Kills drivers, launchers and ranks, damages checkpoints, and restarts PostgreSQL, at seeded random moments.
 
 CHAOS_FAULTS sets the number of faults for each store; `make test-chaos` runs the long version.
 """
@@ -6,6 +6,8 @@ CHAOS_FAULTS sets the number of faults for each store; `make test-chaos` runs th
 import contextlib
 import os
 import random
+import signal
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -14,7 +16,9 @@ import optuna
 import psutil
 import pytest
 
-from tests.support.commands import background, script_spec, trials, wait_for, workers
+import sweeper
+from tests.support import reference, tiny
+from tests.support.commands import background, events, script_spec, trials, wait_for, workers, write_spec
 
 pytestmark = pytest.mark.faults
 
@@ -83,3 +87,60 @@ def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, 
     theirs = optuna.load_study(study_name="demo", storage=storage.replace("postgresql:", "postgresql+psycopg:"))
     assert [trial.value for trial in theirs.trials] == [trial.value for trial in found]
     assert not workers() and "Traceback" not in Path("driver.log").read_text()
+
+
+WRAPPED = """
+Path(f"pid-{os.getpid()}").touch()
+for progress in (0.25, 0.5, 1):
+    time.sleep(0.2)
+    sweeper.report_metrics(progress, eval_loss=x + 1 - progress)
+"""
+WRAPPERS = {
+    "shell": ["sh", "-c", f"{sys.executable} demo.py; exit $?"],
+    "torchrun": ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "demo.py"],
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_script_that_is_killed_under_its_own_launcher_ends_with_its_exact_score(wrapper):
+    rng, kills, seen = random.Random(3), 4, set()
+    with background("run", script_spec(WRAPPED, command=WRAPPERS[wrapper], sweep={"trials": 2})) as driver:
+        for attempt in range(1, kills + 1):
+            ranks = 2 if wrapper == "torchrun" else 1
+            wait_for(lambda attempt=attempt, ranks=ranks: len(list(Path().glob("pid-*"))) == attempt * ranks)
+            fresh = sorted(set(Path().glob("pid-*")) - seen)
+            seen |= set(fresh)
+            time.sleep(rng.uniform(0, 0.25))
+            os.kill(int(rng.choice(fresh).name[4:]), (signal.SIGKILL, signal.SIGTERM)[attempt % 2])
+        assert driver.wait(120) == 0
+    found = trials()
+    assert [(trial.state, trial.attempts) for trial in found] == [("complete", kills + 1), ("complete", 1)]
+    assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in found)
+
+
+def flip_a_bit(path):
+    raw = bytearray(path.read_bytes())
+    raw[-5] ^= 0x40
+    path.write_bytes(raw)
+
+
+DAMAGES = {
+    "adapter_model.safetensors": flip_a_bit,
+    "optimizer.pt": Path.unlink,
+    "trainer_state.json": lambda path: path.write_text("{"),
+}
+
+
+def test_a_trial_whose_checkpoints_are_damaged_ends_with_its_exact_score(models):
+    rows, folder = tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), Path("sweeps/tiny/trials/0")
+    spec = write_spec(tiny.spec_for(models("mistral"), rows, train={"epochs": 12, "learning_rate": 1e-3}))
+    for count, (name, damage) in enumerate(DAMAGES.items()):
+        with background("run", spec) as driver:
+            wait_for(lambda count=count: sum(event["type"] == "step" for event in events(folder, 2 * count + 1)) > 2)
+            driver.send_signal(signal.SIGTERM)
+            driver.wait(60)
+        (file,) = folder.glob(f"attempt-{2 * count + 1}/checkpoint-*/{name}")
+        damage(file)
+    study = sweeper.run(spec)
+    assert study.logs(0).count("paused: starts over: rank 0: its checkpoint") == len(DAMAGES)
+    assert study.best().eval_loss == pytest.approx(reference.trained_score(study, {}), abs=1e-4)

@@ -139,14 +139,20 @@ def test_an_exported_spec_trains_the_same_recipe_once(tuned):
     assert "were not kept" in cli("export", "spec.yaml", "other", "--trial", order[2].number, code=2).stderr
 
 
-def test_only_push_to_hub_uploads(tuned):
+def test_only_push_to_hub_uploads_it_can_be_repeated_and_it_sends_no_local_path(tuned):
     with hub_server.Server() as hub:
         variables = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_" + "x" * 34, "HF_HUB_DISABLE_XET": "1"}
         subprocess.run([*SWEEPER, "export", write_spec(tuned), "kept"], env=variables, check=True)
         assert not hub.requests
-        subprocess.run([*SWEEPER, "export", "spec.yaml", "sent", "--push-to-hub", "me/tiny"], env=variables, check=True)
-    assert "private" in json.dumps(hub.created)
-    assert hub.files == {path.name: path.read_bytes() for path in Path("sent").iterdir() if path.name != "sweep.yaml"}
+        for hub.refuses_commits in (True, False):
+            push = [*SWEEPER, "export", "spec.yaml", "sent", "--push-to-hub", "tiny", "--json"]
+            done = subprocess.run(push, env=variables, stdout=subprocess.PIPE, check=False)
+            assert done.returncode == hub.refuses_commits
+    assert "private" in json.dumps(hub.created) and json.loads(done.stdout)["pushed_to"] == "me/tiny"
+    base = tuned["model"]["name"].encode()
+    local = {path.name: path.read_bytes() for path in Path("sent").iterdir() if path.name != "sweep.yaml"}
+    assert base in local["adapter_config.json"] and b"folder = 'me/tiny'" in hub.files["README.md"]
+    assert hub.files == {name: content.replace(base, b"mistral") for name, content in local.items()}
 
 
 def test_csv_holds_no_formula_and_keeps_numbers():

@@ -14,6 +14,7 @@ import sweeper
 from sweeper.spec import load_spec, reference
 from tests.support import tiny
 from tests.support.commands import ROOT, cli, cli_json, script_spec, write_spec
+from tests.test_tokens import dump
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
@@ -51,7 +52,12 @@ def test_smoke_tries_the_extremes_for_a_few_steps_and_makes_no_study(models):
     found = cli_json("run", write_spec(tiny.spec_for(models("mistral"), rows, search=search)), "--smoke")
     assert [list(run["params"].values()) for run in found["runs"]] == [[16, 9], [2, 2]]
     assert all("step 4/4" in Path(f"sweeps/tiny/smoke/trials/{n}/rank-0.log").read_text() for n in (0, 1))
-    assert found["projected_seconds"] == pytest.approx(24 * found["projected_trial_seconds"])
+    examples = dump(write_spec(tiny.spec_for(models("mistral"), rows)), "train")
+    epoch = [sum(len(row["input_ids"]) for row in examples) / run["tokens_per_second"] for run in found["runs"]]
+    evaluating = [
+        trial.eval_seconds for trial in sweeper.open_study("tiny/smoke", "sweeps/tiny/smoke/smoke.db").snapshot().trials
+    ]
+    assert found["projected_seconds"] == pytest.approx(24 * (sum(epoch) + 4 * sum(evaluating)) / 2)
     assert found["projected_disk_bytes"] > 3 * 4 * 32768  # three sets of rank-16 adapters
     assert cli_json("studies") == []
 

@@ -2,13 +2,18 @@ import dataclasses
 import itertools
 import math
 import random
+from typing import get_args
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks import replay
+from sweeper.protocol import State
 from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
 from sweeper.spec import load_spec
+from sweeper.spec.space import contains, space_size
 from sweeper.store.records import TrialRecord
 
 AT = replay.FRACTIONS
@@ -159,3 +164,49 @@ def test_auto_completes_a_trial_early_once_it_has_overfitted():
     ]
     stop = judge(spec, trials[-1], trials[:-1])
     assert stop.state == "complete" and "worse than its best" in stop.reason
+
+
+SCORES = st.one_of(
+    st.none(),
+    st.floats(-1e6, 1e6),
+    st.integers(0, 3).map(lambda steps: 1.0 + steps * 2**-52),
+    st.sampled_from([0.0, 1e-300, 1e300, -1e308]),
+)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(
+    st.sampled_from([UNIT, {}, {"x": [1, 2, 3], "y": ["a", None]}]),
+    st.sampled_from(["auto", "tpe", "random"]),
+    st.sampled_from(["auto", "median", "halving"]),
+    st.lists(st.tuples(st.sampled_from(get_args(State)), st.lists(SCORES, max_size=4)), min_size=1, max_size=7),
+)
+def test_no_history_stops_the_search(search, sampler, pruner, pasts):
+    spec, trials = spec_of(search, sampler=sampler, pruner=pruner), []
+    for state, scores in pasts:
+        point = propose(spec, trials, warn=print)
+        if point is None:
+            assert len(trials) == space_size(spec.search)
+            break
+        assert all(contains(spec.search[name], point[name]) for name in search)
+        trial = dataclasses.replace(with_curve(*scores), number=len(trials), params=point)
+        stop = judge(spec, trial, trials, warn=print)
+        assert stop is None or stop.state in ("pruned", "complete")
+        trials.append(dataclasses.replace(trial, state=state))
+
+
+def test_nearly_equal_scores_need_no_fallback():
+    scores, warned = itertools.cycle([1.0, 1.0 + 2**-52, 1.0 + 2**-52]), []
+    trials = simulate(spec_of(trials=12), 6, lambda params: next(scores))
+    assert propose(spec_of(trials=12), trials, warn=warned.append) and warned == []
+
+
+def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypatch):
+    from sweeper.search.auto import judging, proposing
+
+    trials, warned = simulate(spec_of(), 3), []
+    monkeypatch.setattr(proposing, "points", lambda *_: 1 / 0)
+    monkeypatch.setattr(judging, "judge", lambda *_: 1 / 0)
+    assert 0 <= propose(spec_of(), trials, warn=warned.append)["x"] <= 1
+    assert judge(spec_of(), with_curve(9.0), trials, warn=warned.append) is None
+    assert ["ZeroDivisionError" in line for line in warned] == [True, True]

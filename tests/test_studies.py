@@ -244,7 +244,7 @@ print(sorted({"torch", "transformers", "wandb"} & set(sys.modules)))"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("[]\n")
 
 
-def test_the_callback_reports_a_real_trainers_evaluations_and_stops_it(models):
+def test_the_callback_reports_a_real_trainers_evaluations_but_not_its_test_score_and_stops_it(models):
     body = f"""
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
     rows = [{{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}}] * 8
@@ -254,16 +254,17 @@ def test_the_callback_reports_a_real_trainers_evaluations_and_stops_it(models):
     trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows)
     trainer.add_callback(sweeper.SweeperCallback())
     trainer.train()
+    if x > 1e-4:
+        trainer.evaluate(rows)
     losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+    trainer.evaluate([{{"input_ids": [5, 6], "labels": [5, 6]}}])
     print("last", trainer.state.global_step, losses)
     """
     cli("run", script_spec(body, search={"x": [1e-3, 1e-6]}, sweep={"pruner": "halving", "start_from": [{"x": 1e-3}]}))
     assert states() == ["complete", "pruned"]
     for trial, steps in zip(trials(), (8, 2), strict=True):
-        assert (
-            f"last {steps} {[point['eval_loss'] for point in trial.history]}"
-            in cli("logs", "demo", trial.number).stdout
-        )
+        losses = [point["eval_loss"] for point in trial.history]
+        assert f"last {steps} {losses}" in cli("logs", "demo", trial.number).stdout
 
 
 def test_outside_a_sweep_the_script_helpers_do_nothing():

@@ -1,13 +1,12 @@
 """`confirm`: retrains the finalists on new seeds, chooses, and only then looks at the test set."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sweeper.api.opening import open_for_run
 from sweeper.api.relay import relaying
-from sweeper.api.running import stored_spec
+from sweeper.api.running import stored_spec, workdir_of
 from sweeper.api.sides import open_side, run_side
 from sweeper.api.study import Study, open_study
 from sweeper.data.prepare import Prepared
@@ -15,7 +14,8 @@ from sweeper.driver import disk
 from sweeper.driver.errands import run_errand
 from sweeper.errors import InputError, RunError
 from sweeper.results import confirmation
-from sweeper.spec.loading import SpecSource
+from sweeper.spec.loading import Overrides, SpecSource
+from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 from sweeper.store.views import ranked
 from sweeper.tracking.terminal import Screen
@@ -25,11 +25,11 @@ _COUNTED = ("complete", "diverged")  # any other ending says nothing about the r
 
 
 def confirm(
-    name: SpecSource,
+    name: SpecSource | Study,
     *,
     top: int = 3,
     seeds: int = 3,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     storage: str | None = None,
     quiet: bool = False,
 ) -> Study:
@@ -40,8 +40,15 @@ def confirm(
     study.best()  # says so if nothing is complete
     record, database = study.record(), study.store.database
     spec, same_data = stored_spec(record, name, overrides)
+
+    def remembered(spec: Spec) -> Spec:
+        """What is set for these runs is not the study's, but a test set is."""
+        data = record.spec.data.model_copy(update={"test": spec.data.test}) if record.spec.data and spec.data else None
+        return record.spec.model_copy(update={"data": data})
+
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
-        setup = open_for_run(spec, Path(record.workdir), database, None, screen.say, same_data)[1]
+        workdir = workdir_of(record, name)
+        setup = open_for_run(spec, workdir, database, None, screen.say, same_data, remembered=remembered)[1]
         finalists = ranked(spec, study.snapshot().trials)[:top]
         side, side_setup = open_side(database, setup, "confirm", record.uid)
         wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]

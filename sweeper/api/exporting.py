@@ -1,38 +1,39 @@
 """`export`: a trial's weights in a folder that can be shipped."""
 
+import json
 import shutil
 import sys
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sweeper.api import packaging
+from sweeper.api import packaging, uploading
 from sweeper.api.opening import locate_model, set_up
-from sweeper.api.running import as_written, stored_spec
+from sweeper.api.running import stored_spec
 from sweeper.api.study import Study, open_study
 from sweeper.driver.errands import run_errand
-from sweeper.errors import InputError, RunError, redact
+from sweeper.errors import InputError, RunError
 from sweeper.results.card import Merged, model_card
 from sweeper.spec.document import to_yaml
-from sweeper.spec.loading import SpecSource
+from sweeper.spec.loading import Overrides, SpecSource, as_written
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import require_study
 from sweeper.store.views import Trial
 
 _SPEC_FILE = "sweep.yaml"
+_UNSENT_FILE = ".not-uploaded.json"  # marks an export whose upload the same command may take up again
 _FOR_ONE_TRIAL = {"metric", "direction", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout"}
 
 
 def export(
-    name: SpecSource,
+    name: SpecSource | Study,
     folder: str | Path,
     *,
     trial: int | None = None,
     merge: bool = False,
     push_to_hub: str | None = None,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     storage: str | None = None,
 ) -> dict[str, Any]:
     """The folder appears whole or not at all. Nothing is uploaded without `push_to_hub`."""
@@ -41,12 +42,25 @@ def export(
     spec = record.spec
     if merge and spec.train.method == "full":
         raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    unsent, asked = folder / _UNSENT_FILE, [record.uid, chosen.number, merge]
+    earlier = json.loads(unsent.read_text()) if push_to_hub and unsent.is_file() else {}
+    if earlier.get("asked") != asked and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Name a new one.")
-    if push_to_hub is not None:
-        _hub("create_repo", push_to_hub, private=True, exist_ok=True)  # before any work: it may be refused
+    repository = push_to_hub and uploading.create_repository(push_to_hub)  # before any work: it may be refused
+    done = earlier.get("done") or _write(study, chosen, folder, merge, overrides, repository or folder.name)
+    if repository:
+        unsent.write_text(json.dumps({"asked": asked, "done": done}))
+        base = spec.built_in()[0].name
+        # The spec names this machine's files.
+        uploading.upload(folder, repository, (_SPEC_FILE, _UNSENT_FILE), base if base.startswith("/") else None)
+        unsent.unlink()
+    return done | {"pushed_to": repository}
+
+
+def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Overrides, name: str) -> dict[str, Any]:
+    record, spec = study.record(), study.spec
     weights, scores = Path(chosen.weights or ""), _scores_of_weights(study, chosen)
-    packaging.check_weights(weights, f"Train it again with: sweeper retry {study.argument} {chosen.number}")
+    packaging.check_weights(weights, f"Remove {weights}, and {_train_again(study, chosen)}")
     partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
     try:
         if merge:
@@ -55,7 +69,7 @@ def export(
             partial.mkdir(parents=True)
             for file in filter(Path.is_file, weights.iterdir()):
                 shutil.copyfile(file, partial / file.name)  # without its mode, so that the user's umask holds
-        usage, chat = packaging.finish(partial, record, push_to_hub or folder.name)
+        usage, chat = packaging.finish(partial, record, name)
         verdict = study.verdict() if chosen.number == study.best().number else None
         card = model_card(record, chosen, scores, verdict, merged, usage, chat)
         (partial / "README.md").write_text(card, encoding="utf-8")
@@ -67,8 +81,6 @@ def export(
             partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    if push_to_hub is not None:  # the spec names this machine's files
-        _hub("upload_folder", push_to_hub, folder_path=folder, ignore_patterns=[_SPEC_FILE])
     return {
         "folder": str(folder),
         "trial": chosen.number,
@@ -78,7 +90,6 @@ def export(
         "value": scores[spec.sweep.metric],
         "merged_value": merged.scores[spec.sweep.metric] if merged else None,
         "merged_into": merged.base if merged else None,
-        "pushed_to": push_to_hub,
     }
 
 
@@ -91,7 +102,7 @@ def _scores_of_weights(study: Study, trial: Trial) -> dict[str, Any]:
     return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}
 
 
-def _merge(record: StudyRecord, overrides: Sequence[str], weights: Path, scores: dict[str, Any], into: Path) -> Merged:
+def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dict[str, Any], into: Path) -> Merged:
     here = stored_spec(record, None, overrides)[0]
     # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
     anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
@@ -122,18 +133,24 @@ def _merge(record: StudyRecord, overrides: Sequence[str], weights: Path, scores:
 
 def _chosen(study: Study, number: int | None) -> Trial:
     if study.spec.command:
-        raise InputError("This study ran your own script, so sweeper holds no weights. sweeper best shows the values.")
+        raise InputError(
+            "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
+        )
     chosen = study.best()
     if number not in (None, chosen.number):
         chosen = study.trial(number)
     if chosen.state != "complete":
         raise InputError(f"Trial {chosen.number} is {chosen.state}. Only a complete trial has weights.")
-    if chosen.weights is None:
+    again = (trial for trial in study.trials() if trial.retry_of == chosen.number and trial.weights)
+    if (found := chosen if chosen.weights else next(again, None)) is None:
         raise InputError(
-            f"The weights of trial {chosen.number} were not kept. Raise sweep.keep_top, and train it again with: "
-            f"sweeper retry {study.argument} {chosen.number}"
+            f"The weights of trial {chosen.number} were not kept. To get them, {_train_again(study, chosen)}"
         )
-    return chosen
+    return found
+
+
+def _train_again(study: Study, trial: Trial) -> str:
+    return f"train it again: sweeper retry {study.argument} {trial.number} && sweeper resume {study.argument}"
 
 
 def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
@@ -145,14 +162,4 @@ def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
     values["train"] = written["train"] | trial.params
     values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}
     head = f"# Trial {trial.number}'s recipe. With no search, `sweeper run` trains it once: point data.train at more.\n"
-    return head + to_yaml({"study": f"{spec.study[:110]}-final", **values})
-
-
-def _hub(call: str, repo: str, **options: Any) -> None:
-    from huggingface_hub import HfApi
-
-    try:
-        getattr(HfApi(), call)(repo_id=repo, **options)
-    except Exception as error:  # HTTP, validation and offline errors share no base class
-        reason = redact(str(error)).strip().splitlines()[0]
-        raise RunError(f"Cannot push to {repo}: {reason}\n  Check the name, and log in with: hf auth login") from None
+    return head + to_yaml({"study": f"{spec.study[:80]}-final", **values})

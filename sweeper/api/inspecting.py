@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from sweeper.api.opening import Say, locate_model, quiet_libraries, tokens_of
 from sweeper.data.prepare import Prepared
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol import StudyFolder
-from sweeper.spec.loading import SpecSource, load_spec
+from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord
@@ -17,7 +17,7 @@ from sweeper.store.studies import find_study
 
 
 def prepare_data(
-    source: SpecSource, overrides: Sequence[str] = (), storage: str | None = None, say: Say = lambda line: None
+    source: SpecSource, overrides: Overrides = (), storage: str | None = None, say: Say = lambda line: None
 ) -> Prepared:
     spec = load_spec(source, overrides)
     if spec.command:

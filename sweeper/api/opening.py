@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper import launchers
-from sweeper.api import cluster
+from sweeper.api import cluster, correcting
 from sweeper.data import continuing, models
 from sweeper.data.prepare import Prepared, prepare, warnings_of
 from sweeper.driver.errands import model_shape
@@ -47,7 +47,9 @@ def open_for_run(
     say: Say,
     trust_data: bool = False,
     purpose: Purpose = "train",
+    remembered: Callable[[Spec], Spec] = lambda spec: spec,
 ) -> tuple[StudyStore, Setup]:
+    """`remembered` gives the spec to store, where some of `spec` is for this run alone."""
     cluster.forget_ended_jobs(database)
     database.refuse_if_held()
     store, stored = find_study(database, spec.study), None
@@ -59,9 +61,20 @@ def open_for_run(
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
-    ready = set_up(spec, workdir, stored, say, trust_data, purpose)
+    corrected: list[str] = []
+    try:
+        ready = set_up(spec, workdir, stored, say, trust_data, purpose)
+        if stored:
+            _refuse_changes(stored, ready.setup.spec, ready.commit, ready.digest)
+    except _Changed as refusal:
+        assert store is not None
+        with store.read() as reader:
+            if not correcting.may_correct(reader, spec):
+                raise
+        ready, corrected = set_up(spec, workdir, None, say, False, purpose), refusal.names
     setup, spec = ready.setup, ready.setup.spec
-    settings, facts = spec.model_dump(mode="json"), identity.identity_of(spec, ready.commit, ready.digest)
+    lasting, facts = remembered(spec), identity.identity_of(spec, ready.commit, ready.digest)
+    settings = lasting.model_dump(mode="json")
     if store is None:
         new = StudyRecord(
             spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), ready.commit
@@ -69,15 +82,23 @@ def open_for_run(
         store = create_study(database, new)
     with store.change() as change:
         study = change.study
+        if corrected and correcting.may_correct(change, spec):
+            study.identity, study.model_commit = facts, ready.commit
         _refuse_changes(study, spec, ready.commit, ready.digest)
-        if trials is not None or study.spec.sweep.trials != spec.sweep.trials:  # else an earlier --trials still holds
-            study.trials = trials or spec.sweep.trials
+        if trials is not None or study.spec.sweep.trials != lasting.sweep.trials:  # else an earlier --trials holds
+            study.trials = trials or lasting.sweep.trials
+        is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
         study.data = setup.data_path.name if setup.data_path else None
+        if corrected:
+            say(correcting.start_again(change, corrected))
         change.save_space()
         mark_folder(study)
+        count = change.count()
     if spec.search and study.target < study.trials:
-        say(f"The search space has only {study.target} points, so that many trials will run.")
+        say(f"The search space has only {study.target - study.spare} points, so {study.target} trials will run in all.")
+    elif is_new_space and count >= study.trials:
+        say(f"The search space has changed, but the study has all its trials. To try it, add --trials {count + 8}.")
     return store, setup
 
 
@@ -124,7 +145,9 @@ def tokens_of(
     spec: Spec, files: models.ModelFiles, stored: StudyRecord | None, say: Say, trust_data: bool = False
 ) -> Prepared:
     own = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
-    if stored is None or own is None or not own.summary_file.exists():
+    if stored is None or own is None or not own.is_whole():
+        if own is not None:
+            say(f"The tokens in {own.path} are missing or damaged, and are made again from the data.")
         return prepare(spec, files)
     if not trust_data:
         return continuing.tokens_for(spec, files, stored.spec, own, say)
@@ -207,12 +230,19 @@ def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot]
     return spec.model_copy(update={"model": model.model_copy(update={"dtype": dtype})})
 
 
+class _Changed(InputError):
+    def __init__(self, message: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 def _refuse_changes(stored: StudyRecord, spec: Spec, commit: str | None, digest: str | None) -> None:
     changes = identity.differences(stored.identity, identity.identity_of(spec, commit, digest))
     if changes:
         lines = dict.fromkeys([*changes, *identity.section_differences(stored.spec, spec)])
-        raise InputError(
+        raise _Changed(
             f"This would change what defines the score of {stored.name}, so its trials could not be compared:\n  "
             + "\n  ".join(lines)
-            + "\nChange it back, or start another study with --set study=NAME."
+            + "\nChange it back, or start another study with --set study=NAME.",
+            [change.partition(": ")[0] for change in changes],
         )

@@ -1,7 +1,6 @@
 """`plan`: what should fit where, before anything is downloaded or loaded."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -16,7 +15,7 @@ from sweeper.errors import InputError
 from sweeper.launchers import devices
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.results.memory import Layout, Shape, estimate
-from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import extremes
 from sweeper.spec.values import Size
@@ -28,7 +27,7 @@ _STRATEGIES += [("zero3", "all")]
 
 def plan(
     source: SpecSource,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     gpus: int | None = None,
     gpu_memory: str | None = None,

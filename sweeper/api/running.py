@@ -1,8 +1,8 @@
 """`run` and `resume`."""
 
 import contextlib
+import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,8 @@ from sweeper.api.study import Study, is_spec, open_study
 from sweeper.driver import disk
 from sweeper.driver.loop import Driver
 from sweeper.errors import InputError, Interrupted, RunError
-from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.document import plain
+from sweeper.spec.loading import Overrides, SpecSource, as_written, assignments, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord
@@ -23,7 +24,7 @@ from sweeper.tracking.wandb_link import WandbLink, is_disabled
 def run(
     spec: SpecSource,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     storage: str | None = None,
     trials: int | None = None,
     quiet: bool = False,
@@ -31,13 +32,14 @@ def run(
     """Starts or continues the study that a spec file or dict describes. `overrides` are as for `--set`."""
     loaded, workdir = load_with_folder(spec, overrides)
     database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
-    return _drive(loaded, workdir, database, trials, None if quiet else sys.stdout, trust_data=False)
+    timeout = load_with_folder(spec, _lasting(overrides))[0].sweep.timeout if overrides else loaded.sweep.timeout
+    return _drive(loaded, workdir, database, trials, None if quiet else sys.stdout, False, timeout)
 
 
 def resume(
-    study: SpecSource,
+    study: SpecSource | Study,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     storage: str | None = None,
     trials: int | None = None,
     quiet: bool = False,
@@ -46,18 +48,30 @@ def resume(
     opened = open_study(study, storage=storage, overrides=overrides)
     record = opened.record()
     spec, same_data = stored_spec(record, None, overrides)
-    stream = None if quiet else sys.stdout
-    return _drive(spec, Path(record.workdir), opened.store.database, trials, stream, trust_data=same_data)
+    stream, timeout = None if quiet else sys.stdout, stored_spec(record, None, _lasting(overrides))[0].sweep.timeout
+    return _drive(spec, workdir_of(record, study), opened.store.database, trials, stream, same_data, timeout)
 
 
-def stored_spec(record: StudyRecord, named_as: SpecSource | None, overrides: Sequence[str]) -> tuple[Spec, bool]:
+def _lasting(overrides: Overrides) -> list[str]:
+    """A time limit that is given on the command line is for that run alone."""
+    return [each for each in assignments(overrides) if each.partition("=")[0].strip() != "sweep.timeout"]
+
+
+def workdir_of(record: StudyRecord, named_as: SpecSource | Study) -> Path:
+    """A script runs beside the spec file that names its study, which may be a copy."""
+    if isinstance(named_as, str | os.PathLike) and is_spec(named_as):
+        return Path(named_as).absolute().parent
+    return Path(record.workdir)
+
+
+def stored_spec(record: StudyRecord, named_as: SpecSource | Study | None, overrides: Overrides) -> tuple[Spec, bool]:
     """The study's spec with `overrides`, and whether its tokens still serve. A spec file may add a `data.test`."""
     if record.parent is not None:
         raise InputError(f"{record.name} is a side study. Continue it with the command that began it: sweeper confirm")
     spec = stored = record.spec
     if overrides:
         spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
-    if named_as is not None and is_spec(named_as) and spec.data:
+    if named_as is not None and not isinstance(named_as, Study) and is_spec(named_as) and spec.data:
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
         if given and given.test not in (None, spec.data.test):
             spec = spec.model_copy(update={"data": spec.data.model_copy(update={"test": given.test})})
@@ -66,23 +80,23 @@ def stored_spec(record: StudyRecord, named_as: SpecSource | None, overrides: Seq
     return spec, same_data
 
 
-def as_written(spec: Spec) -> dict[str, Any]:
-    """The spec as a person would write it: without the defaults, which could clash with what is searched."""
-    values = spec.model_dump(mode="json", exclude_defaults=True)
-    values.get("resources", {}).pop("launch_config", None)  # already read into strategy and offload
-    if spec.model is not None:
-        train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
-        values["train"] = {name: value for name, value in train.items() if name not in spec.search}
-    return values
-
-
 def _drive(
-    spec: Spec, workdir: Path, database: Database, trials: int | None, stream: IO[str] | None, trust_data: bool
+    spec: Spec,
+    workdir: Path,
+    database: Database,
+    trials: int | None,
+    stream: IO[str] | None,
+    trust_data: bool,
+    stored_timeout: float | None,
 ) -> Study:
+    def remembered(spec: Spec) -> Spec:
+        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={"timeout": stored_timeout})})
+
+    trials = plain(trials)
     if trials is not None and trials < 1:
         raise InputError(f"trials must be at least 1, not {trials}.")
     with Screen(stream) as screen, contextlib.ExitStack() as stack:
-        store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data)
+        store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data, remembered=remembered)
         stack.enter_context(relaying(database))
         study, driver = Study(store), Driver(store, setup, screen)
         record, link, halt = driver.ledger.study, None, None

@@ -3,7 +3,6 @@
 import shutil
 import statistics
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from sweeper.api.opening import set_up
@@ -12,7 +11,7 @@ from sweeper.data.prepare import Prepared
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol import StudyFolder
-from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes, space_size
 from sweeper.store.database import Database, choose_url
 from sweeper.tracking.terminal import Screen
@@ -21,7 +20,7 @@ STEPS = 4
 
 
 def smoke(
-    source: SpecSource, *, overrides: Sequence[str] = (), trials: int | None = None, quiet: bool = False
+    source: SpecSource, *, overrides: Overrides = (), trials: int | None = None, quiet: bool = False
 ) -> dict[str, Any]:
     """Creates no study, so the spec is still free to change. The tokens that it prepares are kept."""
     spec, workdir = load_with_folder(source, overrides)

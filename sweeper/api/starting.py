@@ -10,6 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from sweeper.errors import InputError
 from sweeper.spec.reference import json_schema
 
@@ -89,7 +91,7 @@ def write_fitted(
     text = _FITTED.format(
         machine=f"{len(gpus)} x {gpus[0].name}" if gpus else "the CPU",
         spec=_SPEC,
-        study=_quoted(re.sub(r"[^\w.-]+", "-", Path(data).stem).strip(".-")[:60] or "sweep"),
+        study=_quoted(regex.sub(r"[^\w.-]+", "-", Path(data).stem).strip(".-")[:60] or "sweep"),
         model=_quoted(str(Path(model).absolute()) if Path(model).is_dir() else model),
         parameters=f"{alone['parameters']:,}",
         data=_quoted(relative),

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,33 @@ from typing import Any
 from sweeper.api import cluster
 from sweeper.errors import InputError, RunError
 from sweeper.protocol import Params
-from sweeper.spec.loading import SpecSource, load_with_folder
+from sweeper.spec.document import plain
+from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.rules import point_fault
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
-from sweeper.store.studies import StudyReader, StudyStore, list_studies, main_studies, owner_of, require_study
+from sweeper.store.studies import (
+    StudyChange,
+    StudyReader,
+    StudyStore,
+    list_studies,
+    main_studies,
+    owner_of,
+    require_study,
+)
 from sweeper.store.views import Trial, count_states, seconds_left, view_of, winner_of
 
 
-def open_study(name: SpecSource, storage: str | None = None, *, overrides: Sequence[str] = ()) -> "Study":
-    """`name` is a study's name, or its spec as a file or a dict."""
+def open_study(name: "SpecSource | Study", storage: str | None = None, *, overrides: Overrides = ()) -> "Study":
+    """`name` is a study's name, its spec as a file or a dict, or the study itself."""
+    if isinstance(name, Study):
+        return Study(name.store, overrides=overrides)
     if isinstance(name, Mapping) or is_spec(name):
         spec = load_with_folder(name, overrides, inputs=False)[0]
-        return Study(require_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study))
-    return Study(require_study(Database(choose_url(storage)), os.fspath(name)))
+        return Study(require_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study), spec)
+    return Study(require_study(Database(choose_url(storage)), os.fspath(name)), overrides=overrides)
 
 
 def is_spec(name: SpecSource) -> bool:
@@ -39,6 +50,12 @@ def is_spec(name: SpecSource) -> bool:
 
 def studies(storage: str | None = None) -> list["Study"]:
     return [Study(store) for store in main_studies(Database(choose_url(storage)))]
+
+
+def _add(change: StudyChange, params: Params, **fields: Any) -> int:
+    number = change.add(params, **fields).number
+    change.save_space()  # a repeated point uses up none of a finite space
+    return number
 
 
 @dataclass(frozen=True)
@@ -58,9 +75,16 @@ class Snapshot:
 
 
 class Study:
-    def __init__(self, store: StudyStore) -> None:
+    def __init__(self, store: StudyStore, given: Spec | None = None, overrides: Overrides = ()) -> None:
         self.store = store
         self.name = store.name
+        self._given, self._overrides = given, overrides
+
+    def _as_given(self, stored: Spec) -> Spec:
+        """The spec that the study was opened with."""
+        if self._overrides:
+            return load_with_folder(as_written(stored), self._overrides, inputs=False)[0]
+        return self._given or stored
 
     def __repr__(self) -> str:
         return f"Study({self.name!r}, storage={self.store.database.shown!r})"
@@ -182,18 +206,26 @@ class Study:
         """Adds a trial and returns its number. Names left out are sampled."""
         from sweeper.search.sampling import complete
 
-        given = {**(params or {}), **more}
+        given = plain({**(params or {}), **more})
         if self.store.database.holder():
             return int(self._ask_driver("enqueue", given))
         with self.store.change() as change:
-            spec = change.study.spec
+            stored = change.study.spec
+            space = self._as_given(stored).search
+            if set(space) != set(stored.search):
+                raise InputError(f"{self.name} searches {', '.join(stored.search)}, but this spec {', '.join(space)}.")
             for name, value in given.items():
-                if fault := point_fault(spec.search, name, value):
+                if fault := point_fault(space, name, value):
                     raise InputError(fault)
-            return change.add(complete(spec, change.trials(), given)).number
+            point = complete(stored.model_copy(update={"search": space}), change.trials(), given)
+            wider = {name: space[name] for name in space if point_fault(stored.search, name, point[name])}
+            change.study.settings = stored.model_copy(update={"search": stored.search | wider}).model_dump(mode="json")
+            change.save_space()
+            return _add(change, point)
 
     def retry(self, number: int) -> int:
-        """Adds a new trial with an ended trial's values, and returns its number."""
+        """Adds a new trial with an ended trial's values, and returns its number. It is never pruned."""
+        number = plain(number)
         if self.store.database.holder():
             return int(self._ask_driver("retry", number))
         with self.store.change() as change:
@@ -202,7 +234,7 @@ class Study:
                 raise InputError(
                     f"Trial {number} is {trial.state} and will go on by itself. Only an ended one is retried."
                 )
-            return change.add(trial.params, retry_of=number).number
+            return _add(change, trial.params, retry_of=trial.number)
 
     def _ask_driver(self, method: str, argument: Any) -> Any:
         assert self.store.database.post is not None
@@ -213,6 +245,9 @@ class Study:
         from sweeper.tracking.wandb_link import WandbLink
 
         self.store.database.refuse_if_held()
+        with self.store.change() as change:
+            change.study.settings["wandb"] = self._as_given(change.study.spec).wandb.model_dump(mode="json")
+            change.save_study()
         link = WandbLink(self.store.database, self.record(), say, task="sync")
         if not link.close(patience=60):
             busy = link.heard["busy"]

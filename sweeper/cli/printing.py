@@ -63,6 +63,8 @@ def print_best(study: Study) -> None:
     untuned = verdict["baseline"] or {}
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
     scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
+    if study.spec.command and verdict["metric"] != "perplexity":  # a script's loss may not be one of tokens
+        del scores["perplexity"]
     for name, value in scores.items():
         if value is not None:
             say(

@@ -25,8 +25,8 @@ class Channel:
     def verdict(self) -> Verdict:
         return protocol.read(self.folder.verdict, Verdict) or Verdict()
 
-    def report(self, report: Report) -> bool:
-        """Sends an evaluation and says whether to go on. Every rank's n-th report gets the same answer."""
+    def report(self, report: Report, wait: bool = True) -> bool:
+        """Sends an evaluation and says whether to go on. Without `wait`, by the verdicts so far."""
         self.send(report)
         self.reports += 1
         deadline = time.monotonic() + VERDICT_WAIT_SECONDS
@@ -34,6 +34,6 @@ class Channel:
             verdict = self.verdict()
             if verdict.stop_at is not None and verdict.stop_at <= self.reports:
                 return False
-            if verdict.answered >= self.reports or time.monotonic() > deadline:
+            if not wait or verdict.answered >= self.reports or time.monotonic() > deadline:
                 return True
             time.sleep(0.005)

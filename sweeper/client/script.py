@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from sweeper.client.channel import Channel
+from sweeper.client.script_channel import ScriptChannel
 from sweeper.errors import InputError
 from sweeper.protocol import ATTEMPT_VARIABLE, PARAMS_VARIABLE, AttemptFolder, Report
 
@@ -27,24 +27,24 @@ def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
         raise InputError(f"progress is the fraction of training done, from 0 to 1, not {progress}.")
     report = Report(min(fraction, 1.0), {name: _number(name, value) for name, value in metrics.items()})
     channel = current_channel()
-    return channel is None or channel.report(report)
+    return channel is None or channel.answer(report)
 
 
-def current_channel() -> Channel | None:
+def current_channel() -> ScriptChannel | None:
     folder = os.environ.get(ATTEMPT_VARIABLE)
     return _channel(folder, _rank()) if folder else None
 
 
 @functools.cache
-def _channel(folder: str, rank: int) -> Channel:
-    return Channel(AttemptFolder(Path(folder)), speaks=rank == 0)
+def _channel(folder: str, rank: int | None) -> ScriptChannel:
+    return ScriptChannel(AttemptFolder(Path(folder)), speaks=not rank, has_peers=rank is not None)
 
 
-def _rank() -> int:
+def _rank() -> int | None:
     distributed = sys.modules.get("torch.distributed")  # ranks from mp.spawn have no RANK variable
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    return int(os.environ.get("RANK", "0"))
+    return int(os.environ["RANK"]) if "RANK" in os.environ else None
 
 
 def _number(name: str, value: SupportsFloat) -> float:

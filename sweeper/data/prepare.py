@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from sweeper import manifest
 from sweeper.data import chat_facts, models, sources, splitting, tokens
 from sweeper.data.encoding import Encoder
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
@@ -46,10 +47,25 @@ class Prepared:
     def save_summary(self, summary: dict[str, Any]) -> None:
         names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]
         self.summary_file.write_text(json.dumps(summary | _measure(self, names), indent=1), encoding="utf-8")
+        (self.path / manifest.NAME).write_text(manifest.text_for(self.path, left_out=["origin.json"]))
+
+    def is_whole(self) -> bool:
+        if (self.path / manifest.NAME).exists():
+            return manifest.damaged_file(self.path) is None
+        try:  # format 1 has no manifest
+            summary = self.summary()
+            for file in self.tokenizer.glob("*.json"):
+                json.loads(file.read_bytes())
+            measured = _measure(self, [name for name in SPLITS if name in summary])
+            return (self.tokenizer / "tokenizer_config.json").exists() and measured.items() <= summary.items()
+        except (OSError, ValueError, LookupError, EOFError):
+            return False
 
     def origin(self) -> Origin | None:
-        file = self.path / "origin.json"
-        return Origin(*map(json.loads(file.read_text()).get, ("scores", "test"))) if file.exists() else None
+        try:
+            return Origin(*map(json.loads((self.path / "origin.json").read_bytes()).get, ("scores", "test")))
+        except (OSError, ValueError):
+            return None
 
     def save_origin(self, origin: Origin) -> None:
         write_atomically(self.path / "origin.json", json.dumps({"scores": origin.scores, "test": origin.test}))
@@ -79,10 +95,10 @@ def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared
     """The folder appears whole or not at all."""
     cache = StudyFolder(spec.folder).data
     prepared = Prepared(cache / name)
-    if not prepared.summary_file.exists():
+    if not prepared.is_whole():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "lock"):
-            if not prepared.summary_file.exists():
+            if not prepared.is_whole():
                 partial = Prepared(cache / "partial")
                 for leftover in (partial, prepared):
                     shutil.rmtree(leftover.path, ignore_errors=True)

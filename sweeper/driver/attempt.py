@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import math
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sweeper import protocol
 from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Started, State, Step, StudyFolder, Verdict
-from sweeper.search.divergence import divergence_reason
 from sweeper.search.pruning import is_untuned
 from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
@@ -33,6 +33,8 @@ class Attempt:
         self.folder = study.trial(trial.number).attempt(trial.attempts)
         self.verdict = protocol.read(self.folder.verdict, Verdict) or Verdict()
         self.ordered_at: float | None = None  # when it was told to end
+        self.gone_at: float | None = None
+        self.worker = study.worker(trial.worker) if trial.worker else self.folder
         self.baseline: Baseline | None = None
         self.unsaved: list[Point] = []
         self.changed = False
@@ -53,7 +55,7 @@ class Attempt:
                 case Checkpoint():
                     trial.checkpoint = {**dataclasses.asdict(event), "points": trial.points}
                     trial.checkpoint["layout"] = trial.spans[-1]["layout"]
-                    trial.kills = 0
+                    trial.checkpoint["seconds"], trial.kills = trial.seconds - trial.lost_seconds, 0
                 case Finished():
                     trial.finished = dataclasses.asdict(event)
 
@@ -65,19 +67,19 @@ class Attempt:
         self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
 
     def on_report(self, report: Report, untuned_loss: float | None, judge: Judge) -> None:
-        trial, metrics = self.trial, dict(report.metrics)
-        if "eval_loss" in metrics:
+        trial, metrics = self.trial, with_objective(report.metrics, self.spec.sweep.metric, self.trial.history)
+        if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
             metrics.setdefault("perplexity", protocol.perplexity(metrics["eval_loss"]))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
         if self.verdict.stop_at is None or number <= self.verdict.stop_at or not self.spec.command:
-            first_loss = next((point.get("eval_loss") for point in trial.history), None)
+            first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
             trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
             trial.eval_seconds = report.seconds
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
-            if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
+            if reason := protocol.divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
             elif self.spec.sweep.metric in metrics and not is_untuned(trial, untuned_loss) and (stop := judge(trial)):
                 self.end(stop.state, stop.reason, number)
@@ -105,9 +107,25 @@ class Attempt:
 
 def rewind(trial: TrialRecord) -> None:
     """Forgets what came after the last checkpoint: the next attempt will report it again."""
-    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0}
+    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0, "seconds": 0.0}
+    trial.lost_seconds = trial.seconds - checkpoint.get("seconds", trial.seconds)
     trial.progress, trial.points = checkpoint["progress"], checkpoint["points"]
     trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
+
+
+def with_objective(metrics: Mapping[str, Any], metric: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A Trainer puts `eval_` before each name. It is taken as the objective unless the script reports that itself."""
+    theirs = f"eval_{metric}"
+    is_other = any(metric in point and theirs not in point for point in history)
+    return ({metric: metrics[theirs]} if theirs in metrics and not is_other else {}) | dict(metrics)
+
+
+def _may_be_a_language_model(metric: str, metrics: Mapping[str, float]) -> bool:
+    """Only then is a script's loss per token, and its exponential a perplexity."""
+    classifies = any(
+        re.search(r"(?<!token_)accuracy|(^|[_/])(acc|f1|auc|mcc)|precision|recall", name) for name in metrics
+    )
+    return metric == "perplexity" or (metric in ("eval_loss", "loss") and not classifies)
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:

@@ -4,14 +4,15 @@ import contextlib
 import time
 
 from sweeper import launchers, protocol
-from sweeper.driver import endings
+from sweeper.driver import endings, postmortem
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.requests import Setup
 from sweeper.launchers import devices, local
 from sweeper.launchers.devices import Slot
-from sweeper.protocol import AttemptFolder, Successor
+from sweeper.protocol import NEARLY_DONE, AttemptFolder, Successor
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
+SIGNAL_SECONDS = 0.5
 REST_SECONDS = 20.0  # before a node that did not answer is tried again
 
 
@@ -46,6 +47,8 @@ class Bench:
         self.last_sign = self.last_tick = time.monotonic()
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
+        if self.setup.spec.command:
+            folder.trial.weights.mkdir(exist_ok=True)
         protocol.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
         if self.waiting_at is not None:
             protocol.write(self.waiting_at.successor, Successor(str(folder.path)))
@@ -69,6 +72,8 @@ class Bench:
         if gone and not self.arrived and not attempt.verdict.pause:
             self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
             endings.set_aside(attempt, f"its worker did not start on {self.slot.label}")
+        elif gone and self.may_have_been_signalled(attempt, now):
+            return
         elif gone or trial.finished:
             self.misses = 0
             killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
@@ -82,6 +87,14 @@ class Bench:
             self.warned = self.worker is not None and self.worker.folder.notice.exists()
             self.enforce_limits(attempt, now)
 
+    def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
+        """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
+        if not self.setup.spec.command or attempt.verdict.state or not 0 < attempt.trial.progress < NEARLY_DONE:
+            return False
+        attempt.gone_at = attempt.gone_at or now
+        is_clean = postmortem.exit_status(attempt.folder) == 0
+        return is_clean and not attempt.verdict.pause and now - attempt.gone_at < SIGNAL_SECONDS
+
     def enforce_limits(self, attempt: Attempt, now: float) -> None:
         sweep, trial, log = self.setup.spec.sweep, attempt.trial, attempt.folder.trial.log()
         size = trial.events_read
@@ -89,7 +102,7 @@ class Bench:
             size += log.stat().st_size
         if size != self.last_size:
             self.last_size, self.last_sign = size, now
-        if sweep.trial_timeout and trial.seconds > sweep.trial_timeout:
+        if sweep.trial_timeout and trial.seconds - trial.lost_seconds > sweep.trial_timeout:
             attempt.end("stopped", f"ran past sweep.trial_timeout ({sweep.trial_timeout:g}s)")
             self.retire()
         elif sweep.stall_timeout and now - self.last_sign > sweep.stall_timeout:

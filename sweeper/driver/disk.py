@@ -25,7 +25,11 @@ def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int
     spec = study.spec
     if spec.command:
         return []
-    beaten = ranked(spec, trials)[spec.sweep.keep_top if keep is None else keep :]
+    order = ranked(spec, trials)
+    beaten = order[spec.sweep.keep_top if keep is None else keep :]
+    if keep is None:  # a complete trial is retried for its weights
+        complete = {trial.number for trial in order}
+        beaten = [trial for trial in beaten if trial.retry_of not in complete]
     if keep is None and study.confirmation:
         beaten = [trial for trial in beaten if trial.number != study.confirmation["choice"]]
     return [path for trial in beaten if (path := study.folder.trial(trial.number).weights).exists()]

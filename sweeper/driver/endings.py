@@ -1,11 +1,9 @@
 """What becomes of a trial once its attempt is over."""
 
-from pathlib import Path
-
 from sweeper.driver import fitting, postmortem
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.postmortem import Death
-from sweeper.protocol import AttemptFolder, State
+from sweeper.protocol import NEARLY_DONE, State
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -14,6 +12,7 @@ from sweeper.wording import duration_text, score_text
 # Without a checkpoint between them. Whatever kills a trial that often will go on doing so.
 MOST_KILLS, MOST_KILLS_AT_ONE_POINT = 100, 10
 DISK_FULL = "the disk is full"
+NO_OBJECTIVE = "the script exited without reporting"
 
 
 def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphaned: bool = False) -> None:
@@ -51,10 +50,10 @@ def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool
         return "diverged", finished["reason"]
     if finished["outcome"] is not None:
         return "paused", None
-    worker = AttemptFolder(Path(trial.worker)) if trial.worker else attempt.folder
-    if spec.command and postmortem.exit_status(worker) == 0:
-        return _of_clean_exit(attempt)
-    death = postmortem.examine(attempt.folder, worker, spec.command is not None, kernel_killed)
+    if spec.command and postmortem.exit_status(attempt.worker) == 0:
+        was_signalled = verdict.pause or attempt.worker.notice.exists()
+        return ("paused", None) if was_signalled and trial.progress < NEARLY_DONE else _of_clean_exit(attempt)
+    death = postmortem.examine(attempt.folder, attempt.worker, spec.command is not None, kernel_killed)
     if death.kind == "killed" and (orphaned or verdict.pause):
         return "paused", "its driver was lost" if orphaned else None
     return _of_death(attempt, death, longest)
@@ -66,13 +65,16 @@ def _of_clean_exit(attempt: Attempt) -> tuple[State, str | None]:
         return "complete", None
     names = sorted({name for point in trial.history for name in point} - {"progress"})
     said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
-    return "failed", f"the script exited without reporting {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
+    return "failed", f"{NO_OBJECTIVE} {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
 
 
 def _of_death(attempt: Attempt, death: Death, longest: int) -> tuple[State, str]:
     trial, log = attempt.trial, f"\n  Log: {death.log}"
     if death.kind == "disk":
         return "paused", DISK_FULL
+    if death.kind == "checkpoint":
+        trial.checkpoint = None
+        return "paused", f"starts over: {death.message}"
     if death.kind == "memory":
         if smaller := fitting.shrink(attempt.spec, trial):
             return "paused", f"ran out of memory; going on with {smaller}"

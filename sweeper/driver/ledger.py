@@ -13,6 +13,7 @@ from sweeper.driver.requests import Setup
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.search import sampling
+from sweeper.search.trials import Warn
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
@@ -24,6 +25,7 @@ class Ledger:
         self.store = store
         self.setup = setup
         self.me = leases.this_driver()
+        self.me.store_file = str(store.database.file) if store.database.file else None
         self.trials: dict[int, TrialRecord] = {}
         self.open: set[int] = set()
         self.revision = -1
@@ -61,8 +63,8 @@ class Ledger:
     @property
     def plan(self) -> Spec:
         """The spec as the search sees it: with the study's present space and total of trials."""
-        spec = self.study.spec
-        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={"trials": self.target})})
+        spec, present = self.study.spec, {"trials": self.target, "timeout": self.setup.spec.sweep.timeout}
+        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update=present)})
 
     def remember(self, trial: TrialRecord) -> None:
         self.trials[trial.number] = trial
@@ -101,8 +103,8 @@ class Ledger:
         for number in sorted(self.open - held):
             trial = self.trials[number]
             if trial.state == "running" and (trial.owner == self.me.id or trial.owner not in self.alive):
-                local.kill_marked(trial.worker or "")
                 attempt = Attempt(self.setup.spec, change.study.folder, copy.deepcopy(trial))
+                local.kill_marked(str(attempt.worker.path))
                 attempt.listen((change.study.baseline or {}).get("eval_loss"), judge=lambda _: None)
                 endings.conclude(attempt, self.setup.longest, orphaned=True)
                 if attempt.trial.state == "paused":
@@ -117,14 +119,14 @@ class Ledger:
     def has_work(self) -> bool:
         return len(self.trials) < self.target or any(self.trials[number].state != "running" for number in self.open)
 
-    def claim(self, change: StudyChange, bench: Bench) -> Attempt | None:
+    def claim(self, change: StudyChange, bench: Bench, warn: Warn) -> Attempt | None:
         """A paused trial first, then one that waits, then a new one."""
         ready = [self.trials[number] for number in self.open if self.trials[number].state != "running"]
         if ready:
             trial = copy.deepcopy(min(ready, key=lambda trial: (trial.state != "paused", trial.number)))
         else:
             known = list(self.trials.values())
-            params = sampling.propose(self.plan, known, self.setup.hidden_size) if self.has_work() else None
+            params = sampling.propose(self.plan, known, self.setup.hidden_size, warn) if self.has_work() else None
             if params is None:
                 return None
             trial = change.add(params)

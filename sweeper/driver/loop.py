@@ -112,6 +112,8 @@ class Driver:
                 known = len(attempt.trial.history)
                 attempt.listen((self.ledger.study.baseline or {}).get("eval_loss"), self.judge)
                 self.screen.evaluated(self.spec, attempt.trial, known)
+                if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
+                    self.check_objective(attempt.trial)
                 bench.watch(gone)
                 if attempt.trial.state != "running":
                     self.hurry()
@@ -124,7 +126,20 @@ class Driver:
             self.next_store = 0.0
 
     def judge(self, trial: TrialRecord) -> Stop | None:
-        return pruning.judge(self.ledger.plan, trial, [other for other in self.all_trials() if other is not trial])
+        if trial.retry_of is not None:  # it was asked for, to see its end
+            return None
+        others = [other for other in self.all_trials() if other is not trial]
+        return pruning.judge(self.ledger.plan, trial, others, self.say_once)
+
+    def check_objective(self, trial: TrialRecord) -> None:
+        """At the first report: a misspelt name would otherwise show only once whole trials have failed."""
+        metric = self.spec.sweep.metric
+        if not any(metric in point for other in self.all_trials() for point in other.history):
+            names = [name for name in trial.history[0] if name != "progress"]
+            self.say_once(
+                f"The script reports {', '.join(names) or 'nothing'}, but so far not sweep.metric, which is {metric}. "
+                "If it never will, press Ctrl-C, correct sweep.metric, and run again."
+            )
 
     def use_store(self) -> None:
         """One transaction saves what was heard and claims what comes next. Nothing is acted on until it holds."""
@@ -158,7 +173,7 @@ class Driver:
         claimed = []
         for bench in self.benches:
             if self.halt is None and not self.ledger.me.stop_requested and self.ledger.has_work():
-                if bench.reserve() and (attempt := self.ledger.claim(change, bench)):
+                if bench.reserve() and (attempt := self.ledger.claim(change, bench, self.say_once)):
                     claimed.append((bench, attempt))
                 elif bench.locks is None and not bench.slot.nodes:
                     self.say_once(f"Waiting for {bench.slot.label}, which another sweeper is using.")

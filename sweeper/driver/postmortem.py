@@ -15,11 +15,14 @@ from sweeper.protocol import AttemptFolder, Failure
 LOW_DISK_BYTES = 4 * 2**20
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA out of memory|^MemoryError|can't allocate memory", re.MULTILINE)
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
+_LAUNCHERS_OWN = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
+_SIGNAL_NAMED = re.compile(r"got signal: (\d+)|died with <Signals\.\w+: (\d+)>|terminated with signal (SIG\w+)")
 
 
 @dataclass(frozen=True)
 class Death:
-    kind: Literal["killed", "memory", "disk", "error"]
+    kind: Literal["killed", "memory", "disk", "checkpoint", "error"]
     message: str
     log: Path
 
@@ -59,10 +62,7 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
     )
     if is_script:
         return _of_script(status, log, kernel_killed)
-    signalled = {
-        int(rank): int(number)
-        for rank, number in re.findall(r"rank\s*: (\d+) .*\n\s*exitcode\s*: -(\d+)", tail(worker.launcher_log, 400))
-    }
+    signalled = {rank: -code for rank, code in _exit_codes(tail(worker.launcher_log, 400)).items() if code < 0}
     found = (protocol.read(path, Failure) for path in attempt.failures())
     # The peers of a rank that dies fail too, a moment later, over the lost connection.
     failures = sorted(filter(None, found), key=lambda failure: (failure.kind == "error", failure.time))
@@ -70,7 +70,7 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
         return Death(
             failures[0].kind, f"rank {failures[0].rank}: {failures[0].message}", attempt.trial.log(failures[0].rank)
         )
-    own = [failure for failure in failures if not re.search(r"Connection (closed|reset)|Broken pipe", failure.message)]
+    own = [failure for failure in failures if not _LOST_PEER.search(failure.message)]
     if own:
         return Death("error", f"rank {own[0].rank}: {own[0].message}", attempt.trial.log(own[0].rank))
     for rank, number in sorted(signalled.items(), key=lambda item: item[1] == signal.SIGTERM):  # torchrun ends the rest
@@ -85,16 +85,31 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
 def _of_script(status: int | None, log: Path, kernel_killed: bool) -> Death:
     if status is None:
         return Death("killed", "the launcher was killed", log)
-    if status < 0 or status == 128 + signal.SIGKILL:  # as a shell reports it
-        return _by_signal("the script", -status if status < 0 else signal.SIGKILL, log, kernel_killed)
-    recent = tail(log, 60)
+    if status < 0 or status - 128 in _FROM_OUTSIDE:  # the latter is how a shell reports it
+        return _by_signal("the script", -status if status < 0 else status - 128, log, kernel_killed)
+    recent = re.split(r"^sweeper: Trial .*", tail(log, 400), flags=re.MULTILINE)[-1]  # of this attempt alone
     if "No space left on device" in tail(log, 3):
         return Death("disk", "no space is left", log)
     # A script's own torchrun ends with a summary that hides the rank's error above it.
     raised = re.findall(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", recent, re.MULTILINE)
-    last = next((line for line in reversed(raised) if "ChildFailedError" not in line), tail(log, 1))
+    raised = [line for line in raised if not _LAUNCHERS_OWN.search(line)]
+    own, codes = [line for line in raised if not _LOST_PEER.search(line)], _exit_codes(recent)
+    # torchrun ends the other ranks with SIGTERM, unless they fail first over the lost connection.
+    failed = [rank for rank, code in codes.items() if code > 0]
+    for rank, code in sorted(codes.items(), key=lambda item: item[1] == -signal.SIGTERM):
+        if code < 0 and not own and (raised or not failed):
+            return _by_signal(f"rank {rank}", -code, log, kernel_killed)
+    if not own and (named := _SIGNAL_NAMED.search(recent)):
+        number = signal.Signals[named[3]] if named[3] else int(named[1] or named[2])
+        return _by_signal("the script", number, log, kernel_killed)
+    last = (own or raised or [f"rank {rank} exited with code {codes[rank]}" for rank in failed] or [tail(log, 1)])[-1]
     kind: Literal["memory", "error"] = "memory" if _OUT_OF_MEMORY.search(last) else "error"
     return Death(kind, f"the script exited with code {status}: {last}".removesuffix(": "), log)
+
+
+def _exit_codes(summary: str) -> dict[int, int]:
+    """By rank, from what torchrun prints when one has failed."""
+    return {int(rank): int(code) for rank, code in re.findall(r"rank\s*: (\d+) .*\n\s*exitcode\s*: (-?\d+)", summary)}
 
 
 def _by_signal(who: str, number: int, log: Path, kernel_killed: bool) -> Death:

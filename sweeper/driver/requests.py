@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
-from sweeper.protocol import PARAMS_VARIABLE, SEED_VARIABLE, AttemptFolder, Request
+from sweeper.protocol import PARAMS_VARIABLE, SEED_VARIABLE, TRIAL_DIR_VARIABLE, TRIAL_VARIABLE, AttemptFolder, Request
 from sweeper.spec.rules import PLACEHOLDER
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -34,7 +34,9 @@ class Setup:
 
     def request(self, trial: TrialRecord, slot: Slot, measure_baseline: bool) -> Request:
         if self.spec.command:
-            return Request(trial.number, trial.params)
+            sweep = self.spec.sweep
+            judged_at = [] if sweep.pruner == "none" else sweep.evaluate_at
+            return Request(trial.number, trial.params, metric=sweep.metric, judged_at=judged_at)
         return Request(
             trial.number,
             trial.params | trial.overrides,
@@ -58,9 +60,13 @@ class Setup:
             # Everything was downloaded beforehand, but a model's own code may fetch more.
             offline = {} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"}
             return Job(folder, variables=offline, sharded=self.spec.resources.strategy != "ddp")
-        command = [_filled(argument, trial.params) for argument in self.spec.command]
+        number, own = str(trial.number), str(folder.trial.weights)
+        command = [
+            _filled(argument, {"trial": number, "trial_dir": own} | trial.params) for argument in self.spec.command
+        ]
         seed = self.spec.seed if trial.seed is None else trial.seed
-        return Job(folder, command, self.workdir, {PARAMS_VARIABLE: json.dumps(trial.params), SEED_VARIABLE: str(seed)})
+        variables = {PARAMS_VARIABLE: json.dumps(trial.params), SEED_VARIABLE: str(seed)}
+        return Job(folder, command, self.workdir, variables | {TRIAL_VARIABLE: number, TRIAL_DIR_VARIABLE: own})
 
 
 def _filled(argument: str, params: dict[str, Any]) -> str:

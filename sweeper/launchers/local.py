@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -65,7 +66,9 @@ class Worker:
 
     def stop(self) -> None:
         assert self.process.stdin is not None
-        self.process.stdin.close()
+        if not self.process.stdin.closed:
+            self.process.stdin.close()
+            self.process.send_signal(signal.SIGCONT)  # a keeper that was stopped would never notice
 
     def is_gone(self) -> bool:
         """True only when no process of it is left, so that its devices are free."""

@@ -1,43 +1,108 @@
-"""Signs that a better recipe lies outside what was searched."""
+"""Reasons to doubt the winner, and signs that a better recipe lies outside what was searched."""
 
 import json
 import math
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
+from sweeper.protocol import NEARLY_DONE
 from sweeper.search.trials import curve
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import Dimension, Range, is_ordered
-from sweeper.store.records import TrialRecord
+from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.wording import score_text, value_text
 
 EDGE = 0.05  # of a range
-NOTICEABLE = 0.01  # of a score
+NOTICEABLE, MARKED = 0.01, 0.05  # of a score
+LATE_SHARE = 1 / 3  # of all its gain: most trials gain far less in their second half
+MORE_TRIALS = 8
 
 
-def about(spec: Spec, winner: TrialRecord) -> list[str]:
-    lines = []
+def about(
+    study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord, tied: Sequence[int]
+) -> list[str]:
+    """`argument` names the study in a command. Where the winner is in doubt, nothing is inferred from its values."""
+    if doubts := _doubts(study, argument, trials, winner):
+        return doubts
+    complete = (trial for trial in trials if trial.state == "complete")
+    equals = [trial for trial in complete if trial.number in tied or _is_close(trial, winner)]
+    return _edges(study, argument, len(trials), winner, equals) + _about_its_curve(study, argument, winner)
+
+
+def _is_close(trial: TrialRecord, winner: TrialRecord) -> bool:
+    return math.isclose(trial.value or 0.0, winner.value or 0.0, rel_tol=NOTICEABLE)
+
+
+def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
+    spec, lines = study.spec, []
+    metric, sign, own = spec.sweep.metric, -1 if spec.maximize else 1, winner.value or 0.0
+    if (untuned := (study.baseline or {}).get(metric)) is not None and sign * own > sign * untuned:
+        lines.append(
+            f"The winner is worse than the untuned model: {metric} {score_text(own)} against {score_text(untuned)}. "
+            "Check the targets with sweeper data, and search lower learning rates."
+        )
+    retried = {trial.retry_of for trial in trials}
+    pruned = [trial for trial in trials if trial.state == "pruned" and trial.number not in retried]
+    best = min(pruned, key=lambda trial: sign * (trial.value or 0.0), default=None)
+    if best and best.value is not None and sign * best.value < sign * own and not _is_close(best, winner):
+        lines.append(
+            f"Trial {best.number} had a better {metric} than the winner when it was pruned: {score_text(best.value)}. "
+            f"To run it to its end: sweeper retry {argument} {best.number} && sweeper resume {argument}"
+        )
+    if spec.command and winner.reason is None and winner.progress < NEARLY_DONE:
+        lines.append(
+            f"The winner ended early: its script exited at {winner.progress:.0%}. Unless it meant to, run it again: "
+            f"sweeper retry {argument} {winner.number} && sweeper resume {argument}"
+        )
+    return lines
+
+
+def _edges(
+    study: StudyRecord, argument: str, count: int, winner: TrialRecord, equals: Sequence[TrialRecord]
+) -> list[str]:
+    """A trial away from the edge that did as well shows that the edge is not what won."""
+    spec, lines = study.spec, []
     for name, dimension in spec.search.items():
-        if (wider := _widened(dimension, winner.params[name])) and (spec.command or _is_allowed(name, wider)):
-            value, line = value_text(winner.params[name]), json.dumps(wider).replace('"', "")
+        wider = _widened(dimension, winner.params[name])
+        if (
+            wider
+            and _is_allowed(spec, name, wider)
+            and all(_widened(dimension, t.params[name]) == wider for t in equals)
+        ):
+            line, total = json.dumps(wider).replace('"', ""), max(count, study.target) + MORE_TRIALS
             lines.append(
-                f"{name}={value} is at the edge of its range. To look further, write under search: {name}: {line}"
-            )
-    points, sign = curve(spec, winner), -1 if spec.maximize else 1
-    if len(points) > 1:
-        (_, before), (_, last), (at, best) = points[-2], points[-1], min(points, key=lambda point: point[1])
-        if last - best > NOTICEABLE * abs(best):
-            lines.append(
-                f"The winner overfitted: {spec.sweep.metric} was {score_text(sign * best)} at {at:.0%} and "
-                f"{score_text(sign * last)} later. Try fewer epochs or more data."
-            )
-        elif before - last > NOTICEABLE * abs(last):
-            lines.append(
-                f"The winner was still improving at its end ({score_text(sign * before)} to {score_text(sign * last)})."
-                " Try more epochs or more data."
+                f"{name}={value_text(winner.params[name])} is at the edge of its range. With {name}: {line} under "
+                f"search, more trials would look further: sweeper resume {argument} --trials {total} "
+                f"--set {shlex.quote(f'search.{name}={line}')}"
             )
     return lines
+
+
+def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> list[str]:
+    spec, points = study.spec, curve(study.spec, winner)
+    metric, sign = spec.sweep.metric, -1 if spec.maximize else 1
+    if len(points) < 2:
+        return []
+    (end, last), (at, best) = points[-1], min(points, key=lambda point: point[1])
+    if last - best > NOTICEABLE * abs(best):
+        return [
+            f"The winner overfitted: {metric} was {score_text(sign * best)} at {at:.0%} and "
+            f"{score_text(sign * last)} later."
+        ]
+    untuned = (study.baseline or {}).get(metric)
+    start, halfway = points[0][1] if untuned is None else sign * untuned, next(v for p, v in points if p >= end / 2)
+    if halfway - last <= max(MARKED * abs(last), LATE_SHARE * (start - last)):
+        return []
+    line = f"The winner was still improving at its end ({score_text(sign * halfway)} to {score_text(sign * last)})."
+    if spec.command or "epochs" in spec.search:
+        return [line]
+    name, epochs = shlex.quote(f"study={study.name[:70]}-longer"), value_text(2 * spec.train.epochs)
+    return [
+        f"{line} For a new study that trains longer: sweeper resume {argument} --set {name} --set train.epochs={epochs}"
+    ]
 
 
 def _widened(dimension: Dimension, value: Any) -> Any:
@@ -47,8 +112,8 @@ def _widened(dimension: Dimension, value: Any) -> Any:
             return None
         choices = sorted(dimension)
         if value == choices[-1] and value > 0:
-            return [*choices, value * 2]
-        lower = value // 2 if isinstance(value, int) else value / 2
+            return None if isinstance(value, float) and value <= 1 < value * 2 else [*choices, value * 2]
+        lower = choices[0] // 2 if isinstance(choices[0], int) else choices[0] / 2
         return [lower, *choices] if value == choices[0] and lower > 0 else None
     low, high = dimension.low, dimension.high
     if dimension.size() < 3 or not low <= value <= high:
@@ -60,13 +125,15 @@ def _widened(dimension: Dimension, value: Any) -> Any:
         low = max(1, low // 4) if dimension.integer else low / 4
     else:
         return None
-    kind = int if dimension.integer else lambda number: float(f"{number:.6g}")
+    if dimension.high <= 1 < high:  # it may be a share or a decay
+        return None
+    kind = int if dimension.integer else lambda number: float(f"{number:.12g}")
     return {"low": kind(low), "high": kind(high)} | dimension.model_dump(include={"log", "step"}, exclude_defaults=True)
 
 
-def _is_allowed(name: str, wider: Any) -> bool:
+def _is_allowed(spec: Spec, name: str, wider: Any) -> bool:
     try:
-        for value in (wider["low"], wider["high"]) if isinstance(wider, dict) else wider:
+        for value in () if spec.command else (wider["low"], wider["high"]) if isinstance(wider, dict) else wider:
             Train.model_validate({name: value})
     except ValidationError:
         return False

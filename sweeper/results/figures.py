@@ -151,7 +151,12 @@ def _axis(dimension: Dimension, values: list[Any]) -> tuple[list[float], list[tu
         scaled = [texts.index(value_text(value)) for value in values]
     low, high = min(scaled), max(scaled)
     heights = [(value - low) / (high - low) if high > low else 0.5 for value in scaled]
-    ticks = sorted({(height, value_text(value)[:24]) for height, value in zip(heights, values, strict=True)})
+    ticks = sorted(
+        {
+            (height, f"{value:.6g}" if isinstance(value, float) else value_text(value)[:24])
+            for height, value in zip(heights, values, strict=True)
+        }
+    )
     return heights, ticks if len(ticks) <= 6 and not isinstance(dimension, Range) else [ticks[0], ticks[-1]]
 
 

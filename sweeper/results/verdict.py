@@ -1,5 +1,6 @@
 """The winner, and how far to believe it."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     order = ranked(spec, trials)
     found = _resampled(reader, order[:MOST_COMPARED]) if metric in ("eval_loss", "perplexity") else None
     interval, tied = found or (None, None)
-    warnings = cautions.about(spec, winner)
+    warnings = cautions.about(study, shlex.quote(study.name) + reader.database.option, trials, winner, tied or ())
     if confirmed:
         tied = confirmed["tied"]
         if found and winner is not order[0]:

@@ -5,9 +5,11 @@ Optuna's pruners line trials up by step, and its median ignores trials that stil
 
 import math
 import statistics
+import warnings
 from collections.abc import Sequence
 
-from sweeper.search.trials import Past, Stop, curve, standing_at
+from sweeper.protocol import judged_fraction
+from sweeper.search.trials import Past, Stop, Warn, curve, standing_at
 from sweeper.spec.settings import Spec
 
 MEDIAN_PEERS = 3
@@ -19,18 +21,25 @@ def is_untuned(trial: Past, untuned_loss: float | None) -> bool:
     return loss is not None and untuned_loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
 
 
-def judge(spec: Spec, trial: Past, others: Sequence[Past]) -> Stop | None:
+def judge(spec: Spec, trial: Past, others: Sequence[Past], warn: Warn = warnings.warn) -> Stop | None:
     """Judges the trial's latest evaluation, if it is its first at or past one of `evaluate_at`."""
-    pruner = spec.sweep.pruner
-    reached = [0.0] + [progress for progress, _ in curve(spec, trial)]
-    crossed = [at for at in spec.sweep.evaluate_at if len(reached) > 1 and reached[-2] < at - 1e-9 <= reached[-1]]
-    if pruner == "none" or not crossed or crossed[-1] == 1:
+    reached = [0.0, 0.0] + [progress for progress, _ in curve(spec, trial)]
+    at = judged_fraction(spec.sweep.evaluate_at, *reached[-2:])
+    if at is None or spec.sweep.pruner == "none" or not spec.search:
         return None
-    if pruner == "auto":
+    try:
+        return _judge(spec, trial, others, at)
+    except Exception as error:  # no history may make a study unrunnable
+        warn(f"The pruner {spec.sweep.pruner} could not judge a trial, which goes on: {error!r}")
+        return None
+
+
+def _judge(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> Stop | None:
+    if spec.sweep.pruner == "auto":
         from sweeper.search.auto import judging  # SciPy takes half a second to import
 
-        return judging.judge(spec, trial, others, crossed[-1])
-    reason = _below_peers(spec, trial, others, crossed[-1])
+        return judging.judge(spec, trial, others, at)
+    reason = _below_peers(spec, trial, others, at)
     return Stop("pruned", reason) if reason else None
 
 

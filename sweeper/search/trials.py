@@ -1,11 +1,13 @@
 """What the search needs to know about a trial."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from sweeper.protocol import Params
 from sweeper.spec.settings import Spec
+
+Warn = Callable[[str], None]
 
 
 class Past(Protocol):

@@ -96,14 +96,18 @@ def parse_value(text: str, origin: str, key: Key = ()) -> Any:
     return _Parser(origin, numbered=False).parse(text, key)
 
 
-def from_mapping(values: Mapping[str, Any]) -> Document:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: plain(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return str(value) if isinstance(value, Path) else copy.copy(value)
+def plain(value: Any) -> Any:
+    """A value from a Python program, in the types that YAML gives."""
+    if isinstance(value, Mapping):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range) or (hasattr(value, "ndim") and value.ndim):
+        return [plain(item) for item in value]
+    if hasattr(value, "item"):  # NumPy's; as it prints, or a 32-bit 0.1 would become 0.10000000149
+        return float(str(value)) if str(value.dtype).startswith("float") else value.item()
+    return str(value) if isinstance(value, Path) else copy.copy(value)
 
+
+def from_mapping(values: Mapping[str, Any]) -> Document:
     return Document("spec", Path.cwd(), plain(values))
 
 

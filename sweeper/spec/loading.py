@@ -1,6 +1,7 @@
 """A file or a dict, plus `--set`, to a `Spec` with absolute paths and every machine-independent `auto` settled."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -16,19 +17,20 @@ from sweeper.spec.explaining import SECTIONS, explain
 from sweeper.spec.settings import SPLITS, HubSource, Spec, Train
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]  # as for `--set`, or by dotted name
 
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|(^|[_/])(ppl|nll|wer|cer|r?mse|mae)($|[_/])")
 _HIGHER_IS_BETTER = re.compile(r"accuracy|rouge|bleu|exact_match|reward|precision|recall|(^|[_/])(acc|f1|auc)($|[_/])")
 
 
-def load_spec(source: SpecSource, overrides: Sequence[str] = ()) -> Spec:
+def load_spec(source: SpecSource, overrides: Overrides = ()) -> Spec:
     return load_with_folder(source, overrides)[0]
 
 
-def load_with_folder(source: SpecSource, overrides: Sequence[str] = (), *, inputs: bool = True) -> tuple[Spec, Path]:
+def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: bool = True) -> tuple[Spec, Path]:
     """The spec, and the folder that its script runs in. With `inputs`, the files that it names must exist."""
     document = documents.from_mapping(source) if isinstance(source, Mapping) else documents.from_file(Path(source))
-    for assignment in overrides:
+    for assignment in assignments(overrides):
         document.override(assignment)
     _drop_empty_sections(document.values)
     if document.get("study") is None:
@@ -43,6 +45,28 @@ def load_with_folder(source: SpecSource, overrides: Sequence[str] = (), *, input
     if inputs:
         rules.check_inputs(spec, document)
     return spec, document.folder
+
+
+def assignments(overrides: Overrides) -> list[str]:
+    if not isinstance(overrides, Mapping):
+        return [overrides] if isinstance(overrides, str) else list(overrides)
+    found = []
+    for name, value in documents.plain(overrides).items():
+        if isinstance(value, dict) and name in (*Spec.model_fields, "sweep.generation", "resources.slurm"):
+            found += assignments({f"{name}.{key}": item for key, item in value.items()})  # the rest of it stays
+        else:
+            found.append(f"{name}={json.dumps(value, ensure_ascii=False, default=str)}")
+    return found
+
+
+def as_written(spec: Spec) -> dict[str, Any]:
+    """The spec as a person would write it: without the defaults, which could clash with what is searched."""
+    values = spec.model_dump(mode="json", exclude_defaults=True)
+    values.get("resources", {}).pop("launch_config", None)  # already read into strategy and offload
+    if spec.model is not None:
+        train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
+        values["train"] = {name: value for name, value in train.items() if name not in spec.search}
+    return values
 
 
 def _validate(document: Document) -> Spec:

@@ -76,8 +76,8 @@ def _check_script(spec: Spec, document: Document) -> None:
             raise document.error(("resources", name), f"resources.{name} has no effect on your own script. Remove it.")
     for index, argument in enumerate(spec.command or ()):
         for name in PLACEHOLDER.findall(argument):
-            if name not in spec.search:
-                hint = f"{suggest(name, spec.search)} For literal braces, write {{{{{name}}}}}.".strip()
+            if name not in (known := [*spec.search, "trial", "trial_dir"]):
+                hint = f"{suggest(name, known)} For literal braces, write {{{{{name}}}}}.".strip()
                 raise document.error(("command", index), f"{{{name}}} is not under search. {hint}")
 
 

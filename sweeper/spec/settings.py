@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -246,7 +247,7 @@ class Sweep(Section):
     timeout: Duration | None = None
     """Pause the study after this long in one run."""
     trial_timeout: Duration | None = None
-    """Stop a trial after this long, over all its attempts."""
+    """Stop a trial after this long. Work that a kill or a pause made it do again is counted once."""
     stall_timeout: Duration | None = Field(default=1800.0, examples=["30m"])
     """Fail a trial that neither reports nor prints for this long."""
 
@@ -280,7 +281,7 @@ class Slurm(Section):
     nodes: Count = 1
     """Nodes in the allocation."""
     gpus_per_node: Annotated[Whole, Field(ge=0)] = 1
-    """0 trains on the CPU."""
+    """0 asks for none. A GPU option in `sbatch_args` replaces it."""
     time: Annotated[str, AfterValidator(_time_limit)] = "12:00:00"
     """Each run's limit, as Slurm writes it or as `12h`. The job requeues itself."""
     partition: _Line | None = None
@@ -345,7 +346,8 @@ class Wandb(Section):
 
 
 def _study_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w .,+=@()-]{0,119}", name):
+    letters = "".join("a" if unicodedata.category(each) in ("Mn", "Mc", "Cf") else each for each in name)  # as in Hindi
+    if not re.fullmatch(r"\w[\w .,+=@()-]{0,119}", letters) or len(name.encode()) > 255:
         raise ValueError("names a folder, so it must be letters, digits, spaces and . _ - only")
     return name
 
@@ -366,7 +368,8 @@ class Spec(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
     """Seeds the split, the order of examples, the adapters and the sampler."""
     command: Annotated[list[str], Field(min_length=1), BeforeValidator(_argument_list)] | None = None
-    """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value."""
+    """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value,
+    `{trial}` for the trial's number and `{trial_dir}` for its folder."""
     model: Model | None = None
     data: Data | None = None
     train: Train = Train()

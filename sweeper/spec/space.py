@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Discriminator, Tag, model_validator
 
 from sweeper.spec.values import Number, Positive, Section
+from sweeper.wording import value_text
 
 
 class Range(Section):
@@ -91,8 +92,8 @@ def contains(dimension: Dimension, value: Any) -> bool:
 def describe(dimension: Dimension) -> str:
     if not isinstance(dimension, Range):
         return json.dumps(dimension, ensure_ascii=False)
-    step = f" in steps of {dimension.step:g}" if dimension.step else ""
-    return f"{dimension.low:g} to {dimension.high:g}{step}{' (log)' if dimension.log else ''}"
+    step = f" in steps of {value_text(dimension.step)}" if dimension.step else ""
+    return f"{value_text(dimension.low)} to {value_text(dimension.high)}{step}{' (log)' if dimension.log else ''}"
 
 
 def extremes(space: Space) -> list[dict[str, Any]]:

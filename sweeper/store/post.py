@@ -54,7 +54,7 @@ class Post:
         partial = self.folder / f".{uuid.uuid4().hex}"
         try:
             with (
-                contextlib.closing(sqlite3.connect(self.file, timeout=30)) as source,
+                contextlib.closing(sqlite3.connect(f"{self.file.as_uri()}?mode=rw", uri=True, timeout=30)) as source,
                 contextlib.closing(sqlite3.connect(partial)) as target,
             ):
                 source.backup(target)

@@ -37,6 +37,7 @@ class StudyRecord(_Record):
     baseline: dict[str, float] | None = None
     parent: str | None = None  # a side study, named `<parent's name>/<purpose>`, holds runs that are not trials
     confirmation: dict[str, Any] | None = None  # the verdict of `confirm`
+    spare: int = 0  # trials that use up no point of the present space: they lie outside it, or repeat another
     optuna_id: int = 0
     distributions: dict[str, str] = field(default_factory=dict)
 
@@ -51,7 +52,7 @@ class StudyRecord(_Record):
     @property
     def target(self) -> int:
         """How many trials to sample: no more than the space has points."""
-        return int(min(self.trials, space_size(self.spec.search)))
+        return int(min(self.trials, space_size(self.spec.search) + self.spare))
 
 
 @dataclass
@@ -77,6 +78,7 @@ class TrialRecord(_Record):
     latest: dict[str, float | None] = field(default_factory=dict)  # the last step's metrics
     peak_memory_bytes: int | None = None
     seconds: float = 0.0
+    lost_seconds: float = 0.0  # of those, on work that had to be done again
     spans: list[dict[str, Any]] = field(default_factory=list)  # each attempt's devices, start and end
 
     attempts: int = 0
@@ -111,6 +113,7 @@ class DriverRecord(_Record):
     expires: float = 0.0  # by the database's clock
     stop_requested: bool = False
     job: str | None = None  # the Slurm job, and how often it had been requeued: 1234/0
+    store_file: str | None = None  # the SQLite file that it opened
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from sqlalchemy import Connection, delete, exc, func, insert, select, update
 from sweeper import protocol
 from sweeper.errors import InputError, RunError, suggest
 from sweeper.protocol import Baseline, Params, StudyFolder
-from sweeper.store import schema
+from sweeper.spec.space import contains
+from sweeper.store import moving, schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
 from sweeper.store.schema import BASELINE
@@ -95,7 +97,7 @@ class StudyReader:
         self.study = StudyRecord.loads(row.body)
         beside = self.database.file.parent if self.database.file else None
         if beside and owner_of(StudyFolder(beside / store.name)) == store.uid:  # output_dir may have been moved whole
-            self.study.settings["output_dir"] = str(beside)
+            moving.follow(self.study, beside)
 
     def trials(self, changed_after: int = -1) -> list[TrialRecord]:
         table = schema.trials
@@ -103,7 +105,7 @@ class StudyReader:
         return sorted(map(TrialRecord.loads, self.connection.scalars(query).all()), key=lambda trial: trial.number)
 
     def trial(self, number: int) -> TrialRecord:
-        table = schema.trials
+        table, number = schema.trials, operator.index(number)  # the database's driver knows no NumPy integers
         query = select(table.c.body).where(table.c.study == self.uid, table.c.number == number)
         if not 0 <= number < 2**31 or (body := self.connection.scalar(query)) is None:
             count = self.count()
@@ -135,7 +137,8 @@ class StudyReader:
     def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
         query = select(schema.drivers.c.body)
         query = query if of_any_study else query.where(schema.drivers.c.study == self.uid)
-        return [DriverRecord.loads(body) for body in self.connection.scalars(query)]
+        drivers = map(DriverRecord.loads, self.connection.scalars(query).all())
+        return [driver for driver in drivers if not moving.works_on_another_copy(driver, self.database.file)]
 
     def now(self) -> float:
         return self.database.now(self.connection)
@@ -148,8 +151,25 @@ class StudyChange(StudyReader):
         )
 
     def save_space(self) -> None:
-        self.database.mirror.set_space(self.connection, self.study, self.trials())
+        trials, space = self.trials(), self.study.spec.search
+        self.database.mirror.set_space(self.connection, self.study, trials)
+        inside = (trial.params for trial in trials if all(contains(space[name], trial.params[name]) for name in space))
+        self.study.spare = len(trials) - len({repr([params[name] for name in space]) for params in inside})
         self.save_study()
+
+    def replace_trials(self, trials: Sequence[TrialRecord]) -> None:
+        """Optuna lets neither a direction nor an ended trial change, so its study is made anew."""
+        mirror, self.study.distributions = self.database.mirror, {}
+        mirror.delete_study(self.connection, self.study)
+        mirror.create_study(self.connection, self.study)
+        mirror.set_space(self.connection, self.study, list(trials))
+        for trial in trials:
+            mirror.add(self.connection, self.study, trial)
+            self.connection.execute(update(schema.trials).where(*self._trial(trial.number)).values(state="waiting"))
+            self.save(trial)
+
+    def _trial(self, number: int) -> tuple[Any, ...]:
+        return schema.trials.c.study == self.uid, schema.trials.c.number == number
 
     def save_baseline(self, baseline: Baseline) -> None:
         self.study.baseline = baseline.metrics
@@ -166,7 +186,7 @@ class StudyChange(StudyReader):
     def save(self, trial: TrialRecord, new_points: Sequence[Point] = ()) -> None:
         """`new_points` end the trial's curve. Saving the same thing twice does no harm."""
         table = schema.trials
-        this = (table.c.study == self.uid, table.c.number == trial.number)
+        this = self._trial(trial.number)
         if self.connection.scalar(select(table.c.state).where(*this)) != trial.state:
             self.database.mirror.change_state(self.connection, self.study, trial)
         self.connection.execute(update(table).where(*this).values(**self._row(trial)))

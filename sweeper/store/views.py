@@ -45,7 +45,7 @@ class Trial:
 def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
     scores = next((dict(point) for point in _at(trial)), {})
     scores.pop("progress", None)
-    weights = folder.trial(trial.number).weights if trial.state == "complete" and trial.finished else None
+    weights = folder.trial(trial.number).weights if trial.state == "complete" else None
     return Trial(
         number=trial.number,
         state=trial.state,
@@ -68,7 +68,7 @@ def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
         tokens_per_second=trial.latest.get("tokens_per_second"),
         raw_tokens_per_second=trial.latest.get("raw_tokens_per_second"),
         peak_memory_bytes=trial.peak_memory_bytes,
-        weights=str(weights) if weights and weights.exists() else None,
+        weights=str(weights) if weights and any(weights.glob("*")) else None,
         reason=trial.reason,
         error=trial.error,
     )

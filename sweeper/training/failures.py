@@ -11,7 +11,13 @@ _MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memor
 _DISK = re.compile(r"no space left|disk quota exceeded|file write failed|unexpected pos \d+ vs", re.I)
 
 
-def kind_of(error: BaseException) -> Literal["error", "memory", "disk"]:
+class DamagedCheckpoint(SweeperError):
+    pass
+
+
+def kind_of(error: BaseException) -> Literal["error", "memory", "disk", "checkpoint"]:
+    if isinstance(error, DamagedCheckpoint):
+        return "checkpoint"
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _DISK.search(str(error)):
         return "disk"
     if isinstance(error, MemoryError) or _MEMORY.search(str(error)):

@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
+from sweeper import manifest
 from sweeper.errors import RunError
+from sweeper.training.failures import DamagedCheckpoint
 
 _STANDING = "sweeper.json"
 
@@ -26,11 +29,29 @@ class Standing:
     best_weights: str | None = None
 
     def save(self, checkpoint: Path) -> None:
+        """The last to be written into a checkpoint."""
         (checkpoint / _STANDING).write_text(json.dumps(asdict(self)))
+        (checkpoint / manifest.NAME).write_text(manifest.text_for(checkpoint))
 
     @classmethod
     def load(cls, checkpoint: Path) -> "Standing":
         return cls(**json.loads((checkpoint / _STANDING).read_text()))
+
+
+def check_checkpoint(checkpoint: Path, trial: Path) -> None:
+    """Trainer would crash on some damage, and on other go on silently with a new optimiser."""
+    if (checkpoint / manifest.NAME).exists() and (name := manifest.damaged_file(checkpoint)):
+        raise DamagedCheckpoint(f"its checkpoint's {name} is damaged")
+    try:  # format 1 has no manifest, and the best weights lie outside the checkpoint
+        json.loads((checkpoint / "trainer_state.json").read_bytes())
+        if not any(checkpoint.rglob("*optim*")) or not all(map(zipfile.is_zipfile, checkpoint.glob("*.pt*"))):
+            raise RunError("the optimiser's state is missing or cut")
+        for file in checkpoint.glob("*.safetensors"):
+            safe_open(file, "pt")
+        if best := Standing.load(checkpoint).best_weights:
+            check_whole(trial / best, 1)
+    except (FileNotFoundError, ValueError, TypeError, SafetensorError, RunError) as error:
+        raise DamagedCheckpoint(f"its checkpoint is damaged: {error}") from None
 
 
 class Snapshot:

@@ -20,7 +20,7 @@ from sweeper.training.packing_check import keeps_packed_examples_apart
 from sweeper.training.plan import Plan
 from sweeper.training.profiling import Profiling
 from sweeper.training.ranks import Ranks
-from sweeper.training.saving import Standing
+from sweeper.training.saving import Standing, check_checkpoint
 from sweeper.training.trainer import Feed, build_arguments, build_trainer
 from sweeper.training.trial import TrialCourse
 
@@ -95,6 +95,11 @@ class Worker:
         if request.seed is not None:
             spec = spec.model_copy(update={"seed": request.seed})
         plan = Plan(len(self.train_split), train.batch_size, train.epochs, spec.seed)
+        checkpoint = trial.path / request.checkpoint if request.checkpoint else None
+        if checkpoint:
+            if self.ranks.rank == 0:
+                check_checkpoint(checkpoint, trial.path)
+            self.ranks.barrier()
         memory.reset_peak(self.ranks.device)
         # Before the model: ZeRO-3 partitions it while it loads, if the arguments exist by then.
         arguments = build_arguments(spec, train, plan, self.ranks, str(channel.folder.scratch), self.causal)
@@ -108,7 +113,6 @@ class Worker:
                 layers.fuse_adapters(tuned)
         if request.activation_checkpointing:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
-        checkpoint = trial.path / request.checkpoint if request.checkpoint else None
         standing = Standing.load(checkpoint) if checkpoint else Standing()
         ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
         feed = Feed(plan, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)

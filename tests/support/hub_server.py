@@ -10,6 +10,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.requests, self.files, self.created = f"http://127.0.0.1:{self.server_port}", [], {}, None
+        self.refuses_commits = False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -22,6 +23,10 @@ class Handler(BaseHTTPRequestHandler):
         body, hub = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
         hub.requests.append(self.path)
         answer = {"url": f"{hub.url}/me/tiny", "commitUrl": f"{hub.url}/me/tiny/commit/0", "commitOid": "0"}
+        if not self.path.endswith(("/create", "validate-yaml")) and "/me/tiny/" not in self.path:
+            return self.send_error(404)
+        if hub.refuses_commits and "/commit/" in self.path:
+            return self.send_error(403)
         if self.path.endswith("/create"):
             hub.created = json.loads(body)
         elif "/preupload/" in self.path:

@@ -43,7 +43,8 @@ class Forecast:
         self.gaps = cube.squared_gaps(self.known.places, self.known.places)
         self.trend = _TREND_VARIANCE * self.known.offsets @ self.known.offsets.T
         # On a log scale above the best, so that the last percent counts as much as the first fifty.
-        self.floor = min(scores) - (0.2 * (float(np.median(scores)) - min(scores)) or 1.0)
+        below = 0.2 * (float(np.median(scores)) - min(scores)) or 1.0
+        self.floor = min(scores) - max(below, 1e-12 * abs(min(scores)))  # any less would be lost in rounding
         warped = np.log(np.array(scores) - self.floor)
         self.centre, self.scale = warped.mean(), max(warped.std(), 0.5)
         self.targets = (warped - self.centre) / self.scale
