@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from string import printable
 
 import pyarrow
 import pyarrow.parquet
@@ -340,3 +341,38 @@ def test_init_uses_the_models_template_and_names_what_it_does_not_read(models):
     assert (spec.data.format, spec.model.chat_template_args) == ("chat", {"enable_thinking": True})
     assert "column topic, which is not read" in said and "joined" not in said + cli("data", "sweep.yaml").stdout
     assert "not put in the model's chat template" in cli("data", "sweep.yaml", "--set", "data.format=auto").stdout
+
+
+def test_prompts_that_are_already_in_the_template_are_not_said_to_lack_it():
+    row = {"prompt": "<|im_start|>user\nWet?<|im_end|>\n<|im_start|>assistant\n", "completion": "Yes."}
+    tokenised("smollm2", [row])
+    assert "chat template" not in tokenised.notes and not tokenised.prepared.summary()["skips_template"]
+
+
+@pytest.mark.parametrize("template", ["plain", "chatml", "mistral_v3", "llava_next"])
+@pytest.mark.parametrize("spaces", ["first", "always"])
+def test_sentencepiece_gives_the_ids_of_inference(template, spaces):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(prepend_scheme=spaces), decoders.Metaspace()
+    trainer = trainers.BpeTrainer(show_progress=False, special_tokens=["<s>", "</s>"], initial_alphabet=list(printable))
+    core.train_from_iterator([" ".join(tiny.WORDS), "### [INST] User:"], trainer)
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>").save_pretrained("model")
+    Path("model/config.json").write_text('{"model_type": "gpt_neox"}')
+    texts = ["red", "fox", "old", "owl"]
+    file = tiny.write_jsonl("rows.jsonl", [{"messages": texts}])
+    prepared = prepare_data(tiny.spec_for("model", file, model={"chat_template": template}, data={"eval": file}))
+    tokenizer, split = AutoTokenizer.from_pretrained(prepared.tokenizer), prepared.split("train")
+    contents = [[{"type": "text", "text": text}] if template == "llava_next" else text for text in texts]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
+    prompts = [
+        example.ids[:at].tolist()
+        for example in map(split.__getitem__, range(len(split)))
+        for at in range(1, len(example.ids))
+        if example.mask[at] and not example.mask[at - 1]
+    ]
+    asked = [tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True)["input_ids"] for n in (1, 3)]
+    assert prompts == asked and all(ids.count(0) == 1 and ids[0] == 0 for ids in asked)

@@ -53,7 +53,7 @@ def test_a_real_study_shows_its_verdict_first_and_every_chart(models):
         assert "95% interval" in page.locator("#verdict").inner_text() and page.locator(".chart").count() == 6
         page.get_by_role("button", name="learning_rate").click()
         order = sorted(study.trials(), key=lambda trial: trial.params["learning_rate"])
-        assert column(page, 5) == [f"{trial.params['learning_rate']:.3g}" for trial in order]
+        assert list(map(float, column(page, 5))) == [trial.params["learning_rate"] for trial in order]
 
 
 @pytest.mark.parametrize("count", [1, 1000])

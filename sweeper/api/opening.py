@@ -64,8 +64,6 @@ def open_for_run(
     corrected: list[str] = []
     try:
         ready = set_up(spec, workdir, stored, say, trust_data, purpose)
-        if stored:
-            _refuse_changes(stored, ready.setup.spec, ready.commit, ready.digest)
     except _Changed as refusal:
         assert store is not None
         with store.read() as reader:
@@ -115,6 +113,8 @@ def set_up(
     for line in idle:
         say(line)
     if spec.model is None:
+        if stored is not None:
+            _refuse_changes(stored, spec, None, None)
         return Ready(Setup(spec, workdir, slots))
     if purpose == "train":
         _check_machine(spec, slots)
@@ -132,6 +132,8 @@ def set_up(
             _refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
         prepared = tokens_of(spec, files, stored, say, trust_data)
         summary = prepared.summary()
+        if stored is not None:
+            _refuse_changes(stored, spec, files.commit, summary["digest"])
         say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
         for line in warnings_of(summary):
             say(line)

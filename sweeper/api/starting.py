@@ -134,9 +134,9 @@ def _summary_in_template(draft: dict[str, Any]) -> dict[str, Any]:
             raise
         draft["model"]["chat_template_args"] = {error.__cause__.switch: True}
         return _summary_in_template(draft)
-    if summary["has_template"] and "text" not in summary["format"] and "format" not in draft["data"]:
+    if summary["skips_template"] and "text" not in summary["format"]:
         draft["data"]["format"] = "chat"
-        return summary if summary["format"] == "chat" else _summary_in_template(draft)
+        return _summary_in_template(draft)
     return summary
 
 

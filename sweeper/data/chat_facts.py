@@ -21,12 +21,15 @@ def gather(encoder: Encoder, files: ModelFiles, layouts: set[str], has_template:
     for name in model.chat_template_args:
         if not re.search(rf"\b{name}\b", encoder.given_template):
             warn(f"model.chat_template_args.{name} has no effect: the chat template does not use it.")
-    if has_template and encoder.data.format == "auto" and encoder.has_pairs:
+    skips_template = has_template and encoder.has_bare_pairs
+    if skips_template and encoder.data.format == "auto":
         warn(
             "Prompts and completions are joined with nothing between them, not put in the model's chat template.\n"
-            f"  To use it, set data.format: chat. To keep them as they are, set data.format: {min(layouts)}."
+            "  To use it, set data.format: chat."
+            + f" To keep them as they are, set data.format: {min(layouts)}."
+            * (len(layouts) == 1)
         )
-    facts: dict[str, Any] = {"has_template": has_template}
+    facts: dict[str, Any] = {"skips_template": skips_template}
     if encoder.systems:
         dialect = encoder.chat.dialect
         stops = tokenizer.convert_tokens_to_ids(list(dialect.stops))

@@ -3,6 +3,7 @@
 Whoever loads them, with whatever program, then gets the ids that the model was trained on.
 """
 
+import contextlib
 import datetime
 import re
 from collections.abc import Callable, Mapping
@@ -51,11 +52,12 @@ def settle(tokenizer: Any, values: Mapping[str, Any], bos: bool | str) -> str:
     """Returns the text that the template now prints first: BOS where `bos` is true, or is `auto` and it had none."""
     tokenizer.chat_template = tokenizer.chat_template or chat_templates.named("plain")
     _rewrite(tokenizer, lambda source: _defaults(values) + _fixed_date(source, values) + source)
-    try:
+    opening = ""
+    # One that fails here takes its content in parts, or is refused with the first conversation.
+    with contextlib.suppress(Unrenderable):
         _add_generation_prompt(tokenizer)
+    with contextlib.suppress(Unrenderable):
         opening = _opening(tokenizer, always=bos is True) if bos else ""
-    except Unrenderable:  # it takes its content in parts, or is refused with the first conversation
-        return ""
     _rewrite(tokenizer, lambda source: f"{{{{- {opening!r} }}}}{source}" if opening else source)
     return opening
 

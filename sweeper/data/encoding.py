@@ -61,8 +61,9 @@ class Encoder:
         self.opening = ""  # what the chat template was made to begin with
         self.markers: set[int] = set()  # the added tokens that conversations hold
         self.systems: set[str | None] = set()  # the first two system prompts of conversations
-        self.has_tools = self.has_pairs = False
+        self.has_tools = self.has_bare_pairs = False  # the latter are not already written in the chat template
         self.given_template = chat_template.source_of(tokenizer)
+        self.given_markers = {id for id, token in self.added.items() if token.strip() and token in self.given_template}
 
     @functools.cached_property
     def chat(self) -> ChatRenderer:
@@ -195,7 +196,7 @@ class Encoder:
                 mask = [False] * len(source) + [True] * len(target)
                 yield Encoded(source + target, mask, len(source), item.key, item.answer)
             return
-        self.has_pairs = True
+        self.has_bare_pairs = self.has_bare_pairs or self.given_markers.isdisjoint(prompt)
         if prompt and prompt[-1] not in self.added and not (item.texts[0][-1].isspace() or item.answer[0].isspace()):
             mend = "End the prompt with a space or a line break, as it will at inference, or set data.format: chat."
             self.notes.count(RUN_TOGETHER, row.place, mend)
