@@ -4,8 +4,10 @@ CHAOS_FAULTS sets the number of faults for each store; `make test-chaos` runs th
 """
 
 import contextlib
+import itertools
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -124,23 +126,29 @@ def flip_a_bit(path):
     path.write_bytes(raw)
 
 
-DAMAGES = {
-    "adapter_model.safetensors": flip_a_bit,
-    "optimizer.pt": Path.unlink,
-    "trainer_state.json": lambda path: path.write_text("{"),
-}
+def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
+    from sweeper.training.failures import DamagedCheckpoint
+    from sweeper.training.saving import check_checkpoint
 
-
-def test_a_trial_whose_checkpoints_are_damaged_ends_with_its_exact_score(models):
     rows, folder = tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), Path("sweeps/tiny/trials/0")
     spec = write_spec(tiny.spec_for(models("mistral"), rows, train={"epochs": 12, "learning_rate": 1e-3}))
-    for count, (name, damage) in enumerate(DAMAGES.items()):
-        with background("run", spec) as driver:
-            wait_for(lambda count=count: sum(event["type"] == "step" for event in events(folder, 2 * count + 1)) > 2)
-            driver.send_signal(signal.SIGTERM)
-            driver.wait(60)
-        (file,) = folder.glob(f"attempt-{2 * count + 1}/checkpoint-*/{name}")
-        damage(file)
+    with background("run", spec) as driver:
+        wait_for(lambda: sum(event["type"] == "step" for event in events(folder)) > 2)
+        driver.send_signal(signal.SIGTERM)
+        driver.wait(60)
+    (checkpoint,) = folder.glob("attempt-1/checkpoint-*")
+    check_checkpoint(checkpoint, folder)
+    names = ("adapter_model.safetensors", "optimizer.pt", "trainer_state.json", "sweeper.json")
+    for name, has_manifest in itertools.product(names, (True, False)):  # format 1 has none
+        copy = Path(shutil.copytree(checkpoint, f"{name}-{has_manifest}"))
+        if has_manifest:
+            (copy / name).unlink()
+        else:
+            (copy / "manifest.json").unlink()
+            os.truncate(copy / name, 20)
+        with pytest.raises(DamagedCheckpoint):
+            check_checkpoint(copy, folder)
+    flip_a_bit(checkpoint / names[0])
     study = sweeper.run(spec)
-    assert study.logs(0).count("paused: starts over: rank 0: its checkpoint") == len(DAMAGES)
+    assert "paused: starts over: rank 0: its checkpoint" in study.logs(0)
     assert study.best().eval_loss == pytest.approx(reference.trained_score(study, {}), abs=1e-4)

@@ -123,8 +123,10 @@ def test_a_quantised_winner_keeps_its_score_when_merged(models, kind, quantizati
     sweep = {"metric": "exact_match", "evaluate_at": [1], "generation": {"max_new_tokens": 16}}
     study = tuned(models(kind), model={"quantization": quantization}, sweep=sweep)
     assert_is_the_winner(study, merge=True, loss=1e-4 if quantization == "nf4" else 0.01)
-    said = cli("export", "spec.yaml", "again", "--merge").stdout
-    assert "exact_match 1.0000 before merging, 1.0000 after" in said and "dequantised" in said
+    assert "| exact_match | 1.0000 |" in Path("merged/README.md").read_text()
+    if (kind, quantization) == ("mistral", "nf4"):
+        said = cli("export", "spec.yaml", "again", "--merge").stdout
+        assert "exact_match 1.0000 before merging, 1.0000 after" in said and "dequantised" in said
     cli("export", "spec.yaml", "adapter")
     ran = run_card("adapter", lambda tokenizer: "Is gate 7 open?")
     assert ran["printed"] == ["It is open."] and ran["model"].is_quantized

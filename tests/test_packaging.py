@@ -30,6 +30,7 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
         target = next(Path("dist").glob("*.whl"))
+    run("env/bin/pip", "uninstall", "--yes", "setuptools")  # a new environment's may be older than torch needs
     # The dependencies are borrowed. A path added this way does not bring the checkout's editable install along.
     (next(Path("env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     run("env/bin/pip", "install", "--ignore-installed", "--no-deps", target)
@@ -42,6 +43,9 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
         str(Path("env").absolute())
     )
     run("env/bin/sweeper", "init")
+    if source == "git":  # it is built into the same wheel
+        assert "is valid" in run("env/bin/sweeper", "check", "sweep.yaml")
+        return
     run("env/bin/sweeper", "run", "sweep.yaml", "--trials", "1")
     best = json.loads(run("env/bin/sweeper", "best", "sweep.yaml", "--json"))
     assert best["eval_loss"] < 0.75 * best["baseline"]["eval_loss"]

@@ -18,6 +18,7 @@ METHODS = {
     "qlora": {"train": {}, "model": {"quantization": "nf4"}},
 }
 CASES = [
+    ("zero2", "optimizer", "full", "fp32"),  # far from the other offload, which would wait while this one compiles
     *(
         (strategy, "none", method, dtype)
         for strategy in ("zero2", "zero3")
@@ -27,7 +28,6 @@ CASES = [
     *(("fsdp", "none", method, "fp32") for method in METHODS),
     ("fsdp", "none", "qlora", "bf16"),
     ("ddp", "none", "full", "fp32"),
-    ("zero2", "optimizer", "full", "fp32"),
     ("zero3", "all", "lora", "fp32"),
 ]
 
