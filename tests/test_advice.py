@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import sweeper
-from sweeper.protocol import Baseline
+from sweeper.protocol.messages import Baseline
 from sweeper.training.text_metrics import TEXT_METRICS, score_text
 from tests.support import tiny
 from tests.support.commands import cli, cli_json, script_spec, states, trials, write_spec

@@ -128,7 +128,7 @@ def test_a_metric_that_is_not_reported_is_named_at_the_first_report():
 def test_a_report_that_no_decision_hangs_on_does_not_wait_for_the_driver():
     body = """
     import psutil, sweeper.client.channel
-    sweeper.client.channel.VERDICT_WAIT_SECONDS = 1000
+    sweeper.client.channel.DECISION_WAIT_SECONDS = 1000
     driver = psutil.Process().parent().parent()
     driver.suspend()
     for step in range(1, 100):
@@ -147,11 +147,11 @@ def test_ranks_get_the_same_answer_though_one_asks_before_a_stop_and_one_after()
         ranks = [subprocess.Popen([sys.executable, __file__], env=os.environ | {"RANK": rank}) for rank in "01"]
         sys.exit(max(rank.wait() for rank in ranks))
     import sweeper.client.channel
-    sweeper.client.channel.VERDICT_WAIT_SECONDS = 0.2
+    sweeper.client.channel.DECISION_WAIT_SECONDS = 0.2
     rank = os.environ["RANK"]
     while rank == "0" and not Path("1").exists():
         time.sleep(0.01)
-    sweeper.client.channel.VERDICT_WAIT_SECONDS = 20 if rank == "0" else 0.2
+    sweeper.client.channel.DECISION_WAIT_SECONDS = 20 if rank == "0" else 0.2
     Path(rank).write_text(str(sweeper.report_metrics(0.1, eval_loss=float("nan") if rank == "0" else 1)))
     """
     cli("run", on_defaults(body, **ONE), code=1)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import replay
-from sweeper.protocol import State
+from sweeper.protocol.messages import State
 from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
 from sweeper.spec import load_spec

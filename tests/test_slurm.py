@@ -9,7 +9,7 @@ from pytest import approx
 
 import sweeper
 from sweeper.api.cluster import forget_ended_jobs
-from sweeper.protocol import AttemptFolder
+from sweeper.protocol.folders import AttemptFolder
 from tests.support import reference, slurm, tiny
 from tests.support.commands import GATED, ROOT, cli, cli_json, events, script_spec, states, trials, wait_for, write_spec
 from tests.support.slurm import ask, restart_now, stand_in, state

@@ -6,7 +6,7 @@ import shutil
 from typing import Any
 
 from sweeper.errors import RunError
-from sweeper.protocol import StudyFolder
+from sweeper.protocol.folders import StudyFolder
 from sweeper.store import leases
 from sweeper.store.database import Database
 from sweeper.store.studies import list_studies
@@ -33,7 +33,7 @@ def _queue(ids: list[str]) -> dict[str, dict[str, Any]]:
 
 def jobs_of(folder: StudyFolder) -> list[dict[str, Any]]:
     """The submitted jobs that Slurm still lists. Each task of an array that has started is a job of its own."""
-    ids = sorted((path.stem for path in folder.slurm.glob("*.job")), key=int)
+    ids = sorted((path.stem for path in folder.jobs.glob("*.job")), key=int)
     if ids and shutil.which("squeue"):
         with contextlib.suppress(RunError):
             return sorted(_queue(ids).values(), key=lambda job: int(job["id"]))

@@ -88,7 +88,7 @@ def _keep_weights(study: Study, side: str, runs: dict[int, list[TrialRecord]], c
     """One set for each finalist: its own, or where those were not kept, its first new seed's. Returns the choice's."""
     folder, kept = study.record().folder, {}
     for number, own in runs.items():
-        paths = [folder.trial(number).weights, *(folder.side(side).trial(run.number).weights for run in own)]
+        paths = [folder.trial(number).weights, *(folder.child(side).trial(run.number).weights for run in own)]
         existing = [path for path in paths if path.exists()]
         kept[number] = str(existing[0].relative_to(folder.path)) if existing else None
         disk.remove(existing[1:])

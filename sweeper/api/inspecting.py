@@ -8,7 +8,7 @@ from typing import Any
 from sweeper.api.opening import Say, locate_model, quiet_libraries, tokens_of
 from sweeper.data.prepare import Prepared
 from sweeper.errors import InputError, StoreUnavailable
-from sweeper.protocol import StudyFolder
+from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url

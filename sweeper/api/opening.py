@@ -19,7 +19,7 @@ from sweeper.driver.errands import model_shape
 from sweeper.driver.requests import Setup
 from sweeper.errors import InputError
 from sweeper.launchers import devices
-from sweeper.protocol import StudyFolder
+from sweeper.protocol.folders import StudyFolder
 from sweeper.spec import identity
 from sweeper.spec.settings import Spec, target_patterns
 from sweeper.spec.space import Range

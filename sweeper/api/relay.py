@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from sweeper.api.study import Study
 from sweeper.errors import SweeperError
-from sweeper.protocol import write_atomically
+from sweeper.protocol.folders import write_atomically
 from sweeper.store import leases
 from sweeper.store.database import Database
 from sweeper.store.post import Post

@@ -10,7 +10,7 @@ from sweeper.api.sides import open_side, run_side
 from sweeper.data.prepare import Prepared
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
-from sweeper.protocol import StudyFolder
+from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes, space_size
 from sweeper.store.database import Database, choose_url

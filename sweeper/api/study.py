@@ -11,7 +11,7 @@ from typing import Any
 
 from sweeper.api import cluster
 from sweeper.errors import InputError, RunError
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.spec.document import plain
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.rules import point_fault

@@ -13,7 +13,7 @@ from sweeper.api import cluster
 from sweeper.api.opening import open_for_run
 from sweeper.errors import InputError, redact
 from sweeper.launchers import slurm
-from sweeper.protocol import StudyFolder
+from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.loading import SpecSource, load_with_folder
 from sweeper.spec.settings import Slurm, Spec
 from sweeper.store.database import STORAGE_VARIABLE, Database, choose_url
@@ -59,7 +59,7 @@ def submit(
         _say(f"{spec.study} already has job {live[0]['id']} ({live[0]['state']}), so nothing was submitted or changed.")
         return str(live[0]["id"])
     spec = open_for_run(spec, workdir, database, trials, _say, purpose="submit")[1].spec
-    folder = StudyFolder(spec.folder).slurm
+    folder = StudyFolder(spec.folder).jobs
     folder.mkdir(exist_ok=True)
     (folder / "job.sbatch").write_text(_script(spec, database, None), encoding="utf-8")
     variables = os.environ | {STORAGE_VARIABLE: database.url.render_as_string(hide_password=False)}
@@ -160,7 +160,7 @@ def _script(spec: Spec, database: Database, trials: int | None) -> str:
         options += [f"--job-name=sweeper-{name}", "--dependency=singleton"]
     else:
         options.append(f"--job-name=sweeper-{spec.study}")
-    output = str(StudyFolder(spec.folder).slurm).replace("%", "%%")
+    output = str(StudyFolder(spec.folder).jobs).replace("%", "%%")
     options += [f"--output={output}/%j.log", "--open-mode=append", "--requeue"]
     options += [f"--signal=B:USR1@{min(300, _minutes(asked.time) * 15) or 300}", *asked.sbatch_args]
     options += _amendments(asked, database)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from sweeper.client.script import current_channel, report_metrics
-from sweeper.protocol import Step
+from sweeper.protocol.messages import TrainStep
 
 _CURVES = {"loss": "train_loss", "learning_rate": "learning_rate", "grad_norm": "grad_norm"}
 
@@ -22,7 +22,7 @@ class SweeperCallback(TrainerCallback):
         channel = current_channel()
         if channel is not None and logs and "loss" in logs:
             metrics = {ours: float(logs[theirs]) for theirs, ours in _CURVES.items() if logs.get(theirs) is not None}
-            channel.send(Step(_progress(state), metrics))
+            channel.send(TrainStep(_progress(state), metrics))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **kwargs: Any) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, Real) and name != "epoch"}

@@ -9,7 +9,8 @@ from typing import Any, SupportsFloat
 
 from sweeper.client.script_channel import ScriptChannel
 from sweeper.errors import InputError
-from sweeper.protocol import ATTEMPT_VARIABLE, PARAMS_VARIABLE, AttemptFolder, Report
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import ATTEMPT_VARIABLE, PARAMS_VARIABLE, Evaluation
 
 
 def params() -> dict[str, Any]:
@@ -25,7 +26,7 @@ def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
     fraction = _number("progress", progress)
     if not 0 <= fraction <= 1 + 1e-6:
         raise InputError(f"progress is the fraction of training done, from 0 to 1, not {progress}.")
-    report = Report(min(fraction, 1.0), {name: _number(name, value) for name, value in metrics.items()})
+    report = Evaluation(min(fraction, 1.0), {name: _number(name, value) for name, value in metrics.items()})
     channel = current_channel()
     return channel is None or channel.answer(report)
 

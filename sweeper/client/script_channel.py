@@ -5,44 +5,46 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from sweeper import protocol
-from sweeper.client.channel import VERDICT_WAIT_SECONDS, Channel
-from sweeper.protocol import AttemptFolder, Report, Request
+from sweeper.client.channel import DECISION_WAIT_SECONDS, Channel
+from sweeper.protocol import messages
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Evaluation, Request
+from sweeper.protocol.stopping import divergence_reason, judged_fraction
 
 
 class ScriptChannel(Channel):
     def __init__(self, folder: AttemptFolder, speaks: bool, has_peers: bool) -> None:
         super().__init__(folder, speaks)
-        self.request = protocol.read(folder.request, Request)
+        self.request = messages.read(folder.request, Request)
         self.has_peers = has_peers
         self.judged = 0.0  # the progress of the last report that had the objective
         self.first_loss: float | None = None
         self.made: Counter[float] = Counter()
 
-    def answer(self, report: Report) -> bool:
+    def answer(self, report: Evaluation) -> bool:
         self.made[report.progress] += 1
         agreed = self.folder.answers / f"{report.progress!r}-{self.made[report.progress]}"
         is_decisive = self.is_decisive(report)
         if self.speaks:
             goes_on = self.report(report, wait=is_decisive)
         else:
-            deadline = time.monotonic() + VERDICT_WAIT_SECONDS + 5
+            deadline = time.monotonic() + DECISION_WAIT_SECONDS + 5
             while is_decisive and not agreed.is_symlink() and time.monotonic() < deadline:
                 time.sleep(0.002)
-            goes_on = self.verdict().stop_at is None
+            goes_on = self.decision().stop_at is None
         return _first_answer(agreed, goes_on) if self.has_peers else goes_on
 
-    def is_decisive(self, report: Report) -> bool:
+    def is_decisive(self, report: Evaluation) -> bool:
         request, metrics = self.request, report.metrics
         if request is None or request.metric is None:
             return True
         name = request.metric if request.metric in metrics else f"eval_{request.metric}"
-        diverges = protocol.divergence_reason(name, metrics, None, self.first_loss) is not None
+        diverges = divergence_reason(name, metrics, None, self.first_loss) is not None
         self.first_loss = metrics.get("eval_loss") if self.first_loss is None else self.first_loss
         if self.speaks and name not in metrics:
             return diverges
         before, self.judged = self.judged, report.progress
-        return diverges or protocol.judged_fraction(request.judged_at or (), before, report.progress) is not None
+        return diverges or judged_fraction(request.judged_at or (), before, report.progress) is not None
 
 
 def _first_answer(link: Path, goes_on: bool) -> bool:

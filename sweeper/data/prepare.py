@@ -20,7 +20,7 @@ from sweeper.data.models import ModelFiles
 from sweeper.data.notes import Notes, describe
 from sweeper.data.rows import Row
 from sweeper.errors import InputError
-from sweeper.protocol import StudyFolder, write_atomically
+from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.spec.settings import GENERATED_METRICS, SPLITS, HubSource, Spec
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sweeper import protocol
-from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Started, State, Step, StudyFolder, Verdict
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.messages import Baseline, Checkpoint, Decision, Evaluation, Finished, Started, State, TrainStep
+from sweeper.protocol.stopping import divergence_reason
 from sweeper.search.pruning import is_untuned
 from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
@@ -31,7 +33,7 @@ class Attempt:
         self.spec = spec
         self.trial = trial
         self.folder = study.trial(trial.number).attempt(trial.attempts)
-        self.verdict = protocol.read(self.folder.verdict, Verdict) or Verdict()
+        self.decision = messages.read(self.folder.decision, Decision) or Decision()
         self.ordered_at: float | None = None  # when it was told to end
         self.gone_at: float | None = None
         self.worker = study.worker(trial.worker) if trial.worker else self.folder
@@ -41,63 +43,63 @@ class Attempt:
 
     def listen(self, untuned_loss: float | None, judge: Judge) -> None:
         trial = self.trial
-        for event, offset in protocol.read_events(self.folder.events, trial.events_read):
+        for event, offset in messages.read_events(self.folder.events, trial.events_read):
             trial.events_read, self.changed = offset, True
             match event:
                 case Started():
-                    trial.started = dataclasses.asdict(event)
+                    trial.started = event.to_json()
                 case Baseline():
                     self.baseline = event
-                case Step():
+                case TrainStep():
                     self.on_step(event)
-                case Report():
+                case Evaluation():
                     self.on_report(event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge)
                 case Checkpoint():
-                    trial.checkpoint = {**dataclasses.asdict(event), "points": trial.points}
+                    trial.checkpoint = {**event.to_json(), "points": trial.points}
                     trial.checkpoint["layout"] = trial.spans[-1]["layout"]
                     trial.checkpoint["seconds"], trial.kills = trial.seconds - trial.lost_seconds, 0
                 case Finished():
-                    trial.finished = dataclasses.asdict(event)
+                    trial.finished = event.to_json()
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: TrainStep) -> None:
         trial = self.trial
         trial.progress, trial.latest = step.progress, _finite(step.metrics)
         if peak := step.metrics.get("peak_memory_bytes"):
             trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
         self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
 
-    def on_report(self, report: Report, untuned_loss: float | None, judge: Judge) -> None:
+    def on_report(self, report: Evaluation, untuned_loss: float | None, judge: Judge) -> None:
         trial, metrics = self.trial, with_objective(report.metrics, self.spec.sweep.metric, self.trial.history)
         if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
-            metrics.setdefault("perplexity", protocol.perplexity(metrics["eval_loss"]))
+            metrics.setdefault("perplexity", messages.perplexity(metrics["eval_loss"]))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
-        if self.verdict.stop_at is None or number <= self.verdict.stop_at or not self.spec.command:
+        if self.decision.stop_at is None or number <= self.decision.stop_at or not self.spec.command:
             first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
             trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
             trial.eval_seconds = report.seconds
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
-            if reason := protocol.divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
+            if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
             elif self.spec.sweep.metric in metrics and not is_untuned(trial, untuned_loss) and (stop := judge(trial)):
                 self.end(stop.state, stop.reason, number)
-        self.tell(answered=max(number, self.verdict.answered))
+        self.tell(answered=max(number, self.decision.answered))
 
     def add_point(self, point: Point) -> None:
         self.unsaved.append(point)
         self.trial.points += 1
 
     def end(self, state: State, reason: str, at_report: int | None = None) -> None:
-        if self.verdict.state is None:
-            self.tell(stop_at=at_report or self.verdict.answered + 1, state=state, reason=reason)
+        if self.decision.state is None:
+            self.tell(stop_at=at_report or self.decision.answered + 1, state=state, reason=reason)
             self.ordered_at = time.monotonic()
 
     def tell(self, **changes: Any) -> None:
-        self.verdict = dataclasses.replace(self.verdict, **changes)
+        self.decision = dataclasses.replace(self.decision, **changes)
         with contextlib.suppress(OSError):  # on a full disk the trial goes on unanswered, and meets it itself
-            protocol.write(self.folder.verdict, self.verdict)
+            messages.write(self.folder.decision, self.decision)
 
     def rewind(self) -> None:
         known = self.trial.points

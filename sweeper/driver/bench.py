@@ -3,13 +3,16 @@
 import contextlib
 import time
 
-from sweeper import launchers, protocol
+from sweeper import launchers
 from sweeper.driver import endings, postmortem
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.requests import Setup
 from sweeper.launchers import devices, local
 from sweeper.launchers.devices import Slot
-from sweeper.protocol import NEARLY_DONE, AttemptFolder, Successor
+from sweeper.protocol import messages
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Successor
+from sweeper.protocol.stopping import NEARLY_DONE
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
 SIGNAL_SECONDS = 0.5
@@ -49,9 +52,9 @@ class Bench:
         folder.path.mkdir(parents=True, exist_ok=True)
         if self.setup.spec.command:
             folder.trial.weights.mkdir(exist_ok=True)
-        protocol.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
+        messages.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
         if self.waiting_at is not None:
-            protocol.write(self.waiting_at.successor, Successor(str(folder.path)))
+            messages.write(self.waiting_at.successor, Successor(str(folder.path)))
             self.waiting_at = None
         else:
             self.worker = launchers.start(self.setup.job(attempt.trial, folder), self.slot, self.locks or [])
@@ -69,7 +72,7 @@ class Bench:
         trial, now = attempt.trial, time.monotonic()
         trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
         trial.spans[-1]["end"] = time.time()
-        if gone and not self.arrived and not attempt.verdict.pause:
+        if gone and not self.arrived and not attempt.decision.pause:
             self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
             endings.set_aside(attempt, f"its worker did not start on {self.slot.label}")
         elif gone and self.may_have_been_signalled(attempt, now):
@@ -89,11 +92,11 @@ class Bench:
 
     def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
         """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
-        if not self.setup.spec.command or attempt.verdict.state or not 0 < attempt.trial.progress < NEARLY_DONE:
+        if not self.setup.spec.command or attempt.decision.state or not 0 < attempt.trial.progress < NEARLY_DONE:
             return False
         attempt.gone_at = attempt.gone_at or now
         is_clean = postmortem.exit_status(attempt.folder) == 0
-        return is_clean and not attempt.verdict.pause and now - attempt.gone_at < SIGNAL_SECONDS
+        return is_clean and not attempt.decision.pause and now - attempt.gone_at < SIGNAL_SECONDS
 
     def enforce_limits(self, attempt: Attempt, now: float) -> None:
         sweep, trial, log = self.setup.spec.sweep, attempt.trial, attempt.folder.trial.log()
@@ -117,7 +120,7 @@ class Bench:
     def pause(self, at_once: bool) -> None:
         attempt = self.attempt
         if attempt is not None and attempt.trial.state == "running":
-            if not attempt.verdict.pause:
+            if not attempt.decision.pause:
                 attempt.tell(pause=True)
             if attempt.trial.started and not at_once:  # a script cannot checkpoint, nor can a model that still loads
                 return

@@ -3,7 +3,8 @@
 from sweeper.driver import fitting, postmortem
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.postmortem import Death
-from sweeper.protocol import NEARLY_DONE, State
+from sweeper.protocol.messages import State
+from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -40,21 +41,21 @@ def set_aside(attempt: Attempt, reason: str) -> None:
 
 
 def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool) -> tuple[State, str | None]:
-    trial, verdict, spec = attempt.trial, attempt.verdict, attempt.spec
+    trial, decision, spec = attempt.trial, attempt.decision, attempt.spec
     finished = trial.finished or {"outcome": None}
-    if finished["outcome"] == "complete" and verdict.state != "diverged":
-        return "complete", verdict.reason if verdict.state == "complete" else None
-    if verdict.state is not None and (verdict.state != "complete" or spec.command):  # else its weights are unsaved
-        return verdict.state, verdict.reason
+    if finished["outcome"] == "complete" and decision.state != "diverged":
+        return "complete", decision.reason if decision.state == "complete" else None
+    if decision.state is not None and (decision.state != "complete" or spec.command):  # else its weights are unsaved
+        return decision.state, decision.reason
     if finished["outcome"] == "diverged":
         return "diverged", finished["reason"]
     if finished["outcome"] is not None:
         return "paused", None
     if spec.command and postmortem.exit_status(attempt.worker) == 0:
-        was_signalled = verdict.pause or attempt.worker.notice.exists()
+        was_signalled = decision.pause or attempt.worker.notice.exists()
         return ("paused", None) if was_signalled and trial.progress < NEARLY_DONE else _of_clean_exit(attempt)
     death = postmortem.examine(attempt.folder, attempt.worker, spec.command is not None, kernel_killed)
-    if death.kind == "killed" and (orphaned or verdict.pause):
+    if death.kind == "killed" and (orphaned or decision.pause):
         return "paused", "its driver was lost" if orphaned else None
     return _of_death(attempt, death, longest)
 

@@ -10,23 +10,25 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from sweeper import launchers, protocol
+from sweeper import launchers
 from sweeper.driver import postmortem
 from sweeper.driver.requests import Setup
 from sweeper.errors import RunError, redact
 from sweeper.launchers import devices
-from sweeper.protocol import Report, StudyFolder, TrialFolder
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder, TrialFolder
+from sweeper.protocol.messages import Evaluation
 from sweeper.store.records import TrialRecord
 
 
 def run_errand(setup: Setup, errand: dict[str, Any]) -> dict[str, float]:
-    folder = TrialFolder(StudyFolder(setup.spec.folder).errands / uuid.uuid4().hex[:8]).attempt(1)
+    folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
     slot, nobody = setup.slots[0].alone(), TrialRecord(0, {})
     locks = devices.lock(slot)
     if locks is None:
         raise RunError(f"{slot.label} is in use by another sweeper. Wait, or add --set resources.devices=cpu.")
-    protocol.write(folder.request, dataclasses.replace(setup.request(nobody, slot, False), errand=errand))
+    messages.write(folder.request, dataclasses.replace(setup.request(nobody, slot, False), tool=errand))
     worker = launchers.start(setup.job(nobody, folder), slot, locks)
     devices.unlock(locks)  # the worker holds them from here on
     try:
@@ -35,8 +37,8 @@ def run_errand(setup: Setup, errand: dict[str, Any]) -> dict[str, float]:
     finally:
         worker.stop()
         worker.process.wait()
-    for event, _ in protocol.read_events(folder.events, 0):
-        if isinstance(event, Report):
+    for event, _ in messages.read_events(folder.events, 0):
+        if isinstance(event, Evaluation):
             shutil.rmtree(folder.trial.path)
             return event.metrics
     death = postmortem.examine(folder, folder, is_script=False, kernel_killed=False)

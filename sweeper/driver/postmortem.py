@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sweeper import protocol
 from sweeper.errors import redact
-from sweeper.protocol import AttemptFolder, Failure
+from sweeper.protocol import messages
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Failure
 
 LOW_DISK_BYTES = 4 * 2**20
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
@@ -63,7 +64,7 @@ def examine(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kern
     if is_script:
         return _of_script(status, log, kernel_killed)
     signalled = {rank: -code for rank, code in _exit_codes(tail(worker.launcher_log, 400)).items() if code < 0}
-    found = (protocol.read(path, Failure) for path in attempt.failures())
+    found = (messages.read(path, Failure) for path in attempt.failures())
     # The peers of a rank that dies fail too, a moment later, over the lost connection.
     failures = sorted(filter(None, found), key=lambda failure: (failure.kind == "error", failure.time))
     if failures and failures[0].kind != "error":

@@ -8,7 +8,8 @@ from typing import Any
 
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
-from sweeper.protocol import PARAMS_VARIABLE, SEED_VARIABLE, TRIAL_DIR_VARIABLE, TRIAL_VARIABLE, AttemptFolder, Request
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import PARAMS_VARIABLE, SEED_VARIABLE, TRIAL_DIR_VARIABLE, TRIAL_VARIABLE, Request
 from sweeper.spec.rules import PLACEHOLDER
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord

@@ -15,7 +15,8 @@ import psutil
 
 from sweeper.launchers import keeper
 from sweeper.launchers.devices import Slot
-from sweeper.protocol import ATTEMPT_VARIABLE, AttemptFolder
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import ATTEMPT_VARIABLE
 
 SCRIPT_GRACE_SECONDS = 5
 

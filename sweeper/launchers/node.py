@@ -8,10 +8,9 @@ import socket
 import sys
 from pathlib import Path
 
-from sweeper import protocol
 from sweeper.launchers import devices, keeper, local
 from sweeper.launchers.devices import Gpu, Node, Slot
-from sweeper.protocol import AttemptFolder
+from sweeper.protocol.folders import AttemptFolder, write_atomically
 
 
 def describe(name: str) -> Node:
@@ -33,7 +32,7 @@ def become_keeper(name: str, folder: AttemptFolder) -> None:
         _wait()
     for descriptor in locks:
         os.set_inheritable(descriptor, True)
-    protocol.write_atomically(folder.arrival(rank), str(local.free_port()))
+    write_atomically(folder.arrival(rank), str(local.free_port()))
     rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
     if len(nodes) > 1:
         while not folder.arrival(0).exists():

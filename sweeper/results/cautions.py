@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweeper.protocol import NEARLY_DONE
+from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import curve
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import Dimension, Range, is_ordered

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.spec.space import Range, Space, size_of, space_size
 
 

@@ -8,7 +8,7 @@ import statistics
 import warnings
 from collections.abc import Sequence
 
-from sweeper.protocol import judged_fraction
+from sweeper.protocol.stopping import judged_fraction
 from sweeper.search.trials import Past, Stop, Warn, curve, standing_at
 from sweeper.spec.settings import Spec
 

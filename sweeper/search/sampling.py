@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.search import grid, tpe
 from sweeper.search.trials import Past, Warn
 from sweeper.spec.settings import Spec

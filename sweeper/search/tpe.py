@@ -11,7 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from sweeper.protocol import OPEN_STATES, Params
+from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search.trials import Past, curve, standing_at
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import Dimension, Range, is_ordered

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.spec.settings import Spec
 
 Warn = Callable[[str], None]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError, RunError
-from sweeper.protocol import write_atomically
+from sweeper.protocol.folders import write_atomically
 from sweeper.store import leases
 
 REPLY_SECONDS = 90.0  # a network filesystem may cache a folder's listing for a minute

@@ -1,30 +1,32 @@
 """What is stored. Each record is one JSON document, so a new field with a default needs no migration."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from sweeper.protocol import OPEN_STATES, Params, State, StudyFolder
+from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.keys import Keyed
+from sweeper.protocol.messages import OPEN_STATES, Params, State
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import space_size
 
-Evaluation = dict[str, Any]  # progress, and each metric; one that is not finite is None
 
-
-@dataclass
-class _Record:
+class _Record(Keyed):
     def dumps(self) -> str:
-        return json.dumps(vars(self))
+        return json.dumps(self.to_json())
 
     @classmethod
     def loads(cls, text: str) -> Self:
-        body = json.loads(text)
-        return cls(**{item.name: body[item.name] for item in fields(cls) if item.name in body})
+        return cls.from_json(json.loads(text))
 
 
 @dataclass
-class StudyRecord(_Record):
+class StudyRecord(
+    _Record,
+    keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
+    "optuna_id distributions",
+):
     name: str
     uid: str
     settings: dict[str, Any]  # the spec, with every default written out and no storage URL
@@ -56,7 +58,13 @@ class StudyRecord(_Record):
 
 
 @dataclass
-class TrialRecord(_Record):
+class TrialRecord(
+    _Record,
+    keys="number params state reason error retry_of stands_for seed overrides optuna_id value selected_at history "
+    "eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts owner "
+    "worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
+    "activation_checkpointing hardware ran_out",
+):
     number: int
     params: Params
     state: State = "waiting"
@@ -70,7 +78,7 @@ class TrialRecord(_Record):
 
     value: float | None = None
     selected_at: float | None = None
-    history: list[Evaluation] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)  # progress and each metric, or None if not finite
     eval_tokens: int | None = None
     eval_seconds: float | None = None
     progress: float = 0.0
@@ -104,7 +112,7 @@ class TrialRecord(_Record):
 
 
 @dataclass
-class DriverRecord(_Record):
+class DriverRecord(_Record, keys="id host machine pid born expires stop_requested job store_file"):
     id: str
     host: str
     machine: str  # the boot and the pid namespace: where `pid` means something

@@ -8,9 +8,10 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exc, func, insert, select, update
 
-from sweeper import protocol
 from sweeper.errors import InputError, RunError, suggest
-from sweeper.protocol import Baseline, Params, StudyFolder
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder, write_atomically
+from sweeper.protocol.messages import Baseline, Params
 from sweeper.spec.space import contains
 from sweeper.store import moving, schema
 from sweeper.store.database import Database
@@ -54,7 +55,7 @@ def create_study(database: Database, study: StudyRecord) -> "StudyStore":
 
 def mark_folder(study: StudyRecord) -> None:
     study.folder.path.mkdir(parents=True, exist_ok=True)
-    protocol.write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": protocol.VERSION}))
+    write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": messages.VERSION}))
 
 
 def owner_of(folder: StudyFolder) -> str | None:

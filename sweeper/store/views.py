@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from sweeper.protocol import Params, State, StudyFolder
+from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.messages import Params, State
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
 

@@ -11,7 +11,7 @@ import httpx
 import wandb
 from wandb.sdk.lib.wbauth import read_netrc_auth
 
-from sweeper.protocol import write_atomically
+from sweeper.protocol.folders import write_atomically
 from sweeper.spec.settings import Wandb
 from sweeper.tracking.wandb_files import Destination
 

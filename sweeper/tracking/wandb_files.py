@@ -2,15 +2,16 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from sweeper.protocol import write_atomically
+from sweeper.protocol.folders import write_atomically
+from sweeper.protocol.keys import Keyed
 
 
 @dataclass(frozen=True)
-class Destination:
+class Destination(Keyed, keys="server entity project"):
     server: str
     entity: str | None
     """None stands for the account's default, which only the server knows."""
@@ -42,7 +43,7 @@ class WandbFolder:
 
     def uploads_went_to(self, place: Destination) -> bool:
         if self._destination(True).exists():
-            old = Destination(**json.loads(self._destination(True).read_text()))
+            old = Destination.from_json(json.loads(self._destination(True).read_text()))
         elif self.view.exists():  # in a folder from before destinations were noted, only the view's link tells
             *_, entity, project = ["", *urlsplit(self.view.read_text()).path.split("/")]
             old = Destination(place.server, unquote(entity), unquote(project))
@@ -55,7 +56,7 @@ class WandbFolder:
         if not self.uploads_went_to(place):
             for note in (*self.uploads.iterdir(), self.view, self.summarised(True)):
                 note.unlink(missing_ok=True)
-        write_atomically(self._destination(True), json.dumps(asdict(place)))
+        write_atomically(self._destination(True), json.dumps(place.to_json()))
 
     def write_for(self, place: Destination) -> None:
         """An offline run names its entity and project, so those that name others go, to be written again."""

@@ -9,8 +9,10 @@ import time
 import traceback
 from pathlib import Path
 
-from sweeper import imports, protocol
-from sweeper.protocol import ATTEMPT_VARIABLE, AttemptFolder, Failure, Request, Successor
+from sweeper import imports
+from sweeper.protocol import messages
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import ATTEMPT_VARIABLE, Failure, Request, Successor
 from sweeper.training import failures
 
 
@@ -24,11 +26,11 @@ class Rank:
         worker = None
         while True:
             self.log_to_trial()
-            request = protocol.read(self.folder.request, Request)
+            request = messages.read(self.folder.request, Request)
             assert request is not None
             if worker is None:
                 _trim_imports(request)
-                if request.errand:
+                if request.tool:
                     from sweeper.training import errands
 
                     return errands.run(request, self.folder)
@@ -39,7 +41,7 @@ class Rank:
             if not request.stay:
                 return worker.close()
             # A long wait polls a file: a collective would time out.
-            while (successor := protocol.read(self.folder.successor, Successor)) is None:
+            while (successor := messages.read(self.folder.successor, Successor)) is None:
                 time.sleep(0.01)
             self.folder = AttemptFolder(Path(successor.attempt))
 
@@ -56,7 +58,7 @@ class Rank:
             sys.stderr.flush()
         with contextlib.suppress(OSError):
             failure = Failure(self.number, failures.kind_of(error), failures.summary_of(error), time.time())
-            protocol.write(self.folder.failure(self.number), failure)
+            messages.write(self.folder.failure(self.number), failure)
         os._exit(1)
 
 

@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
-from sweeper.protocol import AttemptFolder, Finished, Report, Request
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Evaluation, Finished, Request
 from sweeper.spec.settings import GENERATED_METRICS, Spec
 from sweeper.training import merging, saving
 from sweeper.training import model as models
@@ -20,10 +21,10 @@ from sweeper.training.ranks import Ranks
 
 
 def run(request: Request, folder: AttemptFolder) -> None:
-    assert request.errand and request.data_path and request.model_path
+    assert request.tool and request.data_path and request.model_path
     gc.enable()
     spec, ranks = Spec.model_validate(request.spec), Ranks(request.device, 1)
-    settings, prepared, weights = spec.built_in()[0], Prepared(Path(request.data_path)), Path(request.errand["weights"])
+    settings, prepared, weights = spec.built_in()[0], Prepared(Path(request.data_path)), Path(request.tool["weights"])
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
     rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
 
@@ -36,8 +37,8 @@ def run(request: Request, folder: AttemptFolder) -> None:
         }
         return models.load_base(spec.model_copy(update=plain | {"resources": alone}), path, rows, device, True)
 
-    base_path, quantization = Path(request.model_path), request.errand.get("quantization", settings.quantization)
-    if into := request.errand.get("into"):
+    base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
+    if into := request.tool.get("into"):
         base = load(base_path, torch.device("cpu"), quantization=quantization, attention="eager")
         merged = merging.merged(merging.dequantised(base), str(weights))
         merged.save_pretrained(into)
@@ -52,11 +53,11 @@ def run(request: Request, folder: AttemptFolder) -> None:
     else:
         model = PeftModel.from_pretrained(load(base_path, ranks.device, quantization=quantization), weights)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    split, collator = prepared.split(request.errand["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
+    split, collator = prepared.split(request.tool["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
     evaluator = Evaluator(split, collator, ranks, 1, 1, Answers.of(prepared, tokenizer), lambda: None)
     metrics = evaluator.loss_scores(evaluator.example_losses(model.eval(), model.get_output_embeddings()))
     if spec.sweep.metric in GENERATED_METRICS:
         metrics |= evaluator.text_scores(model, tokenizer, spec.sweep.generation, False, spec.seed)
     channel = Channel(folder, speaks=True)
-    channel.send(Report(1.0, metrics))
+    channel.send(Evaluation(1.0, metrics))
     channel.send(Finished("complete"))

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from sweeper.data.prepare import Prepared
 from sweeper.data.tokens import Split
-from sweeper.protocol import perplexity
+from sweeper.protocol.messages import perplexity
 from sweeper.spec.settings import Generation
 from sweeper.training.batches import Collator
 from sweeper.training.loss import token_losses

@@ -40,7 +40,7 @@ class Ranks:
         return list(self.total(table).tolist())
 
     def agree(self, value: int) -> int:
-        """Rank 0's value. Only it reads verdicts and clocks, or the ranks could part ways."""
+        """Rank 0's value. Only it reads decisions and clocks, or the ranks could part ways."""
         return int(self.gather(value)[0][0])
 
     def least(self, value: int) -> int:

@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 
 from sweeper import manifest
 from sweeper.errors import RunError
+from sweeper.protocol.keys import Keyed
 from sweeper.training.failures import DamagedCheckpoint
 
 _STANDING = "sweeper.json"
 
 
 @dataclass
-class Standing:
+class Standing(Keyed, keys="step first_loss exploded_steps best_value best_weights"):
     """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
 
     step: int = 0
@@ -30,12 +31,12 @@ class Standing:
 
     def save(self, checkpoint: Path) -> None:
         """The last to be written into a checkpoint."""
-        (checkpoint / _STANDING).write_text(json.dumps(asdict(self)))
+        (checkpoint / _STANDING).write_text(json.dumps(self.to_json()))
         (checkpoint / manifest.NAME).write_text(manifest.text_for(checkpoint))
 
     @classmethod
     def load(cls, checkpoint: Path) -> "Standing":
-        return cls(**json.loads((checkpoint / _STANDING).read_text()))
+        return cls.from_json(json.loads((checkpoint / _STANDING).read_text()))
 
 
 def check_checkpoint(checkpoint: Path, trial: Path) -> None:

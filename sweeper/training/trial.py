@@ -11,7 +11,7 @@ import numpy as np
 from transformers import TrainerCallback
 
 from sweeper.client.channel import Channel
-from sweeper.protocol import Baseline, Checkpoint, Finished, Report, Request, Started, Step
+from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Started, TrainStep
 from sweeper.spec.settings import GENERATED_METRICS, Spec
 from sweeper.training import memory, saving, sharding
 from sweeper.training.evaluation import Evaluator
@@ -104,7 +104,7 @@ class TrialCourse(TrainerCallback):
                 "peak_memory_bytes": max(peak),
             }
             known = {name: value for name, value in metrics.items() if value is not None}
-            self.channel.send(Step(plan.progress(step), known, plan.seen(step)))
+            self.channel.send(TrainStep(plan.progress(step), known, plan.seen(step)))
             print(f"step {step}/{plan.steps}: loss {logs['loss']:.4f}", flush=True)
         self.evaluator.alive()
         return Order(int(order[0]))
@@ -112,10 +112,10 @@ class TrialCourse(TrainerCallback):
     def next_order(self) -> Order:
         if self.ranks.rank:
             return Order.GO_ON
-        verdict = self.channel.verdict()
-        if verdict.stop_at is not None:
-            return Order.COMPLETE if verdict.state == "complete" else Order.STOP
-        if verdict.pause:
+        decision = self.channel.decision()
+        if decision.stop_at is not None:
+            return Order.COMPLETE if decision.state == "complete" else Order.STOP
+        if decision.pause:
             return Order.PAUSE
         due = time.monotonic() - self.last_checkpoint >= self.spec.sweep.checkpoint_every
         return Order.CHECKPOINT if due else Order.GO_ON
@@ -147,13 +147,13 @@ class TrialCourse(TrainerCallback):
         return metrics, losses
 
     def judge(self, step: int) -> Finished | None:
-        """Evaluates, hears the verdict, and keeps the weights if they would be the trial's result."""
+        """Evaluates, hears the decision, and keeps the weights if they would be the trial's result."""
         plan, sweep, standing = self.feed.plan, self.spec.sweep, self.standing
         began = time.monotonic()
         metrics, losses = self.evaluate()
         print(f"evaluation at {plan.progress(step):.0%}: {metrics}", flush=True)
         targets = int(self.evaluator.split.targets.sum())
-        report = Report(plan.progress(step), metrics, plan.seen(step), targets, losses, time.monotonic() - began)
+        report = Evaluation(plan.progress(step), metrics, plan.seen(step), targets, losses, time.monotonic() - began)
         goes_on = self.ranks.rank > 0 or self.channel.report(report)
         order = self.ranks.agree(Order.GO_ON if goes_on else self.next_order())
         if order == Order.STOP:

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
-from sweeper.protocol import Alive, AttemptFolder, Finished, Request
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Alive, Finished, Request
 from sweeper.spec.settings import Spec
 from sweeper.training import cpu, layers, memory, model, sharding
 from sweeper.training.batches import Collator

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.spec.space import Dimension, Range, Space, is_ordered
 
 

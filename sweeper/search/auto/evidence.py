@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from sweeper.protocol import OPEN_STATES
+from sweeper.protocol.messages import OPEN_STATES
 from sweeper.search.auto.forecast import Forecast
 from sweeper.search.trials import Past, curve
 from sweeper.spec.settings import Spec

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
-from sweeper.protocol import Params
+from sweeper.protocol.messages import Params
 from sweeper.search.auto import cube
 from sweeper.spec.settings import Spec
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sweeper.protocol import OPEN_STATES
+from sweeper.protocol.messages import OPEN_STATES
 from sweeper.search.auto import evidence
 from sweeper.search.trials import Past, Stop, curve, standing_at
 from sweeper.spec.settings import Spec

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sweeper.protocol import OPEN_STATES, Params
+from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search.auto import cube, evidence
 from sweeper.search.trials import Past, standing_at
 from sweeper.spec.settings import Spec

@@ -1,0 +1,107 @@
+"""Every file name under a study's folder."""
+
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class _Folder:
+    path: Path
+
+
+def _entry(name: str) -> Any:
+    return property(lambda folder: folder.path / name)
+
+
+class AttemptFolder(_Folder):
+    request: Path = _entry("request.json")
+    events: Path = _entry("events.jsonl")
+    decision: Path = _entry("verdict.json")
+    answers: Path = _entry("answers")  # where a script's ranks agree whether to go on
+    successor: Path = _entry("next.json")  # names the attempt that a reused worker serves next
+    exit_status: Path = _entry("exit-status")
+    launcher_log: Path = _entry("launcher.log")
+    orders: Path = _entry("nodes.json")  # what each node of a cluster runs
+    notice: Path = _entry("notice")  # exists once the cluster has warned the worker that it will be pre-empted
+    scratch: Path = _entry("partial")  # where checkpoints and weights are written before they are renamed into place
+
+    @property
+    def trial(self) -> "TrialFolder":
+        return TrialFolder(self.path.parent)
+
+    def arrival(self, node_rank: int) -> Path:
+        """Written by each node of a cluster as the worker starts there. It holds a port that is free there."""
+        return self.path / f"node-{node_rank}"
+
+    def failure(self, rank: int) -> Path:
+        return self.path / f"failure-{rank}.json"
+
+    def failures(self) -> list[Path]:
+        return list(self.path.glob("failure-*.json"))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def weights(self, step: int) -> Path:
+        return self.path / f"weights-{step}"
+
+
+class TrialFolder(_Folder):
+    weights: Path = _entry("weights")
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.path / f"attempt-{number}")
+
+    def log(self, rank: int = 0) -> Path:
+        return self.path / f"rank-{rank}.log"
+
+    def trace(self, rank: int) -> Path:
+        return self.path / f"trace-{rank}.json"
+
+    def snapshots(self) -> list[Path]:
+        """Every attempt's checkpoints and candidate weights, whole or not."""
+        return [path for path in self.path.glob("attempt-*/*") if path.is_dir()]
+
+    def scratches(self) -> list[Path]:
+        return [AttemptFolder(path).scratch for path in self.path.glob("attempt-*")]
+
+
+class StudyFolder(_Folder):
+    marker: Path = _entry("study.json")  # holds the id of the study that owns this folder
+    trials: Path = _entry("trials")
+    data: Path = _entry("tokens")
+    wandb: Path = _entry("wandb")
+    wandb_log: Path = _entry("wandb.log")
+    confirm: Path = _entry("confirm")  # the folder of the child study that retrains the finalists
+    smoke: Path = _entry("smoke")
+    tools: Path = _entry("errands")  # the attempts that score or merge saved weights
+    jobs: Path = _entry("slurm")  # the batch script, the ids of the jobs that were submitted, and their output
+
+    def child(self, name: str) -> "StudyFolder":
+        """The folder of the child study called `name`."""
+        return StudyFolder(self.path.parent / name)
+
+    def trial(self, number: int) -> TrialFolder:
+        return TrialFolder(self.trials / str(number))
+
+    def worker(self, marker: str) -> AttemptFolder:
+        """The folder that marks a worker. In a copy of a study, the stored path leads to the original's."""
+        stored = Path(marker)
+        own = self.trials.joinpath(*stored.parts[-2:])
+        return AttemptFolder(stored if stored.resolve() == own.resolve() else own)
+
+    def own_paths(self) -> list[Path]:
+        """All that sweeper writes here. The folder may hold a user's own files too."""
+        others = [self.confirm, self.smoke, self.tools, self.jobs]
+        return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.marker]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

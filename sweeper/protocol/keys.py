@@ -1,0 +1,24 @@
+"""Dataclasses whose JSON keys are written out, so that a field can be renamed without changing what is stored."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+
+class Keyed:
+    """`keys` names the key of every field. Where the two differ, write `key:field`."""
+
+    fields_by_key: ClassVar[dict[str, str]]
+
+    def __init_subclass__(cls, keys: str = "") -> None:
+        cls.fields_by_key = {entry.partition(":")[0]: entry.rpartition(":")[2] for entry in keys.split()}
+        if unmatched := set(cls.fields_by_key.values()) ^ set(inspect.get_annotations(cls)):
+            raise TypeError(f"The keys and the fields of {cls.__name__} differ in {', '.join(sorted(unmatched))}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for key, name in self.fields_by_key.items()}
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> Self:
+        """A key that is newer than this code is passed over, and one that is missing takes its default."""
+        return cls(**{name: body[key] for key, name in cls.fields_by_key.items() if key in body})

@@ -1,0 +1,197 @@
+"""The messages between driver and trial, and how they are read and written."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from sweeper.protocol.folders import write_atomically
+from sweeper.protocol.keys import Keyed
+
+VERSION = 1
+ATTEMPT_VARIABLE = "SWEEPER_ATTEMPT"
+PARAMS_VARIABLE = "SWEEPER_PARAMS"
+SEED_VARIABLE = "SWEEPER_SEED"
+TRIAL_VARIABLE = "SWEEPER_TRIAL"
+TRIAL_DIR_VARIABLE = "SWEEPER_TRIAL_DIR"
+
+
+State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
+OPEN_STATES = ("waiting", "running", "paused")
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request(
+    Keyed,
+    keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
+    "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at errand:tool",
+):
+    """What to run. A user's script needs only `params`, `metric` and `judged_at`."""
+
+    number: int
+    params: Params
+    spec: dict[str, Any] | None = None
+    model_path: str | None = None
+    data_path: str | None = None
+    device: str = "cpu"
+    world_size: int = 1
+    micro_batch_size: int = 1
+    activation_checkpointing: bool = False
+    short_of_memory: bool = False  # then a new worker spends none on speed
+    measure_peak: bool = False  # try the longest micro-batch even if it will clearly fit
+    measure_baseline: bool = False
+    checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
+    stay: bool = False  # afterwards, keep the base model loaded and wait for a successor
+    seed: int | None = None  # for the order of examples, the adapters and dropout, in place of the spec's
+    metric: str | None = None  # for a script: the objective,
+    judged_at: list[float] | None = None  # and the fractions at which it may be pruned
+    # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
+    tool: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Decision(Keyed, keys="answered stop_at state reason pause"):
+    """The driver's standing answer, replaced whole each time."""
+
+    answered: int = 0  # how many of this attempt's evaluations have been judged
+    stop_at: int | None = None  # end for good at this evaluation
+    state: State | None = None  # and become this
+    reason: str | None = None
+    pause: bool = False  # checkpoint and leave
+
+
+@dataclass(frozen=True)
+class Successor(Keyed, keys="attempt"):
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Started(Keyed, keys="world_size wrapper packing trainable_parameters strategy"):
+    world_size: int
+    wrapper: str
+    packing: bool
+    trainable_parameters: int
+    strategy: str
+
+
+@dataclass(frozen=True)
+class TrainStep(Keyed, keys="progress metrics examples"):
+    progress: float
+    metrics: dict[str, float]
+    examples: int | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_losses seconds"):
+    """The driver answers each with a decision."""
+
+    progress: float
+    metrics: dict[str, float]
+    examples: int | None = None
+    eval_tokens: int | None = None
+    example_losses: list[float] | None = None  # each eval example's summed negative log-likelihood
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Baseline(Keyed, keys="metrics example_losses example_targets example_groups"):
+    metrics: dict[str, float]
+    example_losses: list[float]
+    example_targets: list[int] | None = None  # how many tokens each of those sums is over
+    example_groups: list[int] | None = None  # examples with equal prompts share a number
+
+
+@dataclass(frozen=True)
+class Checkpoint(Keyed, keys="path progress"):
+    path: str
+    progress: float
+
+
+@dataclass(frozen=True)
+class Alive(Keyed):
+    """Work goes on, though there is nothing to show yet."""
+
+
+@dataclass(frozen=True)
+class Finished(Keyed, keys="outcome weights reason"):
+    outcome: Literal["complete", "diverged", "stopped", "paused"]
+    weights: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure(Keyed, keys="rank kind message time"):
+    """A rank's own account of why it died."""
+
+    rank: int
+    kind: Literal["error", "memory", "disk", "checkpoint"]
+    message: str
+    time: float
+
+
+Event = Started | TrainStep | Evaluation | Baseline | Checkpoint | Alive | Finished
+Message = Event | Request | Decision | Successor | Failure
+_EVENTS: dict[str, type[Event]] = {
+    "started": Started, "step": TrainStep, "report": Evaluation, "baseline": Baseline,
+    "checkpoint": Checkpoint, "alive": Alive, "finished": Finished,
+}  # fmt: skip
+_OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure}
+_TYPES = {kind: name for name, kind in (_EVENTS | _OTHERS).items()}
+M = TypeVar("M", bound=Message)
+
+
+def perplexity(eval_loss: float) -> float:
+    return math.inf if eval_loss > 700 else math.exp(eval_loss)  # beyond that, `exp` raises
+
+
+def encode(message: Message) -> str:
+    return json.dumps({"version": VERSION, "type": _TYPES[type(message)], **message.to_json()}) + "\n"
+
+
+def _decode(kind: type[M], body: dict[str, Any]) -> M:
+    if body["version"] > VERSION:
+        raise ValueError(f"a message of protocol version {body['version']} needs a newer sweeper")
+    return kind.from_json(body)  # type: ignore[return-value]
+
+
+def write(path: Path, message: Message) -> None:
+    write_atomically(path, encode(message))
+
+
+def read(path: Path, kind: type[M]) -> M | None:
+    try:
+        return _decode(kind, json.loads(path.read_bytes()))
+    except (FileNotFoundError, json.JSONDecodeError):  # a power cut can leave a renamed file empty
+        return None
+
+
+def append(path: Path, event: Event) -> None:
+    with path.open("ab") as log:
+        log.write(encode(event).encode())
+        if isinstance(event, Checkpoint | Finished):
+            log.flush()
+            os.fsync(log.fileno())
+
+
+def read_events(path: Path, offset: int) -> list[tuple[Event, int]]:
+    """The whole lines after byte `offset`, each with the offset that follows it."""
+    events = []
+    try:
+        with path.open("rb") as log:
+            log.seek(offset)
+            for line in log:
+                if not line.endswith(b"\n"):
+                    break
+                offset += len(line)
+                try:
+                    body = json.loads(line)
+                except ValueError:  # torn by a full disk or a power cut
+                    continue
+                if body["type"] in _EVENTS:
+                    events.append((_decode(_EVENTS[body["type"]], body), offset))
+    except FileNotFoundError:
+        pass
+    return events
