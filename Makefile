@@ -28,7 +28,7 @@ test-faults: install
 	$(PYTEST) -n 2 -m faults
 
 test-chaos: install
-	CHAOS_FAULTS=210 $(PYTEST) -m faults -rP tests/test_chaos.py
+	CHAOS_FAULTS=210 $(PYTEST) -m faults -rP tests/driver/test_chaos.py
 
 test-packaging: install
 	$(PYTEST) -m packaging

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import baseline
 
-from sweeper.launchers import devices
+from sweeper.launchers import devices, local
 from sweeper.spec.settings import Resources
 
 RATES = [3e-4, 7e-4, 1.6e-3]
@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a new folder for the runs' files")
     options = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    slots, job = devices.find_slots(Resources())[0], JOBS[options.job]
+    slots, job = local.find_slots(Resources())[0], JOBS[options.job]
     job |= {"model": options.model, "dtype": "bf16" if devices.has_bf16(slots) else "fp32", "on_cpu": not slots[0].gpus}
     job |= {
         "train": sample(options.train, options.rows or job["rows"]),

@@ -7,13 +7,13 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "run": "sweeper.api.running",
-    "resume": "sweeper.api.running",
+    "run": "sweeper.api.run",
+    "resume": "sweeper.api.run",
     "smoke": "sweeper.api.smoke",
-    "plan": "sweeper.api.planning",
-    "submit": "sweeper.api.submitting",
-    "confirm": "sweeper.api.confirming",
-    "export": "sweeper.api.exporting",
+    "plan": "sweeper.api.plan",
+    "submit": "sweeper.api.submit",
+    "confirm": "sweeper.api.confirm",
+    "export": "sweeper.api.export",
     "open_study": "sweeper.api.study",
     "Study": "sweeper.api.study",
     "params": "sweeper.client.script",

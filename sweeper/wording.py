@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
+
+Say = Callable[[str], None]
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ import sweeper
 from tests.support import reference, tiny
 from tests.support.commands import ROOT, cli, events
 from tests.support.wandb_server import offline_runs
-from tests.test_strategies import allow_cpu_fsdp
+from tests.training.test_strategies import allow_cpu_fsdp
 
 
 def run_recipe(name, model, rows, *overrides, trials=1, ranks=2):

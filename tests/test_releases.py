@@ -9,9 +9,9 @@ import pytest
 from pytest import approx
 
 import sweeper
+from tests.api.test_export import run_card
 from tests.support import reference, tiny
 from tests.support.commands import ROOT, cli, cli_json
-from tests.test_export import run_card
 
 DIFFERS = "A new study would tokenise differently"
 

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sweeper.api.opening import locate_model, quiet_libraries
-from sweeper.driver.errands import torch_gpus
+from sweeper.driver.tools import torch_gpus
 from sweeper.errors import SweeperError, redact
-from sweeper.launchers import devices
+from sweeper.launchers import devices, local
+from sweeper.session.inputs import locate_model, quiet_libraries
 from sweeper.spec.loading import SpecSource, load_spec
 from sweeper.spec.settings import Resources, Spec
 from sweeper.store.database import Database, choose_url
@@ -48,7 +48,7 @@ def doctor(
 
 
 def _devices(resources: Resources) -> Finding:
-    slots, idle = devices.find_slots(resources)
+    slots, idle = local.find_slots(resources)
     if not (gpus := [gpu for slot in slots for gpu in slot.gpus]):
         return (
             "warning",
@@ -89,7 +89,7 @@ def _hub(spec: Spec | None) -> Finding:
 
 
 def _wandb(spec: Spec | None) -> Finding:
-    from sweeper.tracking.wandb_link import probe
+    from sweeper.tracking.wandb.link import probe
 
     mode = spec.wandb.mode if spec else "auto"
     if mode == "disabled":

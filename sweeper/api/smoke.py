@@ -5,12 +5,12 @@ import statistics
 import sys
 from typing import Any
 
-from sweeper.api.opening import set_up
-from sweeper.api.sides import open_side, run_side
 from sweeper.data.prepare import Prepared
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
+from sweeper.session.child_studies import open_child, run_child
+from sweeper.session.preflight import set_up
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes, space_size
 from sweeper.store.database import Database, choose_url
@@ -32,12 +32,12 @@ def smoke(
         data = Prepared(setup.data_path or folder).summary()["train"]
         shutil.rmtree(folder, ignore_errors=True)
         database = Database(choose_url(str(folder / "smoke.db")))
-        side, side_setup = open_side(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
-        with side.change() as change:
+        child, child_setup = open_child(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
+        with child.change() as change:
             for point in reversed(extremes(spec.search)):
                 train = spec.train_with(point)
                 change.add(point, overrides={"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])})
-        runs = run_side(side, side_setup, screen)
+        runs = run_child(child, child_setup, screen)
     saved = [StudyFolder(folder).trial(run.number).weights for run in runs]
     weights = max(sum(file.stat().st_size for file in path.glob("*")) for path in saved)
     disk.remove(saved)

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper.api import cluster
+from sweeper import launchers
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.messages import Params
-from sweeper.spec.document import plain
+from sweeper.session import control
+from sweeper.session.stored_spec import is_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
-from sweeper.spec.rules import point_fault
+from sweeper.spec.loading.document import plain
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 from sweeper.store.studies import (
-    StudyChange,
     StudyReader,
     StudyStore,
     list_studies,
@@ -41,21 +41,8 @@ def open_study(name: "SpecSource | Study", storage: str | None = None, *, overri
     return Study(require_study(Database(choose_url(storage)), os.fspath(name)), overrides=overrides)
 
 
-def is_spec(name: SpecSource) -> bool:
-    if isinstance(name, Mapping):
-        return True
-    path = Path(name)
-    return path.suffix.lower() in (".yaml", ".yml") or (bool(path.suffix) and path.is_file())
-
-
 def studies(storage: str | None = None) -> list["Study"]:
     return [Study(store) for store in main_studies(Database(choose_url(storage)))]
-
-
-def _add(change: StudyChange, params: Params, **fields: Any) -> int:
-    number = change.add(params, **fields).number
-    change.save_space()  # a repeated point uses up none of a finite space
-    return number
 
 
 @dataclass(frozen=True)
@@ -167,7 +154,7 @@ class Study:
             "best": view_of(best, study.folder).to_dict() if best else None,
             "running": [view_of(trial, study.folder).to_dict() for trial in trials if trial.state == "running"],
             "drivers": [{"host": driver.host, "pid": driver.pid} for driver in seen.drivers],
-            "jobs": cluster.jobs_of(study.folder),
+            "jobs": launchers.jobs_of(study.folder),
             "seconds_left": None if finished else seconds_left(study, trials, max(1, counts["running"])),
         }
 
@@ -184,65 +171,20 @@ class Study:
 
     def stop(self, number: int | None = None) -> bool:
         """Pauses the study, or ends one trial for good. False if there was nothing to stop."""
-        if self.store.database.holder():
-            return bool(self._ask_driver("stop", number))
-        with self.store.change() as change:
-            if number is None:
-                drivers = leases.living(change.drivers(), change.now())
-                for driver in drivers:
-                    driver.stop_requested = True
-                    change.save_driver(driver)
-                return bool(drivers)
-            trial = change.trial(number)
-            if not trial.is_open:
-                return False
-            trial.stop_requested = True
-            if trial.state != "running":
-                trial.state, trial.reason = "stopped", "stopped on request"
-            change.save(trial)
-            return True
+        return bool(control.send(self.store, "stop", number))
 
     def enqueue(self, params: Params | None = None, /, **more: Any) -> int:
         """Adds a trial and returns its number. Names left out are sampled."""
-        from sweeper.search.sampling import complete
-
-        given = plain({**(params or {}), **more})
-        if self.store.database.holder():
-            return int(self._ask_driver("enqueue", given))
-        with self.store.change() as change:
-            stored = change.study.spec
-            space = self._as_given(stored).search
-            if set(space) != set(stored.search):
-                raise InputError(f"{self.name} searches {', '.join(stored.search)}, but this spec {', '.join(space)}.")
-            for name, value in given.items():
-                if fault := point_fault(space, name, value):
-                    raise InputError(fault)
-            point = complete(stored.model_copy(update={"search": space}), change.trials(), given)
-            wider = {name: space[name] for name in space if point_fault(stored.search, name, point[name])}
-            change.study.settings = stored.model_copy(update={"search": stored.search | wider}).model_dump(mode="json")
-            change.save_space()
-            return _add(change, point)
+        given, space = plain({**(params or {}), **more}), self._as_given(self.spec).search
+        return int(control.send(self.store, "enqueue", given, space=space))
 
     def retry(self, number: int) -> int:
         """Adds a new trial with an ended trial's values, and returns its number. It is never pruned."""
-        number = plain(number)
-        if self.store.database.holder():
-            return int(self._ask_driver("retry", number))
-        with self.store.change() as change:
-            trial = change.trial(number)
-            if trial.is_open:
-                raise InputError(
-                    f"Trial {number} is {trial.state} and will go on by itself. Only an ended one is retried."
-                )
-            return _add(change, trial.params, retry_of=trial.number)
-
-    def _ask_driver(self, method: str, argument: Any) -> Any:
-        assert self.store.database.post is not None
-        return self.store.database.post.ask({"study": self.name, "method": method, "argument": argument})
+        return int(control.send(self.store, "retry", plain(number)))
 
     def sync(self, say: Any = print) -> dict[str, Any]:
         """Brings W&B up to date from the store: the server if it can be reached, else the offline files."""
-        from sweeper.tracking.wandb_link import WandbLink
+        from sweeper.tracking.wandb.link import WandbLink
 
         self.store.database.refuse_if_held()
         with self.store.change() as change:
@@ -276,11 +218,11 @@ class Study:
 
     def delete(self) -> None:
         """Removes the study from the store, and what it wrote from the disk. Runs in W&B stay."""
-        sides = [store for store in list_studies(self.store.database) if store.name.startswith(f"{self.name}/")]
-        for store in (self.store, *sides):
+        children = [store for store in list_studies(self.store.database) if store.name.startswith(f"{self.name}/")]
+        for store in (self.store, *children):
             if Study(store).snapshot().drivers:
                 raise InputError(f"{store.name} is running. Pause it first: sweeper stop {Study(store).argument}")
-        for store in (*sides, self.store):
+        for store in (*children, self.store):
             with store.change() as change:
                 change.delete_study()
         folder = change.study.folder

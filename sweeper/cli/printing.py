@@ -105,8 +105,8 @@ def print_plan(plan: dict[str, Any]) -> None:
         split = f"{found['ranks']} ranks x micro-batch {found['micro_batch_size']} x {found['accumulation']} passes"
         say(f"\n{params_text(found['params']) or 'The one trial'}")
         say(f"  {found['trainable_parameters']:,} parameters train. A batch of {found['batch_size']}: {split}.")
-        verdict = "fits" if found["fits"] else "does not fit"
-        say(f"  Estimated {size_text(found['estimated_bytes'])} a device, which {verdict}: {parts}.")
+        fits = "fits" if found["fits"] else "does not fit"
+        say(f"  Estimated {size_text(found['estimated_bytes'])} a device, which {fits}: {parts}.")
     say("\nEstimates for the largest point:")
     words = {True: "yes", False: "no"}
     print_table(

@@ -26,7 +26,7 @@ def _line(columns: Mapping[str, str]) -> str:
     return "columns: {" + ", ".join(f"{role}: {name}" for role, name in shown.items()) + "}"
 
 
-def for_unknown_layout(fields: Mapping[str, Any]) -> str | None:
+def for_unknown_format(fields: Mapping[str, Any]) -> str | None:
     names = [name for name in fields if name and not _says(name, _ID) and not _says(name, _UNWANTED)]
     chats = [name for name in names if isinstance(fields[name], list) and any(type(t) is dict for t in fields[name])]
     if len(names) == 1:
@@ -41,7 +41,7 @@ def for_unknown_layout(fields: Mapping[str, Any]) -> str | None:
 
 
 def for_unread(name: str, value: Any, kind: str, columns: Mapping[str, str], named: Sequence[str]) -> str | None:
-    """`columns` gives the layout's roles, of which the spec has `named` some."""
+    """`columns` gives the format's roles, of which the spec has `named` some."""
     kept = {role: columns[role] for role in named}
     if _says(name, _ID) or _says(name, _UNWANTED) or as_text(value) is None:
         return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper.data import sources
+from sweeper.data.readers import sources
 from sweeper.errors import InputError
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 

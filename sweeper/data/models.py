@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from sweeper import imports
-from sweeper.data.chat_template import markers_in
+from sweeper.data.chat.templates import markers_in
 from sweeper.errors import QUICKSTART_HINT, InputError, RunError, redact
 from sweeper.spec import chat_templates
 from sweeper.spec.settings import Model

@@ -12,13 +12,15 @@ import numpy as np
 from filelock import FileLock
 
 from sweeper import manifest
-from sweeper.data import chat_facts, models, sources, splitting, tokens
-from sweeper.data.encoding import Encoder
+from sweeper.data import models, splitting, tokens
+from sweeper.data.chat import facts
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
-from sweeper.data.layouts import Example, Layouts
+from sweeper.data.formats import Example, RowParser
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import Notes, describe
+from sweeper.data.readers import sources
 from sweeper.data.rows import Row
+from sweeper.data.tokenize import Encoder
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.spec.settings import GENERATED_METRICS, SPLITS, HubSource, Spec
@@ -115,7 +117,7 @@ class Reader:
         self.spec, self.notes, self.rows = spec, Notes(), dict[str, int]()
         model, self.data = spec.built_in()
         self.tokenizer = models.load_tokenizer(model, files)
-        self.layouts = Layouts(self.data, self.notes)
+        self.parser = RowParser(self.data, self.notes)
         self.encoder = Encoder(self.tokenizer, model, self.data, files.encoder_decoder, self.notes)
 
     def write_pool(self, name: str, into: Prepared) -> np.ndarray:
@@ -131,10 +133,10 @@ class Reader:
     def _encoded(self, name: str) -> Iterator[tokens.Encoded]:
         for source in self.data.sources(name):
             before = self.rows[name]
-            for rows in sources.read_source(source, name, self.layouts.recognises, self.data.encoding, self.notes.warn):
+            for rows in sources.read_source(source, name, self.parser.recognises, self.data.encoding, self.notes.warn):
                 batch: list[tuple[Row, Example]] = []
                 size = 0
-                for row, example in self.layouts.examples(self._counted(rows, name)):
+                for row, example in self.parser.examples(self._counted(rows, name)):
                     batch.append((row, example))
                     size += sum(len(str(value)) for value in vars(example).values())
                     if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
@@ -165,9 +167,9 @@ def _build(spec: Spec, files: ModelFiles, inputs: Inputs, into: Prepared) -> Non
         most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
         tokens.write_split(into.path, name, pools[name], splitting.sample(chosen, most, spec.seed))
     reader.tokenizer.save_pretrained(into.tokenizer)
-    found = reader.layouts.found
+    found = reader.parser.found
     summary = {"format": "+".join(sorted(found)), "encoder_decoder": files.encoder_decoder, "rows": reader.rows}
-    summary |= {"tokenising": FORMAT} | chat_facts.gather(reader.encoder, files, found, has_template)
+    summary |= {"tokenising": FORMAT} | facts.gather(reader.encoder, files, found, has_template)
     into.save_origin(inputs.origin())
     into.save_summary(summary | {"notes": reader.notes.listed()})
 

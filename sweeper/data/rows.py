@@ -13,7 +13,7 @@ from sweeper.errors import InputError
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 32
 
-# Whether these column names make a layout. Tables use it to find their header.
+# Whether these column names make a format. Tables use it to find their header.
 Recognises = Callable[[Sequence[str]], bool]
 # Takes a sentence about a whole file that its user should see.
 Warn = Callable[[str], None]

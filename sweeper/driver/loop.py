@@ -6,11 +6,12 @@ import signal
 import time
 from dataclasses import dataclass
 
-from sweeper.driver import disk, endings, postmortem, signals
+from sweeper import launchers
+from sweeper.driver import crash, disk, outcome, signals
 from sweeper.driver.attempt import Attempt
-from sweeper.driver.bench import Bench
-from sweeper.driver.ledger import Ledger
-from sweeper.driver.requests import Setup
+from sweeper.driver.claims import Claims
+from sweeper.driver.setup import Setup
+from sweeper.driver.slots import SlotManager
 from sweeper.errors import StoreUnavailable
 from sweeper.search import pruning
 from sweeper.search.trials import Stop
@@ -37,8 +38,8 @@ class Driver:
     def __init__(self, store: StudyStore, setup: Setup, screen: Screen) -> None:
         self.spec = setup.spec
         self.screen = screen
-        self.ledger = Ledger(store, setup)
-        self.benches = [Bench(setup, slot) for slot in setup.slots]
+        self.claims = Claims(store, setup)
+        self.managers = [SlotManager(setup, slot) for slot in setup.slots]
         self.halt: Halt | None = None
         self.at_once = False
         self.failures = 0
@@ -56,23 +57,23 @@ class Driver:
                     self.heed(received)
                     self.listen()
                     self.use_store()
-                    self.screen.show(self.ledger.study, self.all_trials, len(self.benches))
+                    self.screen.show(self.claims.study, self.all_trials, len(self.managers))
                     time.sleep(TICK_SECONDS if time.monotonic() - self.last_news < 0.3 else QUIET_TICK_SECONDS)
             finally:
                 self.clear_up()
         return self.halt
 
     def attempts(self) -> list[Attempt]:
-        return [bench.attempt for bench in self.benches if bench.attempt]
+        return [manager.attempt for manager in self.managers if manager.attempt]
 
     def all_trials(self) -> list[TrialRecord]:
         return list(
-            (self.ledger.trials | {attempt.trial.number: attempt.trial for attempt in self.attempts()}).values()
+            (self.claims.trials | {attempt.trial.number: attempt.trial for attempt in self.attempts()}).values()
         )
 
     def finished(self) -> bool:
         if self.halt is None:
-            return self.ledger.revision >= 0 and not self.ledger.open and not self.ledger.has_work()
+            return self.claims.revision >= 0 and not self.claims.open and not self.claims.has_work()
         # With the store down, results wait in their folders for the next run.
         unsaved = [
             attempt for attempt in self.attempts() if attempt.trial.state == "running" or not self.store_is_down()
@@ -95,29 +96,31 @@ class Driver:
             self.pause(Halt(f"Paused by {signal.Signals(number).name}.", signal_number=number))
         if self.spec.sweep.timeout and time.monotonic() - self.began > self.spec.sweep.timeout:
             self.pause(Halt(f"Paused: sweep.timeout ({self.spec.sweep.timeout:g}s) is up."))
-        if any(bench.warned for bench in self.benches):
-            self.pause(Halt("Paused: Slurm is pre-empting this job.", signal_number=signal.SIGUSR1))
-        if all(bench.misses >= MOST_FAILURES for bench in self.benches):
-            self.pause(Halt("Halted: Slurm starts no worker on any node.", True))
-        if self.ledger.me.stop_requested:
+        if any(manager.warned for manager in self.managers):
+            self.pause(
+                Halt(f"Paused: {launchers.active().NAME} is pre-empting this job.", signal_number=signal.SIGUSR1)
+            )
+        if all(manager.misses >= MOST_FAILURES for manager in self.managers):
+            self.pause(Halt(f"Halted: {launchers.active().NAME} starts no worker on any node.", True))
+        if self.claims.me.stop_requested:
             self.pause(Halt("Paused by sweeper stop."))
         if self.halt is not None:
-            for bench in self.benches:
-                bench.pause(self.at_once)
+            for manager in self.managers:
+                manager.pause(self.at_once)
 
     def listen(self) -> None:
-        for bench in self.benches:
-            gone, attempt = bench.worker_is_gone(), bench.attempt
+        for manager in self.managers:
+            gone, attempt = manager.worker_is_gone(), manager.attempt
             if attempt is not None and attempt.trial.state == "running":
                 known = len(attempt.trial.history)
-                attempt.listen((self.ledger.study.baseline or {}).get("eval_loss"), self.judge)
+                attempt.listen((self.claims.study.baseline or {}).get("eval_loss"), self.judge)
                 self.screen.evaluated(self.spec, attempt.trial, known)
                 if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
                     self.check_objective(attempt.trial)
-                bench.watch(gone)
+                manager.watch(gone)
                 if attempt.trial.state != "running":
                     self.hurry()
-            elif attempt is None and self.halt is None and self.ledger.has_work() and bench.reserve():
+            elif attempt is None and self.halt is None and self.claims.has_work() and manager.reserve():
                 self.hurry()
 
     def hurry(self) -> None:
@@ -129,7 +132,7 @@ class Driver:
         if trial.retry_of is not None:  # it was asked for, to see its end
             return None
         others = [other for other in self.all_trials() if other is not trial]
-        return pruning.judge(self.ledger.plan, trial, others, self.say_once)
+        return pruning.judge(self.claims.plan, trial, others, self.say_once)
 
     def check_objective(self, trial: TrialRecord) -> None:
         """At the first report: a misspelt name would otherwise show only once whole trials have failed."""
@@ -146,62 +149,62 @@ class Driver:
         if time.monotonic() < self.next_store:
             return
         try:
-            with self.ledger.transaction() as change:
+            with self.claims.transaction() as change:
                 lost = self.save(change)
                 held = {attempt.trial.number for attempt in self.attempts()}
-                adopted = self.ledger.adopt_orphans(change, held)
+                adopted = self.claims.adopt_orphans(change, held)
                 claimed = self.claim(change)
         except StoreUnavailable as error:
             self.store_failed(error)
         else:
             self.store_worked()
             self.settle(lost, adopted)
-            for bench, attempt in claimed:
-                self.start(bench, attempt)
+            for manager, attempt in claimed:
+                self.start(manager, attempt)
         self.next_store = time.monotonic() + (STORE_EVERY_SECONDS if self.store_down_since is None else 0.25)
 
     def save(self, change: StudyChange) -> list[Attempt]:
-        lost = [attempt for attempt in self.attempts() if not self.ledger.owns(attempt)]
+        lost = [attempt for attempt in self.attempts() if not self.claims.owns(attempt)]
         for attempt in self.attempts():
             if attempt not in lost:
-                attempt.trial.stop_requested = self.ledger.trials[attempt.trial.number].stop_requested
+                attempt.trial.stop_requested = self.claims.trials[attempt.trial.number].stop_requested
                 if attempt.changed:
-                    self.ledger.save(change, attempt)
+                    self.claims.save(change, attempt)
         return lost
 
-    def claim(self, change: StudyChange) -> list[tuple[Bench, Attempt]]:
+    def claim(self, change: StudyChange) -> list[tuple[SlotManager, Attempt]]:
         claimed = []
-        for bench in self.benches:
-            if self.halt is None and not self.ledger.me.stop_requested and self.ledger.has_work():
-                if bench.reserve() and (attempt := self.ledger.claim(change, bench, self.say_once)):
-                    claimed.append((bench, attempt))
-                elif bench.locks is None and not bench.slot.nodes:
-                    self.say_once(f"Waiting for {bench.slot.label}, which another sweeper is using.")
-            elif bench.attempt is None:
-                bench.retire()
-                bench.release()
+        for manager in self.managers:
+            if self.halt is None and not self.claims.me.stop_requested and self.claims.has_work():
+                if manager.reserve() and (attempt := self.claims.claim(change, manager, self.say_once)):
+                    claimed.append((manager, attempt))
+                elif manager.locks is None and not manager.slot.nodes:
+                    self.say_once(f"Waiting for {manager.slot.label}, which another sweeper is using.")
+            elif manager.attempt is None:
+                manager.retire()
+                manager.release()
         return claimed
 
     def settle(self, lost: list[Attempt], adopted: list[TrialRecord]) -> None:
         ended = list(adopted)
-        for bench in self.benches:
-            if (attempt := bench.attempt) is None:
+        for manager in self.managers:
+            if (attempt := manager.attempt) is None:
                 continue
             trial, attempt.unsaved, attempt.changed = attempt.trial, [], False
             if attempt in lost:
                 self.screen.say(f"Trial {trial.number} was taken over while this driver was out of touch; letting go.")
-                bench.attempt = None
-                bench.retire()
+                manager.attempt = None
+                manager.retire()
             elif trial.state != "running":
-                bench.attempt = None
+                manager.attempt = None
                 ended.append(trial)
                 self.count_failure(trial)
             elif trial.stop_requested:
                 attempt.end("stopped", "stopped on request")
-                bench.retire()
-        study = self.ledger.study
+                manager.retire()
+        study = self.claims.study
         for trial in ended:
-            line = endings.ending_line(self.spec, trial)
+            line = outcome.ending_line(self.spec, trial)
             self.screen.say(line)
             with (
                 contextlib.suppress(OSError),
@@ -210,10 +213,10 @@ class Driver:
                 log.write(f"sweeper: {line}\n")
         disk.remove(disk.leftovers(study.folder, ended))
         if any(trial.state == "complete" for trial in ended):
-            disk.remove(disk.surplus_weights(study, self.ledger.trials.values()))
+            disk.remove(disk.surplus_weights(study, self.claims.trials.values()))
 
     def count_failure(self, trial: TrialRecord) -> None:
-        if trial.reason == endings.DISK_FULL:
+        if trial.reason == outcome.DISK_FULL:
             self.disk_full()
         elif trial.state == "failed" or (trial.state == "oom" and not trial.started and not self.spec.command):
             self.failures += 1
@@ -224,18 +227,18 @@ class Driver:
         elif not trial.is_open:
             self.failures = 0
 
-    def start(self, bench: Bench, attempt: Attempt) -> None:
+    def start(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
-        wanted = self.ledger.study.baseline is None and self.ledger.study.parent is None
+        wanted = self.claims.study.baseline is None and self.claims.study.parent is None
         if wanted and self.measurer not in self.attempts() and not trial.checkpoint:
             self.measurer = attempt
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
         self.screen.say(
-            f"Trial {trial.number} {how} on {bench.slot.label}: {params_text(trial.params)}".removesuffix(": "),
+            f"Trial {trial.number} {how} on {manager.slot.label}: {params_text(trial.params)}".removesuffix(": "),
             routine=True,
         )
         try:
-            bench.start(attempt, measure_baseline=self.measurer is attempt)
+            manager.start(attempt, measure_baseline=self.measurer is attempt)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -243,12 +246,12 @@ class Driver:
 
     def disk_full(self) -> None:
         self.at_once = True  # there is no room for checkpoints
-        where = self.ledger.study.folder.path
+        where = self.claims.study.folder.path
         self.pause(Halt(f"Paused: the disk that holds {where} is full. Nothing is lost; free some space.", True))
 
     def store_failed(self, error: StoreUnavailable) -> None:
-        file = self.ledger.store.database.file
-        if file and ("is full" in str(error) or postmortem.disk_is_full(file.parent)):
+        file = self.claims.store.database.file
+        if file and ("is full" in str(error) or crash.disk_is_full(file.parent)):
             self.disk_full()
         self.store_down_since = self.store_down_since or time.monotonic()
         if self.store_is_down():
@@ -266,14 +269,14 @@ class Driver:
             self.screen.say(line)
 
     def clear_up(self) -> None:
-        for bench in self.benches:
-            bench.attempt = None
-            bench.retire()
+        for manager in self.managers:
+            manager.attempt = None
+            manager.retire()
         deadline = time.monotonic() + 30
-        while not all([bench.worker_is_gone() for bench in self.benches]) and time.monotonic() < deadline:  # noqa: C419
+        while not all([manager.worker_is_gone() for manager in self.managers]) and time.monotonic() < deadline:  # noqa: C419
             time.sleep(TICK_SECONDS)
-        for bench in self.benches:
-            bench.release()
-        self.ledger.store.database.patience = 1.0 if self.store_is_down() else 60.0
+        for manager in self.managers:
+            manager.release()
+        self.claims.store.database.patience = 1.0 if self.store_is_down() else 60.0
         with contextlib.suppress(StoreUnavailable):
-            self.ledger.leave()
+            self.claims.leave()

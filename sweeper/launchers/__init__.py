@@ -1,14 +1,17 @@
-"""Devices to running process groups: on this host, or on the nodes of the Slurm allocation that we are in."""
+"""Devices to running process groups: on this host, or on the nodes of the cluster's job that we are in.
 
-from sweeper.launchers import devices, local, slurm
-from sweeper.launchers.devices import Slot
-from sweeper.spec.settings import Spec
+A launcher is a module like `local`, with a `NAME`, `is_active`, `find_slots` and a `Worker`.
+"""
+
+from typing import Any
+
+from sweeper.launchers import local, slurm
+from sweeper.launchers.slurm import OOM_KILL
+from sweeper.launchers.slurm.jobs import has_ended, has_queue, jobs_of, this_job
+
+__all__ = ["OOM_KILL", "active", "has_ended", "has_queue", "jobs_of", "this_job"]
+LAUNCHERS = (slurm, local)
 
 
-def find_slots(spec: Spec) -> tuple[list[Slot], list[str]]:
-    """The slots, and warnings about devices that would sit idle."""
-    return slurm.find_slots(spec) if slurm.in_allocation() else devices.find_slots(spec.resources)
-
-
-def start(job: local.Job, slot: Slot, locks: list[int]) -> local.Worker:
-    return (slurm.Step if slot.nodes else local.Worker)(job, slot, locks)
+def active() -> Any:
+    return next(launcher for launcher in LAUNCHERS if launcher.is_active())

@@ -1,4 +1,4 @@
-"""Finds the devices and groups them into slots, one for each trial that runs at a time. Never touches CUDA."""
+"""Finds and locks the devices. A slot is those of one trial. Never touches CUDA."""
 
 import fcntl
 import os
@@ -6,9 +6,6 @@ import re
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from sweeper.errors import QUICKSTART_HINT, InputError
-from sweeper.spec.settings import Resources
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Node:
-    """A node of a Slurm allocation, or the part of it that a slot has."""
+    """A host, or the part of it that a slot has."""
 
     name: str
     address: str
@@ -79,38 +76,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def find_slots(resources: Resources, described: list[Gpu] | None = None) -> tuple[list[Slot], list[str]]:
-    """The slots, and warnings about devices that would sit idle."""
-    wanted = resources.devices
-    gpus = [] if str(wanted).startswith("cpu") else described or visible_gpus()
-    if not gpus and (wanted == "gpu" or isinstance(wanted, list)):
-        raise InputError(f"This spec needs a GPU, and no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
-    if isinstance(wanted, list):
-        if max(wanted) >= len(gpus):
-            raise InputError(f"resources.devices names GPU {max(wanted)}, but only 0 to {len(gpus) - 1} are visible.")
-        gpus = [gpus[index] for index in wanted]
-    count = len(gpus) or int(str(wanted).partition(":")[2] or 1)
-    size = count if resources.devices_per_trial == "all" else resources.devices_per_trial
-    if size > count:
-        hint = "Lower it, or write all." if gpus else f"For {size} CPU ranks, set resources.devices: cpu:{size}."
-        raise InputError(f"resources.devices_per_trial is {size}, but {len(gpus)} GPUs are visible. {hint}")
-    used = count - count % size
-    threads = max(1, cores() // used)
-    slots = []
-    for start in range(0, used, size):
-        own = tuple(gpus[start : start + size])
-        names = [gpu.id for gpu in own] or [str(index) for index in range(start, start + size)]
-        slots.append(
-            Slot(f"{'gpu' if own else 'cpu'}:{','.join(names)}", size, own, min(threads, 8) if own else threads)
-        )
-    return slots, idle_warnings(slots, count)
-
-
-def idle_warnings(slots: list[Slot], count: int) -> list[str]:
-    idle = count - sum(slot.size for slot in slots)
-    return [f"{idle} of {count} devices will sit idle, since each trial takes {slots[0].size}."] if idle else []
-
-
 def has_bf16(slots: list[Slot]) -> bool:
     if gpus := [gpu for slot in slots for gpu in slot.gpus]:
         return all(gpu.capability >= 8 for gpu in gpus)
@@ -125,7 +90,7 @@ def lock(slot: Slot) -> list[int] | None:
     held: list[int] = []
     # Not the temporary folder of the moment: drivers with different TMPDIRs must meet.
     folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
-    for gpu in () if slot.nodes else slot.gpus:  # a Slurm step locks them on its own nodes
+    for gpu in () if slot.nodes else slot.gpus:  # a cluster's worker locks them on its own nodes
         path = folder / f"sweeper-{gpu.uuid.replace('/', '-')}.lock"
         # Another user's file in /tmp may be opened, but not with O_CREAT.
         held.append(os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644))

@@ -1,4 +1,4 @@
-"""Starts a worker on this host, and makes sure that nothing of it is left."""
+"""The launcher for this host. It starts a worker, and makes sure that nothing of it is left."""
 
 import contextlib
 import os
@@ -7,21 +7,35 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from sweeper.launchers import keeper
-from sweeper.launchers.devices import Slot
+from sweeper.errors import QUICKSTART_HINT
+from sweeper.launchers import placement, supervisor
+from sweeper.launchers.devices import Gpu, Node, Slot, cores, visible_gpus
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import ATTEMPT_VARIABLE
+from sweeper.spec.settings import Resources
 
+NAME = "This host"
 SCRIPT_GRACE_SECONDS = 5
 
 # What a launcher around the driver may have set would be mistaken for the worker's own.
 _NOT_INHERITED = re.compile(r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|SWEEPER_STORAGE")
+
+
+def is_active() -> bool:
+    return True
+
+
+def find_slots(resources: Resources, may_span: bool = False, gpus: Sequence[Gpu] = ()) -> tuple[list[Slot], list[str]]:
+    """`gpus` stand in for the visible ones."""
+    host = Node("", "", tuple(gpus or (() if resources.wants_cpu else visible_gpus())), 0, cores(), False)
+    pool = placement.choose([host], resources, f"no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
+    return placement.into_slots(pool, placement.trial_size(pool, resources))
 
 
 @dataclass(frozen=True)
@@ -57,9 +71,9 @@ class Worker:
     def prepare(self, job: Job, slot: Slot) -> tuple[list[str], dict[str, str]]:
         if slot.size == 1 and not (job.command or job.sharded):  # torchrun takes seconds, and nobody is to meet
             alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-            return kept(job, [sys.executable, "-m", "sweeper.training"]), environment(job, slot) | alone
+            return supervised(job, [sys.executable, "-m", "sweeper.training"]), environment(job, slot) | alone
         # --standalone takes a free port from the system, so trials side by side never collide.
-        return kept(job, torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")), environment(job, slot)
+        return supervised(job, torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")), environment(job, slot)
 
     def arrived(self) -> bool:
         """Whether it reached all of its devices. If not, its trial is not to blame."""
@@ -69,22 +83,29 @@ class Worker:
         assert self.process.stdin is not None
         if not self.process.stdin.closed:
             self.process.stdin.close()
-            self.process.send_signal(signal.SIGCONT)  # a keeper that was stopped would never notice
+            self.process.send_signal(signal.SIGCONT)  # a supervisor that was stopped would never notice
 
     def is_gone(self) -> bool:
         """True only when no process of it is left, so that its devices are free."""
         if self.process.poll() is None:
             return False
         self.stop()
-        if self.process.returncode != 0 and not self.swept:  # the keeper was killed before it could clear up
+        if self.process.returncode != 0 and not self.swept:  # the supervisor was killed before it could clear up
             self.swept = not kill_marked(str(self.folder.path))
             return self.swept
         return True
 
 
-def kept(job: Job, built_in: list[str]) -> list[str]:
+def supervised(job: Job, built_in: list[str]) -> list[str]:
     grace = SCRIPT_GRACE_SECONDS if job.command else 0
-    return [sys.executable, "-P", keeper.__file__, str(job.folder.exit_status), str(grace), *(job.command or built_in)]
+    return [
+        sys.executable,
+        "-P",
+        supervisor.__file__,
+        str(job.folder.exit_status),
+        str(grace),
+        *(job.command or built_in),
+    ]
 
 
 def torchrun(ranks: int, *rendezvous: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.results import verdict as verdicts
 from sweeper.results.snippet import Usage, snippet
-from sweeper.spec.document import to_yaml
+from sweeper.spec.loading.document import to_yaml
 from sweeper.spec.settings import LORA_SETTINGS, HubSource
 from sweeper.store.records import StudyRecord
 from sweeper.store.views import Trial

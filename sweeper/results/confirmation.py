@@ -1,4 +1,4 @@
-"""The verdict on finalists that were retrained on new seeds."""
+"""The choice among finalists that were retrained on new seeds."""
 
 import statistics
 from collections.abc import Mapping, Sequence

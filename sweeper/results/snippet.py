@@ -6,8 +6,8 @@ A card may be published, so it quotes no row of the data.
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.data.chat_facts import QUESTION
-from sweeper.data.layouts import Layouts, Pair, columns_in
+from sweeper.data.chat.facts import QUESTION
+from sweeper.data.formats import Pair, RowParser, columns_in
 from sweeper.data.rows import Row
 from sweeper.spec.settings import Data, Model
 
@@ -21,7 +21,7 @@ class Usage:
     folder: str
     is_adapter: bool
     encoder_decoder: bool
-    layout: str
+    row_format: str
     stop_tokens: list[int]
     messages: list[dict[str, Any]] | None  # for a chat
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
@@ -45,7 +45,7 @@ def snippet(model: Model, data: Data, usage: Usage) -> str:
         *[_quantization(model, dtype)] * quantised,
         f"model = {kind}.from_pretrained(folder, {options})",
         "",
-        *_question(template, usage.layout),
+        *_question(template, usage.row_format),
         *_inputs(data, usage),
         f"output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id={usage.stop_tokens})",
         f"answer = output[0{'' if usage.encoder_decoder else ', inputs.input_ids.shape[1] :'}]",
@@ -64,9 +64,9 @@ def _quantization(model: Model, dtype: str) -> str:
     )
 
 
-def _question(template: str | None, layout: str) -> list[str]:
+def _question(template: str | None, row_format: str) -> list[str]:
     if template is None:
-        return [f"question = {QUESTION if layout != 'text' else 'The start of a text'!r}"]
+        return [f"question = {QUESTION if row_format != 'text' else 'The start of a text'!r}"]
     row = {name: f"Your {name}" for name in columns_in(template)}
     return [
         f"row = {row!r}",
@@ -84,9 +84,11 @@ def _inputs(data: Data, usage: Usage) -> list[str]:
             ".to(model.device)",
         ]
     row = (
-        {"instruction": QUESTION, "output": ""} if "alpaca" in usage.layout else {"prompt": QUESTION, "completion": ""}
+        {"instruction": QUESTION, "output": ""}
+        if "alpaca" in usage.row_format
+        else {"prompt": QUESTION, "completion": ""}
     )
-    ((_, pair),) = Layouts(Data(train="unused", system=data.system)).examples([Row("", row)])
+    ((_, pair),) = RowParser(Data(train="unused", system=data.system)).examples([Row("", row)])
     assert isinstance(pair, Pair)
     prompt, bare = _with_question((usage.opening or "") + pair.prompt), usage.opening is not None
     return [f'inputs = tokenizer({prompt}{", add_special_tokens=False" * bare}, return_tensors="pt").to(model.device)']

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from sweeper.spec.explaining import SECTIONS
+from sweeper.spec.loading.diagnostics import SECTIONS
 from sweeper.spec.settings import Spec
 
 _INTRODUCTION = """\

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -109,7 +110,7 @@ class Data(Section):
     test: HeldOut | None = None
     """As `eval`. Never used to choose: `sweeper confirm` scores its final choice on it."""
     format: Literal["auto", "text", "completion", "alpaca", "chat"] = "auto"
-    """The rows' layout. `chat` on prompt and completion columns makes each row a two-turn conversation."""
+    """The rows' format. `chat` on prompt and completion columns makes each row a two-turn conversation."""
     columns: dict[Role, Text] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
     template: dict[Literal["text", "prompt", "completion"], Text] | None = None
@@ -327,6 +328,10 @@ class Resources(Section):
     slurm: Slurm | None = None
     """The allocation that `sweeper submit` asks for."""
 
+    @property
+    def wants_cpu(self) -> bool:
+        return str(self.devices).startswith("cpu")
+
     def spare_bytes(self, device_bytes: int, on_gpu: bool, short: bool) -> int:
         """What a trial may spend on speed alone. A host's memory can be far more than its container's."""
         if short or self.max_memory or self.strategy != "ddp":
@@ -387,6 +392,15 @@ class Spec(Section):
     @property
     def maximize(self) -> bool:
         return self.sweep.direction == "maximize"
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
+        """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
+        sections: dict[str, Any] = {}
+        for name, value in changes.items():
+            section, _, setting = name.partition(".")
+            before = sections.get(section) or getattr(self, section)
+            sections[section] = before.model_copy(update={setting: value}) if setting else value
+        return self.model_copy(update=sections)
 
     def train_with(self, params: dict[str, Any]) -> Train:
         """One trial's hyperparameters."""

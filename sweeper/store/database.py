@@ -17,7 +17,7 @@ from sqlalchemy import exc
 
 from sweeper.errors import InputError, RunError, StoreUnavailable, redact
 from sweeper.store import schema
-from sweeper.store.post import Post
+from sweeper.store.mailbox import Mailbox
 
 if TYPE_CHECKING:
     from sweeper.store.mirror import Mirror
@@ -93,7 +93,7 @@ class Database:
         public = url.difference_update_query(["passwd"])  # MySQL's other spelling, which `redact` does not know
         self.shown = str(self.file) if self.file else redact(public.render_as_string(hide_password=True))
         self.patience = patience
-        self.post = Post(self.file) if self.file else None
+        self.mailbox = Mailbox(self.file) if self.file else None
         self._current = False
         try:
             self.engine = sql.create_engine(url, **self._engine_options())
@@ -121,20 +121,20 @@ class Database:
 
     def holder(self) -> str | None:
         """The other host, if one alone may open this SQLite file now."""
-        return self.post.holder() if self.post else None
+        return self.mailbox.holder() if self.mailbox else None
 
     def refuse_if_held(self) -> None:
         if host := self.holder():
             raise InputError(
-                f"A Slurm job on {host} is using {self.shown}, and SQLite's locks are unsafe across hosts. "
+                f"A job on {host} is using {self.shown}, and SQLite's locks are unsafe across hosts. "
                 "Wait for it, give another study its own output_dir, or share PostgreSQL (--storage postgresql://...)."
             )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sql.Connection]:
         engine = self.engine
-        if self.post and self.holder():  # replaced whole and never changed, so it needs no lock
-            address = f"{self.post.copy.as_uri()}?immutable=1"
+        if self.mailbox and self.holder():  # replaced whole and never changed, so it needs no lock
+            address = f"{self.mailbox.copy.as_uri()}?immutable=1"
             engine = sql.create_engine(
                 "sqlite://", creator=lambda: sqlite3.connect(address, uri=True), poolclass=sql.NullPool
             )

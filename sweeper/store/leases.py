@@ -32,13 +32,8 @@ def this_host() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def this_job() -> str | None:
-    job = os.environ.get("SLURM_JOB_ID")
-    return f"{job}/{os.environ.get('SLURM_RESTART_COUNT', '0')}" if job else None
-
-
-def this_driver() -> DriverRecord:
-    return DriverRecord(uuid.uuid4().hex, this_host(), _machine(), os.getpid(), _born(psutil.Process()), job=this_job())
+def this_driver(job: str | None) -> DriverRecord:
+    return DriverRecord(uuid.uuid4().hex, this_host(), _machine(), os.getpid(), _born(psutil.Process()), job=job)
 
 
 def is_provably_dead(driver: DriverRecord) -> bool:

@@ -37,8 +37,8 @@ class StudyRecord(
     model_commit: str | None = None
     data: str | None = None  # the prepared folder's name
     baseline: dict[str, float] | None = None
-    parent: str | None = None  # a side study, named `<parent's name>/<purpose>`, holds runs that are not trials
-    confirmation: dict[str, Any] | None = None  # the verdict of `confirm`
+    parent: str | None = None  # a child study, named `<parent's name>/<purpose>`, holds runs that are not trials
+    confirmation: dict[str, Any] | None = None  # the result of `confirm`
     spare: int = 0  # trials that use up no point of the present space: they lie outside it, or repeat another
     optuna_id: int = 0
     distributions: dict[str, str] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class TrialRecord(
     reason: str | None = None  # why it is in that state
     error: str | None = None
     retry_of: int | None = None
-    stands_for: int | None = None  # in a side study: the parent's trial,
+    stands_for: int | None = None  # in a child study: the parent's trial,
     seed: int | None = None  # another seed,
     overrides: Params = field(default_factory=dict)  # or other `train` settings
     optuna_id: int = 0
@@ -120,7 +120,7 @@ class DriverRecord(_Record, keys="id host machine pid born expires stop_requeste
     born: float  # seconds from boot to the process's start, which tells a reused pid
     expires: float = 0.0  # by the database's clock
     stop_requested: bool = False
-    job: str | None = None  # the Slurm job, and how often it had been requeued: 1234/0
+    job: str | None = None  # the cluster's job, and how often it had been requeued: 1234/0
     store_file: str | None = None  # the SQLite file that it opened
 
 

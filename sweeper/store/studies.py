@@ -28,7 +28,7 @@ def list_studies(database: Database) -> list["StudyStore"]:
 
 
 def main_studies(database: Database) -> list["StudyStore"]:
-    """Without the side studies."""
+    """Without the child studies."""
     return [store for store in list_studies(database) if "/" not in store.name]
 
 

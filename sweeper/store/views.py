@@ -90,7 +90,7 @@ def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
 
 
 def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:
-    """The verdict of `confirm`, unless a trial that it never saw has since taken the lead."""
+    """The result of `confirm`, unless a trial that it never saw has since taken the lead."""
     if study.confirmation is None:
         return None
     finalists = {finalist["number"] for finalist in study.confirmation["finalists"]}

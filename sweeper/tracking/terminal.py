@@ -27,7 +27,7 @@ class Screen:
     """Writes from a thread of its own: a frozen terminal or a closed pipe must not reach the driver."""
 
     def __init__(self, stream: IO[str] | None, noun: str = "Trial") -> None:
-        """`noun` is what the driver's lines call a trial: a side study's are not trials."""
+        """`noun` is what the driver's lines call a trial: a child study's are not trials."""
         self.stream = stream
         self.noun = noun
         console = Console(file=stream)

@@ -23,23 +23,23 @@ class Rank:
 
     def serve(self) -> None:
         threading.Thread(target=_exit_with_launcher, daemon=True).start()
-        worker = None
+        runner = None
         while True:
             self.log_to_trial()
             request = messages.read(self.folder.request, Request)
             assert request is not None
-            if worker is None:
+            if runner is None:
                 _trim_imports(request)
                 if request.tool:
-                    from sweeper.training import errands
+                    from sweeper.training.tools import score
 
-                    return errands.run(request, self.folder)
-                from sweeper.training.worker import Worker  # after the redirect, so that its chatter is logged
+                    return score.run(request, self.folder)
+                from sweeper.training.runner import TrialRunner  # after the redirect, so that its chatter is logged
 
-                worker = Worker(request, self.fail)
-            worker.run(request, self.folder)
+                runner = TrialRunner(request, self.fail)
+            runner.run(request, self.folder)
             if not request.stay:
-                return worker.close()
+                return runner.close()
             # A long wait polls a file: a collective would time out.
             while (successor := messages.read(self.folder.successor, Successor)) is None:
                 time.sleep(0.01)

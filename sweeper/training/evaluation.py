@@ -13,9 +13,9 @@ from sweeper.data.prepare import Prepared
 from sweeper.data.tokens import Split
 from sweeper.protocol.messages import perplexity
 from sweeper.spec.settings import Generation
-from sweeper.training.batches import Collator
+from sweeper.training.batching.collator import Collator
+from sweeper.training.batching.schedule import deal
 from sweeper.training.loss import token_losses
-from sweeper.training.plan import deal
 from sweeper.training.ranks import Ranks
 from sweeper.training.text_metrics import TEXT_METRICS, score_text
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from sweeper.data.tokens import IGNORED
-from sweeper.training.attention import by_example
-from sweeper.training.batches import Batch
+from sweeper.training.batching.collator import Batch
+from sweeper.training.speed.attention import by_example
 
 
 class _CrossEntropy(torch.autograd.Function):

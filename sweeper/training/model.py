@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from sweeper.errors import RunError
 from sweeper.spec.settings import Model, Spec, Train, names_or_pattern, target_patterns
-from sweeper.training.attention import take_over_sdpa
 from sweeper.training.sharding import gathered
+from sweeper.training.speed.attention import take_over_sdpa
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

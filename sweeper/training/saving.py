@@ -16,11 +16,11 @@ from sweeper.errors import RunError
 from sweeper.protocol.keys import Keyed
 from sweeper.training.failures import DamagedCheckpoint
 
-_STANDING = "sweeper.json"
+_STATE_FILE = "sweeper.json"
 
 
 @dataclass
-class Standing(Keyed, keys="step first_loss exploded_steps best_value best_weights"):
+class TrialState(Keyed, keys="step first_loss exploded_steps best_value best_weights"):
     """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
 
     step: int = 0
@@ -31,12 +31,12 @@ class Standing(Keyed, keys="step first_loss exploded_steps best_value best_weigh
 
     def save(self, checkpoint: Path) -> None:
         """The last to be written into a checkpoint."""
-        (checkpoint / _STANDING).write_text(json.dumps(self.to_json()))
+        (checkpoint / _STATE_FILE).write_text(json.dumps(self.to_json()))
         (checkpoint / manifest.NAME).write_text(manifest.text_for(checkpoint))
 
     @classmethod
-    def load(cls, checkpoint: Path) -> "Standing":
-        return cls.from_json(json.loads((checkpoint / _STANDING).read_text()))
+    def load(cls, checkpoint: Path) -> "TrialState":
+        return cls.from_json(json.loads((checkpoint / _STATE_FILE).read_text()))
 
 
 def check_checkpoint(checkpoint: Path, trial: Path) -> None:
@@ -49,7 +49,7 @@ def check_checkpoint(checkpoint: Path, trial: Path) -> None:
             raise RunError("the optimiser's state is missing or cut")
         for file in checkpoint.glob("*.safetensors"):
             safe_open(file, "pt")
-        if best := Standing.load(checkpoint).best_weights:
+        if best := TrialState.load(checkpoint).best_weights:
             check_whole(trial / best, 1)
     except (FileNotFoundError, ValueError, TypeError, SafetensorError, RunError) as error:
         raise DamagedCheckpoint(f"its checkpoint is damaged: {error}") from None

@@ -1,4 +1,4 @@
-"""TRL's and transformers' trainers, made to follow the batch plan and the token-summed loss."""
+"""TRL's and transformers' trainers, made to follow the batch schedule and the token-summed loss."""
 
 import contextlib
 import math
@@ -16,9 +16,9 @@ from trl import SFTConfig, SFTTrainer
 from sweeper.data.tokens import Split
 from sweeper.spec.settings import Spec, Train
 from sweeper.training import memory
-from sweeper.training.batches import Batch, Collator
+from sweeper.training.batching.collator import Batch, Collator
+from sweeper.training.batching.schedule import StepSchedule, deal
 from sweeper.training.loss import token_losses
-from sweeper.training.plan import Plan, deal
 from sweeper.training.ranks import Ranks
 from sweeper.training.sharding import strategy_arguments
 
@@ -27,7 +27,7 @@ from sweeper.training.sharding import strategy_arguments
 class Feed:
     """What the steps are made of, and a count of what they have used."""
 
-    plan: Plan
+    schedule: StepSchedule
     split: Split
     collator: Collator
     ranks: Ranks
@@ -70,7 +70,7 @@ class _PlannedSteps:
     has_stepped = False
 
     def get_train_dataloader(self) -> Any:
-        return torch.utils.data.DataLoader(range(self.feed.plan.steps), collate_fn=lambda _: {})
+        return torch.utils.data.DataLoader(range(self.feed.schedule.steps), collate_fn=lambda _: {})
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         feed, step = self.feed, self.state.global_step
@@ -83,8 +83,8 @@ class _PlannedSteps:
             self.backward(model, feed.longest(), 0.0, last=False).item()
             feed.probe_seconds = time.monotonic() - began
         # Seeded by the step, so that dropout does not depend on evaluations or on where a trial was resumed.
-        torch.manual_seed(int(np.random.SeedSequence([feed.plan.seed, step, feed.ranks.rank]).generate_state(1)[0]))
-        rows = feed.plan.rows(step)
+        torch.manual_seed(int(np.random.SeedSequence([feed.schedule.seed, step, feed.ranks.rank]).generate_state(1)[0]))
+        rows = feed.schedule.rows(step)
         weight = feed.ranks.size / int(feed.split.targets[rows].sum())  # the ranks' gradients are averaged
         parts = deal(rows, feed.split.lengths, feed.ranks.rank, feed.ranks.size, feed.micro_batch_size)
         losses = [self.backward(model, feed.batch(part), weight, last=part is parts[-1]) for part in parts]
@@ -116,7 +116,7 @@ class PlainTrainer(_PlannedSteps, Trainer):
     """For what SFTTrainer refuses: an encoder-decoder, or an adapter on the output layer."""
 
 
-def build_arguments(spec: Spec, train: Train, plan: Plan, ranks: Ranks, folder: str, causal: bool) -> Any:
+def build_arguments(spec: Spec, train: Train, schedule: StepSchedule, ranks: Ranks, folder: str, causal: bool) -> Any:
     dtype = spec.built_in()[0].dtype
     options = {
         "output_dir": folder,
@@ -124,13 +124,13 @@ def build_arguments(spec: Spec, train: Train, plan: Plan, ranks: Ranks, folder: 
         "use_cpu": ranks.device.type == "cpu",
         "bf16": dtype == "bf16",
         "fp16": dtype == "fp16",
-        "max_steps": plan.steps,
+        "max_steps": schedule.steps,
         "per_device_train_batch_size": 1,
         "learning_rate": train.learning_rate,
         "weight_decay": train.weight_decay,
         "optim": train.optimizer,
         "lr_scheduler_type": train.lr_scheduler,
-        "warmup_steps": min(math.ceil(round(train.warmup_ratio * plan.steps, 9)), plan.steps - 1),
+        "warmup_steps": min(math.ceil(round(train.warmup_ratio * schedule.steps, 9)), schedule.steps - 1),
         "max_grad_norm": train.max_grad_norm,
         "ignore_data_skip": True,  # the step number alone says which examples come next
         "logging_steps": 1,

@@ -15,7 +15,7 @@ from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished
 from sweeper.spec.settings import GENERATED_METRICS, Spec
 from sweeper.training import memory, saving, sharding
 from sweeper.training.evaluation import Evaluator
-from sweeper.training.saving import Standing
+from sweeper.training.saving import TrialState
 
 MOST_CURVE_POINTS = 1000
 EXPLODED_STEPS = 3
@@ -29,23 +29,29 @@ class Order(enum.IntEnum):
     COMPLETE = 4  # early, with the best weights so far
 
 
-class TrialCourse(TrainerCallback):
+class TrialCallback(TrainerCallback):
     def __init__(
-        self, spec: Spec, request: Request, channel: Channel, trainer: Any, evaluator: Evaluator, standing: Standing
+        self,
+        spec: Spec,
+        request: Request,
+        channel: Channel,
+        trainer: Any,
+        evaluator: Evaluator,
+        trial_state: TrialState,
     ) -> None:
         self.spec = spec
         self.request = request
         self.channel = channel
         self.trainer = trainer
         self.evaluator = evaluator
-        self.standing = standing
+        self.trial_state = trial_state
         self.feed = trainer.feed
         self.ranks = evaluator.ranks
         self.folder = channel.folder
         self.trainable = saving.count_trainable(trainer.model)
         self.ending: Finished | None = None
         self.checkpoint = request.checkpoint
-        self.checkpointed_weights = standing.best_weights
+        self.checkpointed_weights = trial_state.best_weights
         self.held: tuple[int, saving.Snapshot] | None = None  # the best step and its adapters, not yet written
         self.last_checkpoint = self.step_started = time.monotonic()
         self.training_seconds = 0.0
@@ -69,7 +75,7 @@ class TrialCourse(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" not in logs:
             return
-        step = self.standing.step = state.global_step
+        step = self.trial_state.step = state.global_step
         order = self.record_step(step, logs)
         if reason := self.divergence(logs["loss"]):
             self.ending = Finished("diverged", reason=f"{reason} at step {step}")
@@ -77,7 +83,7 @@ class TrialCourse(TrainerCallback):
             self.ending = Finished("stopped")
         elif order == Order.COMPLETE:
             self.ending = self.complete()
-        elif self.feed.plan.crosses(step, self.spec.sweep.evaluate_at):
+        elif self.feed.schedule.crosses(step, self.spec.sweep.evaluate_at):
             self.ending = self.judge(step)
         if self.ending is None and order != Order.GO_ON:
             self.save_checkpoint(step)
@@ -85,16 +91,16 @@ class TrialCourse(TrainerCallback):
         control.should_training_stop = self.ending is not None
 
     def record_step(self, step: int, logs: dict[str, float]) -> Order:
-        plan = self.feed.plan
+        schedule = self.feed.schedule
         self.training_seconds += time.monotonic() - self.step_started - self.feed.probe_seconds
         self.feed.probe_seconds = 0.0
-        self.tokens += int(self.feed.split.lengths[plan.rows(step - 1)].sum())
+        self.tokens += int(self.feed.split.lengths[schedule.rows(step - 1)].sum())
         memory.check_cap(self.ranks.device, self.spec.resources.max_memory)
         order, raw, peak = zip(
             *self.ranks.gather(self.next_order(), self.feed.raw_tokens, memory.peak_bytes(self.ranks.device)),
             strict=True,
         )
-        if step % math.ceil(plan.steps / MOST_CURVE_POINTS) == 0 or step in (1, plan.steps):
+        if step % math.ceil(schedule.steps / MOST_CURVE_POINTS) == 0 or step in (1, schedule.steps):
             metrics = {
                 "train_loss": logs["loss"],
                 "learning_rate": logs["learning_rate"],
@@ -104,8 +110,8 @@ class TrialCourse(TrainerCallback):
                 "peak_memory_bytes": max(peak),
             }
             known = {name: value for name, value in metrics.items() if value is not None}
-            self.channel.send(TrainStep(plan.progress(step), known, plan.seen(step)))
-            print(f"step {step}/{plan.steps}: loss {logs['loss']:.4f}", flush=True)
+            self.channel.send(TrainStep(schedule.progress(step), known, schedule.seen(step)))
+            print(f"step {step}/{schedule.steps}: loss {logs['loss']:.4f}", flush=True)
         self.evaluator.alive()
         return Order(int(order[0]))
 
@@ -123,13 +129,13 @@ class TrialCourse(TrainerCallback):
     def divergence(self, loss: float) -> str | None:
         if not math.isfinite(loss):
             return f"the training loss became {loss}"
-        standing = self.standing
-        standing.first_loss = loss if standing.first_loss is None else standing.first_loss
+        trial_state = self.trial_state
+        trial_state.first_loss = loss if trial_state.first_loss is None else trial_state.first_loss
         # One batch's loss is noisy, so it must also be worse than guessing, and stay so.
-        limit = max(2 * standing.first_loss, math.log(len(self.trainer.processing_class)))
-        standing.exploded_steps = standing.exploded_steps + 1 if loss > limit else 0
-        if standing.exploded_steps >= EXPLODED_STEPS:
-            return f"the training loss exploded from {standing.first_loss:.3g} to {loss:.3g}"
+        limit = max(2 * trial_state.first_loss, math.log(len(self.trainer.processing_class)))
+        trial_state.exploded_steps = trial_state.exploded_steps + 1 if loss > limit else 0
+        if trial_state.exploded_steps >= EXPLODED_STEPS:
+            return f"the training loss exploded from {trial_state.first_loss:.3g} to {loss:.3g}"
         return None
 
     def evaluate(self) -> tuple[dict[str, float], list[float]]:
@@ -148,12 +154,14 @@ class TrialCourse(TrainerCallback):
 
     def judge(self, step: int) -> Finished | None:
         """Evaluates, hears the decision, and keeps the weights if they would be the trial's result."""
-        plan, sweep, standing = self.feed.plan, self.spec.sweep, self.standing
+        schedule, sweep, trial_state = self.feed.schedule, self.spec.sweep, self.trial_state
         began = time.monotonic()
         metrics, losses = self.evaluate()
-        print(f"evaluation at {plan.progress(step):.0%}: {metrics}", flush=True)
+        print(f"evaluation at {schedule.progress(step):.0%}: {metrics}", flush=True)
         targets = int(self.evaluator.split.targets.sum())
-        report = Evaluation(plan.progress(step), metrics, plan.seen(step), targets, losses, time.monotonic() - began)
+        report = Evaluation(
+            schedule.progress(step), metrics, schedule.seen(step), targets, losses, time.monotonic() - began
+        )
         goes_on = self.ranks.rank > 0 or self.channel.report(report)
         order = self.ranks.agree(Order.GO_ON if goes_on else self.next_order())
         if order == Order.STOP:
@@ -161,19 +169,19 @@ class TrialCourse(TrainerCallback):
         if not all(map(math.isfinite, metrics.values())):
             return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}")
         value = -metrics[sweep.metric] if self.spec.maximize else metrics[sweep.metric]
-        improved = standing.best_value is None or value < standing.best_value
-        if improved if sweep.select == "best" else step == plan.steps:
-            standing.best_value, self.held = value, None
+        improved = trial_state.best_value is None or value < trial_state.best_value
+        if improved if sweep.select == "best" else step == schedule.steps:
+            trial_state.best_value, self.held = value, None
             # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
-            if step < plan.steps and self.spec.train.method == "lora" and self.spec.resources.strategy == "ddp":
+            if step < schedule.steps and self.spec.train.method == "lora" and self.spec.resources.strategy == "ddp":
                 self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
             else:
                 self.save_weights(step)
-        return self.complete() if step == plan.steps or order == Order.COMPLETE else None
+        return self.complete() if step == schedule.steps or order == Order.COMPLETE else None
 
     def complete(self) -> Finished:
         self.save_held()
-        return Finished("complete", self.standing.best_weights)
+        return Finished("complete", self.trial_state.best_weights)
 
     def save_held(self) -> None:
         if self.held is not None:
@@ -191,8 +199,8 @@ class TrialCourse(TrainerCallback):
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
-        superseded = self.standing.best_weights
-        self.standing.best_weights = str(final.relative_to(self.folder.trial.path))
+        superseded = self.trial_state.best_weights
+        self.trial_state.best_weights = str(final.relative_to(self.folder.trial.path))
         self.remove(superseded if superseded != self.checkpointed_weights else None)
 
     def save_checkpoint(self, step: int) -> None:
@@ -201,15 +209,15 @@ class TrialCourse(TrainerCallback):
         self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
 
         def finish() -> None:
-            self.standing.save(partial)
+            self.trial_state.save(partial)
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
         previous, self.checkpoint = self.checkpoint, str(final.relative_to(self.folder.trial.path))
-        self.channel.send(Checkpoint(self.checkpoint, self.feed.plan.progress(step)))
+        self.channel.send(Checkpoint(self.checkpoint, self.feed.schedule.progress(step)))
         self.remove(previous)
-        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.standing.best_weights else None)
-        self.checkpointed_weights = self.standing.best_weights
+        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.trial_state.best_weights else None)
+        self.checkpointed_weights = self.trial_state.best_weights
         self.last_checkpoint = time.monotonic()
 
     def on_first_rank(self, work: Callable[[], None]) -> None:

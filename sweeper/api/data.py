@@ -1,0 +1,56 @@
+"""`data`: what a spec would train on, before anything does."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from sweeper.data.prepare import Prepared
+from sweeper.errors import InputError, StoreUnavailable
+from sweeper.protocol.folders import StudyFolder
+from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
+from sweeper.spec.loading import Overrides, SpecSource, load_spec
+from sweeper.spec.settings import Spec
+from sweeper.store.database import Database, choose_url
+from sweeper.store.records import StudyRecord
+from sweeper.store.studies import find_study
+from sweeper.wording import Say
+
+
+def prepare_data(
+    source: SpecSource, overrides: Overrides = (), storage: str | None = None, say: Say = lambda line: None
+) -> Prepared:
+    spec = load_spec(source, overrides)
+    if spec.command:
+        raise InputError("This spec runs your own script, so sweeper does not see its data.")
+    stored = _begun_study(spec, storage)
+    with quiet_libraries():
+        return tokens_of(spec, locate_model(spec, stored), stored, say)
+
+
+def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
+    if StudyFolder(spec.folder).marker.exists():
+        with contextlib.suppress(StoreUnavailable):
+            if store := find_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study):
+                with store.read() as reader:
+                    return reader.study
+    return None
+
+
+def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:
+    """The first training examples, each as stretches of text that are or are not targets."""
+    from tokenizers import Tokenizer
+
+    file = prepared.tokenizer / "tokenizer.json"
+    if not file.exists():
+        return
+    tokenizer, split = Tokenizer.from_file(str(file)), prepared.split("train")
+    for number in range(min(count, len(split))):
+        example, stretches, end, shown = split[number], [], 0, 0
+        for is_target, run in itertools.groupby(example.mask.tolist()):
+            end += len(list(run))
+            # Decoded from the start each time: alone, a stretch would lose its leading space.
+            text = tokenizer.decode(example.ids[:end].tolist(), skip_special_tokens=False)
+            stretches.append({"text": text[shown:], "target": is_target})
+            shown = len(text)
+        yield stretches

@@ -1,0 +1,166 @@
+"""`export`: a trial's weights in a folder that can be shipped."""
+
+import json
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from sweeper.api.export import generation, hub
+from sweeper.api.study import Study, open_study
+from sweeper.driver.tools import run_tool
+from sweeper.errors import InputError, RunError
+from sweeper.results.card import Merged, model_card
+from sweeper.session.inputs import locate_model
+from sweeper.session.preflight import set_up
+from sweeper.session.stored_spec import stored_spec
+from sweeper.spec.loading import Overrides, SpecSource, as_written
+from sweeper.spec.loading.document import to_yaml
+from sweeper.spec.settings import Spec
+from sweeper.store.records import StudyRecord
+from sweeper.store.studies import require_study
+from sweeper.store.views import Trial
+
+_SPEC_FILE = "sweep.yaml"
+_UNSENT_FILE = ".not-uploaded.json"  # marks an export whose upload the same command may take up again
+_FOR_ONE_TRIAL = {"metric", "direction", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout"}
+
+
+def export(
+    name: SpecSource | Study,
+    folder: str | Path,
+    *,
+    trial: int | None = None,
+    merge: bool = False,
+    push_to_hub: str | None = None,
+    overrides: Overrides = (),
+    storage: str | None = None,
+) -> dict[str, Any]:
+    """The folder appears whole or not at all. Nothing is uploaded without `push_to_hub`."""
+    study, folder = open_study(name, storage, overrides=overrides), Path(folder).absolute()
+    record, chosen = study.record(), _chosen(study, trial)
+    spec = record.spec
+    if merge and spec.train.method == "full":
+        raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
+    unsent, asked = folder / _UNSENT_FILE, [record.uid, chosen.number, merge]
+    earlier = json.loads(unsent.read_text()) if push_to_hub and unsent.is_file() else {}
+    if earlier.get("asked") != asked and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Name a new one.")
+    repository = push_to_hub and hub.create_repository(push_to_hub)  # before any work: it may be refused
+    done = earlier.get("done") or _write(study, chosen, folder, merge, overrides, repository or folder.name)
+    if repository:
+        unsent.write_text(json.dumps({"asked": asked, "done": done}))
+        base = spec.built_in()[0].name
+        # The spec names this machine's files.
+        hub.upload(folder, repository, (_SPEC_FILE, _UNSENT_FILE), base if base.startswith("/") else None)
+        unsent.unlink()
+    return done | {"pushed_to": repository}
+
+
+def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Overrides, name: str) -> dict[str, Any]:
+    record, spec = study.record(), study.spec
+    weights, scores = Path(chosen.weights or ""), _scores_of_weights(study, chosen)
+    generation.check_weights(weights, f"Remove {weights}, and {_train_again(study, chosen)}")
+    partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
+    try:
+        if merge:
+            merged = _merge(record, overrides, weights, scores, partial)
+        else:
+            partial.mkdir(parents=True)
+            for file in filter(Path.is_file, weights.iterdir()):
+                shutil.copyfile(file, partial / file.name)  # without its mode, so that the user's umask holds
+        usage, chat = generation.finish(partial, record, name)
+        verdict = study.verdict() if chosen.number == study.best().number else None
+        card = model_card(record, chosen, scores, verdict, merged, usage, chat)
+        (partial / "README.md").write_text(card, encoding="utf-8")
+        (partial / _SPEC_FILE).write_text(_final_spec(spec, chosen, record.model_commit), encoding="utf-8")
+        if folder.exists():  # it may be a mount, or someone's working directory
+            for path in partial.iterdir():
+                shutil.move(path, folder)
+        else:
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return {
+        "folder": str(folder),
+        "trial": chosen.number,
+        "eval_loss": scores["eval_loss"],
+        "merged_eval_loss": merged.scores["eval_loss"] if merged else None,
+        "metric": spec.sweep.metric,
+        "value": scores[spec.sweep.metric],
+        "merged_value": merged.scores[spec.sweep.metric] if merged else None,
+        "merged_into": merged.base if merged else None,
+    }
+
+
+def _scores_of_weights(study: Study, trial: Trial) -> dict[str, Any]:
+    """Where a trial's own weights were not kept, `confirm` gave it those of a run on another seed."""
+    record, weights = study.record(), Path(trial.weights or "")
+    if weights.is_relative_to(record.folder.confirm):
+        child = Study(require_study(study.store.database, f"{record.name}/confirm"))
+        trial = next(run for run in child.trials() if run.weights == trial.weights)
+    return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}
+
+
+def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dict[str, Any], into: Path) -> Merged:
+    here = stored_spec(record, None, overrides)[0]
+    # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
+    anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
+    here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
+    setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge").setup
+    task, base = {"weights": str(weights), "split": "eval"}, "original"
+
+    def rank(found: dict[str, Any]) -> tuple[float, float]:
+        return found[here.sweep.metric] * (-1 if here.maximize else 1), found["eval_loss"]
+
+    if "quantization_config" in locate_model(here, record).config:
+        base = "dequantised"
+    elif here.built_in()[0].quantization != "none":
+        # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
+        exact = run_tool(setup, task | {"quantization": "none"})
+        if rank(exact) < rank(scores):
+            task, scores = task | {"quantization": "none"}, exact
+        else:
+            base = "dequantised"
+    found = run_tool(setup, task | {"into": str(into)})
+    if not found["eval_loss"] <= 1.25 * scores["eval_loss"] + 0.05:
+        raise RunError(
+            f"Merging would raise eval_loss from {scores['eval_loss']:.4f} to {found['eval_loss']:.4f}, which is more "
+            "than rounding. Nothing was written. Export the adapter instead: leave out --merge."
+        )
+    return Merged(found, base)
+
+
+def _chosen(study: Study, number: int | None) -> Trial:
+    if study.spec.command:
+        raise InputError(
+            "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
+        )
+    chosen = study.best()
+    if number not in (None, chosen.number):
+        chosen = study.trial(number)
+    if chosen.state != "complete":
+        raise InputError(f"Trial {chosen.number} is {chosen.state}. Only a complete trial has weights.")
+    again = (trial for trial in study.trials() if trial.retry_of == chosen.number and trial.weights)
+    if (found := chosen if chosen.weights else next(again, None)) is None:
+        raise InputError(
+            f"The weights of trial {chosen.number} were not kept. To get them, {_train_again(study, chosen)}"
+        )
+    return found
+
+
+def _train_again(study: Study, trial: Trial) -> str:
+    return f"train it again: sweeper retry {study.argument} {trial.number} && sweeper resume {study.argument}"
+
+
+def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
+    written = as_written(spec)
+    values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
+    if not spec.built_in()[0].name.startswith("/"):
+        values["model"]["revision"] = commit
+    values["data"].pop("max_train_examples", None)  # it kept the trials short
+    values["train"] = written["train"] | trial.params
+    values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}
+    head = f"# Trial {trial.number}'s recipe. With no search, `sweeper run` trains it once: point data.train at more.\n"
+    return head + to_yaml({"study": f"{spec.study[:80]}-final", **values})

@@ -1,0 +1,158 @@
+"""`init`: writes a spec that runs as it is."""
+
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from sweeper.errors import InputError
+from sweeper.spec.reference import json_schema
+
+_PACKAGED = files("sweeper") / "quickstart"
+_DATA, _SPEC, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
+_SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}\n"
+_MOST_EXAMPLES = {"gpu": (20_000, 1000), "cpu": (256, 48)}  # to train and to evaluate on
+
+_FITTED = """\
+# Made for {machine}. `sweeper data {spec}` shows the examples, and `sweeper plan {spec}` the memory.
+study: {study}
+
+model:
+  name: {model}   # {parameters} parameters
+  quantization: nf4
+{switches}
+data:
+  train: {data}   # {rows:,} rows, read as {row_format}
+{columns}{chat}  eval: {held_out}   # the share that is held out
+  max_length: {max_length}   # {lengths}
+{samples}
+search:
+  learning_rate: {{low: {low:.1g}, high: {high:.1g}, log: true}}   # around what suits a model of this width
+  weight_decay: {{low: 0.0, high: 0.1}}
+  lora_r: [8, 16, 32]
+  batch_size: {batches}   # examples in one optimiser step, over all devices
+
+sweep:
+  trials: {trials}
+
+resources:
+  devices_per_trial: {per_trial}   # {why}
+  strategy: {strategy}
+"""
+
+
+def write_quickstart(folder: Path) -> list[Path]:
+    spec = _SCHEMA_LINE + (_PACKAGED / _SPEC).read_text(encoding="utf-8")
+    return _write(folder, {_SPEC: spec, _DATA: (_PACKAGED / _DATA).read_text(encoding="utf-8")})
+
+
+def write_fitted(
+    folder: Path, model: str, data: str, columns: dict[str, str], say: Callable[[str], None] = print
+) -> list[Path]:
+    """`model` and `data` are paths from the working directory, or Hub ids."""
+    import glob
+
+    from sweeper.api.plan import plan
+    from sweeper.data.prepare import warnings_of
+    from sweeper.launchers.devices import visible_gpus
+    from sweeper.search.auto.proposing import prior_learning_rate
+    from sweeper.session.inputs import locate_model
+    from sweeper.spec import load_spec
+
+    _refuse_to_overwrite(folder / _SPEC, None)
+    is_hub = re.fullmatch(r"[\w-]+/[\w-]+", data) is not None and not glob.glob(data)  # noqa: PTH207
+    source: Any = {"hub": data} if is_hub else data
+    gpus = visible_gpus()
+    most_train, most_eval = _MOST_EXAMPLES["gpu" if gpus else "cpu"]
+    with tempfile.TemporaryDirectory() as scratch:
+        draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
+        found = locate_model(load_spec(draft | {"data": {"train": source}}), None)
+        limit = min(4096, found.config.get("n_positions") or found.config.get("max_position_embeddings") or 4096)
+        draft["data"] = {"train": source, "columns": columns, "max_length": limit}
+        summary = _summary_in_template(draft)
+        for line in warnings_of(summary):
+            say(line)
+        longest = max(summary[name]["longest"] for name in ("train", "eval"))
+        count = summary["train"]["examples"]
+        batches = [8, 16, 32] if min(count, most_train) >= 1000 else [4, 8, 16]
+        draft["search"] = {"lora_r": [32], "batch_size": batches[-1:]}
+        alone = plan(draft, longest=longest)
+    fits = alone["extremes"][-1]["fits"] or len(gpus) < 2
+    rate = prior_learning_rate(found.hidden_size or 4096)
+    caps = {"train": (count, most_train), "eval": (summary["eval"]["examples"], most_eval)}
+    relative = os.path.relpath(data, folder) if not is_hub else source
+    text = _FITTED.format(
+        machine=f"{len(gpus)} x {gpus[0].name}" if gpus else "the CPU",
+        spec=_SPEC,
+        study=_quoted(regex.sub(r"[^\w.-]+", "-", Path(data).stem).strip(".-")[:60] or "sweep"),
+        model=_quoted(str(Path(model).absolute()) if Path(model).is_dir() else model),
+        parameters=f"{alone['parameters']:,}",
+        data=_quoted(relative),
+        rows=summary["rows"]["train"],
+        row_format=summary["format"],
+        columns=f"  columns: {_quoted(columns)}\n" if columns else "",
+        chat="  format: chat   # in the model's chat template, as it will be asked\n" * ("format" in draft["data"]),
+        switches="".join(
+            f"  chat_template_args: {{{name}: true}}   # the rows have reasoning\n"
+            for name in draft["model"].get("chat_template_args", ())
+        ),
+        held_out=0.1,
+        max_length=min(limit, 64 * math.ceil(longest / 64)),
+        lengths=f"the median example has {summary['train']['median']:,} tokens, and the longest {longest:,}",
+        samples="".join(
+            f"  max_{name}_examples: {most}   # a sample keeps trials short\n"
+            for name, (have, most) in caps.items()
+            if have > most
+        ),
+        low=rate / 6,
+        high=rate * 6,
+        batches=batches,
+        trials=24 if gpus else 8,
+        per_trial=1 if fits else "all",
+        why="trials run side by side" if fits else "the model is too large for one GPU",
+        strategy="ddp" if fits else "fsdp",
+    )
+    return _write(folder, {_SPEC: _SCHEMA_LINE + text})
+
+
+def _summary_in_template(draft: dict[str, Any]) -> dict[str, Any]:
+    """Prepares the data, and adds to `draft` what it takes to put the rows in the model's chat template."""
+    from sweeper.api.data import prepare_data
+    from sweeper.data.chat.render import ThinkingOff
+
+    try:
+        summary = prepare_data(draft).summary()
+    except InputError as error:
+        if not isinstance(error.__cause__, ThinkingOff) or "chat_template_args" in draft["model"]:
+            raise
+        draft["model"]["chat_template_args"] = {error.__cause__.switch: True}
+        return _summary_in_template(draft)
+    if summary["skips_template"] and "text" not in summary["format"]:
+        draft["data"]["format"] = "chat"
+        return _summary_in_template(draft)
+    return summary
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _refuse_to_overwrite(path: Path, content: str | None) -> None:
+    if path.exists() and (content is None or path.read_bytes() != content.encode()):
+        raise InputError(f"{path} already exists. Remove it, or name another folder: sweeper init DIR")
+
+
+def _write(folder: Path, contents: dict[str, str]) -> list[Path]:
+    for name, content in contents.items():
+        _refuse_to_overwrite(folder / name, content)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in (contents | {_SCHEMA: json.dumps(json_schema(), indent=1)}).items():
+        (folder / name).write_text(content, encoding="utf-8")
+    return [folder / name for name in contents]

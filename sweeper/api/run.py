@@ -1,0 +1,98 @@
+"""`run` and `resume`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import IO
+
+from sweeper.api.study import Study, open_study
+from sweeper.driver import disk
+from sweeper.driver.loop import Driver
+from sweeper.errors import InputError, Interrupted, RunError
+from sweeper.session import control
+from sweeper.session.stored_spec import stored_spec, workdir_of
+from sweeper.session.studies import open_for_run
+from sweeper.spec.loading import Overrides, SpecSource, assignments, load_with_folder
+from sweeper.spec.loading.document import plain
+from sweeper.spec.settings import Spec
+from sweeper.store.database import Database, choose_url
+from sweeper.tracking.terminal import Screen
+from sweeper.tracking.wandb.link import WandbLink, is_disabled
+
+
+def run(
+    spec: SpecSource,
+    *,
+    overrides: Overrides = (),
+    storage: str | None = None,
+    trials: int | None = None,
+    quiet: bool = False,
+) -> Study:
+    """Starts or continues the study that a spec file or dict describes. `overrides` are as for `--set`."""
+    loaded, workdir = load_with_folder(spec, overrides)
+    database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
+    timeout = load_with_folder(spec, _lasting(overrides))[0].sweep.timeout if overrides else loaded.sweep.timeout
+    return _drive(loaded, workdir, database, trials, None if quiet else sys.stdout, False, timeout)
+
+
+def resume(
+    study: SpecSource | Study,
+    *,
+    overrides: Overrides = (),
+    storage: str | None = None,
+    trials: int | None = None,
+    quiet: bool = False,
+) -> Study:
+    """Continues a study from its stored spec. Neither the YAML file nor the data files are needed."""
+    opened = open_study(study, storage=storage, overrides=overrides)
+    record = opened.record()
+    spec, same_data = stored_spec(record, None, overrides)
+    stream, timeout = None if quiet else sys.stdout, stored_spec(record, None, _lasting(overrides))[0].sweep.timeout
+    return _drive(spec, workdir_of(record, study), opened.store.database, trials, stream, same_data, timeout)
+
+
+def _lasting(overrides: Overrides) -> list[str]:
+    """A time limit that is given on the command line is for that run alone."""
+    return [each for each in assignments(overrides) if each.partition("=")[0].strip() != "sweep.timeout"]
+
+
+def _drive(
+    spec: Spec,
+    workdir: Path,
+    database: Database,
+    trials: int | None,
+    stream: IO[str] | None,
+    trust_data: bool,
+    stored_timeout: float | None,
+) -> Study:
+    def remembered(spec: Spec) -> Spec:
+        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={"timeout": stored_timeout})})
+
+    trials = plain(trials)
+    if trials is not None and trials < 1:
+        raise InputError(f"trials must be at least 1, not {trials}.")
+    with Screen(stream) as screen, contextlib.ExitStack() as stack:
+        store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data, remembered=remembered)
+        stack.enter_context(control.serving(database))
+        study, driver = Study(store), Driver(store, setup, screen)
+        record, link, halt = driver.claims.study, None, None
+        with contextlib.suppress(OSError):  # a full disk is for the driver to report
+            link = None if is_disabled(record) else WandbLink(database, record, screen.say)
+        try:
+            halt = driver.run()
+            known = driver.claims.trials.values()
+            disk.remove([*disk.leftovers(record.folder, known), *disk.surplus_weights(record, known)])
+        finally:
+            screen.clear()
+            if link is not None:
+                link.close(patience=25, in_all=(2 if driver.at_once else 10) if halt and halt.signal_number else None)
+        if halt is not None:
+            message = f"{halt.reason}\nContinue with: sweeper resume {study.argument}"
+            if halt.signal_number is not None:
+                raise Interrupted(message, halt.signal_number)
+            if halt.failed:
+                raise RunError(message)
+            screen.say(message)
+        elif not any(trial.state == "complete" for trial in known):
+            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
+    return study

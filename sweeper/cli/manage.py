@@ -1,0 +1,101 @@
+"""Commands that change a study, also while it runs."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from sweeper.cli import options
+from sweeper.errors import InputError
+
+if TYPE_CHECKING:
+    from sweeper.api.study import Study
+
+
+@click.command()
+@options.study
+@click.argument("number", metavar="[N]", type=int, required=False)
+def stop(study: "Study", number: int | None) -> None:
+    """Pause the study, or end trial N for good."""
+    if study.stop(number):
+        click.echo(f"{study.name} is pausing." if number is None else f"Trial {number} is stopping.")
+    else:
+        click.echo(f"{study.name} is not running." if number is None else f"Trial {number} has already ended.")
+
+
+@click.command()
+@options.study
+@click.argument("values", metavar="NAME=VALUE...", nargs=-1, required=True)
+@options.as_json
+def enqueue(study: "Study", values: tuple[str, ...], as_json: bool) -> None:
+    """Add a trial with these values; the rest are sampled."""
+    from sweeper.spec.loading.document import parse_value
+
+    params = {}
+    for assignment in values:
+        name, equals, text = assignment.partition("=")
+        if not equals or name in params:
+            raise InputError(f"{assignment}: write each name once, as name=value, such as learning_rate=3e-4.")
+        params[name] = parse_value(text, assignment)
+    _announce(study, study.enqueue(params), as_json)
+
+
+@click.command()
+@options.study
+@click.argument("number", metavar="N", type=int)
+@options.as_json
+def retry(study: "Study", number: int, as_json: bool) -> None:
+    """Add a new trial with the values of trial N."""
+    _announce(study, study.retry(number), as_json)
+
+
+def _announce(study: "Study", number: int, as_json: bool) -> None:
+    from sweeper.cli.printing import print_json, say
+    from sweeper.wording import params_text
+
+    trial = study.trials()[number]
+    if as_json:
+        return print_json(trial.to_dict())
+    say(f"Added trial {number}: {params_text(trial.params)}")
+    if not study.status()["drivers"]:
+        say(f"Run it with: sweeper resume {study.argument}")
+
+
+@click.command()
+@options.study
+@options.as_json
+def sync(study: "Study", as_json: bool) -> None:
+    """Bring W&B up to date from the store."""
+    from sweeper.cli.printing import print_json
+
+    done = study.sync(say=lambda line: click.echo(line, err=True))
+    if as_json:
+        return print_json(done)
+    click.echo(f"Uploaded {done['uploaded']} runs and wrote {done['written']} offline.")
+
+
+@click.command()
+@options.study
+@click.option("--keep-top", type=click.IntRange(min=0), help="Keep this many trials' weights, not sweep.keep_top.")
+@options.as_json
+def clean(study: "Study", keep_top: int | None, as_json: bool) -> None:
+    """Free disk. Results, logs and paused trials' checkpoints stay."""
+    from sweeper.cli.printing import print_json
+    from sweeper.wording import size_text
+
+    freed = study.clean(keep_top)
+    print_json({"freed_bytes": freed}) if as_json else click.echo(f"Freed {size_text(freed)}.")
+
+
+@click.command()
+@options.study
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+def delete(study: "Study", yes: bool) -> None:
+    """Remove a study, with its weights and logs."""
+    status = study.status()
+    if not yes:
+        click.echo(f"Delete {study.name}, its {status['done']} ended trials and {status['folder']}? [y/N] ", nl=False)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InputError("Nothing was deleted. To delete without being asked, pass --yes.")
+    study.delete()
+    click.echo(f"Deleted {study.name}.")

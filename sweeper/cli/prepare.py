@@ -1,0 +1,154 @@
+"""Commands for before a study runs."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sweeper.cli import options
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--model", help="A Hub id or a folder.")
+@click.option("--data", type=click.Path(), help="A file, a glob, a folder or a Hub id.")
+@click.option("--columns", metavar="ROLE=COLUMN,...", default="", help="Such as prompt=mr,completion=ref.")
+def init(folder: Path, model: str | None, data: str | None, columns: str) -> None:
+    """Write a runnable sweep.yaml: the quickstart, or one fitted to a model, its data and this machine."""
+    from sweeper.api.init import write_fitted, write_quickstart
+    from sweeper.cli.printing import say
+
+    if model and data:
+        roles = {role.strip(): name for role, _, name in (part.partition("=") for part in columns.split(",") if part)}
+        written = write_fitted(folder, model, data, roles, say)
+    elif model or data or columns:
+        raise click.UsageError("Give both --model and --data, or neither.")
+    else:
+        written = write_quickstart(folder)
+    click.echo(f"Wrote {' and '.join(map(str, written))}. Next: sweeper run {shlex.quote(str(written[0]))}")
+
+
+@click.command()
+@click.argument("spec", type=click.Path())
+@options.storage
+@options.overrides
+@options.as_json
+def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Validate a spec, without network or GPU."""
+    from sweeper.cli.printing import print_json, say
+    from sweeper.spec import load_spec
+    from sweeper.spec.space import describe, space_size
+    from sweeper.store.database import choose_url
+
+    loaded = load_spec(spec, overrides)
+    choose_url(storage, loaded.storage, loaded.output_dir)
+    if loaded.model and (loaded.train.target_modules != "all-linear" or "target_modules" in loaded.search):
+        from sweeper.data.models import at_hand
+        from sweeper.session.preflight import check_targets
+
+        if files := at_hand(loaded.model):
+            check_targets(loaded, None, files)
+    if as_json:
+        return print_json(loaded.model_dump(mode="json"))
+    count = int(min(loaded.sweep.trials, space_size(loaded.search)))
+    say(f"{spec} is valid: {count} trial{'s' * (count > 1)} to {loaded.sweep.direction} {loaded.sweep.metric}.")
+    for name, dimension in loaded.search.items():
+        say(f"  {name}: {describe(dimension)}")
+
+
+@click.command()
+@click.argument("spec", type=click.Path())
+@click.option("--dump", type=click.Choice(["train", "eval"]), help="Print {input_ids, labels} for each example.")
+@click.option("--examples", default=2, type=click.IntRange(min=0), show_default=True, help="How many to show.")
+@options.storage
+@options.overrides
+@options.as_json
+def data(
+    spec: str, dump: str | None, examples: int, storage: str | None, overrides: tuple[str, ...], as_json: bool
+) -> None:
+    """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
+    from sweeper.api.data import prepare_data, shown_examples
+    from sweeper.cli.printing import print_json, print_table, say
+    from sweeper.data.prepare import warnings_of
+    from sweeper.spec.settings import SPLITS
+    from sweeper.wording import printable
+
+    def aside(line: str) -> None:
+        click.echo(printable(line), err=bool(dump or as_json))
+
+    prepared = prepare_data(spec, overrides, storage, aside)
+    summary = prepared.summary()
+    if dump:
+        for line in warnings_of(summary):
+            aside(line)
+        sys.stdout.writelines(
+            json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary["encoder_decoder"])
+        )
+        return
+    shown = list(shown_examples(prepared, examples))
+    if as_json:
+        return print_json(summary | {"examples": shown})
+    say(f"Read {sum(summary['rows'].values()):,} rows as {summary['format']}.")
+    facts = ["examples", "tokens", "target_tokens", "shortest", "median", "longest"]
+    rows = [[name, *(f"{summary[name][fact]:,}" for fact in facts)] for name in SPLITS if name in summary]
+    print_table(["", *facts], rows)
+    for line in warnings_of(summary) + ([] if summary["overlap"] else ["No prompt is in both train and eval."]):
+        say(line)
+    for number, stretches in enumerate(shown):
+        say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
+        texts = ((printable(stretch["text"]), stretch["target"]) for stretch in stretches)
+        click.echo("".join(click.style(f"⟦{text}⟧", fg="green") if target else text for text, target in texts))
+
+
+@click.command()
+@click.argument("spec", type=click.Path())
+@click.option("--gpus", type=click.IntRange(1, 100_000), help="Plan for this many GPUs, not for this machine.")
+@click.option("--gpu-memory", metavar="SIZE", help="Of each of them, such as 80GiB.")
+@click.option("--longest", type=click.IntRange(min=1), help="Tokens in the longest example; the data is then not read.")
+@options.storage
+@options.overrides
+@options.as_json
+def plan(spec: str, storage: str | None, as_json: bool, **settings: Any) -> None:
+    """Estimate the memory on each device, and which strategies fit."""
+    from sweeper.api import plan as api
+    from sweeper.cli.printing import print_json, print_plan
+
+    (print_json if as_json else print_plan)(api.plan(spec, **settings))
+
+
+@click.command()
+@click.argument("spec", type=click.Path(), required=False)
+@options.storage
+@options.overrides
+@options.as_json
+def doctor(spec: str | None, storage: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Check the devices, versions, Hub, W&B, store and disk."""
+    from sweeper.api.doctor import doctor as examine
+    from sweeper.cli.printing import print_json, print_table
+
+    findings = examine(spec, overrides, storage)
+    print_json(findings) if as_json else print_table(list(findings[0]), (list(row.values()) for row in findings))
+    sys.exit(int(any(finding["state"] == "problem" for finding in findings)))
+
+
+@click.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from sweeper.spec.reference import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=1))
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the shell's completion script. For bash: eval "$(sweeper completion bash)"."""
+    from click.shell_completion import get_completion_class
+
+    kind = get_completion_class(shell)
+    assert kind is not None
+    click.echo(kind(context.find_root().command, {}, "sweeper", "_SWEEPER_COMPLETE").source())

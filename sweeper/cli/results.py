@@ -1,0 +1,76 @@
+"""Commands that give the answer."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sweeper.cli import options
+
+if TYPE_CHECKING:
+    from sweeper.api.study import Study
+
+
+@click.command()
+@options.study
+@options.as_json
+def best(study: "Study", as_json: bool) -> None:
+    """Show the winner, its gain over the untuned model, and how far to believe it."""
+    from sweeper.cli.printing import print_best, print_json
+
+    if as_json:
+        return print_json(study.best().to_dict() | study.verdict())
+    print_best(study)
+
+
+@click.command()
+@click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
+@click.option("--top", default=3, type=click.IntRange(min=1), show_default=True, help="How many trials are finalists.")
+@click.option("--seeds", default=3, type=click.IntRange(min=2), show_default=True, help="New seeds for each.")
+@options.storage
+@options.overrides
+@options.as_json
+def confirm(name: str, as_json: bool, **settings: Any) -> None:
+    """Retrain the best trials on new seeds, choose one, and score it on data.test."""
+    from sweeper.api import confirm as api
+    from sweeper.cli.printing import print_best, print_json
+
+    with options.aside(as_json):
+        study = api.confirm(name, **settings)
+    print_json(study.best().to_dict() | study.verdict()) if as_json else print_best(study)
+
+
+@click.command()
+@options.study
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="STUDY.html by default.")
+def report(study: "Study", output: Path | None) -> None:
+    """Write the study as one HTML page that works offline."""
+    output = output or Path(f"{study.name.replace('/', '-')}.html")
+    study.report(output)
+    click.echo(f"Wrote {output}")
+
+
+@click.command()
+@click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
+@click.argument("folder", metavar="DIR", type=click.Path())
+@click.option("--trial", metavar="N", type=int, help="This trial instead of the winner.")
+@click.option("--merge", is_flag=True, help="Merge the adapter into its base model, unquantised.")
+@click.option("--push-to-hub", metavar="REPO", help="Also upload it. A new repository is private.")
+@options.storage
+@options.overrides
+@options.as_json
+def export(name: str, folder: str, as_json: bool, **settings: Any) -> None:
+    """Write the winner's weights, tokenizer, model card and spec into DIR."""
+    from sweeper.api import export as api
+    from sweeper.cli.printing import print_json, say
+
+    done = api.export(name, folder, **settings)
+    if as_json:
+        return print_json(done)
+    say(f"Exported trial {done['trial']} to {done['folder']}")
+    if done["merged_eval_loss"] is not None:
+        say(f"  Merged into the {done['merged_into']} base model.")
+        for name, key in ({done["metric"]: "value"} | {"eval_loss": "eval_loss"}).items():
+            say(f"  {name} {done[key]:.4f} before merging, {done[f'merged_{key}']:.4f} after")
+    if done["pushed_to"]:
+        say(f"  Uploaded to {done['pushed_to']}")

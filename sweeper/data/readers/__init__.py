@@ -1,0 +1,1 @@
+"""Files and Hub datasets to rows: one module for each kind of file."""

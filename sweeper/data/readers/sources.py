@@ -1,0 +1,156 @@
+"""A file, glob, folder or Hub dataset to rows. The content decides how a file is read, not its extension."""
+
+import glob
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sweeper import charsets
+from sweeper.data.readers import arrow, decoding, json_files, tables, workbooks
+from sweeper.data.rows import Recognises, Row, Warn
+from sweeper.errors import InputError, redact
+from sweeper.spec.settings import HubSource
+
+_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
+_NOT_DATA = ("readme", "license", "dataset_info", "~$")
+_SPLIT_NAMES = {"train": ("train",), "eval": ("validation", "eval", "dev", "test"), "test": ("test",)}
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])")
+
+
+def files_of(source: str) -> list[Path]:
+    """Every file whose bytes the source depends on, in a fixed order."""
+    path = Path(source)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        saved = _is_saved_dataset(path)
+        found = [
+            file
+            for file in path.rglob("*")
+            if (file.suffix.lower() in _DATA_SUFFIXES or (saved and file.suffix == ".arrow"))
+            and not file.name.lower().startswith(_NOT_DATA)
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        ]
+    else:
+        found = [Path(name) for name in glob.glob(source, recursive=True)]  # noqa: PTH207
+    if files := sorted(file for file in found if file.is_file()):
+        return files
+    raise InputError(f"{source}: no data files there. Expected one of {', '.join(sorted(_DATA_SUFFIXES))}.")
+
+
+def read_source(
+    source: str | HubSource,
+    purpose: str,
+    recognises: Recognises,
+    encoding: str = "auto",
+    warn: Warn = lambda line: None,
+) -> Iterator[Iterator[Row]]:
+    """One run of rows for each file, since each may have its own columns."""
+    if isinstance(source, HubSource):
+        yield arrow.read_dataset(_load_from_hub(source), f"{source.hub} ({source.split})")
+    elif _is_saved_dataset(Path(source)):
+        yield arrow.read_dataset(_load_from_disk(source, purpose), source)
+    else:
+        for path in _files_for(source, purpose, warn):
+            yield read_file(path, recognises, encoding, warn)
+
+
+def _files_for(source: str, purpose: str, warn: Warn) -> list[Path]:
+    """Of a folder that holds several splits, the one that is asked for."""
+    files = files_of(source)
+    root, splits = os.path.commonpath(files), dict[str | None, list[Path]]()
+    for file in files:
+        words = _SPLIT_WORD.findall(str(file.relative_to(root)).lower())
+        name = {"val": "validation"}.get(words[-1], words[-1]) if words else None
+        splits.setdefault(name, []).append(file)
+    wanted = next((name for name in _SPLIT_NAMES[purpose] if name in splits), None)
+    if len(splits) == 1 or set(splits) == {None, wanted}:
+        return files
+    others = [file for file in files if wanted is None or file not in splits[wanted]]
+    shown = ", ".join(str(file.relative_to(root)) for file in others[:5]) + ", ..." * (len(others) > 5)
+    if not Path(source).is_dir():
+        warn(f"data.{purpose} matches files that are named for several splits, and all are read: {shown}.")
+        return files
+    if wanted is None:
+        raise InputError(f"{source} holds several splits ({shown}). Point data.{purpose} at the files that you mean.")
+    warn(f"data.{purpose} takes only the {wanted} files of {source}, not {shown}.")
+    return splits[wanted]
+
+
+def read_file(
+    path: Path, recognises: Recognises, encoding: str = "auto", warn: Warn = lambda line: None
+) -> Iterator[Row]:
+    try:
+        with decoding.open_bytes(path) as file:
+            magic = file.read(4)
+        if magic == b"PAR1":
+            yield from arrow.read_parquet(path)
+        elif magic == b"PK\x03\x04":
+            yield from workbooks.read_workbook(path, recognises)
+        elif magic == b"\xd0\xcf\x11\xe0":
+            raise InputError(f"{path}: an old or password-protected Excel file. Save it as plain xlsx or CSV.")
+        else:
+            if encoding == "auto":
+                encoding = _detected(path, warn)
+            yield from _text_rows(path, recognises, encoding, warn)
+    except UnicodeError:
+        raise decoding.undecodable(path, encoding) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be read: {error}.") from None
+
+
+def _detected(path: Path, warn: Warn) -> str:
+    encoding = decoding.detect_encoding(path)
+    if not encoding.startswith("utf"):
+        decoding.refuse_damaged_utf8(path)
+    if encoding != "utf-8":
+        notice = charsets.notice(path, encoding, decoding.lines(path, encoding, "replace"))
+        warn(f"{notice}\n  If that is garbled, set data.encoding.")
+    return encoding
+
+
+def _text_rows(path: Path, recognises: Recognises, encoding: str, warn: Warn) -> Iterator[Row]:
+    with decoding.open_text(path, encoding, "replace") as file:
+        head = file.read(4096).removeprefix("\ufeff")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if "\0" in head:
+        raise InputError(f"{path}: not text, Parquet or xlsx: it holds a NUL byte. Save it as JSONL or CSV.")
+    if head.startswith("version https://git-lfs"):
+        raise InputError(f"{path}: a Git LFS pointer, not the data. Run git lfs pull.")
+    if json_files.looks_like_json(head):
+        return json_files.read_json(path, encoding, recognises, warn)
+    delimiter, has_header = tables.find_delimiter(path, encoding, recognises)
+    if suffix in (".csv", ".tsv") or (has_header and tables.is_table(path, encoding, delimiter, recognises)):
+        return tables.read_delimited(path, encoding, delimiter, recognises)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return json_files.read_json(path, encoding, recognises, warn)
+    numbered = enumerate(decoding.lines(path, encoding), start=1)
+    return (Row(f"{path}:{number}", {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
+
+
+def _load_from_disk(folder: str, purpose: str) -> Any:
+    import datasets
+
+    loaded = datasets.load_from_disk(folder)
+    if not isinstance(loaded, datasets.DatasetDict):
+        return loaded
+    for name in _SPLIT_NAMES[purpose]:
+        if name in loaded:
+            return loaded[name]
+    raise InputError(f"{folder} has the splits {', '.join(loaded)}. Point data.{purpose} at one split's folder.")
+
+
+def _load_from_hub(source: HubSource) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(source.hub, source.config, split=source.split, revision=source.revision)
+    except Exception as error:  # datasets has no common base for its many errors
+        raise InputError(redact(f"Cannot load the dataset {source.hub} ({source.split}): {error}")) from None

@@ -1,0 +1,138 @@
+"""One slot's devices, the worker on them, and the attempt that it serves."""
+
+import contextlib
+import time
+
+from sweeper import launchers
+from sweeper.driver import crash, outcome
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.setup import Setup
+from sweeper.launchers import devices, local
+from sweeper.launchers.devices import Slot
+from sweeper.protocol import messages
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Successor
+from sweeper.protocol.stopping import NEARLY_DONE
+
+STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
+SIGNAL_SECONDS = 0.5
+REST_SECONDS = 20.0  # before a node that did not answer is tried again
+
+
+class SlotManager:
+    def __init__(self, setup: Setup, slot: Slot) -> None:
+        self.setup = setup
+        self.slot = slot
+        self.attempt: Attempt | None = None
+        self.worker: local.Worker | None = None
+        self.waiting_at: AttemptFolder | None = None  # where a worker that stayed looks for its next trial
+        self.locks: list[int] | None = None
+        self.last_size = self.kernel_kills = 0
+        self.last_sign = self.last_look = self.last_tick = 0.0
+        self.arrived, self.warned = True, False  # what the last worker said of its nodes, and of pre-emption
+        self.misses, self.rests_until = 0, 0.0
+
+    def reserve(self) -> bool:
+        """Whether a trial can start here now."""
+        if self.attempt is not None or (self.worker is not None and self.waiting_at is None):
+            return False
+        if time.monotonic() < self.rests_until:
+            return False
+        if self.locks is None:
+            self.locks = devices.lock(self.slot)
+        return self.locks is not None
+
+    def marker_for(self, attempt: AttemptFolder) -> str:
+        return str((self.worker.folder if self.worker else attempt).path)
+
+    def start(self, attempt: Attempt, measure_baseline: bool) -> None:
+        self.attempt, folder = attempt, attempt.folder
+        self.last_sign = self.last_tick = time.monotonic()
+        self.kernel_kills = local.kernel_kills()
+        folder.path.mkdir(parents=True, exist_ok=True)
+        if self.setup.spec.command:
+            folder.trial.weights.mkdir(exist_ok=True)
+        messages.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
+        if self.waiting_at is not None:
+            messages.write(self.waiting_at.successor, Successor(str(folder.path)))
+            self.waiting_at = None
+        else:
+            self.worker = launchers.active().Worker(self.setup.job(attempt.trial, folder), self.slot, self.locks or [])
+
+    def worker_is_gone(self) -> bool:
+        if self.worker is not None and self.worker.is_gone():
+            self.arrived, self.warned = self.worker.arrived(), self.worker.folder.notice.exists()
+            self.worker = self.waiting_at = None
+        return self.worker is None
+
+    def watch(self, gone: bool) -> None:
+        """Ends the attempt if it is over. `gone` was seen before the last events were read, so none is missed."""
+        attempt = self.attempt
+        assert attempt is not None
+        trial, now = attempt.trial, time.monotonic()
+        trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
+        trial.spans[-1]["end"] = time.time()
+        if gone and not self.arrived and not attempt.decision.pause:
+            self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
+            outcome.set_aside(attempt, f"its worker did not start on {self.slot.label}")
+        elif gone and self.may_have_been_signalled(attempt, now):
+            return
+        elif gone or trial.finished:
+            self.misses = 0
+            killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
+            outcome.conclude(attempt, self.setup.longest, kernel_killed=killed)
+            if not gone and self.setup.reuses_workers and trial.state in ("complete", "pruned", "diverged"):
+                self.waiting_at = attempt.folder
+            else:
+                self.retire()
+        elif now - self.last_look > 0.25:
+            self.last_look = now
+            self.warned = self.worker is not None and self.worker.folder.notice.exists()
+            self.enforce_limits(attempt, now)
+
+    def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
+        """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
+        if not self.setup.spec.command or attempt.decision.state or not 0 < attempt.trial.progress < NEARLY_DONE:
+            return False
+        attempt.gone_at = attempt.gone_at or now
+        is_clean = crash.exit_status(attempt.folder) == 0
+        return is_clean and not attempt.decision.pause and now - attempt.gone_at < SIGNAL_SECONDS
+
+    def enforce_limits(self, attempt: Attempt, now: float) -> None:
+        sweep, trial, log = self.setup.spec.sweep, attempt.trial, attempt.folder.trial.log()
+        size = trial.events_read
+        with contextlib.suppress(OSError):
+            size += log.stat().st_size
+        if size != self.last_size:
+            self.last_size, self.last_sign = size, now
+        if sweep.trial_timeout and trial.seconds - trial.lost_seconds > sweep.trial_timeout:
+            attempt.end("stopped", f"ran past sweep.trial_timeout ({sweep.trial_timeout:g}s)")
+            self.retire()
+        elif sweep.stall_timeout and now - self.last_sign > sweep.stall_timeout:
+            attempt.end(
+                "failed",
+                f"stalled: no report or output for {sweep.stall_timeout:g}s (sweep.stall_timeout)\n  Log: {log}",
+            )
+            self.retire()
+        elif attempt.ordered_at is not None and now - attempt.ordered_at > STOP_GRACE_SECONDS:
+            self.retire()
+
+    def pause(self, at_once: bool) -> None:
+        attempt = self.attempt
+        if attempt is not None and attempt.trial.state == "running":
+            if not attempt.decision.pause:
+                attempt.tell(pause=True)
+            if attempt.trial.started and not at_once:  # a script cannot checkpoint, nor can a model that still loads
+                return
+        self.retire()
+
+    def retire(self) -> None:
+        self.waiting_at = None
+        if self.worker is not None:
+            self.worker.stop()
+
+    def release(self) -> None:
+        """Lets other drivers have the devices, if nothing of ours is on them."""
+        if self.worker_is_gone() and self.attempt is None and self.locks is not None:
+            devices.unlock(self.locks)
+            self.locks = None

@@ -1,0 +1,61 @@
+"""Starts one process for something that is not a trial, and waits for its answer."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from sweeper import launchers
+from sweeper.driver import crash
+from sweeper.driver.setup import Setup
+from sweeper.errors import RunError, redact
+from sweeper.launchers import devices
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder, TrialFolder
+from sweeper.protocol.messages import Evaluation
+from sweeper.store.records import TrialRecord
+
+
+def run_tool(setup: Setup, task: dict[str, Any]) -> dict[str, float]:
+    folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
+    folder.path.mkdir(parents=True)
+    slot, nobody = setup.slots[0].alone(), TrialRecord(0, {})
+    locks = devices.lock(slot)
+    if locks is None:
+        raise RunError(f"{slot.label} is in use by another sweeper. Wait, or add --set resources.devices=cpu.")
+    messages.write(folder.request, dataclasses.replace(setup.request(nobody, slot, False), tool=task))
+    worker = launchers.active().Worker(setup.job(nobody, folder), slot, locks)
+    devices.unlock(locks)  # the worker holds them from here on
+    try:
+        while not worker.is_gone():
+            time.sleep(0.1)
+    finally:
+        worker.stop()
+        worker.process.wait()
+    for event, _ in messages.read_events(folder.events, 0):
+        if isinstance(event, Evaluation):
+            shutil.rmtree(folder.trial.path)
+            return event.metrics
+    cause = crash.diagnose(folder, folder, is_script=False, kernel_killed=False)
+    raise RunError(f"{cause.message}\n  Log: {cause.log}")
+
+
+def model_shape(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
+    return dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", str(folder), *["trust"] * trust_remote_code)))
+
+
+def torch_gpus() -> int:
+    return int(_ask("-c", "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"))
+
+
+def _ask(*arguments: str) -> str:
+    """The last line that another Python prints: this process stays free of torch."""
+    done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RunError(redact((done.stderr.strip() or "Python ended with no message.").splitlines()[-1]))
+    return done.stdout.splitlines()[-1]

@@ -1,0 +1,43 @@
+"""A study as one HTML page that needs nothing else."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from sweeper import wording
+from sweeper.results import verdict as verdicts
+from sweeper.results.report.figures import Figures
+from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import Trial, count_states, ranked
+
+
+def render(
+    study: StudyRecord, trials: Sequence[TrialRecord], best: Trial | None, verdict: dict[str, Any] | None
+) -> str:
+    spec, order = study.spec, ranked(study.spec, trials)
+    untuned = (study.baseline or {}).get(spec.sweep.metric)
+    figures = Figures(spec, trials, best.number if best else None, untuned)
+    has_scores = any(figures.scored.values())
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(score=wording.score_text, value=wording.value_text, duration=wording.duration_text)
+    page = environment.from_string((files(__name__) / "page.html").read_text(encoding="utf-8"))
+    return page.render(
+        study=study,
+        spec=spec,
+        best=best,
+        untuned=untuned,
+        sentences=verdicts.sentences(study, verdict, best.eval_loss) if best and verdict else [],
+        warnings=verdict["warnings"] if verdict else [],
+        counts={state: count for state, count in count_states(trials).items() if count},
+        seconds=sum(trial.seconds * (trial.world_size or 1) for trial in trials),
+        curves=figures.curves() if has_scores else None,
+        against=[figures.against(name) for name in spec.search] if has_scores else [],
+        parallel=figures.parallel() if has_scores and spec.search else None,
+        importance=figures.importance(),
+        timeline=figures.timeline() if any(trial.spans for trial in trials) else None,
+        failures=[trial for trial in trials if trial.error],
+        trials=[*order, *(trial for trial in trials if trial.state != "complete")],
+        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+    )

@@ -1,0 +1,121 @@
+"""Finds the devices, the model and the tokens, and checks all that can be checked before a trial starts."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from sweeper import launchers
+from sweeper.data import models
+from sweeper.data.prepare import warnings_of
+from sweeper.driver.setup import Setup
+from sweeper.driver.tools import model_shape
+from sweeper.errors import InputError
+from sweeper.launchers import devices
+from sweeper.session.identity import refuse_changes
+from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
+from sweeper.spec.settings import Spec, target_patterns
+from sweeper.spec.space import Range
+from sweeper.store.records import StudyRecord
+from sweeper.wording import Say
+
+# To submit leaves whatever depends on the devices for the machine that it runs on. To merge needs any device.
+Purpose = Literal["train", "submit", "merge"]
+
+
+@dataclass(frozen=True)
+class Ready:
+    setup: Setup
+    commit: str | None = None
+    digest: str | None = None
+
+
+def set_up(
+    spec: Spec,
+    workdir: Path,
+    stored: StudyRecord | None,
+    say: Say,
+    trust_data: bool,
+    purpose: Purpose = "train",
+) -> Ready:
+    """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
+    slots, idle = ([], []) if purpose == "submit" else launchers.active().find_slots(spec.resources, not spec.command)
+    for line in idle:
+        say(line)
+    if spec.model is None:
+        if stored is not None:
+            refuse_changes(stored, spec, None, None)
+        return Ready(Setup(spec, workdir, slots))
+    if purpose == "train":
+        _check_machine(spec, slots)
+    with quiet_libraries():
+        files = locate_model(spec, stored)
+        check_targets(spec, stored, files)
+        if purpose == "train":
+            spec = with_dtype(spec, stored, slots, files)
+            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
+                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
+        elif stored and spec.built_in()[0].dtype == "auto":
+            settled = spec.built_in()[0].model_copy(update={"dtype": stored.identity.get("model.dtype", "auto")})
+            spec = spec.model_copy(update={"model": settled})
+        if stored is not None:
+            refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
+        prepared = tokens_of(spec, files, stored, say, trust_data)
+        summary = prepared.summary()
+        if stored is not None:
+            refuse_changes(stored, spec, files.commit, summary["digest"])
+        say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
+        for line in warnings_of(summary):
+            say(line)
+        models.fetch_weights(spec.built_in()[0], files)
+    longest = max(summary[split]["longest"] for split in ("train", "eval"))
+    setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
+    return Ready(setup, files.commit, summary["digest"])
+
+
+def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
+    strategy, on_gpus = spec.resources.strategy, bool(slots[0].gpus)
+    if strategy == "fsdp" and not on_gpus and not os.environ.get("SWEEPER_TEST_CPU_FSDP"):
+        raise InputError("strategy: fsdp needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp.")
+    if strategy.startswith("zero") and find_spec("deepspeed") is None:
+        raise InputError(f"strategy: {strategy} needs DeepSpeed. Install sweeper's deepspeed extra.")
+    model = spec.built_in()[0]
+    if model.attention == "flash_attention_2" and not (on_gpus and find_spec("flash_attn")):
+        raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
+    if model.dtype == "bf16" and on_gpus and not devices.has_bf16(slots):
+        raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
+
+
+def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles) -> None:
+    """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
+
+    def patterns(spec: Spec) -> set[tuple[str, str]]:
+        choices = spec.search.get("target_modules", [spec.train.target_modules])
+        assert not isinstance(choices, Range)
+        return {entry for choice in choices for entry in target_patterns(choice).items()}
+
+    known = {*target_patterns("all-linear").items(), *(patterns(stored.spec) if stored else ())}
+    if unchecked := sorted(patterns(spec) - known):
+        shape = model_shape(files.path, spec.built_in()[0].trust_remote_code)
+        layers = ", ".join(sorted({path.rpartition(".")[2] for path in shape["adaptable"]}))
+        for name, pattern in unchecked:
+            if not any(re.fullmatch(pattern, path) for path in shape["adaptable"]):
+                raise InputError(f"target_modules: {name} matches no layer of this model. Its layers are: {layers}.")
+            if block := next((path for path in shape["blocks"] if re.fullmatch(pattern, path)), None):
+                raise InputError(f"target_modules: {name} also matches {block}, which takes no adapter. Use: {layers}.")
+
+
+def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
+    model = spec.built_in()[0]
+    overflows = files.config.get("model_type") in ("t5", "mt5", "umt5", "longt5")
+    if model.dtype == "fp16" and overflows:
+        raise InputError(f"{model.name} overflows in fp16. Set model.dtype to bf16, fp32 or auto.")
+    if model.dtype == "fp16" and not slots[0].gpus:
+        raise InputError("dtype: fp16 needs a GPU. Use bf16, fp32 or auto.")
+    if model.dtype != "auto":
+        return spec
+    dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"
+    dtype = stored.identity.get("model.dtype", dtype) if stored else dtype
+    return spec.model_copy(update={"model": model.model_copy(update={"dtype": dtype})})

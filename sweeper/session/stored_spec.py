@@ -1,0 +1,41 @@
+"""The spec of a study that goes on from the store."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sweeper.errors import InputError
+from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
+from sweeper.spec.settings import Spec
+from sweeper.store.records import StudyRecord
+
+
+def is_spec(name: SpecSource) -> bool:
+    if isinstance(name, Mapping):
+        return True
+    path = Path(name)
+    return path.suffix.lower() in (".yaml", ".yml") or (bool(path.suffix) and path.is_file())
+
+
+def workdir_of(record: StudyRecord, named_as: object) -> Path:
+    """A script runs beside the spec file that names its study, which may be a copy."""
+    if isinstance(named_as, str | os.PathLike) and is_spec(named_as):
+        return Path(named_as).absolute().parent
+    return Path(record.workdir)
+
+
+def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> tuple[Spec, bool]:
+    """The study's spec with `overrides`, and whether its tokens still serve. A spec file may add a `data.test`."""
+    if record.parent is not None:
+        raise InputError(f"{record.name} is a child study. Continue it with the command that began it: sweeper confirm")
+    spec = stored = record.spec
+    if overrides:
+        spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
+    if isinstance(named_as, str | os.PathLike | Mapping) and is_spec(named_as) and spec.data:
+        given = load_with_folder(named_as, overrides, inputs=False)[0].data
+        if given and given.test not in (None, spec.data.test):
+            spec = spec.model_copy(update={"data": spec.data.model_copy(update={"test": given.test})})
+    shaping: Any = {"data": True, "model": {"pad_token", "chat_template", "chat_template_args"}}
+    same_data = spec.model_dump(include=shaping) == stored.model_dump(include=shaping)
+    return spec, same_data

@@ -1,0 +1,171 @@
+"""Settings that are each valid but cannot work together."""
+
+import glob
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sweeper.errors import suggest
+from sweeper.spec.loading.diagnostics import problem, unknown_setting
+from sweeper.spec.loading.document import Document, Key
+from sweeper.spec.settings import BUILT_IN_METRICS, GENERATED_METRICS, LORA_SETTINGS, SPLITS, Data, Spec, Train
+from sweeper.spec.space import Range, Space, contains, describe, size_of
+
+PLACEHOLDER = re.compile(r"(?<![$\{])\{([A-Za-z_][\w.-]*)\}(?!\})")
+
+
+def check(spec: Spec, document: Document) -> None:
+    if spec.command is None:
+        _check_built_in(spec, document)
+    else:
+        _check_script(spec, document)
+    for name, dimension in spec.search.items():
+        if spec.sweep.sampler == "grid" and size_of(dimension) == math.inf:
+            raise document.error(("search", name), f"a grid cannot cover search.{name}. Add a step, or list values.")
+    for index, point in enumerate(spec.sweep.start_from):
+        for name, value in point.items():
+            if fault := point_fault(spec.search, name, value):
+                raise document.error(("sweep", "start_from", index, name), fault)
+    devices, wanted = spec.resources.devices, spec.resources.devices_per_trial
+    if devices not in ("auto", "gpu") and wanted != "all":
+        count = len(devices) if isinstance(devices, list) else int(devices.partition(":")[2] or 1)
+        if wanted > count:
+            raise document.error(
+                ("resources", "devices_per_trial"),
+                f"a trial needs {wanted} devices, but resources.devices names {count}. Add devices, or write all.",
+            )
+
+
+def point_fault(space: Space, name: str, value: Any) -> str | None:
+    """Why `value` cannot be tried for `name`, if it cannot."""
+    if name not in space:
+        return f"{name} is not searched in this study. {suggest(name, space)}".strip()
+    if not contains(space[name], value):
+        return f"{name}={value} is outside search.{name}: {describe(space[name])}. Widen the search first."
+    return None
+
+
+def check_inputs(spec: Spec, document: Document) -> None:
+    if spec.command is not None:
+        program = spec.command[0]
+        found = shutil.which(str(document.folder / program) if os.sep in program else program)
+        if not found and program not in ("python", "torchrun", "accelerate") and "{" not in program:
+            raise document.error(("command", 0), f"{program} is not a program on the PATH or in {document.folder}.")
+        return
+    model, data = spec.built_in()
+    if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
+        raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
+    for name, source in [(split, each) for split in SPLITS for each in data.sources(split)]:
+        if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
+            base = document.base_of(("data", name))
+            hint = f"Paths here start from {base}. For a Hub dataset, write {{hub: ID}}."
+            raise document.error(("data", name), f"data.{name}: {source} does not exist. {hint}")
+
+
+def _check_script(spec: Spec, document: Document) -> None:
+    for name in ("model", "data", "train"):
+        if document.get(name):
+            raise document.error((name,), f"{name} cannot stand beside command, which replaces it. Remove one.")
+    for name in sorted(spec.resources.model_fields_set - {"devices", "devices_per_trial", "slurm"}):
+        if getattr(spec.resources, name) != type(spec.resources).model_fields[name].default:
+            raise document.error(("resources", name), f"resources.{name} has no effect on your own script. Remove it.")
+    for index, argument in enumerate(spec.command or ()):
+        for name in PLACEHOLDER.findall(argument):
+            if name not in (known := [*spec.search, "trial", "trial_dir"]):
+                hint = f"{suggest(name, known)} For literal braces, write {{{{{name}}}}}.".strip()
+                raise document.error(("command", index), f"{{{name}}} is not under search. {hint}")
+
+
+def _check_built_in(spec: Spec, document: Document) -> None:
+    if spec.model is None or spec.data is None:
+        missing = "model.name" if spec.model is None else "data.train"
+        raise document.error((missing.split(".")[0],), f"{missing} is required, unless command names your own script.")
+    if spec.sweep.metric not in BUILT_IN_METRICS:
+        hint = suggest(spec.sweep.metric, BUILT_IN_METRICS)
+        raise document.error(("sweep", "metric"), f"sweep.metric cannot be {spec.sweep.metric}. {hint}")
+    _check_search(spec, document)
+    _check_data(spec, spec.data, document)
+    if spec.train.method == "full":
+        if spec.model.quantization not in ("auto", "none"):
+            raise document.error(
+                ("model", "quantization"),
+                f"{spec.model.quantization} weights cannot be tuned in full. Set quantization: none or method: lora.",
+            )
+        for section in ("train", "search"):
+            for name in LORA_SETTINGS:
+                if document.get(section, name) is not None:
+                    raise document.error((section, name), f"{name} has no effect with method: full. Remove it.")
+    _check_sharding(spec, document)
+
+
+def _check_search(spec: Spec, document: Document) -> None:
+    searchable = [name for name in Train.model_fields if name != "method"]
+    for name, dimension in spec.search.items():
+        key: Key = ("search", name)
+        if name == "method":
+            raise document.error(key, "method cannot be searched. Run one study for each method.")
+        if name not in searchable:
+            raise document.error(key, unknown_setting(key, searchable))
+        if name in spec.train.model_fields_set:
+            raise document.error(
+                key,
+                f"{name} is both searched and fixed ({document.where(('train', name))}). Remove one; "
+                f"--set search.{name}=null removes this one.",
+            )
+        if isinstance(dimension, Range) and isinstance(Train.model_fields[name].default, bool | str):
+            raise document.error(key, f"search.{name} is not a number, so it takes a list of choices.")
+        for value in (dimension.low, dimension.high) if isinstance(dimension, Range) else dimension:
+            try:
+                Train.model_validate({name: value})
+            except ValidationError as error:
+                raise document.error(key, problem(error.errors()[0], key)) from None
+
+
+def _check_data(spec: Spec, data: Data, document: Document) -> None:
+    roles = {*data.columns, *(data.template or ())} - {"keep"}
+    is_text = data.format == "text" or "text" in roles
+    is_other = data.format not in ("auto", "text") or bool(roles - {"text"})
+    if is_text and is_other:
+        raise document.error(("data", "columns"), "text stands alone: it cannot be mixed with other roles or formats.")
+    if is_text and data.system:
+        raise document.error(("data", "system"), "plain text has no place for a system prompt. Remove data.system.")
+    if data.too_long == "split" and is_other:
+        raise document.error(("data", "too_long"), "too_long: split is for plain text only. Use truncate or drop.")
+    if is_text and data.loss_on == "completion":
+        raise document.error(("data", "loss_on"), "plain text has no completion. Set loss_on: all.")
+    if is_text and spec.sweep.metric in GENERATED_METRICS:
+        raise document.error(("sweep", "metric"), f"{spec.sweep.metric} needs prompts and answers, not plain text.")
+
+
+def _check_sharding(spec: Spec, document: Document) -> None:
+    def used(name: str) -> list[Any]:
+        searched = spec.search.get(name)
+        return searched if isinstance(searched, list) else [getattr(spec.train, name)]
+
+    resources = spec.resources
+    strategy = resources.strategy
+    needs = {"optimizer": ("zero2", "zero3"), "all": ("zero3", "fsdp")}.get(resources.offload)
+    if needs and strategy not in needs:
+        raise document.error(
+            ("resources", "offload"),
+            f"offload: {resources.offload} needs strategy {' or '.join(needs)}, not {strategy}.",
+        )
+    if resources.reuse_workers is True and (strategy != "ddp" or spec.train.method != "lora"):
+        raise document.error(
+            ("resources", "reuse_workers"), "only LoRA under ddp can reuse workers. Set reuse_workers: auto."
+        )
+    if strategy == "ddp":
+        return
+    if spec.built_in()[0].quantization == "int8" and strategy != "zero2":
+        raise document.error(("model", "quantization"), f"{strategy} cannot shard int8 weights. Use nf4, or ddp.")
+    if others := set(used("optimizer")) - {"adamw_torch_fused", "adamw_torch"}:
+        raise document.error(("resources", "strategy"), f"{strategy} cannot shard {min(others)}. Use adamw_torch.")
+    if True in used("use_dora") and strategy != "zero2":
+        raise document.error(
+            ("resources", "strategy"), f"use_dora needs whole weights. Use ddp or zero2, not {strategy}."
+        )

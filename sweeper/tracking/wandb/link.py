@@ -1,0 +1,108 @@
+"""Starts the W&B publisher and hears from it. However it fares, the study is not affected."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from sweeper.store.database import STORAGE_VARIABLE, Database
+from sweeper.store.records import StudyRecord
+
+# These would override each run's id, project or folder, or tie it to another program's W&B service.
+_NOT_INHERITED = ("WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_DIR", "WANDB_LAUNCH")
+_PUBLISHER = (sys.executable, "-P", "-m", "sweeper.tracking.wandb.publisher")
+
+
+def _environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    return {"WANDB_ERROR_REPORTING": "false"} | inherited
+
+
+def probe(mode: str) -> str:
+    """Why runs would be offline; empty if they would not."""
+    command = [*_PUBLISHER, mode, "probe"]
+    done = subprocess.run(command, env=_environment(), capture_output=True, text=True, timeout=60, check=True)
+    return done.stdout.strip() if done.stdout else "the W&B client did not start"
+
+
+def is_disabled(study: StudyRecord) -> bool:
+    mode = study.spec.wandb.mode
+    return mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled")
+
+
+class WandbLink:
+    def __init__(
+        self, database: Database, study: StudyRecord, say: Callable[[str], None], task: str = "follow"
+    ) -> None:
+        self.study = study
+        self.say = say
+        self.sync_command = f"sweeper sync {study.name}{database.option}"
+        self.heard: Counter[str] = Counter()
+        self.told: set[str] = set()
+        self.last_heard = time.monotonic()
+        variables = _environment()
+        variables[STORAGE_VARIABLE] = database.url.render_as_string(hide_password=False)  # never on a command line
+        study.folder.path.mkdir(parents=True, exist_ok=True)
+        with study.folder.wandb_log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*_PUBLISHER, study.name, task],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=variables,
+                start_new_session=True,
+            )
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    def _listen(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as lines:
+            for line in lines:
+                word, _, reason = line.strip().partition(" ")
+                self.heard[word] += 1
+                self.last_heard = time.monotonic()
+                if word == "offline":
+                    self.say(
+                        f"W&B is offline ({reason}). Runs go to {self.study.folder.wandb}\n"
+                        f"  To upload them: {self.sync_command}"
+                    )
+                elif word == "online":
+                    self.say(f"W&B: project {self.study.spec.wandb.project}, group {self.study.name}.")
+                elif word == "view":
+                    self.say(f"W&B view of the study: {reason}")
+                elif word == "resent" and line not in self.told:
+                    self.told.add(line)
+                    self.say(f"W&B: {reason} was deleted there, so it goes by a new id.")
+                elif word == "failed":
+                    what, _, cause = reason.partition(": ")
+                    if cause not in self.told:  # a wrong key fails every trial alike
+                        self.told.add(cause)
+                        self.say(f"W&B did not get {what}: {cause}")
+                elif word in ("done", "busy"):
+                    return
+
+    def close(self, patience: float, in_all: float | None = None) -> bool:
+        """Waits while it makes progress at least every `patience` seconds. True if it caught up."""
+        assert self.process.stdin is not None
+        began = self.last_heard = time.monotonic()
+        try:
+            self.process.stdin.close()
+            while self.listener.is_alive() and time.monotonic() < min(
+                self.last_heard + patience, began + (in_all or 1e9)
+            ):
+                self.listener.join(0.05)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        caught_up = bool(self.heard["done"]) and not self.heard["failed"]
+        if not caught_up and not self.heard["busy"]:
+            self.say(f"W&B is behind the store (see {self.study.folder.wandb_log}). Run: {self.sync_command}")
+        return caught_up

@@ -1,0 +1,55 @@
+"""What a whole study looks like in W&B: a saved view, and a run that holds the table of trials."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import wandb
+
+from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import view_of
+from sweeper.tracking.wandb import runs
+from sweeper.wording import value_text
+
+
+def save_view(study: StudyRecord, entity: str | None) -> str:
+    """Returns its link."""
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as views
+
+    spec, api = study.spec, wandb.Api(timeout=runs.WAIT_SECONDS)
+    metric, entity = spec.sweep.metric, entity or api.default_entity
+    api.create_project(spec.wandb.project, entity)
+    axes = [*map(panels.Config, spec.search), panels.SummaryMetric(metric)]
+    along = "progress" if spec.command else "examples_seen"
+    shown = [
+        panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
+        panels.ParameterImportancePlot(with_respect_to=metric),
+        *(panels.LinePlot(x=along, y=[name], max_runs_to_show=100) for name in (metric, "train_loss")),
+    ]
+    only = [views.Metric("Group") == study.name, views.Metric("JobType") == "trial"]
+    view = views.Workspace(
+        entity=entity,
+        project=spec.wandb.project,
+        name=f"sweeper {study.name}",
+        sections=[views.Section(name="Trials", panels=shown, is_open=True)],
+        runset_settings=views.RunsetSettings(filters=only),
+    )
+    return str(view.save().url)
+
+
+def write_summary(run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> None:
+    spec, views = study.spec, [view_of(trial, study.folder) for trial in trials]
+    names = list(spec.search)
+    # A column takes one type, so choices that are not all numbers go as text.
+    numeric = {name for name in names if all(type(view.params[name]) in (int, float) for view in views)}
+    rows = [
+        [view.number, view.state, view.value, view.progress, view.seconds, view.reason]
+        + [view.params[name] if name in numeric else value_text(view.params[name]) for name in names]
+        for view in views
+    ]
+    columns = ["trial", "state", "value", "progress", "seconds", "reason", *(f"params.{name}" for name in names)]
+    best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
+    run.summary.update({f"best/{name}": value for name, value in best.items()})
+    run.summary.update({f"untuned/{name}": value for name, value in (study.baseline or {}).items()})
+    run.log({"trials": wandb.Table(columns=columns, data=rows)})
+    runs.finish(run)

@@ -1,0 +1,63 @@
+"""Which examples make each optimiser step, and how they are dealt to ranks and micro-batches."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class StepSchedule:
+    """Depends on the hyperparameters and the seed alone, never on the devices."""
+
+    examples: int
+    batch_size: int
+    epochs: float
+    seed: int
+
+    @property
+    def total(self) -> int:
+        return max(1, round(self.examples * self.epochs))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        whole, rest = divmod(self.total, self.examples)
+        return whole * self.steps_per_epoch + math.ceil(rest / self.batch_size)
+
+    def seen(self, steps: int) -> int:
+        """Examples seen once `steps` steps are done."""
+        epoch, step = divmod(steps, self.steps_per_epoch)
+        return min(epoch * self.examples + step * self.batch_size, self.total)
+
+    def progress(self, steps: int) -> float:
+        return self.seen(steps) / self.total
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch = step // self.steps_per_epoch
+        start, end = (self.seen(done) - epoch * self.examples for done in (step, step + 1))
+        return _order(self.examples, self.seed, epoch)[start:end]
+
+    def crosses(self, steps: int, fractions: Sequence[float]) -> bool:
+        """Whether `steps` is the first step at or past one of the fractions."""
+        return any(self.progress(steps - 1) < fraction - 1e-9 <= self.progress(steps) for fraction in fractions)
+
+
+@functools.lru_cache(maxsize=1)
+def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def deal(rows: np.ndarray, lengths: np.ndarray, rank: int, world_size: int, micro_batch_size: int) -> list[np.ndarray]:
+    """This rank's micro-batches, longest first and of like lengths, so that little is padding.
+
+    Every rank gets the same number of them, or its peers would wait for ever. One may be empty.
+    """
+    by_length = rows[np.argsort(-lengths[rows], kind="stable")]
+    rounds = math.ceil(len(rows) / (world_size * micro_batch_size))
+    return np.array_split(by_length[rank::world_size], rounds)

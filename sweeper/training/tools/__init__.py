@@ -1,0 +1,1 @@
+"""Work that needs torch and is not a trial."""

@@ -1,0 +1,64 @@
+"""Work on saved weights, in one process: scoring them on a split, and merging them into their base model."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from sweeper.client.channel import Channel
+from sweeper.data.prepare import Prepared
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Evaluation, Finished, Request
+from sweeper.spec.settings import GENERATED_METRICS, Spec
+from sweeper.training import model as models
+from sweeper.training import saving
+from sweeper.training.batching.collator import Collator
+from sweeper.training.evaluation import Answers, Evaluator
+from sweeper.training.ranks import Ranks
+from sweeper.training.tools import merge
+
+
+def run(request: Request, folder: AttemptFolder) -> None:
+    assert request.tool and request.data_path and request.model_path
+    gc.enable()
+    spec, ranks = Spec.model_validate(request.spec), Ranks(request.device, 1)
+    settings, prepared, weights = spec.built_in()[0], Prepared(Path(request.data_path)), Path(request.tool["weights"])
+    tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
+    rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
+
+    def load(path: Path, device: torch.device, **changes: Any) -> Any:
+        alone = spec.resources.model_copy(update={"strategy": "ddp"})
+        # As a user would load it: in the study's dtype, without the 32-bit copy that full tuning trains.
+        plain = {
+            "model": settings.model_copy(update=changes),
+            "train": spec.train.model_copy(update={"method": "lora"}),
+        }
+        return models.load_base(spec.model_copy(update=plain | {"resources": alone}), path, rows, device, True)
+
+    base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
+    if into := request.tool.get("into"):
+        base = load(base_path, torch.device("cpu"), quantization=quantization, attention="eager")
+        merged = merge.merged(merge.dequantised(base), str(weights))
+        merged.save_pretrained(into)
+        tokenizer.save_pretrained(into)
+        saving.check_whole(Path(into), sum(parameter.numel() for parameter in merged.parameters()))
+        saving.follow_umask(Path(into))
+        del base, merged
+        gc.collect()
+        model = load(Path(into), ranks.device, quantization="none")  # what is scored is what was written
+    elif spec.train.method == "full":
+        model = load(weights, ranks.device)
+    else:
+        model = PeftModel.from_pretrained(load(base_path, ranks.device, quantization=quantization), weights)
+    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+    split, collator = prepared.split(request.tool["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
+    evaluator = Evaluator(split, collator, ranks, 1, 1, Answers.of(prepared, tokenizer), lambda: None)
+    metrics = evaluator.loss_scores(evaluator.example_losses(model.eval(), model.get_output_embeddings()))
+    if spec.sweep.metric in GENERATED_METRICS:
+        metrics |= evaluator.text_scores(model, tokenizer, spec.sweep.generation, False, spec.seed)
+    channel = Channel(folder, speaks=True)
+    channel.send(Evaluation(1.0, metrics))
+    channel.send(Finished("complete"))

@@ -1,0 +1,38 @@
+"""The manual's commands and example rows, as they are written."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.data.test_conversations import tokenised
+from tests.support import templates
+from tests.support.commands import ROOT
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)```\n", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.recipes
+def test_the_tutorial_goes_from_a_csv_file_to_a_model_that_answers():
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    said = subprocess.check_output(["bash", "-euc", "".join(blocks("tutorial.md", "sh"))], env=variables, text=True)
+    assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
+    answer = said.splitlines()[-1]
+    assert answer == "Order 207 is on its way." and (ROOT / "docs/tutorial.md").read_text().endswith(f"{answer}\n```\n")
+
+
+def test_the_example_rows_are_read_whole():
+    found = []
+    for line in "".join(blocks("data.md", "json") + blocks("chats.md", "json")).splitlines():
+        found += templates.targets(tokenised("qwen2_5", [json.loads(line)]))
+        assert "not read" not in tokenised.notes
+    call = '<tool_call>\n{"name": "rain", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    chats = ["At ten.", "<think>\n18 / 2 = 9.\n</think>\n\nNine.", *[call, "A little."] * 2, "Nine.", "Nine."]
+    plain = ["The night bus leaves at ten.", "At ten.", "Gute Nacht."]
+    assert found == [f"{text}</s>" for text in plain] + [f"{text}<|im_end|>" for text in chats]
