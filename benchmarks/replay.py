@@ -17,8 +17,8 @@ from pathlib import Path
 
 import optuna
 
-from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
+from sweeper.search.scheduler import decide
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
@@ -75,7 +75,7 @@ def replay(task: Task, sampler: str, pruner: str, seed: int, count: int = 24, sl
         step = len(trial.history)
         trial.progress = FRACTIONS[step]
         trial.history.append({"progress": trial.progress, "eval_loss": task.curve(trial.params)[step]})
-        stop = judge(spec, trial, [other for other in trials if other is not trial])
+        stop = decide(spec, trial, [other for other in trials if other is not trial])
         if stop or trial.progress == 1:
             trial.state = stop.state if stop else "complete"
         else:

@@ -5,7 +5,7 @@ model:
   dtype: auto   # bf16 or fp32; T5 overflows in fp16, which is refused
 
 data:
-  train: samples/summaries_train.csv   # a few rows that show the layout: point these at your own files
+  train: samples/summaries_train.csv   # a few rows that show the format: point these at your own files
   eval: samples/summaries_validation.csv
   template:
     prompt: "{{ prompt }} {{ input_text }}"

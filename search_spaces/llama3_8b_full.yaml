@@ -6,7 +6,7 @@ model:
   attention: auto                          # flash attention where it is installed
 
 data:
-  train: samples/llama3_rendered.jsonl   # a few rows that show the layout: point this at your own file
+  train: samples/llama3_rendered.jsonl   # a few rows that show the format: point this at your own file
   eval: 0.1
   add_special_tokens: false              # the text already holds its own
   max_length: 4096

@@ -43,8 +43,7 @@ def confirm(
 
     def remembered(spec: Spec) -> Spec:
         """What is set for these runs is not the study's, but a test set is."""
-        data = record.spec.data.model_copy(update={"test": spec.data.test}) if record.spec.data and spec.data else None
-        return record.spec.model_copy(update={"data": data})
+        return record.spec.with_settings({"data.test": spec.data.test} if spec.data else {})
 
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
         workdir = workdir_of(record, name)
@@ -64,7 +63,7 @@ def confirm(
             raise RunError(f"{len(missing)} runs did not finish. Run the same command again to repeat them.")
         runs = {trial.number: [run for run in ended if run.stands_for == trial.number] for trial in finalists}
         result = confirmation.conclude(spec, runs)
-        if not spec.command:
+        if spec.kind.keeps_weights:
             result["weights"] = _keep_weights(study, child.name, runs, result["choice"])
             summary = Prepared(setup.data_path or Path()).summary()
             if "test" in summary and result["weights"]:

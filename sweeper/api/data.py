@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from sweeper.data.prepare import Prepared
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder
@@ -21,7 +23,7 @@ def prepare_data(
     source: SpecSource, overrides: Overrides = (), storage: str | None = None, say: Say = lambda line: None
 ) -> Prepared:
     spec = load_spec(source, overrides)
-    if spec.command:
+    if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
     stored = _begun_study(spec, storage)
     with quiet_libraries():
@@ -39,8 +41,6 @@ def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
 
 def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:
     """The first training examples, each as stretches of text that are or are not targets."""
-    from tokenizers import Tokenizer
-
     file = prepared.tokenizer / "tokenizer.json"
     if not file.exists():
         return

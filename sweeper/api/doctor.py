@@ -4,8 +4,12 @@ import importlib.metadata
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import httpx
+import huggingface_hub as hub
 
 from sweeper.driver.tools import torch_gpus
 from sweeper.errors import SweeperError, redact
@@ -15,6 +19,7 @@ from sweeper.spec.loading import SpecSource, load_spec
 from sweeper.spec.settings import Resources, Spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.studies import main_studies
+from sweeper.tracking.wandb.link import probe
 from sweeper.wording import size_text
 
 Finding = tuple[str, str]  # ok, warning or problem; and the detail
@@ -72,25 +77,20 @@ def _versions() -> Finding:
 
 
 def _hub(spec: Spec | None) -> Finding:
-    import httpx
-    from huggingface_hub import constants, get_token
-
-    token = "logged in" if get_token() else "not logged in, which gated models need (hf auth login)"
+    token = "logged in" if hub.get_token() else "not logged in, which gated models need (hf auth login)"
     if spec and spec.model:
         with quiet_libraries():
             return "ok", f"{spec.model.name} is at hand, commit {locate_model(spec, None).commit[:8]}; {token}"
-    if constants.HF_HUB_OFFLINE:
+    if hub.constants.HF_HUB_OFFLINE:
         return "warning", "HF_HUB_OFFLINE is set, so only cached models work"
     try:
-        httpx.head(constants.ENDPOINT, timeout=5)
+        httpx.head(hub.constants.ENDPOINT, timeout=5)
     except httpx.HTTPError:
-        return "warning", f"{redact(constants.ENDPOINT)} does not answer, so only cached models work"
+        return "warning", f"{redact(hub.constants.ENDPOINT)} does not answer, so only cached models work"
     return "ok", f"reachable; {token}"
 
 
 def _wandb(spec: Spec | None) -> Finding:
-    from sweeper.tracking.wandb.link import probe
-
     mode = spec.wandb.mode if spec else "auto"
     if mode == "disabled":
         return "ok", "disabled"
@@ -104,8 +104,6 @@ def _store(database: Database) -> Finding:
 
 
 def _disk(output: Path) -> Finding:
-    import tempfile
-
     existing = next(path for path in (output, *output.parents) if path.exists())
     with tempfile.TemporaryFile(dir=existing):
         free = shutil.disk_usage(existing).free

@@ -8,22 +8,22 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeper.data.models import ModelFiles
 from sweeper.data.prepare import prepare
-from sweeper.driver import out_of_memory
 from sweeper.driver.tools import model_shape
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
-from sweeper.results.memory import Layout, Shape, estimate
 from sweeper.session.inputs import locate_model, quiet_libraries
 from sweeper.session.preflight import with_dtype
+from sweeper.sizing import ladder
+from sweeper.sizing.estimate import Layout, Shape, estimate
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
-from sweeper.spec.settings import Spec, Train
+from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
+from sweeper.spec.strategies import STRATEGIES
+from sweeper.spec.trial import TrialSettings
 from sweeper.spec.values import Size
 
 USABLE = 0.9  # of a device's memory: the rest goes to fragmentation
-_STRATEGIES = [("ddp", "none"), ("zero2", "none"), ("zero2", "optimizer"), ("fsdp", "none"), ("zero3", "none")]
-_STRATEGIES += [("zero3", "all")]
 
 
 def plan(
@@ -36,7 +36,7 @@ def plan(
 ) -> dict[str, Any]:
     """`gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read."""
     spec = load_with_folder(source, overrides, inputs=longest is None)[0]
-    if spec.command:
+    if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
     with quiet_libraries():
@@ -47,23 +47,26 @@ def plan(
     present = slot.gpus[0].memory_bytes if slot.gpus else psutil.virtual_memory().total // (slot.size * len(slots))
     limit, resources = min(present, spec.resources.max_memory or present), spec.resources
 
-    def fitted(train: Train, strategy: str, offload: str) -> dict[str, Any]:
+    def fitted(point: dict[str, Any], strategy: str, offload: str) -> dict[str, Any]:
         """Steps down as a trial that runs out of memory does."""
-        size = first = out_of_memory.first_micro_batch(spec, slot, longest, train.batch_size)
-        under = resources.model_copy(update={"strategy": strategy})
-        checkpointing = resources.activation_checkpointing is True
+        under = spec.with_settings({"resources.strategy": strategy, "resources.offload": offload})
+        settings = TrialSettings.of(under, point)
+        rung = first = ladder.first_rung(settings, bool(slot.gpus), slot.size, longest)
         while True:
-            layout = Layout("gpu" if slot.gpus else "cpu", strategy, offload, slot.size, size, checkpointing)
-            spare = under.spare_bytes(present, bool(slot.gpus), short=size < first or checkpointing)
-            parts = estimate(shape, spec.built_in()[0], train, layout, longest, share, spare)
+            layout = Layout("gpu" if slot.gpus else "cpu", slot.size, *rung)
+            spare = ladder.spare_bytes(under.resources, present, bool(slot.gpus), short=rung != first or rung[1])
+            parts = estimate(shape, settings, layout, longest, share, spare)
             fits = sum(parts.values()) <= USABLE * limit
-            if fits or (smaller := out_of_memory.step_down(spec, size, checkpointing)) is None:
+            if fits or (lower := ladder.step_down(resources, *rung)) is None:
                 break
-            size, checkpointing = smaller
-        accumulation = math.ceil(train.batch_size / (slot.size * layout.micro_batch_size))
-        batch = {"batch_size": train.batch_size, "accumulation": accumulation}
-        memory = {"estimated_bytes": sum(parts.values()), "estimated_parts": parts, "fits": fits}
-        return vars(layout) | batch | memory | {"trainable_parameters": shape.trainable(train)}
+            rung = lower
+        train, found = (
+            settings.train,
+            {"device": layout.device, "strategy": strategy, "offload": offload} | vars(layout),
+        )
+        found |= {"batch_size": train.batch_size, "accumulation": math.ceil(train.batch_size / (slot.size * rung[0]))}
+        found |= {"estimated_bytes": sum(parts.values()), "estimated_parts": parts, "fits": fits}
+        return found | {"trainable_parameters": shape.trainable(train)}
 
     points = extremes(spec.search)
     return {
@@ -74,15 +77,12 @@ def plan(
         "longest_from": note,
         "device_bytes": limit,
         "trials_at_once": len(slots),
-        "extremes": [
-            {"params": point} | fitted(spec.train_with(point), resources.strategy, resources.offload)
-            for point in points
-        ],
+        "extremes": [{"params": point} | fitted(point, resources.strategy, resources.offload) for point in points],
         "strategies": [
-            fitted(spec.train_with(points[-1]), strategy, offload)
-            for strategy, offload in _STRATEGIES
-            if (slot.gpus or (strategy != "fsdp" and offload == "none"))
-            and (spec.built_in()[0].quantization != "int8" or strategy in ("ddp", "zero2"))
+            fitted(points[-1], name, offload)
+            for name, strategy in STRATEGIES.items()
+            if (slot.gpus or not strategy.needs_gpus) and strategy.can_load(spec.built_in()[0].quantization)
+            for offload in ("none", *(strategy.suggested if slot.gpus else ()))
         ],
     }
 

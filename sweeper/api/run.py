@@ -66,7 +66,7 @@ def _drive(
     stored_timeout: float | None,
 ) -> Study:
     def remembered(spec: Spec) -> Spec:
-        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update={"timeout": stored_timeout})})
+        return spec.with_settings({"sweep.timeout": stored_timeout})
 
     trials = plain(trials)
     if trials is not None and trials < 1:

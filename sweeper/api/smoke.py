@@ -13,6 +13,7 @@ from sweeper.session.child_studies import open_child, run_child
 from sweeper.session.preflight import set_up
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes, space_size
+from sweeper.spec.trial import TrialSettings
 from sweeper.store.database import Database, choose_url
 from sweeper.tracking.terminal import Screen
 
@@ -24,18 +25,18 @@ def smoke(
 ) -> dict[str, Any]:
     """Creates no study, so the spec is still free to change. The tokens that it prepares are kept."""
     spec, workdir = load_with_folder(source, overrides)
-    if spec.command:
+    if not spec.kind.knows_training:
         raise InputError("--smoke cannot shorten your own script. Try it with --trials 1.")
     folder = StudyFolder(spec.folder).smoke
     with Screen(None if quiet else sys.stdout, noun="Smoke run") as screen:
-        setup = set_up(spec, workdir, None, screen.say, trust_data=False).setup
+        setup = set_up(spec, workdir, None, screen.say, trust_data=False)
         data = Prepared(setup.data_path or folder).summary()["train"]
         shutil.rmtree(folder, ignore_errors=True)
         database = Database(choose_url(str(folder / "smoke.db")))
         child, child_setup = open_child(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
         with child.change() as change:
             for point in reversed(extremes(spec.search)):
-                train = spec.train_with(point)
+                train = TrialSettings.of(spec, point).train
                 change.add(point, overrides={"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])})
         runs = run_child(child, child_setup, screen)
     saved = [StudyFolder(folder).trial(run.number).weights for run in runs]
@@ -46,7 +47,7 @@ def smoke(
     if not (done := [run for run in runs if run.state == "complete"]):
         raise RunError("No smoke run reached its end, so nothing can be projected. Lower the learning rates.")
     each = statistics.fmean(
-        spec.train_with(run.params).epochs * data["tokens"] / (run.latest["tokens_per_second"] or 1)
+        TrialSettings.of(spec, run.params).train.epochs * data["tokens"] / (run.latest["tokens_per_second"] or 1)
         + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
         for run in done
     )

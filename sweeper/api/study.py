@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
+from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.messages import Params
 from sweeper.session import control
@@ -29,6 +30,7 @@ from sweeper.store.studies import (
     require_study,
 )
 from sweeper.store.views import Trial, count_states, seconds_left, view_of, winner_of
+from sweeper.tracking.wandb.link import WandbLink
 
 
 def open_study(name: "SpecSource | Study", storage: str | None = None, *, overrides: Overrides = ()) -> "Study":
@@ -184,8 +186,6 @@ class Study:
 
     def sync(self, say: Any = print) -> dict[str, Any]:
         """Brings W&B up to date from the store: the server if it can be reached, else the offline files."""
-        from sweeper.tracking.wandb.link import WandbLink
-
         self.store.database.refuse_if_held()
         with self.store.change() as change:
             change.study.settings["wandb"] = self._as_given(change.study.spec).wandb.model_dump(mode="json")
@@ -204,8 +204,6 @@ class Study:
 
     def clean(self, keep_top: int | None = None) -> int:
         """Removes what ended trials left, weights beyond `keep_top`, and unused tokens. Returns the bytes freed."""
-        from sweeper.driver import disk
-
         seen = self.snapshot()
         folder = seen.study.folder
         paths = [*disk.leftovers(folder, seen.trials), *disk.surplus_weights(seen.study, seen.trials, keep_top)]

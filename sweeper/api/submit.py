@@ -49,7 +49,7 @@ def _load(source: SpecSource, overrides: Sequence[str], storage: str | None) -> 
 
 def _script(spec: Spec, database: Database, trials: int | None) -> str:
     driver = [sys.executable, "-m", "sweeper", "resume", spec.study, *(["--trials", str(trials)] if trials else [])]
-    lines = ["export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything"] * (spec.model is not None)
+    lines = ["export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything"] * spec.kind.knows_training
     url = database.url.render_as_string(hide_password=False)
     if database.url.password or redact(url) != url:
         lines.append(f"# The storage URL has a password, so it comes in ${STORAGE_VARIABLE}.")

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from sweeper.cli import options
+from sweeper.cli.printing import print_json, say
 from sweeper.errors import InputError
+from sweeper.wording import params_text, size_text
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -50,8 +52,6 @@ def retry(study: "Study", number: int, as_json: bool) -> None:
 
 
 def _announce(study: "Study", number: int, as_json: bool) -> None:
-    from sweeper.cli.printing import print_json, say
-    from sweeper.wording import params_text
 
     trial = study.trials()[number]
     if as_json:
@@ -66,8 +66,6 @@ def _announce(study: "Study", number: int, as_json: bool) -> None:
 @options.as_json
 def sync(study: "Study", as_json: bool) -> None:
     """Bring W&B up to date from the store."""
-    from sweeper.cli.printing import print_json
-
     done = study.sync(say=lambda line: click.echo(line, err=True))
     if as_json:
         return print_json(done)
@@ -80,9 +78,6 @@ def sync(study: "Study", as_json: bool) -> None:
 @options.as_json
 def clean(study: "Study", keep_top: int | None, as_json: bool) -> None:
     """Free disk. Results, logs and paused trials' checkpoints stay."""
-    from sweeper.cli.printing import print_json
-    from sweeper.wording import size_text
-
     freed = study.clean(keep_top)
     print_json({"freed_bytes": freed}) if as_json else click.echo(f"Freed {size_text(freed)}.")
 

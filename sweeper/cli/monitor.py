@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from sweeper.cli import options
+from sweeper.cli.printing import print_json, print_status, print_table, print_trials
+from sweeper.wording import score_text
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -18,19 +20,17 @@ if TYPE_CHECKING:
 def studies(storage: str | None, as_json: bool) -> None:
     """List the studies in the store."""
     from sweeper.api import study
-    from sweeper.cli.printing import print_json, print_table
-    from sweeper.wording import score_text
 
     found = [each.status() for each in study.studies(storage)]
     if as_json:
         return print_json(found)
     if not found:
         return click.echo("No studies here. Start one with sweeper run, or pass --storage.")
-    best = [score_text((each["best"] or {}).get("value")) for each in found]
-    rows = [[each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"]] for each in found]
-    print_table(
-        ["study", "state", "trials", "metric", "best"], ([*row, value] for row, value in zip(rows, best, strict=True))
-    )
+    rows = []
+    for each in found:
+        best = score_text((each["best"] or {}).get("value"))
+        rows.append([each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"], best])
+    print_table(["study", "state", "trials", "metric", "best"], rows)
 
 
 @click.command()
@@ -38,8 +38,6 @@ def studies(storage: str | None, as_json: bool) -> None:
 @options.as_json
 def status(study: "Study", as_json: bool) -> None:
     """Show how far a study is."""
-    from sweeper.cli.printing import print_json, print_status
-
     (print_json if as_json else print_status)(study.status())
 
 
@@ -49,8 +47,6 @@ def status(study: "Study", as_json: bool) -> None:
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet.")
 def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
     """List a study's trials."""
-    from sweeper.cli.printing import print_json, print_trials
-
     if as_csv and as_json:
         raise click.UsageError("Choose --csv or --json, not both.")
     if as_csv:
@@ -60,7 +56,7 @@ def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
         return click.echo(trials_csv(study.trials()).encode("utf-8-sig", "replace"), nl=False)
     if as_json:
         return print_json([trial.to_dict() for trial in study.trials()])
-    print_trials(study.trials(), study.spec.sweep.metric)
+    print_trials(study)
 
 
 @click.command()
@@ -71,8 +67,6 @@ def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
 @options.as_json
 def logs(study: "Study", number: int, rank: int, follow: bool, as_json: bool) -> None:
     """Print trial N's log."""
-    from sweeper.cli.printing import print_json
-
     path, shown = study.log_path(number, rank), 0
     if as_json:
         return print_json({"number": number, "rank": rank, "path": str(path), "text": study.logs(number, rank)})

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
+
+import sweeper
+from sweeper.errors import SweeperError
 
 storage = click.option("--storage", metavar="URL", help="The database. Beats $SWEEPER_STORAGE, which beats the spec.")
 overrides = click.option(
@@ -14,6 +18,11 @@ overrides = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 trials = click.option("--trials", type=click.IntRange(min=1), help="The study's total of trials; it is remembered.")
+spec = click.argument("spec", type=click.Path())
+
+
+def common(command: Callable[..., None]) -> Callable[..., None]:
+    return storage(overrides(as_json(command)))
 
 
 def aside(as_json: bool) -> contextlib.AbstractContextManager[Any]:
@@ -22,10 +31,7 @@ def aside(as_json: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 def complete_study(context: click.Context, parameter: click.Parameter, begun: str) -> list[Any]:
-    from click.shell_completion import CompletionItem
-
     from sweeper.api.study import studies
-    from sweeper.errors import SweeperError
 
     names = []
     with contextlib.suppress(SweeperError):
@@ -41,8 +47,6 @@ def study(command: Callable[..., None]) -> Callable[..., None]:
     @overrides
     @functools.wraps(command)
     def opened(study: str, storage: str | None, overrides: tuple[str, ...], **rest: Any) -> None:
-        from sweeper.api.study import open_study
-
-        command(open_study(study, storage, overrides=overrides), **rest)
+        command(sweeper.open_study(study, storage, overrides=overrides), **rest)
 
     return opened

@@ -7,8 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import get_completion_class
 
+import sweeper
 from sweeper.cli import options
+from sweeper.cli.printing import print_json, print_plan, print_table, say
+from sweeper.wording import printable
 
 
 @click.command()
@@ -19,7 +23,6 @@ from sweeper.cli import options
 def init(folder: Path, model: str | None, data: str | None, columns: str) -> None:
     """Write a runnable sweep.yaml: the quickstart, or one fitted to a model, its data and this machine."""
     from sweeper.api.init import write_fitted, write_quickstart
-    from sweeper.cli.printing import say
 
     if model and data:
         roles = {role.strip(): name for role, _, name in (part.partition("=") for part in columns.split(",") if part)}
@@ -32,49 +35,28 @@ def init(folder: Path, model: str | None, data: str | None, columns: str) -> Non
 
 
 @click.command()
-@click.argument("spec", type=click.Path())
-@options.storage
-@options.overrides
-@options.as_json
+@options.spec
+@options.common
 def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Validate a spec, without network or GPU."""
-    from sweeper.cli.printing import print_json, say
-    from sweeper.spec import load_spec
-    from sweeper.spec.space import describe, space_size
-    from sweeper.store.database import choose_url
+    from sweeper.api.check import check, summary
 
-    loaded = load_spec(spec, overrides)
-    choose_url(storage, loaded.storage, loaded.output_dir)
-    if loaded.model and (loaded.train.target_modules != "all-linear" or "target_modules" in loaded.search):
-        from sweeper.data.models import at_hand
-        from sweeper.session.preflight import check_targets
-
-        if files := at_hand(loaded.model):
-            check_targets(loaded, None, files)
-    if as_json:
-        return print_json(loaded.model_dump(mode="json"))
-    count = int(min(loaded.sweep.trials, space_size(loaded.search)))
-    say(f"{spec} is valid: {count} trial{'s' * (count > 1)} to {loaded.sweep.direction} {loaded.sweep.metric}.")
-    for name, dimension in loaded.search.items():
-        say(f"  {name}: {describe(dimension)}")
+    loaded = check(spec, overrides, storage)
+    print_json(loaded.model_dump(mode="json")) if as_json else say(f"{spec} is valid: {summary(loaded)}")
 
 
 @click.command()
-@click.argument("spec", type=click.Path())
+@options.spec
 @click.option("--dump", type=click.Choice(["train", "eval"]), help="Print {input_ids, labels} for each example.")
 @click.option("--examples", default=2, type=click.IntRange(min=0), show_default=True, help="How many to show.")
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def data(
     spec: str, dump: str | None, examples: int, storage: str | None, overrides: tuple[str, ...], as_json: bool
 ) -> None:
     """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
     from sweeper.api.data import prepare_data, shown_examples
-    from sweeper.cli.printing import print_json, print_table, say
     from sweeper.data.prepare import warnings_of
     from sweeper.spec.settings import SPLITS
-    from sweeper.wording import printable
 
     def aside(line: str) -> None:
         click.echo(printable(line), err=bool(dump or as_json))
@@ -104,30 +86,22 @@ def data(
 
 
 @click.command()
-@click.argument("spec", type=click.Path())
+@options.spec
 @click.option("--gpus", type=click.IntRange(1, 100_000), help="Plan for this many GPUs, not for this machine.")
 @click.option("--gpu-memory", metavar="SIZE", help="Of each of them, such as 80GiB.")
 @click.option("--longest", type=click.IntRange(min=1), help="Tokens in the longest example; the data is then not read.")
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def plan(spec: str, storage: str | None, as_json: bool, **settings: Any) -> None:
     """Estimate the memory on each device, and which strategies fit."""
-    from sweeper.api import plan as api
-    from sweeper.cli.printing import print_json, print_plan
-
-    (print_json if as_json else print_plan)(api.plan(spec, **settings))
+    (print_json if as_json else print_plan)(sweeper.plan(spec, **settings))
 
 
 @click.command()
 @click.argument("spec", type=click.Path(), required=False)
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def doctor(spec: str | None, storage: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Check the devices, versions, Hub, W&B, store and disk."""
     from sweeper.api.doctor import doctor as examine
-    from sweeper.cli.printing import print_json, print_table
 
     findings = examine(spec, overrides, storage)
     print_json(findings) if as_json else print_table(list(findings[0]), (list(row.values()) for row in findings))
@@ -147,8 +121,6 @@ def schema() -> None:
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print the shell's completion script. For bash: eval "$(sweeper completion bash)"."""
-    from click.shell_completion import get_completion_class
-
     kind = get_completion_class(shell)
     assert kind is not None
     click.echo(kind(context.find_root().command, {}, "sweeper", "_SWEEPER_COMPLETE").source())

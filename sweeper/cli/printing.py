@@ -3,16 +3,14 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from sweeper.api.study import Study
-from sweeper.store.views import Trial
 from sweeper.wording import duration_text, params_text, printable, score_text, size_text, value_text
+
+if TYPE_CHECKING:
+    from sweeper.api.study import Study
 
 
 def print_json(value: Any) -> None:
@@ -29,48 +27,40 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
         return
-    table = Table(box=None, pad_edge=False)
+    from rich import console, table, text
+
+    shown = table.Table(box=None, pad_edge=False)
     for title in cells[0]:
-        table.add_column(Text(title), overflow="fold")
+        shown.add_column(text.Text(title), overflow="fold")
     for row in cells[1:]:
-        table.add_row(*map(Text, row))
-    Console().print(table)
+        shown.add_row(*map(text.Text, row))
+    console.Console().print(shown)
 
 
-def print_trials(trials: Sequence[Trial], metric: str) -> None:
+def print_trials(study: "Study") -> None:
+    trials, rows = study.trials(), []
     names = list(trials[0].params) if trials else []
-    print_table(
-        ["trial", "state", metric, "progress", *names, "time", "note"],
-        (
-            [
-                trial.number,
-                trial.state,
-                score_text(trial.value),
-                f"{trial.progress:.0%}",
-                *(value_text(trial.params[name]) for name in names),
-                duration_text(trial.seconds),
-                (trial.reason or "").partition("\n")[0],
-            ]
-            for trial in trials
-        ),
-    )
+    for trial in trials:
+        values, note = (value_text(trial.params[name]) for name in names), (trial.reason or "").partition("\n")[0]
+        start = trial.number, trial.state, score_text(trial.value), f"{trial.progress:.0%}"
+        rows.append([*start, *values, duration_text(trial.seconds), note])
+    print_table(["trial", "state", study.spec.sweep.metric, "progress", *names, "time", "note"], rows)
 
 
-def print_best(study: Study) -> None:
+def print_best(study: "Study", as_json: bool = False) -> None:
     from sweeper.results.verdict import sentences
 
     best, verdict = study.best(), study.verdict()
-    untuned = verdict["baseline"] or {}
+    if as_json:
+        return print_json(best.to_dict() | verdict)
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
     scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
-    if study.spec.command and verdict["metric"] != "perplexity":  # a script's loss may not be one of tokens
+    if not study.spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
         del scores["perplexity"]
+    untuned = {name: f"  (untuned: {score_text(value)})" for name, value in (verdict["baseline"] or {}).items()}
     for name, value in scores.items():
         if value is not None:
-            say(
-                f"  {name:<11} {score_text(value)}"
-                + (f"  (untuned: {score_text(untuned[name])})" if name in untuned else "")
-            )
+            say(f"  {name:<11} {score_text(value)}{untuned.get(name, '')}")
     if best.weights:
         say(f"  {'weights':<11} {best.weights}")
     for line in [*sentences(study.record(), verdict, best.eval_loss), *verdict["warnings"]]:
@@ -108,16 +98,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         fits = "fits" if found["fits"] else "does not fit"
         say(f"  Estimated {size_text(found['estimated_bytes'])} a device, which {fits}: {parts}.")
     say("\nEstimates for the largest point:")
-    words = {True: "yes", False: "no"}
-    print_table(
-        ["strategy", "offload", "micro-batch", "checkpointing", "memory", "fits"],
-        (
-            [
-                *(found[name] for name in ("strategy", "offload", "micro_batch_size")),
-                words[found["activation_checkpointing"]],
-                size_text(found["estimated_bytes"]),
-                words[found["fits"]],
-            ]
-            for found in plan["strategies"]
-        ),
-    )
+    names = ("strategy", "offload", "micro_batch_size", "activation_checkpointing", "estimated_bytes", "fits")
+    rows, word = ([found[name] for name in names] for found in plan["strategies"]), {True: "yes", False: "no"}
+    shown = ([*how, word[checkpointing], size_text(size), word[fits]] for *how, checkpointing, size, fits in rows)
+    print_table(["strategy", "offload", "micro-batch", "checkpointing", "memory", "fits"], shown)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import sweeper
 from sweeper.cli import options
+from sweeper.cli.printing import print_best, print_json, say
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -16,28 +18,19 @@ if TYPE_CHECKING:
 @options.as_json
 def best(study: "Study", as_json: bool) -> None:
     """Show the winner, its gain over the untuned model, and how far to believe it."""
-    from sweeper.cli.printing import print_best, print_json
-
-    if as_json:
-        return print_json(study.best().to_dict() | study.verdict())
-    print_best(study)
+    print_best(study, as_json)
 
 
 @click.command()
 @click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
 @click.option("--top", default=3, type=click.IntRange(min=1), show_default=True, help="How many trials are finalists.")
 @click.option("--seeds", default=3, type=click.IntRange(min=2), show_default=True, help="New seeds for each.")
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def confirm(name: str, as_json: bool, **settings: Any) -> None:
     """Retrain the best trials on new seeds, choose one, and score it on data.test."""
-    from sweeper.api import confirm as api
-    from sweeper.cli.printing import print_best, print_json
-
     with options.aside(as_json):
-        study = api.confirm(name, **settings)
-    print_json(study.best().to_dict() | study.verdict()) if as_json else print_best(study)
+        study = sweeper.confirm(name, **settings)
+    print_best(study, as_json)
 
 
 @click.command()
@@ -56,15 +49,10 @@ def report(study: "Study", output: Path | None) -> None:
 @click.option("--trial", metavar="N", type=int, help="This trial instead of the winner.")
 @click.option("--merge", is_flag=True, help="Merge the adapter into its base model, unquantised.")
 @click.option("--push-to-hub", metavar="REPO", help="Also upload it. A new repository is private.")
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def export(name: str, folder: str, as_json: bool, **settings: Any) -> None:
     """Write the winner's weights, tokenizer, model card and spec into DIR."""
-    from sweeper.api import export as api
-    from sweeper.cli.printing import print_json, say
-
-    done = api.export(name, folder, **settings)
+    done = sweeper.export(name, folder, **settings)
     if as_json:
         return print_json(done)
     say(f"Exported trial {done['trial']} to {done['folder']}")

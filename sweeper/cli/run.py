@@ -1,71 +1,57 @@
 """Commands that train."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import sweeper
 from sweeper.cli import options
-
-if TYPE_CHECKING:
-    from sweeper.api.study import Study
+from sweeper.cli.printing import print_best, print_json, say
+from sweeper.wording import duration_text, size_text
 
 
 @click.command()
-@click.argument("spec", type=click.Path())
+@options.spec
 @click.option("--smoke", is_flag=True, help="Only try the extremes for a few steps, and project the hours and disk.")
 @options.trials
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def run(spec: str, smoke: bool, as_json: bool, **settings: Any) -> None:
     """Start or continue the study that SPEC describes."""
-    from sweeper.api import run as api
-
     if smoke:
         return _smoke(spec, as_json, settings["overrides"], settings["trials"])
-    _finish(lambda: api.run(spec, **settings), as_json)
+    _finish(lambda: sweeper.run(spec, **settings), as_json)
 
 
 @click.command()
 @click.argument("study", shell_complete=options.complete_study)
 @options.trials
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def resume(study: str, as_json: bool, **settings: Any) -> None:
     """Continue a study from its stored spec."""
-    from sweeper.api import run as api
-
-    _finish(lambda: api.resume(study, **settings), as_json)
+    _finish(lambda: sweeper.resume(study, **settings), as_json)
 
 
 @click.command()
-@click.argument("spec", type=click.Path())
+@options.spec
 @click.option("--dry-run", is_flag=True, help="Only print the batch script.")
 @options.trials
-@options.storage
-@options.overrides
-@options.as_json
+@options.common
 def submit(spec: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
     """Run the study on Slurm, in a job that requeues itself until it is done."""
-    from sweeper.api import submit as api
-    from sweeper.cli.printing import print_json
+    from sweeper.api.submit import batch_script
 
     if dry_run:
-        script = api.batch_script(spec, **settings)
+        script = batch_script(spec, **settings)
         return print_json({"script": script}) if as_json else click.echo(script, nl=False)
-    job = api.submit(spec, **settings)
+    job = sweeper.submit(spec, **settings)
     print_json({"job": job}) if as_json else click.echo(job)
 
 
 def _smoke(spec: str, as_json: bool, overrides: tuple[str, ...], trials: int | None) -> None:
-    from sweeper.api.smoke import smoke
-    from sweeper.cli.printing import print_json, say
-    from sweeper.wording import duration_text, size_text
 
     with options.aside(as_json):
-        found = smoke(spec, overrides=overrides, trials=trials)
+        found = sweeper.smoke(spec, overrides=overrides, trials=trials)
     if as_json:
         return print_json(found)
     each, whole = duration_text(found["projected_trial_seconds"]), duration_text(found["projected_seconds"])
@@ -75,8 +61,7 @@ def _smoke(spec: str, as_json: bool, overrides: tuple[str, ...], trials: int | N
     say(f"Projected disk: up to {disk}, with {free} free.")
 
 
-def _finish(work: Callable[[], "Study"], as_json: bool) -> None:
-    from sweeper.cli.printing import print_best, print_json
+def _finish(work: Callable[[], Any], as_json: bool) -> None:
 
     with options.aside(as_json):
         study = work()

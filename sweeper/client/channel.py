@@ -4,7 +4,7 @@ import time
 
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Decision, Evaluation, Event
+from sweeper.protocol.messages import Alive, Decision, Evaluation, Event
 
 # A driver answers within milliseconds. One that cannot must not hold the devices idle; its decision is read later.
 DECISION_WAIT_SECONDS = 20.0
@@ -18,6 +18,13 @@ class Channel:
         # A script may run several processes in turn; their reports are numbered as one sequence.
         earlier = messages.read_events(folder.events, 0) if speaks else []
         self.reports = sum(isinstance(event, Evaluation) for event, _ in earlier)
+        self.last_pulse = time.monotonic()
+
+    def pulse(self) -> None:
+        """Tells the driver, at most once a second, that work goes on."""
+        if time.monotonic() - self.last_pulse > 1:
+            self.last_pulse = time.monotonic()
+            self.send(Alive())
 
     def send(self, event: Event) -> None:
         if self.speaks:

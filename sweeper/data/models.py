@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 from tokenizers import AddedToken
 
 from sweeper import imports
@@ -68,21 +69,17 @@ def locate(model: Model, pinned: str | None = None) -> ModelFiles:
 
 def at_hand(model: Model) -> ModelFiles | None:
     """The config, if it can be had without the network."""
-    from huggingface_hub import try_to_load_from_cache
-
     if model.name.startswith("/"):
         return locate(model)
     with contextlib.suppress(ValueError):  # not a Hub id
-        if isinstance(file := try_to_load_from_cache(model.name, "config.json", revision=model.revision), str):
+        if isinstance(file := hub.try_to_load_from_cache(model.name, "config.json", revision=model.revision), str):
             return locate(model, Path(file).parent.name)
     return None
 
 
 def _download_config(name: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision))
+        return Path(hub.hf_hub_download(name, "config.json", revision=revision))
     except Exception as error:  # HTTP, validation and offline errors share no base class
         reason = redact(str(error.__cause__ or error)).strip().splitlines()[0]
         raise InputError(
@@ -92,10 +89,8 @@ def _download_config(name: str, revision: str | None) -> Path:
 
 
 def _download(model: Model, files: ModelFiles, patterns: list[str]) -> None:
-    from huggingface_hub import snapshot_download
-
     try:
-        snapshot_download(model.name, revision=files.commit, allow_patterns=patterns, ignore_patterns=["*/*"])
+        hub.snapshot_download(model.name, revision=files.commit, allow_patterns=patterns, ignore_patterns=["*/*"])
     except Exception as error:
         raise RunError(redact(f"Cannot download {model.name}: {error}")) from None
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +21,15 @@ from sweeper.data.readers import sources
 from sweeper.data.rows import Row
 from sweeper.data.tokenize import Encoder
 from sweeper.errors import InputError
-from sweeper.protocol.folders import StudyFolder, write_atomically
-from sweeper.spec.settings import GENERATED_METRICS, SPLITS, HubSource, Spec
+from sweeper.protocol.folders import Folder, StudyFolder, entry, write_atomically
+from sweeper.spec.settings import SPLITS, HubSource, Spec
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
-@dataclass(frozen=True)
-class Prepared:
-    path: Path
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.path / "tokenizer"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
+class Prepared(Folder):
+    tokenizer: Path = entry("tokenizer")
+    summary_file: Path = entry("summary.json")
 
     def summary(self) -> dict[str, Any]:
         return dict(json.loads(self.summary_file.read_text(encoding="utf-8")))
@@ -198,7 +189,7 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
 
 def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
     summary = prepared.summary()
-    if spec.sweep.metric in GENERATED_METRICS and "text" in summary["format"]:
+    if spec.objective.needs_generations and "text" in summary["format"]:
         raise InputError(f"sweep.metric {spec.sweep.metric} needs prompts and answers, but the data is plain text.")
     # Rotary and relative positions run past their limit; a learned table of positions crashes there.
     learned = files.config.get("model_type") in ("gpt2", "opt", "gpt_neo", "gpt_bigcode")

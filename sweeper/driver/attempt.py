@@ -8,22 +8,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from sweeper.metrics.loss import perplexity
 from sweeper.protocol import messages
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Baseline, Checkpoint, Decision, Evaluation, Finished, Started, State, TrainStep
 from sweeper.protocol.stopping import divergence_reason
-from sweeper.search.pruning import is_untuned
 from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
 from sweeper.store.records import Point, TrialRecord
 
-Judge = Callable[[TrialRecord], Stop | None]
-
-
-def layout_of(spec: Spec, world_size: int | None) -> str:
-    """A sharded checkpoint loads only as it was saved; a DDP one, on any number of ranks."""
-    resources = spec.resources
-    return "ddp" if resources.strategy == "ddp" else f"{resources.strategy}/{resources.offload}/{world_size}"
+Judge = Callable[[TrialRecord, float | None], Stop | None]
 
 
 class Attempt:
@@ -53,7 +47,9 @@ class Attempt:
                 case TrainStep():
                     self.on_step(event)
                 case Evaluation():
-                    self.on_report(event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge)
+                    self.on_evaluation(
+                        event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge
+                    )
                 case Checkpoint():
                     trial.checkpoint = {**event.to_json(), "points": trial.points}
                     trial.checkpoint["layout"] = trial.spans[-1]["layout"]
@@ -68,13 +64,13 @@ class Attempt:
             trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
         self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
 
-    def on_report(self, report: Evaluation, untuned_loss: float | None, judge: Judge) -> None:
+    def on_evaluation(self, report: Evaluation, untuned_loss: float | None, judge: Judge) -> None:
         trial, metrics = self.trial, with_objective(report.metrics, self.spec.sweep.metric, self.trial.history)
         if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
-            metrics.setdefault("perplexity", messages.perplexity(metrics["eval_loss"]))
+            metrics.setdefault("perplexity", perplexity([metrics["eval_loss"]], 1))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
-        if self.decision.stop_at is None or number <= self.decision.stop_at or not self.spec.command:
+        if self.decision.stop_at is None or number <= self.decision.stop_at or self.spec.kind.keeps_weights:
             first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
@@ -83,7 +79,7 @@ class Attempt:
             self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
-            elif self.spec.sweep.metric in metrics and not is_untuned(trial, untuned_loss) and (stop := judge(trial)):
+            elif self.spec.sweep.metric in metrics and (stop := judge(trial, untuned_loss)):
                 self.end(stop.state, stop.reason, number)
         self.tell(answered=max(number, self.decision.answered))
 

@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator
 
 from sweeper import launchers
-from sweeper.driver import disk, out_of_memory, outcome
-from sweeper.driver.attempt import Attempt, layout_of, rewind
-from sweeper.driver.setup import Setup
+from sweeper.driver import disk, outcome
+from sweeper.driver.attempt import Attempt, rewind
+from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import InputError
 from sweeper.launchers import local
-from sweeper.search import sampling
+from sweeper.search import scheduler
 from sweeper.search.trials import Warn
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
@@ -62,10 +62,11 @@ class Claims:
         self.revision, self.last_contact = change.revision, time.monotonic()
 
     @property
-    def plan(self) -> Spec:
-        """The spec as the search sees it: with the study's present space and total of trials."""
-        spec, present = self.study.spec, {"trials": self.target, "timeout": self.setup.spec.sweep.timeout}
-        return spec.model_copy(update={"sweep": spec.sweep.model_copy(update=present)})
+    def present_spec(self) -> Spec:
+        """With the study's present space and total of trials."""
+        return self.study.spec.with_settings(
+            {"sweep.trials": self.target, "sweep.timeout": self.setup.spec.sweep.timeout}
+        )
 
     def remember(self, trial: TrialRecord) -> None:
         self.trials[trial.number] = trial
@@ -106,8 +107,8 @@ class Claims:
             if trial.state == "running" and (trial.owner == self.me.id or trial.owner not in self.alive):
                 attempt = Attempt(self.setup.spec, change.study.folder, copy.deepcopy(trial))
                 local.kill_marked(str(attempt.worker.path))
-                attempt.listen((change.study.baseline or {}).get("eval_loss"), judge=lambda _: None)
-                outcome.conclude(attempt, self.setup.longest, orphaned=True)
+                attempt.listen((change.study.baseline or {}).get("eval_loss"), judge=lambda *_: None)
+                outcome.conclude(self.setup, attempt, orphaned=True)
                 if attempt.trial.state == "paused":
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
                     # keeps the next one from taking their obedient exit for a result.
@@ -121,18 +122,12 @@ class Claims:
         return len(self.trials) < self.target or any(self.trials[number].state != "running" for number in self.open)
 
     def claim(self, change: StudyChange, manager: SlotManager, warn: Warn) -> Attempt | None:
-        """A paused trial first, then one that waits, then a new one."""
-        ready = [self.trials[number] for number in self.open if self.trials[number].state != "running"]
-        if ready:
-            trial = copy.deepcopy(min(ready, key=lambda trial: (trial.state != "paused", trial.number)))
-        else:
-            known = list(self.trials.values())
-            params = sampling.propose(self.plan, known, self.setup.hidden_size, warn) if self.has_work() else None
-            if params is None:
-                return None
-            trial = change.add(params)
+        chosen = scheduler.next_trial(self.present_spec, list(self.trials.values()), self.setup.hidden_size, warn)
+        if chosen is None:
+            return None
+        trial = change.add(chosen) if isinstance(chosen, dict) else copy.deepcopy(self.trials[chosen])
         spec, folder, slot = self.setup.spec, change.study.folder.trial(trial.number), manager.slot
-        layout = layout_of(spec, slot.size)
+        layout = spec.resources.parallelism.checkpoint_layout(spec.resources.offload, slot.size)
         if trial.checkpoint and not (
             trial.checkpoint["layout"] == layout and (folder.path / trial.checkpoint["path"]).exists()
         ):
@@ -145,8 +140,7 @@ class Claims:
         trial.spans.append(
             {"host": self.me.host, "devices": slot.label, "layout": layout, "start": now, "end": now, "reports": 0}
         )
-        if spec.command is None:
-            out_of_memory.fit(spec, slot, self.setup.longest, trial, self.trials.values())
+        self.setup.fit(trial, slot, self.trials.values())
         change.save(trial)
         self.remember(copy.deepcopy(trial))
         return Attempt(spec, change.study.folder, trial)

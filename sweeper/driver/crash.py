@@ -53,15 +53,10 @@ def disk_is_full(path: Path) -> bool:
     return False
 
 
-def diagnose(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, kernel_killed: bool) -> Crash:
+def of_ranks(attempt: AttemptFolder, worker: AttemptFolder, kernel_killed: bool) -> Crash:
     """`worker` is the folder of the first attempt that this worker served."""
-    log = attempt.trial.log()
-    if disk_is_full(attempt.path):
-        return Crash("disk", "no space is left", log)
-    status = exit_status(worker)
-    kernel_killed |= bool(launchers.OOM_KILL.search(tail(log if is_script else worker.launcher_log, 9)))
-    if is_script:
-        return _of_script(status, log, kernel_killed)
+    log, status = attempt.trial.log(), exit_status(worker)
+    kernel_killed |= bool(launchers.OOM_KILL.search(tail(worker.launcher_log, 9)))
     signalled = {rank: -code for rank, code in _exit_codes(tail(worker.launcher_log, 400)).items() if code < 0}
     found = (messages.read(path, Failure) for path in attempt.failures())
     # The peers of a rank that dies fail too, a moment later, over the lost connection.
@@ -82,7 +77,9 @@ def diagnose(attempt: AttemptFolder, worker: AttemptFolder, is_script: bool, ker
     return Crash("error", f"the ranks exited without a result:\n{tail(where, 5)}", where)
 
 
-def _of_script(status: int | None, log: Path, kernel_killed: bool) -> Crash:
+def of_script(attempt: AttemptFolder, worker: AttemptFolder, kernel_killed: bool) -> Crash:
+    log, status = attempt.trial.log(), exit_status(worker)
+    kernel_killed |= bool(launchers.OOM_KILL.search(tail(log, 9)))
     if status is None:
         return Crash("killed", "the launcher was killed", log)
     if status < 0 or status - 128 in _FROM_OUTSIDE:  # the latter is how a shell reports it

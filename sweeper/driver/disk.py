@@ -23,7 +23,7 @@ def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
 
 def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int | None = None) -> list[Path]:
     spec = study.spec
-    if spec.command:
+    if not spec.kind.keeps_weights:
         return []
     order = ranked(spec, trials)
     beaten = order[spec.sweep.keep_top if keep is None else keep :]

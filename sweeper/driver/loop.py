@@ -10,10 +10,10 @@ from sweeper import launchers
 from sweeper.driver import crash, disk, outcome, signals
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.claims import Claims
-from sweeper.driver.setup import Setup
+from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import StoreUnavailable
-from sweeper.search import pruning
+from sweeper.search import scheduler
 from sweeper.search.trials import Stop
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
@@ -128,11 +128,9 @@ class Driver:
         if self.store_down_since is None:
             self.next_store = 0.0
 
-    def judge(self, trial: TrialRecord) -> Stop | None:
-        if trial.retry_of is not None:  # it was asked for, to see its end
-            return None
+    def judge(self, trial: TrialRecord, untuned_loss: float | None) -> Stop | None:
         others = [other for other in self.all_trials() if other is not trial]
-        return pruning.judge(self.claims.plan, trial, others, self.say_once)
+        return scheduler.decide(self.claims.present_spec, trial, others, untuned_loss, self.say_once)
 
     def check_objective(self, trial: TrialRecord) -> None:
         """At the first report: a misspelt name would otherwise show only once whole trials have failed."""
@@ -218,7 +216,7 @@ class Driver:
     def count_failure(self, trial: TrialRecord) -> None:
         if trial.reason == outcome.DISK_FULL:
             self.disk_full()
-        elif trial.state == "failed" or (trial.state == "oom" and not trial.started and not self.spec.command):
+        elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):
             self.failures += 1
             if self.failures >= MOST_FAILURES:
                 self.pause(

@@ -1,10 +1,12 @@
 """What becomes of a trial once its attempt is over."""
 
-from sweeper.driver import crash, out_of_memory
+from pathlib import Path
+
+from sweeper.driver import crash
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
+from sweeper.driver.kinds import Outcome, Setup
 from sweeper.protocol.messages import State
-from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -13,11 +15,10 @@ from sweeper.wording import duration_text, score_text
 # Without a checkpoint between them. Whatever kills a trial that often will go on doing so.
 MOST_KILLS, MOST_KILLS_AT_ONE_POINT = 100, 10
 DISK_FULL = "the disk is full"
-NO_OBJECTIVE = "the script exited without reporting"
 
 
-def conclude(attempt: Attempt, longest: int, kernel_killed: bool = False, orphaned: bool = False) -> None:
-    _settle(attempt, *_outcome(attempt, longest, kernel_killed, orphaned))
+def conclude(setup: Setup, attempt: Attempt, kernel_killed: bool = False, orphaned: bool = False) -> None:
+    _settle(attempt, *_outcome(setup, attempt, kernel_killed, orphaned))
 
 
 def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
@@ -34,55 +35,42 @@ def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
     attempt.changed = True
 
 
-def set_aside(attempt: Attempt, reason: str) -> None:
+def set_aside(attempt: Attempt, reason: str, log: Path) -> None:
     """For what is no fault of the trial's."""
-    said = crash.tail(attempt.folder.trial.log() if attempt.spec.command else attempt.folder.launcher_log, 1)
-    _settle(attempt, "paused", f"{reason}: {said}")
+    _settle(attempt, "paused", f"{reason}: {crash.tail(log, 1)}")
 
 
-def _outcome(attempt: Attempt, longest: int, kernel_killed: bool, orphaned: bool) -> tuple[State, str | None]:
-    trial, decision, spec = attempt.trial, attempt.decision, attempt.spec
+def _outcome(setup: Setup, attempt: Attempt, kernel_killed: bool, orphaned: bool) -> Outcome:
+    trial, decision, kind = attempt.trial, attempt.decision, setup.spec.kind
     finished = trial.finished or {"outcome": None}
     if finished["outcome"] == "complete" and decision.state != "diverged":
         return "complete", decision.reason if decision.state == "complete" else None
-    if decision.state is not None and (decision.state != "complete" or spec.command):  # else its weights are unsaved
+    if decision.state and not (decision.state == "complete" and kind.keeps_weights):  # else its weights are unsaved
         return decision.state, decision.reason
     if finished["outcome"] == "diverged":
         return "diverged", finished["reason"]
     if finished["outcome"] is not None:
         return "paused", None
-    if spec.command and crash.exit_status(attempt.worker) == 0:
-        was_signalled = decision.pause or attempt.worker.notice.exists()
-        return ("paused", None) if was_signalled and trial.progress < NEARLY_DONE else _of_clean_exit(attempt)
-    cause = crash.diagnose(attempt.folder, attempt.worker, spec.command is not None, kernel_killed)
+    if clean := setup.clean_exit(attempt):
+        return clean
+    if crash.disk_is_full(attempt.folder.path):
+        return "paused", DISK_FULL
+    cause = setup.diagnose(attempt, kernel_killed)
     if cause.kind == "killed" and (orphaned or decision.pause):
         return "paused", "its driver was lost" if orphaned else None
-    return _of_crash(attempt, cause, longest)
+    return _of_crash(setup, attempt.trial, cause)
 
 
-def _of_clean_exit(attempt: Attempt) -> tuple[State, str | None]:
-    trial, metric = attempt.trial, attempt.spec.sweep.metric
-    if selected(attempt.spec, trial) is not None:
-        return "complete", None
-    names = sorted({name for point in trial.history for name in point} - {"progress"})
-    said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
-    return "failed", f"{NO_OBJECTIVE} {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
-
-
-def _of_crash(attempt: Attempt, cause: Crash, longest: int) -> tuple[State, str]:
-    trial, log = attempt.trial, f"\n  Log: {cause.log}"
+def _of_crash(setup: Setup, trial: TrialRecord, cause: Crash) -> Outcome:
+    log = f"\n  Log: {cause.log}"
     if cause.kind == "disk":
         return "paused", DISK_FULL
     if cause.kind == "checkpoint":
         trial.checkpoint = None
         return "paused", f"starts over: {cause.message}"
     if cause.kind == "memory":
-        if smaller := out_of_memory.shrink(attempt.spec, trial):
-            return "paused", f"ran out of memory; going on with {smaller}"
-        return (
-            "oom",
-            f"{out_of_memory.advice(attempt.spec, trial, longest)}\n  Cause: {cause.message.splitlines()[0]}{log}",
-        )
+        state, reason = setup.out_of_memory(trial)
+        return state, f"{reason}\n  Cause: {cause.message.splitlines()[0]}{log}" if state == "oom" else reason
     if cause.kind == "error":
         return "failed", cause.message + log
     trial.kills += 1

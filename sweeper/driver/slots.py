@@ -2,11 +2,12 @@
 
 import contextlib
 import time
+from pathlib import Path
 
 from sweeper import launchers
-from sweeper.driver import crash, outcome
+from sweeper.driver import outcome
 from sweeper.driver.attempt import Attempt
-from sweeper.driver.setup import Setup
+from sweeper.driver.kinds import Setup
 from sweeper.launchers import devices, local
 from sweeper.launchers.devices import Slot
 from sweeper.protocol import messages
@@ -29,7 +30,8 @@ class SlotManager:
         self.locks: list[int] | None = None
         self.last_size = self.kernel_kills = 0
         self.last_sign = self.last_look = self.last_tick = 0.0
-        self.arrived, self.warned = True, False  # what the last worker said of its nodes, and of pre-emption
+        self.no_show: Path | None = None  # the log of the last worker, if it never reached its nodes
+        self.warned = False  # of pre-emption
         self.misses, self.rests_until = 0, 0.0
 
     def reserve(self) -> bool:
@@ -50,8 +52,6 @@ class SlotManager:
         self.last_sign = self.last_tick = time.monotonic()
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
-        if self.setup.spec.command:
-            folder.trial.weights.mkdir(exist_ok=True)
         messages.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
         if self.waiting_at is not None:
             messages.write(self.waiting_at.successor, Successor(str(folder.path)))
@@ -61,7 +61,8 @@ class SlotManager:
 
     def worker_is_gone(self) -> bool:
         if self.worker is not None and self.worker.is_gone():
-            self.arrived, self.warned = self.worker.arrived(), self.worker.folder.notice.exists()
+            self.no_show = None if self.worker.arrived() else self.worker.log
+            self.warned = self.worker.folder.notice.exists()
             self.worker = self.waiting_at = None
         return self.worker is None
 
@@ -72,15 +73,15 @@ class SlotManager:
         trial, now = attempt.trial, time.monotonic()
         trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
         trial.spans[-1]["end"] = time.time()
-        if gone and not self.arrived and not attempt.decision.pause:
+        if gone and self.no_show and not attempt.decision.pause:
             self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
-            outcome.set_aside(attempt, f"its worker did not start on {self.slot.label}")
+            outcome.set_aside(attempt, f"its worker did not start on {self.slot.label}", self.no_show)
         elif gone and self.may_have_been_signalled(attempt, now):
             return
         elif gone or trial.finished:
             self.misses = 0
             killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
-            outcome.conclude(attempt, self.setup.longest, kernel_killed=killed)
+            outcome.conclude(self.setup, attempt, kernel_killed=killed)
             if not gone and self.setup.reuses_workers and trial.state in ("complete", "pruned", "diverged"):
                 self.waiting_at = attempt.folder
             else:
@@ -92,11 +93,9 @@ class SlotManager:
 
     def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
         """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
-        if not self.setup.spec.command or attempt.decision.state or not 0 < attempt.trial.progress < NEARLY_DONE:
-            return False
-        attempt.gone_at = attempt.gone_at or now
-        is_clean = crash.exit_status(attempt.folder) == 0
-        return is_clean and not attempt.decision.pause and now - attempt.gone_at < SIGNAL_SECONDS
+        attempt.gone_at, decision = attempt.gone_at or now, attempt.decision
+        is_midway = not (decision.state or decision.pause) and 0 < attempt.trial.progress < NEARLY_DONE
+        return is_midway and now - attempt.gone_at < SIGNAL_SECONDS and self.setup.clean_exit(attempt) is not None
 
     def enforce_limits(self, attempt: Attempt, now: float) -> None:
         sweep, trial, log = self.setup.spec.sweep, attempt.trial, attempt.folder.trial.log()
@@ -122,7 +121,7 @@ class SlotManager:
         if attempt is not None and attempt.trial.state == "running":
             if not attempt.decision.pause:
                 attempt.tell(pause=True)
-            if attempt.trial.started and not at_once:  # a script cannot checkpoint, nor can a model that still loads
+            if self.setup.spec.kind.resumes and attempt.trial.started and not at_once:  # not while it still loads
                 return
         self.retire()
 

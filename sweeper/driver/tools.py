@@ -12,7 +12,7 @@ from typing import Any
 
 from sweeper import launchers
 from sweeper.driver import crash
-from sweeper.driver.setup import Setup
+from sweeper.driver.kinds import Setup
 from sweeper.errors import RunError, redact
 from sweeper.launchers import devices
 from sweeper.protocol import messages
@@ -41,7 +41,7 @@ def run_tool(setup: Setup, task: dict[str, Any]) -> dict[str, float]:
         if isinstance(event, Evaluation):
             shutil.rmtree(folder.trial.path)
             return event.metrics
-    cause = crash.diagnose(folder, folder, is_script=False, kernel_killed=False)
+    cause = crash.of_ranks(folder, folder, kernel_killed=False)
     raise RunError(f"{cause.message}\n  Log: {cause.log}")
 
 

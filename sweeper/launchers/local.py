@@ -54,9 +54,9 @@ class Worker:
 
     def __init__(self, job: Job, slot: Slot, locks: list[int]) -> None:
         self.folder = job.folder
-        self.swept = False
+        self.log, self.swept = job.folder.trial.log() if job.command else job.folder.launcher_log, False
         command, variables = self.prepare(job, slot)
-        with (job.folder.trial.log() if job.command else job.folder.launcher_log).open("ab") as output:
+        with self.log.open("ab") as output:
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,

@@ -7,25 +7,25 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class _Folder:
+class Folder:
     path: Path
 
 
-def _entry(name: str) -> Any:
+def entry(name: str) -> Any:
     return property(lambda folder: folder.path / name)
 
 
-class AttemptFolder(_Folder):
-    request: Path = _entry("request.json")
-    events: Path = _entry("events.jsonl")
-    decision: Path = _entry("verdict.json")
-    answers: Path = _entry("answers")  # where a script's ranks agree whether to go on
-    successor: Path = _entry("next.json")  # names the attempt that a reused worker serves next
-    exit_status: Path = _entry("exit-status")
-    launcher_log: Path = _entry("launcher.log")
-    orders: Path = _entry("nodes.json")  # what each node of a cluster runs
-    notice: Path = _entry("notice")  # exists once the cluster has warned the worker that it will be pre-empted
-    scratch: Path = _entry("partial")  # where checkpoints and weights are written before they are renamed into place
+class AttemptFolder(Folder):
+    request: Path = entry("request.json")
+    events: Path = entry("events.jsonl")
+    decision: Path = entry("verdict.json")
+    answers: Path = entry("answers")  # where a script's ranks agree whether to go on
+    successor: Path = entry("next.json")  # names the attempt that a reused worker serves next
+    exit_status: Path = entry("exit-status")
+    launcher_log: Path = entry("launcher.log")
+    orders: Path = entry("nodes.json")  # what each node of a cluster runs
+    notice: Path = entry("notice")  # exists once the cluster has warned the worker that it will be pre-empted
+    scratch: Path = entry("partial")  # where checkpoints and weights are written before they are renamed into place
 
     @property
     def trial(self) -> "TrialFolder":
@@ -48,8 +48,8 @@ class AttemptFolder(_Folder):
         return self.path / f"weights-{step}"
 
 
-class TrialFolder(_Folder):
-    weights: Path = _entry("weights")
+class TrialFolder(Folder):
+    weights: Path = entry("weights")
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"attempt-{number}")
@@ -68,16 +68,16 @@ class TrialFolder(_Folder):
         return [AttemptFolder(path).scratch for path in self.path.glob("attempt-*")]
 
 
-class StudyFolder(_Folder):
-    marker: Path = _entry("study.json")  # holds the id of the study that owns this folder
-    trials: Path = _entry("trials")
-    data: Path = _entry("tokens")
-    wandb: Path = _entry("wandb")
-    wandb_log: Path = _entry("wandb.log")
-    confirm: Path = _entry("confirm")  # the folder of the child study that retrains the finalists
-    smoke: Path = _entry("smoke")
-    tools: Path = _entry("errands")  # the attempts that score or merge saved weights
-    jobs: Path = _entry("slurm")  # the batch script, the ids of the jobs that were submitted, and their output
+class StudyFolder(Folder):
+    marker: Path = entry("study.json")  # holds the id of the study that owns this folder
+    trials: Path = entry("trials")
+    data: Path = entry("tokens")
+    wandb: Path = entry("wandb")
+    wandb_log: Path = entry("wandb.log")
+    confirm: Path = entry("confirm")  # the folder of the child study that retrains the finalists
+    smoke: Path = entry("smoke")
+    tools: Path = entry("errands")  # the attempts that score or merge saved weights
+    jobs: Path = entry("slurm")  # the batch script, the ids of the jobs that were submitted, and their output
 
     def child(self, name: str) -> "StudyFolder":
         """The folder of the child study called `name`."""

@@ -1,7 +1,6 @@
 """The messages between driver and trial, and how they are read and written."""
 
 import json
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,10 +140,6 @@ _EVENTS: dict[str, type[Event]] = {
 _OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure}
 _TYPES = {kind: name for name, kind in (_EVENTS | _OTHERS).items()}
 M = TypeVar("M", bound=Message)
-
-
-def perplexity(eval_loss: float) -> float:
-    return math.inf if eval_loss > 700 else math.exp(eval_loss)  # beyond that, `exp` raises
 
 
 def encode(message: Message) -> str:

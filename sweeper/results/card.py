@@ -9,7 +9,8 @@ from typing import Any
 from sweeper.results import verdict as verdicts
 from sweeper.results.snippet import Usage, snippet
 from sweeper.spec.loading.document import to_yaml
-from sweeper.spec.settings import LORA_SETTINGS, HubSource
+from sweeper.spec.settings import HubSource
+from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import StudyRecord
 from sweeper.store.views import Trial
 from sweeper.wording import score_text
@@ -43,7 +44,7 @@ def model_card(
     if merged:
         kind = f"A LoRA adapter merged into the {merged.base} weights of"
         columns |= {"this model": merged.scores, "its adapter before merging": scores}
-    train = spec.train_with(trial.params).model_dump(exclude=set(LORA_SETTINGS if spec.train.method == "full" else ()))
+    train = TrialSettings.of(spec, trial.params).train.in_effect()
     settings = train | {"quantization": model.quantization, "dtype": model.dtype, "max_length": data.max_length}
     shaping = {"template": data.template, "system": data.system, "chat_template_args": model.chat_template_args}
     settings |= {name: value for name, value in shaping.items() if value}
@@ -56,7 +57,7 @@ def model_card(
         *(f"| {name} | {' | '.join(score_text(own.get(name)) for own in columns.values())} |" for name in scores),
         *[f"\nIn the study, of trial {trial.number} as it was trained:\n"] * bool(judged),
         *(f"- {line}" for line in judged),
-        f"\n## Use\n\n```python\n{snippet(model, data, usage)}\n```",
+        f"\n## Use\n\n```python\n{snippet(spec, usage)}\n```",
     ]
     if usage.is_adapter and model.quantization != "none":
         lines.append(f"\nThe scores above hold with the base model in {model.quantization}, as it is loaded here.")

@@ -38,21 +38,21 @@ def _is_close(trial: TrialRecord, winner: TrialRecord) -> bool:
 
 def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
     spec, lines = study.spec, []
-    metric, sign, own = spec.sweep.metric, -1 if spec.maximize else 1, winner.value or 0.0
-    if (untuned := (study.baseline or {}).get(metric)) is not None and sign * own > sign * untuned:
+    metric, objective, own = spec.sweep.metric, spec.objective, winner.value or 0.0
+    if (untuned := (study.baseline or {}).get(metric)) is not None and objective.better(untuned, own):
         lines.append(
             f"The winner is worse than the untuned model: {metric} {score_text(own)} against {score_text(untuned)}. "
             "Check the targets with sweeper data, and search lower learning rates."
         )
     retried = {trial.retry_of for trial in trials}
     pruned = [trial for trial in trials if trial.state == "pruned" and trial.number not in retried]
-    best = min(pruned, key=lambda trial: sign * (trial.value or 0.0), default=None)
-    if best and best.value is not None and sign * best.value < sign * own and not _is_close(best, winner):
+    best = min(pruned, key=lambda trial: objective.cost(trial.value or 0.0), default=None)
+    if best and best.value is not None and objective.better(best.value, own) and not _is_close(best, winner):
         lines.append(
             f"Trial {best.number} had a better {metric} than the winner when it was pruned: {score_text(best.value)}. "
             f"To run it to its end: sweeper retry {argument} {best.number} && sweeper resume {argument}"
         )
-    if spec.command and winner.reason is None and winner.progress < NEARLY_DONE:
+    if not spec.kind.knows_training and winner.reason is None and winner.progress < NEARLY_DONE:
         lines.append(
             f"The winner ended early: its script exited at {winner.progress:.0%}. Unless it meant to, run it again: "
             f"sweeper retry {argument} {winner.number} && sweeper resume {argument}"
@@ -83,21 +83,21 @@ def _edges(
 
 def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> list[str]:
     spec, points = study.spec, curve(study.spec, winner)
-    metric, sign = spec.sweep.metric, -1 if spec.maximize else 1
+    metric, objective = spec.sweep.metric, spec.objective
     if len(points) < 2:
         return []
     (end, last), (at, best) = points[-1], min(points, key=lambda point: point[1])
     if last - best > NOTICEABLE * abs(best):
-        return [
-            f"The winner overfitted: {metric} was {score_text(sign * best)} at {at:.0%} and "
-            f"{score_text(sign * last)} later."
-        ]
+        then, later = (score_text(objective.score(cost)) for cost in (best, last))
+        return [f"The winner overfitted: {metric} was {then} at {at:.0%} and {later} later."]
     untuned = (study.baseline or {}).get(metric)
-    start, halfway = points[0][1] if untuned is None else sign * untuned, next(v for p, v in points if p >= end / 2)
+    start = points[0][1] if untuned is None else objective.cost(untuned)
+    halfway = next(v for p, v in points if p >= end / 2)
     if halfway - last <= max(MARKED * abs(last), LATE_SHARE * (start - last)):
         return []
-    line = f"The winner was still improving at its end ({score_text(sign * halfway)} to {score_text(sign * last)})."
-    if spec.command or "epochs" in spec.search:
+    change = " to ".join(score_text(objective.score(cost)) for cost in (halfway, last))
+    line = f"The winner was still improving at its end ({change})."
+    if not spec.kind.knows_training or "epochs" in spec.search:
         return [line]
     name, epochs = shlex.quote(f"study={study.name[:70]}-longer"), value_text(2 * spec.train.epochs)
     return [
@@ -132,8 +132,9 @@ def _widened(dimension: Dimension, value: Any) -> Any:
 
 
 def _is_allowed(spec: Spec, name: str, wider: Any) -> bool:
+    values = (wider["low"], wider["high"]) if isinstance(wider, dict) else wider
     try:
-        for value in () if spec.command else (wider["low"], wider["high"]) if isinstance(wider, dict) else wider:
+        for value in values if spec.kind.knows_training else ():
             Train.model_validate({name: value})
     except ValidationError:
         return False

@@ -35,9 +35,9 @@ def conclude(spec: Spec, runs: Mapping[int, Sequence[TrialRecord]]) -> dict[str,
     sound = [finalist for finalist in finalists if not finalist["diverged"]]
     if not sound:
         raise RunError("Every finalist diverged on a new seed. Lower the learning rates, or confirm more with --top.")
-    if spec.command and all(len(set(finalist["scores"])) == 1 for finalist in sound):
+    if not spec.kind.knows_training and all(len(set(finalist["scores"])) == 1 for finalist in sound):
         raise RunError("Every seed gave the same score. Seed your script from $SWEEPER_SEED.")
-    sound.sort(key=lambda finalist: finalist["mean"], reverse=spec.maximize)
+    sound.sort(key=lambda finalist: spec.objective.cost(finalist["mean"]))
     tied = tied_over_seeds([finalist["scores"] for finalist in sound], 0)
     return {
         "choice": sound[0]["number"],

@@ -9,7 +9,7 @@ from typing import Any
 from sweeper.data.chat.facts import QUESTION
 from sweeper.data.formats import Pair, RowParser, columns_in
 from sweeper.data.rows import Row
-from sweeper.spec.settings import Data, Model
+from sweeper.spec.settings import Data, Model, Spec
 
 _DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}
 
@@ -27,8 +27,9 @@ class Usage:
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
 
 
-def snippet(model: Model, data: Data, usage: Usage) -> str:
-    kind = f"Auto{'Peft' * usage.is_adapter}ModelFor{'Seq2SeqLM' if usage.encoder_decoder else 'CausalLM'}"
+def snippet(spec: Spec, usage: Usage) -> str:
+    model, data = spec.built_in()
+    kind = f"Auto{'Peft' * usage.is_adapter}ModelFor{spec.train.objective.heads[usage.encoder_decoder]}"
     quantised = usage.is_adapter and model.quantization != "none"
     names = [*[kind] * (not usage.is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * quantised]
     trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]

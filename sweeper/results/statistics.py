@@ -1,11 +1,11 @@
 """What can be believed: resampling eval examples for one seed's trials, and comparing recipes over seeds."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # its parts load on first use
 
 RESAMPLES = 2000
 LEVEL = 0.95
@@ -64,30 +64,14 @@ def _gap_errors(covariance: np.ndarray) -> np.ndarray:
 
 def mean_interval(scores: Sequence[float]) -> tuple[float, float]:
     """Student's interval for the mean over seeds."""
-    from scipy import special
-
-    half = special.stdtrit(len(scores) - 1, (1 + LEVEL) / 2) * np.std(scores, ddof=1) / math.sqrt(len(scores))
-    return float(np.mean(scores) - half), float(np.mean(scores) + half)
+    low, high = np.mean(scores) + scipy.stats.sem(scores) * np.array(scipy.stats.t.interval(LEVEL, len(scores) - 1))
+    return float(low), float(high)
 
 
 def tied_over_seeds(scores: Sequence[Sequence[float]], winner: int) -> list[int]:
     """Tukey's test, which allows for comparing the best with all the others. Each recipe needs two scores or more."""
     if len(scores) < 2:
         return []
-    freedom = sum(len(own) - 1 for own in scores)
-    variance = sum(np.var(own) * len(own) for own in scores) / freedom
-    chance = _studentized_range(len(scores), freedom)
-    return [
-        index
-        for index, own in enumerate(scores)
-        if index != winner
-        and abs(np.mean(own) - np.mean(scores[winner]))
-        <= chance * math.sqrt(variance / 2 * (1 / len(own) + 1 / len(scores[winner])))
-    ]
-
-
-@functools.cache
-def _studentized_range(recipes: int, freedom: int) -> float:
-    from scipy import stats
-
-    return float(stats.studentized_range.ppf(LEVEL, recipes, freedom))
+    with np.errstate(all="ignore"):  # equal scores without any spread give NaN, and are tied
+        differs = scipy.stats.tukey_hsd(*scores).pvalue[winner] < 1 - LEVEL
+    return [index for index in range(len(scores)) if index != winner and not differs[index]]

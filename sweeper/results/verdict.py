@@ -19,9 +19,9 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     study, spec = reader.study, reader.study.spec
     metric, confirmed = spec.sweep.metric, confirmation_of(study, trials)
     untuned = (study.baseline or {}).get(metric)
-    gain = None if untuned is None or winner.value is None else (winner.value - untuned) * (1 if spec.maximize else -1)
+    gain = None if untuned is None or winner.value is None else spec.objective.cost(untuned - winner.value)
     order = ranked(spec, trials)
-    found = _resampled(reader, order[:MOST_COMPARED]) if metric in ("eval_loss", "perplexity") else None
+    found = _resampled(reader, order[:MOST_COMPARED]) if spec.objective.is_resampled else None
     interval, tied = found or (None, None)
     warnings = cautions.about(study, shlex.quote(study.name) + reader.database.option, trials, winner, tied or ())
     if confirmed:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from sweeper.protocol.messages import Params
 from sweeper.search import grid, tpe
+from sweeper.search.auto import evidence, proposing
 from sweeper.search.trials import Past, Warn
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import Range, space_size
@@ -54,11 +55,8 @@ def _candidates(
     free = {name: dimension for name, dimension in spec.search.items() if name not in fixed}
     sampler = spec.sweep.sampler if free else "grid"
     try:
-        if sampler == "auto":
-            from sweeper.search.auto import evidence, proposing  # SciPy takes half a second to import
-
-            if len(trials) < evidence.MOST_MODELLED:
-                yield from proposing.points(spec, trials, fixed, hidden_size)
+        if sampler == "auto" and len(trials) < evidence.MOST_MODELLED:
+            yield from proposing.points(spec, trials, fixed, hidden_size)
         if sampler in ("auto", "tpe"):
             yield from itertools.islice(tpe.points(spec, trials, fixed), 30)
     except Exception as error:

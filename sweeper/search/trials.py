@@ -1,24 +1,21 @@
 """What the search needs to know about a trial."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from sweeper.protocol.messages import Params
+from sweeper.protocol.messages import Params, State
 from sweeper.spec.settings import Spec
 
 Warn = Callable[[str], None]
 
 
 class Past(Protocol):
-    @property
-    def number(self) -> int: ...
-    @property
-    def params(self) -> Params: ...
-    @property
-    def state(self) -> str: ...
-    @property
-    def history(self) -> Sequence[Mapping[str, Any]]: ...
+    number: int
+    params: Params
+    state: State
+    retry_of: int | None
+    history: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -30,9 +27,9 @@ class Stop:
 
 
 def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:
-    """Progress and the objective at each evaluation, signed so that lower is better."""
-    sign, metric = -1 if spec.maximize else 1, spec.sweep.metric
-    return [(point["progress"], sign * point[metric]) for point in trial.history if point.get(metric) is not None]
+    """Progress and the objective's cost at each evaluation."""
+    cost, metric = spec.objective.cost, spec.sweep.metric
+    return [(point["progress"], cost(point[metric])) for point in trial.history if point.get(metric) is not None]
 
 
 def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
@@ -50,4 +47,4 @@ def selected(spec: Spec, trial: Past) -> Mapping[str, Any] | None:
     scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
     if not scored or spec.sweep.select == "last":
         return scored[-1] if scored else None
-    return (max if spec.maximize else min)(scored, key=lambda point: point[spec.sweep.metric])
+    return min(scored, key=lambda point: spec.objective.cost(point[spec.sweep.metric]))

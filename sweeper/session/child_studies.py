@@ -5,8 +5,8 @@ import time
 import uuid
 from typing import Any
 
+from sweeper.driver.kinds import Setup
 from sweeper.driver.loop import Driver
-from sweeper.driver.setup import Setup
 from sweeper.errors import Interrupted, RunError
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord, TrialRecord
@@ -17,7 +17,7 @@ from sweeper.tracking.terminal import Screen
 def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sweep: Any) -> tuple[StudyStore, Setup]:
     """It samples nothing and prunes nothing: it runs what is added to it. `sweep` changes more settings."""
     fixed = {"pruner": "none", "keep_top": 2**31, "start_from": [], **sweep}
-    spec = setup.spec.model_copy(update={"sweep": setup.spec.sweep.model_copy(update=fixed)})
+    spec = setup.spec.with_settings({f"sweep.{name}": value for name, value in fixed.items()})
     name, settings = f"{spec.study}/{purpose}", spec.model_dump(mode="json")
     new = StudyRecord(name, uuid.uuid4().hex, settings, str(setup.workdir), 0, {}, time.time(), parent=parent)
     store = find_study(database, name) or create_study(database, new)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.driver.attempt import with_objective
-from sweeper.driver.outcome import NO_OBJECTIVE
+from sweeper.driver.kinds.script import NO_OBJECTIVE
 from sweeper.errors import InputError
 from sweeper.search.trials import selected
 from sweeper.spec.identity import differences, identity_of, section_differences

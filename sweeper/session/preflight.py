@@ -1,8 +1,6 @@
 """Finds the devices, the model and the tokens, and checks all that can be checked before a trial starts."""
 
-import os
 import re
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -10,7 +8,9 @@ from typing import Literal
 from sweeper import launchers
 from sweeper.data import models
 from sweeper.data.prepare import warnings_of
-from sweeper.driver.setup import Setup
+from sweeper.driver.kinds import Setup
+from sweeper.driver.kinds.built_in import BuiltInSetup
+from sweeper.driver.kinds.script import ScriptSetup
 from sweeper.driver.tools import model_shape
 from sweeper.errors import InputError
 from sweeper.launchers import devices
@@ -25,13 +25,6 @@ from sweeper.wording import Say
 Purpose = Literal["train", "submit", "merge"]
 
 
-@dataclass(frozen=True)
-class Ready:
-    setup: Setup
-    commit: str | None = None
-    digest: str | None = None
-
-
 def set_up(
     spec: Spec,
     workdir: Path,
@@ -39,15 +32,17 @@ def set_up(
     say: Say,
     trust_data: bool,
     purpose: Purpose = "train",
-) -> Ready:
+) -> Setup:
     """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
-    slots, idle = ([], []) if purpose == "submit" else launchers.active().find_slots(spec.resources, not spec.command)
+    slots, idle = (
+        ([], []) if purpose == "submit" else launchers.active().find_slots(spec.resources, spec.kind.spans_nodes)
+    )
     for line in idle:
         say(line)
-    if spec.model is None:
+    if not spec.kind.knows_training:
         if stored is not None:
             refuse_changes(stored, spec, None, None)
-        return Ready(Setup(spec, workdir, slots))
+        return ScriptSetup(spec, workdir, slots)
     if purpose == "train":
         _check_machine(spec, slots)
     with quiet_libraries():
@@ -58,8 +53,7 @@ def set_up(
             if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
                 say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
         elif stored and spec.built_in()[0].dtype == "auto":
-            settled = spec.built_in()[0].model_copy(update={"dtype": stored.identity.get("model.dtype", "auto")})
-            spec = spec.model_copy(update={"model": settled})
+            spec = spec.with_settings({"model.dtype": stored.identity.get("model.dtype", "auto")})
         if stored is not None:
             refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
         prepared = tokens_of(spec, files, stored, say, trust_data)
@@ -71,16 +65,18 @@ def set_up(
             say(line)
         models.fetch_weights(spec.built_in()[0], files)
     longest = max(summary[split]["longest"] for split in ("train", "eval"))
-    setup = Setup(spec, workdir, slots, files.path, prepared.path, longest, files.hidden_size)
-    return Ready(setup, files.commit, summary["digest"])
+    tokens = prepared.path, summary["digest"]
+    return BuiltInSetup(spec, workdir, slots, *tokens, files.commit, files.hidden_size, files.path, longest)
 
 
 def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
-    strategy, on_gpus = spec.resources.strategy, bool(slots[0].gpus)
-    if strategy == "fsdp" and not on_gpus and not os.environ.get("SWEEPER_TEST_CPU_FSDP"):
-        raise InputError("strategy: fsdp needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp.")
-    if strategy.startswith("zero") and find_spec("deepspeed") is None:
-        raise InputError(f"strategy: {strategy} needs DeepSpeed. Install sweeper's deepspeed extra.")
+    strategy, on_gpus = spec.resources.parallelism, bool(slots[0].gpus)
+    if strategy.needs_gpus and not on_gpus:
+        raise InputError(
+            f"strategy: {strategy.name} needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp."
+        )
+    if strategy.zero_stage and find_spec("deepspeed") is None:
+        raise InputError(f"strategy: {strategy.name} needs DeepSpeed. Install sweeper's deepspeed extra.")
     model = spec.built_in()[0]
     if model.attention == "flash_attention_2" and not (on_gpus and find_spec("flash_attn")):
         raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
@@ -117,5 +113,4 @@ def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot]
     if model.dtype != "auto":
         return spec
     dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"
-    dtype = stored.identity.get("model.dtype", dtype) if stored else dtype
-    return spec.model_copy(update={"model": model.model_copy(update={"dtype": dtype})})
+    return spec.with_settings({"model.dtype": stored.identity.get("model.dtype", dtype) if stored else dtype})

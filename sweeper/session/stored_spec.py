@@ -35,7 +35,7 @@ def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> 
     if isinstance(named_as, str | os.PathLike | Mapping) and is_spec(named_as) and spec.data:
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
         if given and given.test not in (None, spec.data.test):
-            spec = spec.model_copy(update={"data": spec.data.model_copy(update={"test": given.test})})
+            spec = spec.with_settings({"data.test": given.test})
     shaping: Any = {"data": True, "model": {"pad_token", "chat_template", "chat_template_args"}}
     same_data = spec.model_dump(include=shaping) == stored.model_dump(include=shaping)
     return spec, same_data

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sweeper import launchers
-from sweeper.driver.setup import Setup
+from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
@@ -37,32 +37,32 @@ def open_for_run(
         with store.read() as reader:
             stored = reader.study
         if owner_of(StudyFolder(spec.folder)) != stored.uid:  # a study stays in its folder, unless that was moved
-            spec = spec.model_copy(update={"output_dir": stored.settings["output_dir"]})
+            spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
     corrected: list[str] = []
     try:
-        ready = set_up(spec, workdir, stored, say, trust_data, purpose)
+        setup = set_up(spec, workdir, stored, say, trust_data, purpose)
     except IdentityChanged as refusal:
         assert store is not None
         with store.read() as reader:
             if not may_correct(reader, spec):
                 raise
-        ready, corrected = set_up(spec, workdir, None, say, False, purpose), refusal.names
-    setup, spec = ready.setup, ready.setup.spec
-    lasting, facts = remembered(spec), identity_of(spec, ready.commit, ready.digest)
+        setup, corrected = set_up(spec, workdir, None, say, False, purpose), refusal.names
+    spec, commit = setup.spec, setup.model_commit
+    lasting, facts = remembered(spec), identity_of(spec, commit, setup.data_digest)
     settings = lasting.model_dump(mode="json")
     if store is None:
         new = StudyRecord(
-            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), ready.commit
+            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
         )
         store = create_study(database, new)
     with store.change() as change:
         study = change.study
         if corrected and may_correct(change, spec):
-            study.identity, study.model_commit = facts, ready.commit
-        refuse_changes(study, spec, ready.commit, ready.digest)
+            study.identity, study.model_commit = facts, commit
+        refuse_changes(study, spec, commit, setup.data_digest)
         if trials is not None or study.spec.sweep.trials != lasting.sweep.trials:  # else an earlier --trials holds
             study.trials = trials or lasting.sweep.trials
         is_new_space = study.spec.search != lasting.search

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sweeper.spec.settings import GENERATED_METRICS, Spec
+from sweeper.spec.settings import Spec
 
 
 def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
@@ -12,11 +12,11 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
     identity |= {
         f"sweep.{name}": getattr(spec.sweep, name) for name in ("metric", "direction", "select", "evaluate_at")
     }
-    if spec.model is None:
+    if not spec.kind.knows_training:
         return identity
-    if spec.sweep.metric in GENERATED_METRICS:
+    if spec.objective.needs_generations:
         identity["sweep.generation"] = spec.sweep.generation.model_dump()
-    model = spec.model.model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
+    model = spec.built_in()[0].model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
     identity |= {f"model.{name}": value for name, value in model.items() if value != "auto"}
     identity |= {f"train.{name}": value for name, value in spec.train.model_dump(exclude=set(spec.search)).items()}
     return identity | {"the model's commit": model_commit, "the data's content": data_digest}

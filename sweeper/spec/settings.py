@@ -9,7 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, TypeAdapter
 
+from sweeper.spec.kinds import BUILT_IN, SCRIPT, TrialKind
+from sweeper.spec.metrics import METRICS, Objective
+from sweeper.spec.objectives import SFT, TrainingObjective
 from sweeper.spec.space import Space
+from sweeper.spec.strategies import STRATEGIES, Strategy
 from sweeper.spec.values import (
     AutoSwitch,
     Count,
@@ -25,8 +29,6 @@ from sweeper.spec.values import (
     either,
 )
 
-GENERATED_METRICS = ("rouge1", "rouge2", "rougeL", "exact_match")
-BUILT_IN_METRICS = ("eval_loss", "perplexity", *GENERATED_METRICS)
 SPLITS = ("train", "eval", "test")
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora")
 
@@ -109,7 +111,7 @@ class Data(Section):
     """One source, or the fraction of `train` to hold out. Equal prompts stay on one side."""
     test: HeldOut | None = None
     """As `eval`. Never used to choose: `sweeper confirm` scores its final choice on it."""
-    format: Literal["auto", "text", "completion", "alpaca", "chat"] = "auto"
+    format: Literal[("auto", *SFT.formats)] = "auto"  # type: ignore[valid-type]
     """The rows' format. `chat` on prompt and completion columns makes each row a two-turn conversation."""
     columns: dict[Role, Text] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
@@ -207,6 +209,13 @@ class Train(Section):
     """0 turns clipping off."""
 
     @property
+    def objective(self) -> TrainingObjective:
+        return SFT
+
+    def in_effect(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set(LORA_SETTINGS if self.method == "full" else ()))
+
+    @property
     def alpha(self) -> float:
         if isinstance(self.lora_alpha, str):
             return float(self.lora_alpha[:-1] or 1) * self.lora_r
@@ -223,8 +232,9 @@ class Generation(Section):
 class Sweep(Section):
     trials: Count = 24
     """The study's total, not this run's. A smaller space ends once every point was tried."""
-    metric: Text = "eval_loss"
-    """`eval_loss`, `perplexity`, `rouge1`, `rouge2`, `rougeL`, `exact_match`, or a name that your script reports."""
+    metric: Text = Field(
+        default=SFT.default_metric, description=f"`{'`, `'.join(METRICS)}`, or a name that your script reports."
+    )
     direction: Literal["auto", "minimize", "maximize"] = "auto"
     """`auto` goes by the metric's name."""
     sampler: Literal["auto", "tpe", "random", "grid"] = "auto"
@@ -306,7 +316,7 @@ class Resources(Section):
     `cpu:2` is two CPU ranks."""
     devices_per_trial: Annotated[Count | Literal["all"], either("a number of devices, or all")] = 1
     """A number, or `all`. Trials run side by side on disjoint devices."""
-    strategy: Literal["ddp", "fsdp", "zero2", "zero3"] = "ddp"
+    strategy: Literal[tuple(STRATEGIES)] = "ddp"  # type: ignore[valid-type]
     """How a trial's ranks share the model."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What moves to host memory: `optimizer` with ZeRO, `all` with `zero3` or `fsdp`."""
@@ -332,11 +342,9 @@ class Resources(Section):
     def wants_cpu(self) -> bool:
         return str(self.devices).startswith("cpu")
 
-    def spare_bytes(self, device_bytes: int, on_gpu: bool, short: bool) -> int:
-        """What a trial may spend on speed alone. A host's memory can be far more than its container's."""
-        if short or self.max_memory or self.strategy != "ddp":
-            return 0
-        return device_bytes // 10 if on_gpu else min(device_bytes // 10, 2**31)
+    @property
+    def parallelism(self) -> Strategy:
+        return STRATEGIES[self.strategy]
 
 
 class Wandb(Section):
@@ -390,8 +398,12 @@ class Spec(Section):
         return Path(self.output_dir) / self.study
 
     @property
-    def maximize(self) -> bool:
-        return self.sweep.direction == "maximize"
+    def objective(self) -> Objective:
+        return Objective(self.sweep.metric, self.sweep.direction)
+
+    @property
+    def kind(self) -> TrialKind:
+        return BUILT_IN if self.command is None else SCRIPT
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
         """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
@@ -402,7 +414,7 @@ class Spec(Section):
             sections[section] = before.model_copy(update={setting: value}) if setting else value
         return self.model_copy(update=sections)
 
-    def train_with(self, params: dict[str, Any]) -> Train:
+    def train_with(self, params: Mapping[str, Any]) -> Train:
         """One trial's hyperparameters."""
         return Train.model_validate({**self.train.model_dump(), **params})
 

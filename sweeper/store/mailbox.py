@@ -7,7 +7,6 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,11 @@ from sweeper.store import leases
 REPLY_SECONDS = 90.0  # a network filesystem may cache a folder's listing for a minute
 
 
-@dataclass(frozen=True)
 class Mailbox:
-    file: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.file.with_name(f"{self.file.name}.post")
-
-    @property
-    def copy(self) -> Path:
-        return self.folder / "copy.db"
-
-    @property
-    def lease(self) -> Path:
-        """Names the host and the job that hold the file, for as long as they rewrite it."""
-        return self.folder / "holder.json"
+    def __init__(self, file: Path) -> None:
+        self.file, self.folder = file, file.with_name(f"{file.name}.post")
+        self.copy = self.folder / "copy.db"
+        self.lease = self.folder / "holder.json"  # names the host and the job that hold the file, while they rewrite it
 
     def read_lease(self) -> dict[str, Any] | None:
         try:

@@ -47,7 +47,7 @@ class Mirror:
             optuna.logging.set_verbosity(verbosity)
 
     def create_study(self, connection: sql.Connection, study: StudyRecord) -> None:
-        direction = StudyDirection.MAXIMIZE if study.spec.maximize else StudyDirection.MINIMIZE
+        direction = StudyDirection[study.spec.objective.direction.upper()]
         with self._on(connection) as storage:
             try:
                 study.optuna_id = storage.create_new_study([direction], study.name)

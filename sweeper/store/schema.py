@@ -2,22 +2,8 @@
 
 from collections.abc import Callable
 
-from sqlalchemy import (
-    Column,
-    Connection,
-    Index,
-    Integer,
-    MetaData,
-    String,
-    Table,
-    Text,
-    exc,
-    insert,
-    inspect,
-    select,
-    text,
-    update,
-)
+import sqlalchemy as sql
+from sqlalchemy import Column, Connection, Index, Integer, MetaData, String, Table, Text, exc
 
 from sweeper.errors import InputError
 
@@ -72,7 +58,9 @@ _ALTER_DENIED = 1142
 
 
 def stored_format(connection: Connection, where: str) -> int | None:
-    version = connection.scalar(select(formats.c.version)) if inspect(connection).has_table(formats.name) else None
+    version = (
+        connection.scalar(sql.select(formats.c.version)) if sql.inspect(connection).has_table(formats.name) else None
+    )
     if version is not None and version > FORMAT:
         raise InputError(f"{where} has format {version}, and this sweeper reads up to {FORMAT}. Upgrade sweeper.")
     return version
@@ -82,18 +70,18 @@ def bring_up_to_date(connection: Connection, where: str) -> None:
     version = stored_format(connection, where)
     if version is None:
         metadata.create_all(connection)
-        connection.execute(insert(formats).values(version=FORMAT))
+        connection.execute(sql.insert(formats).values(version=FORMAT))
         return
     for step in range(version, FORMAT):
         MIGRATIONS[step](connection)
-        connection.execute(update(formats).values(version=step + 1))
+        connection.execute(sql.update(formats).values(version=step + 1))
 
 
 def compare_names_exactly(connection: Connection) -> None:
     """MySQL ignores case, accents and trailing spaces by default. Every release can read the result: no new format."""
-    offered = set(connection.scalars(text("SELECT collation_name FROM information_schema.collations")))
+    offered = set(connection.scalars(sql.text("SELECT collation_name FROM information_schema.collations")))
     exact = next(name for name in _EXACT if name in offered)
-    query = text(
+    query = sql.text(
         "SELECT collation_name, character_maximum_length, is_nullable FROM information_schema.columns "
         "WHERE table_schema = DATABASE() AND table_name = :table AND column_name = :column"
     )

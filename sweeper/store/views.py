@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from sweeper.protocol.folders import StudyFolder
@@ -44,49 +44,26 @@ class Trial:
 
 
 def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
-    scores = next((dict(point) for point in _at(trial)), {})
-    scores.pop("progress", None)
-    weights = folder.trial(trial.number).weights if trial.state == "complete" else None
-    return Trial(
-        number=trial.number,
-        state=trial.state,
-        params=trial.params,
-        value=trial.value,
-        eval_loss=scores.pop("eval_loss", None),
-        perplexity=scores.pop("perplexity", None),
-        metrics=scores,
-        eval_tokens=trial.eval_tokens,
-        progress=trial.progress,
-        selected_at=trial.selected_at,
-        history=trial.history,
-        world_size=trial.world_size,
-        micro_batch_size=trial.micro_batch_size,
-        activation_checkpointing=trial.activation_checkpointing,
-        packing=bool(trial.started and trial.started["packing"]),
-        attempts=trial.attempts,
-        retry_of=trial.retry_of,
-        seconds=round(trial.seconds, 3) if trial.attempts else None,
-        tokens_per_second=trial.latest.get("tokens_per_second"),
-        raw_tokens_per_second=trial.latest.get("raw_tokens_per_second"),
-        peak_memory_bytes=trial.peak_memory_bytes,
-        weights=str(weights) if weights and any(weights.glob("*")) else None,
-        reason=trial.reason,
-        error=trial.error,
-    )
-
-
-def _at(trial: TrialRecord) -> list[dict[str, Any]]:
-    """The selected evaluation. A script may report twice at one progress, so its value tells them apart."""
-    return [
-        point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values()
-    ]
+    # A script may report twice at one progress, so the value tells which evaluation was selected.
+    at = (point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values())
+    scores = {name: value for name, value in next(at, {}).items() if name != "progress"}
+    weights = folder.trial(trial.number).weights
+    derived = {name: scores.pop(name, None) for name in ("eval_loss", "perplexity")}
+    derived |= {name: trial.latest.get(name) for name in ("tokens_per_second", "raw_tokens_per_second")}
+    derived |= {
+        "metrics": scores,
+        "packing": bool(trial.started and trial.started["packing"]),
+        "seconds": round(trial.seconds, 3) if trial.attempts else None,
+        "weights": str(weights) if trial.state == "complete" and any(weights.glob("*")) else None,
+    }
+    known = trial.to_json() | derived
+    return Trial(**{item.name: known[item.name] for item in fields(Trial)})
 
 
 def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
     """The complete trials, best first: no other can win."""
-    sign = -1 if spec.maximize else 1
-    complete = (trial for trial in trials if trial.state == "complete")
-    return sorted(complete, key=lambda trial: (sign * (trial.value or 0.0), trial.number))
+    cost, complete = spec.objective.cost, (trial for trial in trials if trial.state == "complete")
+    return sorted(complete, key=lambda trial: (cost(trial.value or 0.0), trial.number))
 
 
 def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:

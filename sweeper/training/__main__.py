@@ -13,6 +13,7 @@ from sweeper import imports
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import ATTEMPT_VARIABLE, Failure, Request, Successor
+from sweeper.spec.strategies import STRATEGIES
 from sweeper.training import failures
 
 
@@ -39,7 +40,7 @@ class Rank:
                 runner = TrialRunner(request, self.fail)
             runner.run(request, self.folder)
             if not request.stay:
-                return runner.close()
+                return runner.ranks.barrier()
             # A long wait polls a file: a collective would time out.
             while (successor := messages.read(self.folder.successor, Successor)) is None:
                 time.sleep(0.01)
@@ -64,9 +65,12 @@ class Rank:
 
 def _trim_imports(request: Request) -> None:
     gc.disable()  # until the worker turns it on: importing makes millions of objects and no garbage
-    imports.hide("wandb")
-    if request.spec and not request.spec["resources"]["strategy"].startswith("zero"):
-        imports.hide("deepspeed")
+    assert request.spec is not None
+    unused = ["wandb"] + ["deepspeed"] * (not STRATEGIES[request.spec["resources"]["strategy"]].zero_stage)
+    if not request.spec["model"]["trust_remote_code"]:  # a model's own code may want anything
+        unused += ["datasets", "pandas", "scipy", "sklearn"]
+    for package in unused:
+        imports.hide(package)
 
 
 def _exit_with_launcher() -> None:

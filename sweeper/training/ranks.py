@@ -48,6 +48,3 @@ class Ranks:
 
     def barrier(self) -> None:
         self.gather(0)
-
-    def close(self) -> None:
-        self.barrier()

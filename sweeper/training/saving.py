@@ -20,13 +20,13 @@ _STATE_FILE = "sweeper.json"
 
 
 @dataclass
-class TrialState(Keyed, keys="step first_loss exploded_steps best_value best_weights"):
+class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cost best_weights"):
     """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
 
     step: int = 0
     first_loss: float | None = None
     exploded_steps: int = 0
-    best_value: float | None = None
+    best_cost: float | None = None
     best_weights: str | None = None
 
     def save(self, checkpoint: Path) -> None:

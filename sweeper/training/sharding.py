@@ -7,29 +7,25 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from sweeper.errors import RunError
-from sweeper.spec.settings import Resources
+from sweeper.spec.strategies import Strategy
 
 
-def strategy_arguments(resources: Resources) -> dict[str, Any]:
-    if resources.strategy == "ddp":
+def strategy_arguments(strategy: Strategy, offload: str) -> dict[str, Any]:
+    if not strategy.is_sharded:
         return {"ddp_broadcast_buffers": False}
-    if resources.strategy == "fsdp":
+    if strategy.is_fsdp:
         config = {"version": 2, "reshard_after_forward": True, "state_dict_type": "FULL_STATE_DICT"}
-        return {"fsdp": True, "fsdp_config": config | {"cpu_offload": resources.offload == "all"}}
-    zero: dict[str, Any] = {"stage": int(resources.strategy[-1]), "reduce_bucket_size": 50_000_000}
-    if resources.strategy == "zero3":
+        return {"fsdp": True, "fsdp_config": config | {"cpu_offload": offload == "all"}}
+    zero: dict[str, Any] = {"stage": strategy.zero_stage, "reduce_bucket_size": 50_000_000}
+    if strategy.shards_weights:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     to_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    if resources.offload != "none":
+    if offload != "none":
         zero["offload_optimizer"] = to_host
-    if resources.offload == "all":
+    if offload == "all":
         zero["offload_param"] = to_host
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
+    automatic = ["train_batch_size", "train_micro_batch_size_per_gpu"]
+    automatic += ["gradient_accumulation_steps", "gradient_clipping"]
     precision = {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}
     return {"deepspeed": {"zero_optimization": zero, **precision, **dict.fromkeys(automatic, "auto")}}
 
@@ -50,26 +46,18 @@ def gathered(parameters: list[Any], partitioned: bool) -> contextlib.AbstractCon
     return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
 
 
-def confirm(model: Any, strategy: str, world_size: int, expected: int) -> str:
+def confirm(model: Any, strategy: Strategy, world_size: int, expected: int) -> str:
     """The wrapper's name. The libraries fall back silently: to unconnected copies, or from FSDP to DDP."""
-    if strategy == "ddp":
+    kind = type(model).__name__
+    if not strategy.is_sharded:
         real = expected == 1 or isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    elif strategy == "fsdp":
+    elif strategy.is_fsdp:
         real = isinstance(model, FSDPModule)
     else:
-        real = hasattr(model, "zero_optimization_stage") and model.zero_optimization_stage() == int(strategy[-1])
+        real = hasattr(model, "zero_optimization_stage") and model.zero_optimization_stage() == strategy.zero_stage
     if not real or world_size != expected:
-        raise RunError(
-            f"This trial should run {strategy} on {expected} ranks, but got a {type(model).__name__} on {world_size}."
-        )
-    return type(model).__name__
-
-
-def allow_accumulation(model: Any) -> None:
-    """DeepSpeed is told of one micro-batch a step, and with offload ZeRO-2 would then clip by the last one's norm."""
-    optimizer = getattr(model, "optimizer", None)
-    if hasattr(optimizer, "gradient_accumulation_steps"):
-        optimizer.gradient_accumulation_steps = 2  # type: ignore[union-attr]
+        raise RunError(f"This trial should run {strategy.name} on {expected} ranks, but got a {kind} on {world_size}.")
+    return kind
 
 
 def reshard(model: Any) -> None:

@@ -1,10 +1,11 @@
-"""One trial's course: after each step it reports, evaluates, saves, and obeys the driver."""
+"""After each step of a trial: reports, evaluates, saves, and obeys the driver."""
 
 import enum
 import math
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from transformers import TrainerCallback
 
 from sweeper.client.channel import Channel
 from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Started, TrainStep
-from sweeper.spec.settings import GENERATED_METRICS, Spec
-from sweeper.training import memory, saving, sharding
+from sweeper.training import compat, memory, saving, sharding
 from sweeper.training.evaluation import Evaluator
 from sweeper.training.saving import TrialState
 
@@ -29,40 +29,33 @@ class Order(enum.IntEnum):
     COMPLETE = 4  # early, with the best weights so far
 
 
+@dataclass(eq=False)
 class TrialCallback(TrainerCallback):
-    def __init__(
-        self,
-        spec: Spec,
-        request: Request,
-        channel: Channel,
-        trainer: Any,
-        evaluator: Evaluator,
-        trial_state: TrialState,
-    ) -> None:
-        self.spec = spec
-        self.request = request
-        self.channel = channel
-        self.trainer = trainer
-        self.evaluator = evaluator
-        self.trial_state = trial_state
-        self.feed = trainer.feed
-        self.ranks = evaluator.ranks
-        self.folder = channel.folder
-        self.trainable = saving.count_trainable(trainer.model)
+    request: Request
+    channel: Channel
+    trainer: Any
+    evaluator: Evaluator
+    state: TrialState
+    once_wrapped: Callable[[Any], None]  # is given the trainer, before the first step
+
+    def __post_init__(self) -> None:
+        self.settings, self.ranks = self.evaluator.settings, self.evaluator.ranks
+        self.feed, self.folder = self.trainer.feed, self.channel.folder
+        self.trainable = saving.count_trainable(self.trainer.model)
         self.ending: Finished | None = None
-        self.checkpoint = request.checkpoint
-        self.checkpointed_weights = trial_state.best_weights
+        self.checkpoint = self.request.checkpoint
+        self.checkpointed_weights = self.state.best_weights
         self.held: tuple[int, saving.Snapshot] | None = None  # the best step and its adapters, not yet written
         self.last_checkpoint = self.step_started = time.monotonic()
         self.training_seconds = 0.0
         self.tokens = 0
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        strategy = self.spec.resources.strategy
-        world_size = self.trainer.accelerator.num_processes
+        self.once_wrapped(self.trainer)
+        strategy, world_size = self.settings.strategy, self.trainer.accelerator.num_processes
         wrapper = sharding.confirm(self.trainer.model_wrapped, strategy, world_size, self.request.world_size)
-        sharding.allow_accumulation(self.trainer.model_wrapped)
-        self.channel.send(Started(world_size, wrapper, bool(self.feed.collator.packing), self.trainable, strategy))
+        compat.allow_accumulation(self.trainer.model_wrapped)
+        self.channel.send(Started(world_size, wrapper, bool(self.feed.collator.packing), self.trainable, strategy.name))
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
             split = self.evaluator.split
             groups = np.unique(split.keys(), return_inverse=True)[1]
@@ -75,7 +68,7 @@ class TrialCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" not in logs:
             return
-        step = self.trial_state.step = state.global_step
+        step = self.state.step = state.global_step
         order = self.record_step(step, logs)
         if reason := self.divergence(logs["loss"]):
             self.ending = Finished("diverged", reason=f"{reason} at step {step}")
@@ -83,7 +76,7 @@ class TrialCallback(TrainerCallback):
             self.ending = Finished("stopped")
         elif order == Order.COMPLETE:
             self.ending = self.complete()
-        elif self.feed.schedule.crosses(step, self.spec.sweep.evaluate_at):
+        elif self.feed.schedule.crosses(step, self.settings.sweep.evaluate_at):
             self.ending = self.judge(step)
         if self.ending is None and order != Order.GO_ON:
             self.save_checkpoint(step)
@@ -95,7 +88,7 @@ class TrialCallback(TrainerCallback):
         self.training_seconds += time.monotonic() - self.step_started - self.feed.probe_seconds
         self.feed.probe_seconds = 0.0
         self.tokens += int(self.feed.split.lengths[schedule.rows(step - 1)].sum())
-        memory.check_cap(self.ranks.device, self.spec.resources.max_memory)
+        memory.check_cap(self.ranks.device, self.settings.resources.max_memory)
         order, raw, peak = zip(
             *self.ranks.gather(self.next_order(), self.feed.raw_tokens, memory.peak_bytes(self.ranks.device)),
             strict=True,
@@ -112,7 +105,7 @@ class TrialCallback(TrainerCallback):
             known = {name: value for name, value in metrics.items() if value is not None}
             self.channel.send(TrainStep(schedule.progress(step), known, schedule.seen(step)))
             print(f"step {step}/{schedule.steps}: loss {logs['loss']:.4f}", flush=True)
-        self.evaluator.alive()
+        self.channel.pulse()
         return Order(int(order[0]))
 
     def next_order(self) -> Order:
@@ -123,42 +116,34 @@ class TrialCallback(TrainerCallback):
             return Order.COMPLETE if decision.state == "complete" else Order.STOP
         if decision.pause:
             return Order.PAUSE
-        due = time.monotonic() - self.last_checkpoint >= self.spec.sweep.checkpoint_every
+        due = time.monotonic() - self.last_checkpoint >= self.settings.sweep.checkpoint_every
         return Order.CHECKPOINT if due else Order.GO_ON
 
     def divergence(self, loss: float) -> str | None:
         if not math.isfinite(loss):
             return f"the training loss became {loss}"
-        trial_state = self.trial_state
-        trial_state.first_loss = loss if trial_state.first_loss is None else trial_state.first_loss
+        state = self.state
+        state.first_loss = loss if state.first_loss is None else state.first_loss
         # One batch's loss is noisy, so it must also be worse than guessing, and stay so.
-        limit = max(2 * trial_state.first_loss, math.log(len(self.trainer.processing_class)))
-        trial_state.exploded_steps = trial_state.exploded_steps + 1 if loss > limit else 0
-        if trial_state.exploded_steps >= EXPLODED_STEPS:
-            return f"the training loss exploded from {trial_state.first_loss:.3g} to {loss:.3g}"
+        limit = max(2 * state.first_loss, math.log(len(self.trainer.processing_class)))
+        state.exploded_steps = state.exploded_steps + 1 if loss > limit else 0
+        if state.exploded_steps >= EXPLODED_STEPS:
+            return f"the training loss exploded from {state.first_loss:.3g} to {loss:.3g}"
         return None
 
     def evaluate(self) -> tuple[dict[str, float], list[float]]:
-        trainer, sweep = self.trainer, self.spec.sweep
-        trainer.model_wrapped.eval()
-        losses = self.evaluator.example_losses(trainer.model_wrapped, trainer.model.get_output_embeddings())
-        metrics = self.evaluator.loss_scores(losses)
-        if sweep.metric in GENERATED_METRICS and math.isfinite(metrics["eval_loss"]):
-            sharded = self.spec.resources.strategy in ("fsdp", "zero3")
-            with trainer.accelerator.autocast():
-                metrics |= self.evaluator.text_scores(
-                    trainer.model, trainer.processing_class, sweep.generation, sharded, self.spec.seed
-                )
+        trainer = self.trainer
+        found = self.evaluator.evaluate(trainer.model, trainer.model_wrapped, trainer.accelerator.autocast)
         sharding.reshard(trainer.model)
-        return metrics, losses
+        return found
 
     def judge(self, step: int) -> Finished | None:
         """Evaluates, hears the decision, and keeps the weights if they would be the trial's result."""
-        schedule, sweep, trial_state = self.feed.schedule, self.spec.sweep, self.trial_state
+        schedule, sweep, state = self.feed.schedule, self.settings.sweep, self.state
         began = time.monotonic()
         metrics, losses = self.evaluate()
         print(f"evaluation at {schedule.progress(step):.0%}: {metrics}", flush=True)
-        targets = int(self.evaluator.split.targets.sum())
+        targets = self.evaluator.targets
         report = Evaluation(
             schedule.progress(step), metrics, schedule.seen(step), targets, losses, time.monotonic() - began
         )
@@ -168,12 +153,12 @@ class TrialCallback(TrainerCallback):
             return Finished("stopped")
         if not all(map(math.isfinite, metrics.values())):
             return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}")
-        value = -metrics[sweep.metric] if self.spec.maximize else metrics[sweep.metric]
-        improved = trial_state.best_value is None or value < trial_state.best_value
+        cost = self.settings.objective.cost(metrics[sweep.metric])
+        improved = state.best_cost is None or cost < state.best_cost
         if improved if sweep.select == "best" else step == schedule.steps:
-            trial_state.best_value, self.held = value, None
+            state.best_cost, self.held = cost, None
             # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
-            if step < schedule.steps and self.spec.train.method == "lora" and self.spec.resources.strategy == "ddp":
+            if step < schedule.steps and not (self.settings.trains_base or self.settings.strategy.is_sharded):
                 self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
             else:
                 self.save_weights(step)
@@ -181,7 +166,7 @@ class TrialCallback(TrainerCallback):
 
     def complete(self) -> Finished:
         self.save_held()
-        return Finished("complete", self.trial_state.best_weights)
+        return Finished("complete", self.state.best_weights)
 
     def save_held(self) -> None:
         if self.held is not None:
@@ -199,25 +184,25 @@ class TrialCallback(TrainerCallback):
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
-        superseded = self.trial_state.best_weights
-        self.trial_state.best_weights = str(final.relative_to(self.folder.trial.path))
+        superseded = self.state.best_weights
+        self.state.best_weights = str(final.relative_to(self.folder.trial.path))
         self.remove(superseded if superseded != self.checkpointed_weights else None)
 
     def save_checkpoint(self, step: int) -> None:
         self.save_held()
         partial, final = self.folder.scratch / f"checkpoint-{step}", self.folder.checkpoint(step)
-        self.trainer._save_checkpoint(self.trainer.model_wrapped, None)
+        self.trainer.save_checkpoint()
 
         def finish() -> None:
-            self.trial_state.save(partial)
+            self.state.save(partial)
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
         previous, self.checkpoint = self.checkpoint, str(final.relative_to(self.folder.trial.path))
         self.channel.send(Checkpoint(self.checkpoint, self.feed.schedule.progress(step)))
         self.remove(previous)
-        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.trial_state.best_weights else None)
-        self.checkpointed_weights = self.trial_state.best_weights
+        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.state.best_weights else None)
+        self.checkpointed_weights = self.state.best_weights
         self.last_checkpoint = time.monotonic()
 
     def on_first_rank(self, work: Callable[[], None]) -> None:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from benchmarks import replay
 from sweeper.protocol.messages import State
-from sweeper.search.pruning import judge
 from sweeper.search.sampling import propose
+from sweeper.search.scheduler import decide
 from sweeper.spec import load_spec
 from sweeper.spec.space import contains, space_size
 from sweeper.store.records import TrialRecord
@@ -34,7 +34,7 @@ def simulate(spec, count, objective=lambda params: 1.0):
 
 
 def prune_reason(spec, trial, others):
-    stop = judge(spec, trial, others)
+    stop = decide(spec, trial, others)
     return stop and stop.reason
 
 
@@ -162,7 +162,7 @@ def test_auto_completes_a_trial_early_once_it_has_overfitted():
     trials = [
         dataclasses.replace(t, number=n, params={"x": n / 9}) for n, t in enumerate([*others, with_curve(3, 0.9, 2)])
     ]
-    stop = judge(spec, trials[-1], trials[:-1])
+    stop = decide(spec, trials[-1], trials[:-1])
     assert stop.state == "complete" and "worse than its best" in stop.reason
 
 
@@ -190,7 +190,7 @@ def test_no_history_stops_the_search(search, sampler, pruner, pasts):
             break
         assert all(contains(spec.search[name], point[name]) for name in search)
         trial = dataclasses.replace(with_curve(*scores), number=len(trials), params=point)
-        stop = judge(spec, trial, trials, warn=print)
+        stop = decide(spec, trial, trials, warn=print)
         assert stop is None or stop.state in ("pruned", "complete")
         trials.append(dataclasses.replace(trial, state=state))
 
@@ -208,5 +208,5 @@ def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypat
     monkeypatch.setattr(proposing, "points", lambda *_: 1 / 0)
     monkeypatch.setattr(judging, "judge", lambda *_: 1 / 0)
     assert 0 <= propose(spec_of(), trials, warn=warned.append)["x"] <= 1
-    assert judge(spec_of(), with_curve(9.0), trials, warn=warned.append) is None
+    assert decide(spec_of(), with_curve(9.0), trials, warn=warned.append) is None
     assert ["ZeroDivisionError" in line for line in warned] == [True, True]

@@ -19,14 +19,14 @@ def test_the_loss_and_every_gradient_match_with_capped_and_scaled_logits(kind, c
     import torch
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.loss import token_losses
+    from sweeper.training.objectives import sft
 
     model = tiny.in_memory(kind, **changes)
     ids, weights = list(range(10, 22)), list(model.parameters())
     expected = reference.summed_loss(model, {"input_ids": ids, "labels": [-100] * 5 + ids[5:]})[0]
 
     batch = Collator(0, torch.device("cpu"))([Tokens(np.array(ids), np.arange(len(ids)) >= 5, 5)])
-    found = token_losses(model, model.get_output_embeddings(), batch).sum()
+    found = sft.losses(model, model.get_output_embeddings(), batch).sum()
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
     for one, other in zip(*(torch.autograd.grad(loss, weights) for loss in (found, expected)), strict=True):
         assert (one - other).norm() <= 1e-4 * other.norm()

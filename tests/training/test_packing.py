@@ -41,7 +41,7 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
     import transformers
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.loss import token_losses
+    from sweeper.training.objectives import sft
     from sweeper.training.speed.layers import fuse_adapters
     from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 
@@ -62,7 +62,7 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
     assert keeps_packed_examples_apart(model, head, collator, 100)
     batch = collator([Tokens(np.array(ids), np.arange(len(ids)) > 0, 1) for ids in SEQUENCES])
     assert batch.inputs["input_ids"].shape == (1, 19 if attention == "sdpa" else 59)
-    losses = torch.zeros(len(SEQUENCES)).index_add(0, batch.owners, token_losses(model, head, batch))
+    losses = torch.zeros(len(SEQUENCES)).index_add(0, batch.owners, sft.losses(model, head, batch))
     torch.testing.assert_close(losses, alone, rtol=1e-5, atol=1e-4)
     torch.testing.assert_close(torch.autograd.grad(losses.sum(), trained), expected, rtol=1e-3, atol=1e-4)
 
@@ -84,7 +84,7 @@ def test_only_an_architecture_that_keeps_examples_apart_is_packed(kind, sizes, a
     import torch
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.loss import token_losses
+    from sweeper.training.objectives import sft
     from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 
     model = tiny.in_memory(kind, **sizes).eval()
@@ -92,7 +92,7 @@ def test_only_an_architecture_that_keeps_examples_apart_is_packed(kind, sizes, a
     collator.packing = keeps_packed_examples_apart(model, model.get_output_embeddings(), collator, 100)
     assert collator.packing == apart
     batch = collator([Tokens(np.array(ids), np.arange(len(ids)) > 0, 1) for ids in SEQUENCES])
-    found = token_losses(model, model.get_output_embeddings(), batch).mean().item()
+    found = sft.losses(model, model.get_output_embeddings(), batch).mean().item()
     examples = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in SEQUENCES]
     assert found == pytest.approx(reference.score(model, examples), abs=1e-5)
 

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 import sweeper
+from sweeper.spec.strategies import Strategy
 from tests.support import reference, tiny
 from tests.support.commands import ROOT, events
 
@@ -33,7 +34,7 @@ CASES = [
 
 
 def allow_cpu_fsdp(monkeypatch):
-    monkeypatch.setenv("SWEEPER_TEST_CPU_FSDP", "1")
+    monkeypatch.setattr(Strategy, "needs_gpus", False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/cpu_fsdp"))
 
 
@@ -78,7 +79,7 @@ def test_a_sharded_adapter_with_added_tokens_generates_and_reloads(models, monke
 
 
 def test_fsdp_that_falls_back_to_ddp_fails_the_trial(models, monkeypatch):
-    monkeypatch.setenv("SWEEPER_TEST_CPU_FSDP", "1")  # past the driver's refusal, but with accelerate as it is
+    monkeypatch.setattr(Strategy, "needs_gpus", False)  # past the driver's refusal, but with accelerate as it is
     with pytest.raises(sweeper.RunError):
         sweeper.run(spec_for(models, "fsdp"))
     assert "should run fsdp on 2 ranks" in sweeper.open_study("tiny").trials()[0].error

@@ -1,6 +1,7 @@
 """`export`: a trial's weights in a folder that can be shipped."""
 
 import json
+import math
 import shutil
 import sys
 import uuid
@@ -17,7 +18,7 @@ from sweeper.session.preflight import set_up
 from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written
 from sweeper.spec.loading.document import to_yaml
-from sweeper.spec.settings import Spec
+from sweeper.spec.settings import Resources, Spec
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import require_study
 from sweeper.store.views import Trial
@@ -107,12 +108,12 @@ def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dic
     here = stored_spec(record, None, overrides)[0]
     # Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs.
     anywhere = {"devices": here.resources.devices if overrides else "auto", "devices_per_trial": "all"}
-    here = here.model_copy(update={"resources": type(here.resources).model_validate(anywhere)})
-    setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge").setup
+    here = here.with_settings({"resources": Resources.model_validate(anywhere)})
+    setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge")
     task, base = {"weights": str(weights), "split": "eval"}, "original"
 
     def rank(found: dict[str, Any]) -> tuple[float, float]:
-        return found[here.sweep.metric] * (-1 if here.maximize else 1), found["eval_loss"]
+        return here.objective.cost(found.get(here.sweep.metric, math.nan)), found["eval_loss"]
 
     if "quantization_config" in locate_model(here, record).config:
         base = "dequantised"
@@ -133,7 +134,7 @@ def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dic
 
 
 def _chosen(study: Study, number: int | None) -> Trial:
-    if study.spec.command:
+    if not study.spec.kind.keeps_weights:
         raise InputError(
             "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
         )

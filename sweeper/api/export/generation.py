@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from sweeper.data import models
 from sweeper.data.chat import templates
 from sweeper.data.chat.facts import QUESTION
@@ -16,8 +18,6 @@ from sweeper.store.records import StudyRecord
 
 
 def check_weights(folder: Path, mend: str) -> None:
-    from safetensors import SafetensorError, safe_open
-
     index = folder / "model.safetensors.index.json"
     shards = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else set()
     files = {*(folder / name for name in shards), *folder.glob("*.safetensors")}

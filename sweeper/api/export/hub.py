@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+
 from sweeper.errors import RunError, redact
 
 
@@ -15,7 +17,6 @@ def create_repository(name: str) -> str:
 
 def upload(folder: Path, repository: str, left_out: Collection[str], local_base: str | None) -> None:
     """A local base model is named without its folders."""
-    from huggingface_hub import CommitOperationAdd
 
     def content(file: Path) -> Path | bytes:
         if local_base is None or not file.name.endswith("config.json"):
@@ -27,15 +28,13 @@ def upload(folder: Path, repository: str, left_out: Collection[str], local_base:
         return text.encode()
 
     files = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name not in left_out)
-    additions = [CommitOperationAdd(str(file.relative_to(folder)), content(file)) for file in files]
+    additions = [hub.CommitOperationAdd(str(file.relative_to(folder)), content(file)) for file in files]
     _hub("create_commit", repository, operations=additions, commit_message="Upload the model")
 
 
 def _hub(call: str, repository: str, **options: Any) -> Any:
-    from huggingface_hub import HfApi
-
     try:
-        return getattr(HfApi(), call)(repo_id=repository, **options)
+        return getattr(hub.HfApi(), call)(repo_id=repository, **options)
     except Exception as error:  # HTTP, validation and offline errors share no base class
         reason = redact(str(error)).strip().partition("\n")[0]
         raise RunError(

@@ -32,7 +32,7 @@ def _kind(trial: TrialRecord, winner: int | None) -> str:
 class Figures:
     def __init__(self, spec: Spec, trials: Sequence[TrialRecord], winner: int | None, untuned: float | None) -> None:
         self.spec, self.trials, self.untuned = spec, trials, untuned
-        self.metric, self.sign = _label(spec.sweep.metric), -1 if spec.maximize else 1
+        self.metric, self.of_cost = _label(spec.sweep.metric), spec.objective.score
         # The winner is drawn last, on top. A diverged trial's scores would flatten all the others.
         self.kinds = {kind: [trial for trial in trials if _kind(trial, winner) == kind] for kind in reversed(COLOURS)}
         self.scored = {
@@ -40,7 +40,7 @@ class Figures:
         }
 
     def score(self, trial: TrialRecord) -> float:
-        return self.sign * curve(self.spec, trial)[-1][1] if trial.value is None else trial.value
+        return self.of_cost(curve(self.spec, trial)[-1][1]) if trial.value is None else trial.value
 
     def lines(self, kind: str, paths: list[tuple[TrialRecord, list[Any], list[Any]]], mode: str) -> Figure:
         """All of a kind's trials in one trace, which keeps a thousand of them quick to draw."""
@@ -59,7 +59,7 @@ class Figures:
         data = []
         for kind, trials in self.scored.items():
             points = [(trial, curve(self.spec, trial)) for trial in trials]
-            paths = [(trial, [at for at, _ in own], [self.sign * value for _, value in own]) for trial, own in points]
+            paths = [(trial, [at for at, _ in own], [self.of_cost(value) for _, value in own]) for trial, own in points]
             data.append(self.lines(kind, paths, "lines+markers"))
         if self.untuned is not None:
             line = {"dash": "dot", "color": "#333", "width": 1}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # its parts load on first use
 
 from sweeper.protocol.messages import Params
 from sweeper.search.auto import cube
@@ -54,8 +54,10 @@ class Forecast:
             np.log([1, 0.4, 0.01, 2, 1, *[1] * count]), [_POWERS.get(name, 0) for name in self.space]
         )
         self.leeway = np.array([1.0] * (5 + count) + [0.3 if name in _POWERS else 1.0 for name in self.space])
-        bounds = optimize.Bounds(self.prior - 3 * self.leeway, self.prior + 3 * self.leeway)
-        self.fitted = optimize.minimize(self._misfit, self.prior, jac=True, bounds=bounds, options={"maxiter": 10}).x
+        bounds = scipy.optimize.Bounds(self.prior - 3 * self.leeway, self.prior + 3 * self.leeway)
+        self.fitted = scipy.optimize.minimize(
+            self._misfit, self.prior, jac=True, bounds=bounds, options={"maxiter": 10}
+        ).x
         self.inverse = np.linalg.inv(self._covariance(self.fitted)[0])
 
     def _features(self, queries: Sequence[Query]) -> _Features:
@@ -110,7 +112,7 @@ class Forecast:
         unexplained = np.exp(self.fitted[:3]).sum() + _TREND_VARIANCE * (these.offsets**2).sum(1)
         deviation = np.sqrt(np.maximum(unexplained - (cross * solved).sum(1), 1e-9))
         margin = ((math.log(to_beat - self.floor) - self.centre) / self.scale - solved @ self.targets) / deviation
-        chance = special.ndtr(margin)
+        chance = scipy.special.ndtr(margin)
         return chance, deviation * (margin * chance + np.exp(-(margin**2) / 2) / math.sqrt(2 * math.pi))
 
     def relevance(self, points: Sequence[Params]) -> np.ndarray:

@@ -27,8 +27,7 @@ def judge(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> Stop | 
     elders = [other for other in others if other.state == "complete" or other.number < trial.number]
     if not overfitted and not any(other.state in ("complete", *OPEN_STATES) for other in elders):
         return None  # someone must reach the end
-    sign, metric = -1 if spec.maximize else 1, spec.sweep.metric
-    stated = f"at {progress:.0%} its {metric} was {sign * score:.4g}"
+    stated = f"at {progress:.0%} its {spec.sweep.metric} was {spec.objective.score(score):.4g}"
     if evidence.holds_finals(spec, [*others, trial]):
         if trial.number >= spec.sweep.trials - evidence.FINALISTS or (is_first and in_front):
             return None
@@ -48,7 +47,9 @@ def judge(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> Stop | 
     if any(chance >= min(LIKELY, price * (end - progress)) for chance, (_, end) in zip(chances, ends, strict=True)):
         return None
     chance = chances.max(initial=0.0)
-    odds = f"{f'a {chance:.0%}' if chance >= 0.01 else 'under a 1%'} chance of beating {sign * to_beat:.4g}"
+    odds = (
+        f"{f'a {chance:.0%}' if chance >= 0.01 else 'under a 1%'} chance of beating {spec.objective.score(to_beat):.4g}"
+    )
     if overfitted:
         return Stop("complete", f"ended early: {stated}, worse than its best, and it had {odds}")
     return Stop("pruned", f"{stated}, and it had {odds}")

@@ -3,7 +3,6 @@
 import difflib
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,11 @@ from sweeper.spec.loading import document as documents
 from sweeper.spec.loading import launch_config, rules
 from sweeper.spec.loading.diagnostics import SECTIONS, explain
 from sweeper.spec.loading.document import Document
+from sweeper.spec.metrics import direction_of
 from sweeper.spec.settings import SPLITS, HubSource, Spec, Train
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]  # as for `--set`, or by dotted name
-
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|error|(^|[_/])(ppl|nll|wer|cer|r?mse|mae)($|[_/])")
-_HIGHER_IS_BETTER = re.compile(r"accuracy|rouge|bleu|exact_match|reward|precision|recall|(^|[_/])(acc|f1|auc)($|[_/])")
 
 
 def load_spec(source: SpecSource, overrides: Overrides = ()) -> Spec:
@@ -64,7 +61,7 @@ def as_written(spec: Spec) -> dict[str, Any]:
     """The spec as a person would write it: without the defaults, which could clash with what is searched."""
     values = spec.model_dump(mode="json", exclude_defaults=True)
     values.get("resources", {}).pop("launch_config", None)  # already read into strategy and offload
-    if spec.model is not None:
+    if spec.kind.knows_training:
         train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
         values["train"] = {name: value for name, value in train.items() if name not in spec.search}
     return values
@@ -105,17 +102,15 @@ def _settle_ranges(document: Document) -> None:
 def _settle_defaults(spec: Spec, document: Document) -> None:
     values = document.values
     if spec.sweep.direction == "auto":
-        metric = spec.sweep.metric.lower()
-        lower, higher = _LOWER_IS_BETTER.search(metric), _HIGHER_IS_BETTER.search(metric)
-        if bool(lower) == bool(higher):
+        if (direction := direction_of(spec.sweep.metric)) is None:
             raise document.error(
                 ("sweep", "metric"),
                 f"is a higher or a lower {spec.sweep.metric} better? Set sweep.direction to maximize or minimize.",
             )
-        values.setdefault("sweep", {})["direction"] = "minimize" if lower else "maximize"
-    if spec.model is None:
+        values.setdefault("sweep", {})["direction"] = direction
+    if not spec.kind.knows_training:
         return
-    if spec.model.quantization == "auto":
+    if spec.built_in()[0].quantization == "auto":
         values["model"]["quantization"] = "nf4" if spec.train.method == "lora" else "none"
     if spec.train.method == "full":
         values["train"].setdefault("learning_rate", 3e-5)
@@ -136,15 +131,16 @@ def _settle_paths(spec: Spec, document: Document) -> None:
 
     values = document.values
     values["output_dir"] = os.path.normpath(Path(spec.output_dir).expanduser().absolute())
-    if spec.model is None or spec.data is None:
+    if not spec.kind.knows_training:
         return
+    model, data = spec.built_in()
     for name in SPLITS:
-        if sources := [settled(source, name) for source in spec.data.sources(name)]:
+        if sources := [settled(source, name) for source in data.sources(name)]:
             values["data"][name] = sources if len(sources) > 1 else sources[0]
-    folder = absolute(spec.model.name, "model", "name")
-    if spec.model.name.startswith((".", "/", "~")) or folder.is_dir():
+    folder = absolute(model.name, "model", "name")
+    if model.name.startswith((".", "/", "~")) or folder.is_dir():
         values["model"]["name"] = str(folder)
-    if (template := spec.model.chat_template) and "{" not in template:
+    if (template := model.chat_template) and "{" not in template:
         path = absolute(template, "model", "chat_template")
         if path.is_file():
             values["model"]["chat_template"] = documents.read_text(path)

@@ -13,14 +13,16 @@ from pydantic import ValidationError
 from sweeper.errors import suggest
 from sweeper.spec.loading.diagnostics import problem, unknown_setting
 from sweeper.spec.loading.document import Document, Key
-from sweeper.spec.settings import BUILT_IN_METRICS, GENERATED_METRICS, LORA_SETTINGS, SPLITS, Data, Spec, Train
+from sweeper.spec.metrics import METRICS
+from sweeper.spec.settings import LORA_SETTINGS, SPLITS, Data, Spec, Train
 from sweeper.spec.space import Range, Space, contains, describe, size_of
+from sweeper.spec.strategies import STRATEGIES
 
 PLACEHOLDER = re.compile(r"(?<![$\{])\{([A-Za-z_][\w.-]*)\}(?!\})")
 
 
 def check(spec: Spec, document: Document) -> None:
-    if spec.command is None:
+    if spec.kind.knows_training:
         _check_built_in(spec, document)
     else:
         _check_script(spec, document)
@@ -85,8 +87,8 @@ def _check_built_in(spec: Spec, document: Document) -> None:
     if spec.model is None or spec.data is None:
         missing = "model.name" if spec.model is None else "data.train"
         raise document.error((missing.split(".")[0],), f"{missing} is required, unless command names your own script.")
-    if spec.sweep.metric not in BUILT_IN_METRICS:
-        hint = suggest(spec.sweep.metric, BUILT_IN_METRICS)
+    if spec.sweep.metric not in METRICS:
+        hint = suggest(spec.sweep.metric, METRICS)
         raise document.error(("sweep", "metric"), f"sweep.metric cannot be {spec.sweep.metric}. {hint}")
     _check_search(spec, document)
     _check_data(spec, spec.data, document)
@@ -138,7 +140,7 @@ def _check_data(spec: Spec, data: Data, document: Document) -> None:
         raise document.error(("data", "too_long"), "too_long: split is for plain text only. Use truncate or drop.")
     if is_text and data.loss_on == "completion":
         raise document.error(("data", "loss_on"), "plain text has no completion. Set loss_on: all.")
-    if is_text and spec.sweep.metric in GENERATED_METRICS:
+    if is_text and spec.objective.needs_generations:
         raise document.error(("sweep", "metric"), f"{spec.sweep.metric} needs prompts and answers, not plain text.")
 
 
@@ -148,24 +150,18 @@ def _check_sharding(spec: Spec, document: Document) -> None:
         return searched if isinstance(searched, list) else [getattr(spec.train, name)]
 
     resources = spec.resources
-    strategy = resources.strategy
-    needs = {"optimizer": ("zero2", "zero3"), "all": ("zero3", "fsdp")}.get(resources.offload)
-    if needs and strategy not in needs:
-        raise document.error(
-            ("resources", "offload"),
-            f"offload: {resources.offload} needs strategy {' or '.join(needs)}, not {strategy}.",
-        )
-    if resources.reuse_workers is True and (strategy != "ddp" or spec.train.method != "lora"):
-        raise document.error(
-            ("resources", "reuse_workers"), "only LoRA under ddp can reuse workers. Set reuse_workers: auto."
-        )
-    if strategy == "ddp":
-        return
-    if spec.built_in()[0].quantization == "int8" and strategy != "zero2":
-        raise document.error(("model", "quantization"), f"{strategy} cannot shard int8 weights. Use nf4, or ddp.")
-    if others := set(used("optimizer")) - {"adamw_torch_fused", "adamw_torch"}:
-        raise document.error(("resources", "strategy"), f"{strategy} cannot shard {min(others)}. Use adamw_torch.")
-    if True in used("use_dora") and strategy != "zero2":
-        raise document.error(
-            ("resources", "strategy"), f"use_dora needs whole weights. Use ddp or zero2, not {strategy}."
-        )
+    strategy = resources.parallelism
+    if resources.offload not in ("none", *strategy.offloads):
+        needs = " or ".join(name for name, other in STRATEGIES.items() if resources.offload in other.offloads)
+        why = f"offload: {resources.offload} needs strategy {needs}, not {strategy.name}."
+        raise document.error(("resources", "offload"), why)
+    if resources.reuse_workers is True and not strategy.is_reusable(spec.train.method):
+        why = "only LoRA under ddp can reuse workers. Set reuse_workers: auto."
+        raise document.error(("resources", "reuse_workers"), why)
+    if not strategy.can_load(spec.built_in()[0].quantization):
+        raise document.error(("model", "quantization"), f"{strategy.name} cannot shard int8 weights. Use nf4, or ddp.")
+    key = ("resources", "strategy")
+    if strategy.is_sharded and (others := set(used("optimizer")) - {"adamw_torch_fused", "adamw_torch"}):
+        raise document.error(key, f"{strategy.name} cannot shard {min(others)}. Use adamw_torch.")
+    if strategy.shards_weights and True in used("use_dora"):
+        raise document.error(key, f"use_dora needs whole weights. Use ddp or zero2, not {strategy.name}.")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import httpx
 import wandb
-from wandb.sdk.lib.wbauth import read_netrc_auth
 
 from sweeper.protocol.folders import write_atomically
 from sweeper.spec.settings import Wandb
+from sweeper.tracking.wandb import compat
 from sweeper.tracking.wandb.files import Destination
 
 _BUNDLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -33,8 +33,7 @@ def why_offline(mode: str, syncing: bool) -> Offline | None:
         return Offline("wandb.mode says so", is_fault=False)
     settings = wandb.setup().settings
     address = settings.base_url
-    keys = (os.environ.get("WANDB_API_KEY"), os.environ.get("WANDB_IDENTITY_TOKEN_FILE"), read_netrc_auth(host=address))
-    if not any(keys):
+    if not (any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))) or compat.has_saved_key(address)):
         return Offline("there is no API key; wandb login sets one", is_fault=mode == "online")
     proxy = settings.https_proxy if address.startswith("https") else settings.http_proxy
     try:

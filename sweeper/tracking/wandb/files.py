@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from sweeper.protocol.folders import write_atomically
+from sweeper.protocol.folders import Folder, entry, write_atomically
 from sweeper.protocol.keys import Keyed
 
 
@@ -18,25 +18,15 @@ class Destination(Keyed, keys="server entity project"):
     project: str
 
 
-@dataclass(frozen=True)
-class WandbFolder:
-    path: Path
-
-    @property
-    def lock(self) -> Path:
-        return self.path / "lock"
-
-    @property
-    def uploads(self) -> Path:
-        return self.path / "uploaded"
+class WandbFolder(Folder):
+    lock: Path = entry("lock")
+    uploads: Path = entry("uploaded")
+    certificates: Path = entry("trusted.pem")
+    view: Path = entry("view")  # holds the saved view's link
 
     def uploaded(self, run_id: str) -> Path:
         """Exists once the server has the whole run."""
         return self.uploads / run_id
-
-    @property
-    def certificates(self) -> Path:
-        return self.path / "trusted.pem"
 
     def _destination(self, online: bool) -> Path:
         return self.path / f"destination-{'online' if online else 'offline'}.json"
@@ -77,11 +67,6 @@ class WandbFolder:
     def remove_offline(self, run_id: str) -> None:
         for folder in self.path.glob(f"offline-run-*-{run_id}"):
             shutil.rmtree(folder)
-
-    @property
-    def view(self) -> Path:
-        """Holds the saved view's link."""
-        return self.path / "view"
 
     def summarised(self, online: bool) -> Path:
         """Holds the winner and the number of trials that the summary run shows."""

@@ -1,9 +1,7 @@
 """What a trial looks like in W&B."""
 
-import contextlib
 import hashlib
 import itertools
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +10,9 @@ from typing import Any
 import wandb
 
 from sweeper.errors import RunError
-from sweeper.spec.settings import LORA_SETTINGS
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import view_of
+from sweeper.tracking.wandb import compat
 from sweeper.wording import value_text
 
 WAIT_SECONDS = 20
@@ -41,16 +39,15 @@ def summary_id(study: StudyRecord) -> str:
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
     spec = study.spec
-    if spec.model is None:
+    if not spec.kind.knows_training:
         return dict(trial.params)
-    fixed = spec.train.model_dump(exclude=set(LORA_SETTINGS) if spec.train.method == "full" else set())
-    return {
-        **fixed,
-        **trial.params,
-        "model": spec.model.name,
-        "quantization": spec.model.quantization,
-        "seed": spec.seed,
-    }
+    model = spec.built_in()[0]
+    about = {"model": model.name, "quantization": model.quantization, "seed": spec.seed}
+    return spec.train.in_effect() | trial.params | about
+
+
+def x_axis(study: StudyRecord) -> str:
+    return "examples_seen" if study.spec.kind.knows_training else "progress"
 
 
 def first_not_deleted(id: str, start_as: Callable[[str], Any], on_deleted: Callable[[], None]) -> Any:
@@ -69,7 +66,7 @@ def open_run(study: StudyRecord, trial: TrialRecord, id: str, folder: Path, onli
     name = f"trial-{trial.number} {values}".strip()
     run = start(study, id, name, "trial", folder, online, _config(study, trial))
     run.tags = (*study.spec.wandb.tags, *["winner"] * wins)
-    run.define_metric("*", step_metric="progress" if study.spec.command else "examples_seen")
+    run.define_metric("*", step_metric=x_axis(study))
     return run
 
 
@@ -118,8 +115,7 @@ def _init(id: str, **options: Any) -> Any:
             if "is in use" in str(error) and time.monotonic() < deadline:
                 time.sleep(0.1)
                 continue
-            with contextlib.suppress(Exception):
-                wandb.setup().assert_service().inform_finish(run_id=id)
+            compat.release_id(id)
             raise
 
 
@@ -141,9 +137,5 @@ def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
 
 
 def finish(run: Any, exit_code: int = 0) -> None:
-    """When the server refuses a run's data, the client drops it, returns as usual, and says so only in its log."""
-    log = Path(run.settings.log_internal)
-    run.finish(exit_code=exit_code)
-    for line in log.read_text(errors="replace").splitlines() if log.exists() else ():
-        if "filestream: fatal error" in line:
-            raise DataRefused(json.loads(line)["msg"].partition("fatal error: ")[2])
+    if (why := compat.finish(run, exit_code)) is not None:
+        raise DataRefused(why)

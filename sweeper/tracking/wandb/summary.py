@@ -20,11 +20,10 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
     metric, entity = spec.sweep.metric, entity or api.default_entity
     api.create_project(spec.wandb.project, entity)
     axes = [*map(panels.Config, spec.search), panels.SummaryMetric(metric)]
-    along = "progress" if spec.command else "examples_seen"
     shown = [
         panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
         panels.ParameterImportancePlot(with_respect_to=metric),
-        *(panels.LinePlot(x=along, y=[name], max_runs_to_show=100) for name in (metric, "train_loss")),
+        *(panels.LinePlot(x=runs.x_axis(study), y=[name], max_runs_to_show=100) for name in (metric, "train_loss")),
     ]
     only = [views.Metric("Group") == study.name, views.Metric("JobType") == "trial"]
     view = views.Workspace(

@@ -5,14 +5,15 @@ examples stand side by side for that one operation, while every other layer sees
 """
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+from transformers.masking_utils import sdpa_mask
+
+from sweeper.training import compat
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,7 @@ def take_over_sdpa() -> None:
     AttentionInterface.register("sdpa", _attend)
 
 
-@contextlib.contextmanager
-def by_example(blocks: Blocks) -> Iterator[None]:
+def by_example(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
     """The row must begin with the longest example: its mask, sliding window and all, then serves the others too."""
 
     def first_examples_mask(**options: Any) -> Blocks:
@@ -39,11 +39,7 @@ def by_example(blocks: Blocks) -> Iterator[None]:
         return replace(blocks, mask=None if mask.equal(torch.ones_like(mask).tril()) else mask)
 
     take_over_sdpa()
-    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = first_examples_mask
-    try:
-        yield
-    finally:
-        del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    return compat.sdpa_masks_from(first_examples_mask)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, Any]:

@@ -10,11 +10,14 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora.bnb import Linear4bit as LoraLinear4bit
 from torch.nn.functional import linear
 
+from sweeper.sizing import ladder
+from sweeper.spec.settings import Model
+from sweeper.training import compat
 
-def unpack_once(model: Any, spare_bytes: int) -> None:
-    """bitsandbytes unpacks each 4-bit weight twice a step. A small model's can simply stay unpacked."""
+
+def unpack_once(model: Any, settings: Model, spare_bytes: int) -> None:
     layers = [module for module in model.modules() if isinstance(module, Linear4bit)]
-    if sum(layer.in_features * layer.out_features * layer.compute_dtype.itemsize for layer in layers) <= spare_bytes:
+    if ladder.stays_unpacked(settings, sum(layer.in_features * layer.out_features for layer in layers), spare_bytes):
         for layer in layers:
             weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(layer.compute_dtype)
             bias = None if layer.bias is None else layer.bias.detach().to(weight.dtype)
@@ -40,6 +43,6 @@ def _adapted(base: Any, down: Any, up: Any, dropout: Any, scaling: float, inputs
     output = base(rows)
     low = linear(rows if dropout is None else dropout(rows), down.weight.to(rows.dtype)).to(output.dtype)
     # Autograd forbids changing a view that a custom function returned, as bitsandbytes' may be.
-    add = torch.Tensor.addmm_ if output._base is None else torch.addmm
+    add = torch.addmm if compat.is_view(output) else torch.Tensor.addmm_
     output = add(output, low, up.weight.to(output.dtype).t(), alpha=scaling)
     return output.view(*inputs.shape[:-1], output.shape[-1])

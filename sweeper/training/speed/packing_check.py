@@ -8,7 +8,7 @@ import torch
 
 from sweeper.data.tokens import Tokens
 from sweeper.training.batching.collator import Collator
-from sweeper.training.loss import token_losses
+from sweeper.training.objectives import sft
 
 
 def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:
@@ -24,9 +24,9 @@ def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocab
     moved.inputs["position_ids"][0, -1] += 3
     try:
         with torch.no_grad():
-            found, found_beside_other = (token_losses(model, head, each)[7:] for each in (batch, beside_other))
-            alone = token_losses(model, head, collator([second]))
-            heeds_positions = batch.blocks is None or not found.equal(token_losses(model, head, moved)[7:])
+            found, found_beside_other = (sft.losses(model, head, each)[7:] for each in (batch, beside_other))
+            alone = sft.losses(model, head, collator([second]))
+            heeds_positions = batch.blocks is None or not found.equal(sft.losses(model, head, moved)[7:])
     except (TypeError, AttributeError) as error:  # it takes no `position_ids`, or has an attention of its own
         print(f"This model cannot run a packed row: {error!r}", flush=True)
         return False

@@ -12,11 +12,12 @@ from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Finished, Request
-from sweeper.spec.settings import GENERATED_METRICS, Spec
-from sweeper.training import model as models
+from sweeper.spec.settings import Spec
+from sweeper.spec.trial import TrialSettings
 from sweeper.training import saving
 from sweeper.training.batching.collator import Collator
 from sweeper.training.evaluation import Answers, Evaluator
+from sweeper.training.model import load_base
 from sweeper.training.ranks import Ranks
 from sweeper.training.tools import merge
 
@@ -24,19 +25,13 @@ from sweeper.training.tools import merge
 def run(request: Request, folder: AttemptFolder) -> None:
     assert request.tool and request.data_path and request.model_path
     gc.enable()
-    spec, ranks = Spec.model_validate(request.spec), Ranks(request.device, 1)
-    settings, prepared, weights = spec.built_in()[0], Prepared(Path(request.data_path)), Path(request.tool["weights"])
+    trial, ranks = TrialSettings.of(Spec.model_validate(request.spec), {}), Ranks(request.device, 1)
+    settings, prepared, weights = trial.model, Prepared(Path(request.data_path)), Path(request.tool["weights"])
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
     rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
 
     def load(path: Path, device: torch.device, **changes: Any) -> Any:
-        alone = spec.resources.model_copy(update={"strategy": "ddp"})
-        # As a user would load it: in the study's dtype, without the 32-bit copy that full tuning trains.
-        plain = {
-            "model": settings.model_copy(update=changes),
-            "train": spec.train.model_copy(update={"method": "lora"}),
-        }
-        return models.load_base(spec.model_copy(update=plain | {"resources": alone}), path, rows, device, True)
+        return load_base(trial.for_inference(**changes), path, rows, device, spread=True)
 
     base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
     if into := request.tool.get("into"):
@@ -49,16 +44,14 @@ def run(request: Request, folder: AttemptFolder) -> None:
         del base, merged
         gc.collect()
         model = load(Path(into), ranks.device, quantization="none")  # what is scored is what was written
-    elif spec.train.method == "full":
+    elif trial.trains_base:
         model = load(weights, ranks.device)
     else:
         model = PeftModel.from_pretrained(load(base_path, ranks.device, quantization=quantization), weights)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     split, collator = prepared.split(request.tool["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
-    evaluator = Evaluator(split, collator, ranks, 1, 1, Answers.of(prepared, tokenizer), lambda: None)
-    metrics = evaluator.loss_scores(evaluator.example_losses(model.eval(), model.get_output_embeddings()))
-    if spec.sweep.metric in GENERATED_METRICS:
-        metrics |= evaluator.text_scores(model, tokenizer, spec.sweep.generation, False, spec.seed)
+    evaluator = Evaluator(trial.for_inference(), split, collator, ranks, Answers(prepared, tokenizer))
+    metrics = evaluator.evaluate(model, model)[0]
     channel = Channel(folder, speaks=True)
     channel.send(Evaluation(1.0, metrics))
     channel.send(Finished("complete"))

@@ -5,15 +5,18 @@ import sys
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+import transformers
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
+
+from sweeper.spec.objectives import SFT
 
 _ADAPTABLE = (torch.nn.Linear, Conv1D, torch.nn.Embedding)
 
 
 def shape_of(folder: str, trust: bool) -> dict[str, Any]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    kind = getattr(transformers, f"AutoModelFor{SFT.heads[config.is_encoder_decoder]}")
     with torch.device("meta"):
         model = kind.from_config(config, trust_remote_code=trust)
     head, text = model.get_output_embeddings(), config.get_text_config()

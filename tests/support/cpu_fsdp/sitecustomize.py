@@ -17,3 +17,7 @@ if "RANK" in os.environ:
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = keep_fsdp
+elif "SWEEPER_ATTEMPT" not in os.environ:  # a driver, which would refuse
+    from sweeper.spec.strategies import Strategy
+
+    Strategy.needs_gpus = False

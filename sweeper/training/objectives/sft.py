@@ -1,11 +1,12 @@
-"""A batch to the loss of each of its targets. Training and evaluation share it."""
+"""Supervised fine-tuning: the negative log-likelihood of each target token."""
 
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 
-from sweeper.data.tokens import IGNORED
+from sweeper.data.tokens import IGNORED, Split
 from sweeper.training.batching.collator import Batch
 from sweeper.training.speed.attention import by_example
 
@@ -29,7 +30,11 @@ class _CrossEntropy(torch.autograd.Function):
         return odds.mul_(weights / totals).scatter_add_(1, targets, -weights), None
 
 
-def token_losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torch.Tensor:
+def count(split: Split, rows: np.ndarray | slice) -> int:
+    return int(split.targets[rows].sum())
+
+
+def losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torch.Tensor:
     """The negative log-likelihood of each target.
 
     The output layer sees only the positions that have a target. Narrowing its input, instead of calling it

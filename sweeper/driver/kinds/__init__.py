@@ -1,0 +1,53 @@
+"""How the driver starts a trial, and makes sense of its end: one module for each kind."""
+
+import abc
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.crash import Crash
+from sweeper.launchers.devices import Slot
+from sweeper.launchers.local import Job
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Request, State
+from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
+
+Outcome = tuple[State, str | None]  # and the reason
+
+
+@dataclass(frozen=True)
+class Setup(abc.ABC):
+    """What this run's trials have in common."""
+
+    spec: Spec
+    workdir: Path
+    slots: list[Slot]
+    data_path: Path | None = None
+    data_digest: str | None = None
+    model_commit: str | None = None
+    hidden_size: int | None = None
+
+    @property
+    def reuses_workers(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def request(self, trial: TrialRecord, slot: Slot, measure_baseline: bool) -> Request: ...
+
+    @abc.abstractmethod
+    def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job: ...
+
+    @abc.abstractmethod
+    def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash: ...
+
+    @abc.abstractmethod
+    def out_of_memory(self, trial: TrialRecord) -> Outcome: ...
+
+    def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:  # noqa: B027
+        """Chooses how the trial uses the slot's memory."""
+
+    def clean_exit(self, attempt: Attempt) -> Outcome | None:
+        """The outcome, if the trial ended in order though it sent no `Finished`."""
+        return None

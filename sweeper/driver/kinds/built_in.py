@@ -1,0 +1,95 @@
+"""Trials of the built-in trainer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sweeper.driver import crash
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.crash import Crash
+from sweeper.driver.kinds import Outcome, Setup
+from sweeper.launchers.devices import Slot
+from sweeper.launchers.local import Job
+from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.messages import Request
+from sweeper.sizing import ladder
+from sweeper.spec.settings import Spec
+from sweeper.spec.trial import TrialSettings
+from sweeper.store.records import TrialRecord
+
+
+@dataclass(frozen=True)
+class BuiltInSetup(Setup):
+    model_path: Path | None = None
+    longest: int = 0  # tokens in the longest example
+
+    @property
+    def reuses_workers(self) -> bool:
+        resources = self.spec.resources
+        return resources.parallelism.is_reusable(self.spec.train.method) and resources.reuse_workers is not False
+
+    def request(self, trial: TrialRecord, slot: Slot, measure_baseline: bool) -> Request:
+        return Request(
+            trial.number,
+            trial.params | trial.overrides,
+            spec=self.spec.model_dump(mode="json"),
+            model_path=str(self.model_path),
+            data_path=str(self.data_path),
+            device="cuda" if slot.gpus else "cpu",
+            world_size=slot.size,
+            micro_batch_size=trial.micro_batch_size or 1,
+            activation_checkpointing=trial.activation_checkpointing,
+            short_of_memory=trial.ran_out or trial.activation_checkpointing,
+            measure_peak=bool(trial.overrides),  # a shortened trial stands for a whole one
+            measure_baseline=measure_baseline,
+            checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
+            stay=self.reuses_workers,
+            seed=trial.seed,
+        )
+
+    def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
+        # Everything was downloaded beforehand, but a model's own code may fetch more.
+        offline = {} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"}
+        return Job(folder, variables=offline, sharded=self.spec.resources.parallelism.is_sharded)
+
+    def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
+        return crash.of_ranks(attempt.folder, attempt.worker, kernel_killed)
+
+    def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:
+        """A trial that goes on where it was keeps its layout, and so its exact numbers."""
+        if trial.hardware == (hardware := _hardware_of(self.spec, slot)):
+            return
+        settings = TrialSettings.of(self.spec, trial.params)
+        size, checkpointing = ladder.first_rung(settings, bool(slot.gpus), slot.size, self.longest)
+        for other in others:  # only lessons that then worked: one hopeless trial must not slow all the rest
+            if other.ran_out and other.hardware == hardware and other.history and other.state not in ("oom", "paused"):
+                size = min(size, other.micro_batch_size or size)
+                checkpointing |= other.activation_checkpointing
+        trial.micro_batch_size, trial.activation_checkpointing = size, checkpointing
+        trial.hardware, trial.ran_out = hardware, False
+
+    def out_of_memory(self, trial: TrialRecord) -> Outcome:
+        if trial.started is None:
+            return "oom", (
+                "ran out of memory while loading the model.\n  Use model.quantization: nf4, or shard it over more "
+                "devices with resources.strategy: fsdp or zero3."
+            )
+        resources, size, trial.ran_out = self.spec.resources, trial.micro_batch_size or 1, True
+        if lower := ladder.step_down(resources, size, trial.activation_checkpointing):
+            trial.micro_batch_size, trial.activation_checkpointing = lower
+            how = f"micro-batch {lower[0]}" if lower[0] < size else "activation checkpointing"
+            return "paused", f"ran out of memory; going on with {how}"
+        fixed = [
+            name for name in ("micro_batch_size", "activation_checkpointing") if getattr(resources, name) != "auto"
+        ]
+        first = f"Set resources.{fixed[0]}: auto. " if fixed else ""
+        return "oom", (
+            f"ran out of memory at micro-batch {size} (longest example: {self.longest:,} tokens).\n  {first}"
+            "More GPUs will not help: each holds a whole example. Lower data.max_length, or set resources.offload."
+        )
+
+
+def _hardware_of(spec: Spec, slot: Slot) -> str:
+    device = f"{slot.gpus[0].name} {slot.gpus[0].memory_bytes}" if slot.gpus else "cpu"
+    shaping = {"strategy", "offload", "max_memory", "micro_batch_size", "activation_checkpointing", "packing"}
+    return f"{slot.size} x {device}, {spec.resources.model_dump_json(include=shaping)}"

@@ -1,0 +1,1 @@
+"""The scorers of the metrics in `spec/metrics.py`. They need no torch."""

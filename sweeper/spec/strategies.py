@@ -1,0 +1,41 @@
+"""What each `resources.strategy` implies."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    is_sharded: bool = False  # the gradients and the optimiser's state, at least
+    shards_weights: bool = False
+    zero_stage: int = 0  # under DeepSpeed
+    offloads: tuple[str, ...] = ()  # the values of `resources.offload` that it takes,
+    suggested: tuple[str, ...] = ()  # and those that `plan` tries
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.shards_weights and not self.zero_stage
+
+    @property
+    def needs_gpus(self) -> bool:
+        return self.is_fsdp  # on the CPU, accelerate would silently run DDP
+
+    def can_load(self, quantization: str) -> bool:
+        return not (self.shards_weights and quantization == "int8")
+
+    def is_reusable(self, method: str) -> bool:
+        """Whether a trial leaves the base model as it was loaded, for the next one."""
+        return method == "lora" and not self.is_sharded
+
+    def checkpoint_layout(self, offload: str, ranks: int) -> str:
+        """A sharded checkpoint loads only as it was saved; any other, on any number of ranks."""
+        return f"{self.name}/{offload}/{ranks}" if self.is_sharded else self.name
+
+
+_ALL = (
+    Strategy("ddp"),
+    Strategy("zero2", True, False, 2, offloads=("optimizer",), suggested=("optimizer",)),
+    Strategy("fsdp", True, True, offloads=("all",)),
+    Strategy("zero3", True, True, 3, offloads=("optimizer", "all"), suggested=("all",)),
+)
+STRATEGIES = {strategy.name: strategy for strategy in _ALL}
