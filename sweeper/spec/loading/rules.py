@@ -152,7 +152,8 @@ def _check_sharding(spec: Spec, document: Document) -> None:
     resources = spec.resources
     strategy = resources.parallelism
     if resources.offload not in ("none", *strategy.offloads):
-        needs = " or ".join(name for name, other in STRATEGIES.items() if resources.offload in other.offloads)
+        known = sorted(STRATEGIES.values(), key=lambda other: other.is_fsdp)
+        needs = " or ".join(other.name for other in known if resources.offload in other.offloads)
         why = f"offload: {resources.offload} needs strategy {needs}, not {strategy.name}."
         raise document.error(("resources", "offload"), why)
     if resources.reuse_workers is True and not strategy.is_reusable(spec.train.method):

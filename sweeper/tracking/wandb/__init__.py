@@ -1,0 +1,1 @@
+"""Copies a study from the store to W&B."""
