@@ -1,0 +1,130 @@
+"""What gpu.py trains: a random model and random examples, and the arithmetic that they need."""
+
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+LORA_R, LORA_ALPHA, LEARNING_RATE = 16, 32, 1e-4
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+BOS, EOS = 1, 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]  # begins with BOS
+    completion: list[int]  # ends with EOS
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+    def as_text(self) -> dict[str, str]:
+        prompt, completion = (" ".join(f"w{token}" for token in ids) for ids in (self.prompt[1:], self.completion[:-1]))
+        return {"prompt": prompt, "completion": " " + completion}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shortest: int
+    longest: int
+    batch_size: int
+    steps: int  # in an epoch
+
+    def examples(self, shape: Shape) -> list[Example]:
+        """Longest first, evenly spread, and half prompt. Random tokens give sweeper no common beginning to share."""
+        rng, count, found = random.Random(0), self.batch_size * self.steps, []
+        for index in range(count):
+            length = self.longest - (self.longest - self.shortest) * index // (count - 1)
+            ids = [BOS, *rng.choices(range(len(SPECIAL_TOKENS), shape.vocab_size), k=length - 2), EOS]
+            found.append(Example(ids[: length // 2], ids[length // 2 :]))
+        return found
+
+
+@dataclass(frozen=True)
+class Scale:
+    device: str
+    shape: Shape
+    matrix_size: int
+    workloads: tuple[Workload, ...]
+
+
+# The batches are sized so that 80 GB should hold a whole one: running out would cost sweeper another load.
+MISTRAL_7B = Scale(
+    "cuda",
+    Shape(32_000, 4096, 14_336, 32, 32, 8),
+    matrix_size=8192,
+    workloads=(Workload("short", 100, 300, batch_size=16, steps=16), Workload("long", 2000, 4000, 2, steps=10)),
+)
+TINY = Scale(
+    "cpu",
+    Shape(512, 64, 128, 2, 4, 2),
+    matrix_size=256,
+    workloads=(Workload("short", 10, 30, batch_size=8, steps=3), Workload("long", 100, 200, 2, steps=3)),
+)
+
+
+def build_model(scale: Scale, folder: Path) -> None:
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import AutoModelForCausalLM, MistralConfig, PreTrainedTokenizerFast
+
+    words = SPECIAL_TOKENS + [f"w{token}" for token in range(len(SPECIAL_TOKENS), scale.shape.vocab_size)]
+    core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    config = MistralConfig(**vars(scale.shape), sliding_window=None, bos_token_id=BOS, eos_token_id=EOS)
+    torch.manual_seed(0)
+    with torch.device(scale.device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="4GB")
+
+
+def matrix_rate(scale: Scale) -> float:
+    """Sustained bf16 FLOPs a second. The values are random, since a card multiplies constant ones faster."""
+    import torch
+
+    left, right = torch.randn(2, scale.matrix_size, scale.matrix_size, dtype=torch.bfloat16, device=scale.device)
+
+    def measure(seconds: float) -> float:
+        began, products = time.monotonic(), 0
+        while time.monotonic() - began < seconds:
+            for _ in range(20):
+                product = left @ right
+            product[0, 0].item()  # waits for the device
+            products += 20
+        return products * 2 * scale.matrix_size**3 / (time.monotonic() - began)
+
+    measure(0.5)
+    return measure(1.5)
+
+
+def needed_flops(shape: Shape, examples: list[Example]) -> int:
+    """Of one epoch. Padding, recomputation, and logits that have no target are waste, and do not count."""
+    hidden, inner = shape.hidden_size, shape.intermediate_size
+    keys = hidden // shape.num_attention_heads * shape.num_key_value_heads
+    linears = 2 * [(hidden, hidden)] + 2 * [(hidden, keys)] + 3 * [(hidden, inner)]
+    frozen = sum(inputs * outputs for inputs, outputs in linears)
+    trained = sum(LORA_R * (inputs + outputs) for inputs, outputs in linears)
+    total = 0
+    for example in examples:
+        tokens = example.length - 1  # the last one predicts nothing
+        # A weight costs 2 forwards, 2 for its input's gradient and, only if it is trained, 2 for its own.
+        products = (4 * frozen + 6 * trained) * tokens
+        attention = 6 * hidden * tokens**2  # two products forwards and four backwards, each over half of the square
+        total += shape.num_hidden_layers * (products + attention)
+        total += 4 * hidden * shape.vocab_size * len(example.completion)
+    return total
