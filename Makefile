@@ -2,14 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
+LOWEST := .venv-lowest
 
-.PHONY: install demo test test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-gpu lint docs
+.PHONY: install demo test test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[deepspeed,postgres,dev]"
+	touch $@
+
+$(LOWEST)/bin/uv:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --constraint constraints.txt uv
+
+# Each floor becomes a pin, so one that cannot be installed is an error and is never silently passed over.
+$(LOWEST)/.installed: pyproject.toml constraints.txt | $(LOWEST)/bin/uv
+	grep -oE '"[][[:alnum:]._-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(LOWEST)/pins.txt
+	grep -E '^(hypothesis|jsonschema|playwright|pytest)==' constraints.txt >> $(LOWEST)/pins.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/pins.txt \
+		--build-constraint $(LOWEST)/pins.txt --editable ".[deepspeed,mysql,postgres]" \
+		hypothesis jsonschema playwright pytest
 	touch $@
 
 demo: install
@@ -35,6 +49,22 @@ test-packaging: install
 
 test-slurm: install
 	tests/support/loopback.sh $(PYTEST) -m slurm
+
+# Enough to reach each dependency. `-m ""` lets in the one fault test that needs MySQL's driver.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -m "" tests/cli tests/metrics tests/protocol tests/spec tests/data/test_readers.py \
+		tests/tracking/test_compat.py tests/tracking/test_terminal.py \
+		tests/training/test_attention.py tests/training/test_compat.py tests/training/test_loss.py \
+		tests/api/test_run.py::test_a_study_is_stored_and_optuna_opens_it \
+		tests/api/test_smoke_doctor_init.py::test_doctor_names_what_is_wrong \
+		'tests/results/test_report.py::test_any_number_of_trials_is_shown_and_users_text_stays_text[1]' \
+		tests/results/test_statistics.py::test_a_trial_that_is_truly_worse_is_not_tied \
+		tests/search/test_search.py::test_samples_have_the_right_types_and_stay_in_their_ranges \
+		tests/store/test_store.py::test_first_drivers_on_mysql_take_turns_to_create_the_tables \
+		tests/tracking/test_wandb.py::test_online_a_resumed_trial_keeps_its_run_and_the_key_is_written_nowhere \
+		tests/training/test_scores.py::test_a_score_is_what_the_reloaded_adapter_gives_one_example_at_a_time \
+		tests/training/test_scores.py::test_the_untuned_loss_is_measured_once \
+		tests/training/test_scores.py::test_each_sampled_value_reaches_the_optimiser_or_the_adapter
 
 test-gpu: install
 	$(PYTEST) -m gpu
