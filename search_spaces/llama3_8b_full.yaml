@@ -3,7 +3,7 @@
 model:
   name: meta-llama/Llama-3.1-8B-Instruct   # gated: accept its terms, then run `hf auth login`
   pad_token: <|finetune_right_pad_id|>
-  attention: auto                          # flash attention where it is installed
+  attention: auto                          # PyTorch's sdpa, with its flash kernel
 
 data:
   train: samples/llama3_rendered.jsonl   # a few rows that show the format: point this at your own file

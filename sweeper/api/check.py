@@ -1,5 +1,6 @@
 """`check`: validates a spec, without network or GPU."""
 
+from sweeper.data.architectures import quantization_settings
 from sweeper.data.models import at_hand
 from sweeper.session.preflight import check_targets
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
@@ -11,8 +12,8 @@ from sweeper.store.database import choose_url
 def check(source: SpecSource, overrides: Overrides = (), storage: str | None = None) -> Spec:
     spec = load_spec(source, overrides)
     choose_url(storage, spec.storage, spec.output_dir)
-    names_layers = spec.train.target_modules != "all-linear" or "target_modules" in spec.search
-    if spec.model and names_layers and (files := at_hand(spec.model)):
+    if spec.model and (files := at_hand(spec.model)):
+        quantization_settings(spec, files.config)
         check_targets(spec, None, files)
     return spec
 

@@ -61,7 +61,7 @@ def write_fitted(
 
     from sweeper.api.plan import plan
     from sweeper.data.prepare import warnings_of
-    from sweeper.launchers.devices import visible_gpus
+    from sweeper.launchers.devices import GpusUnknown, visible_gpus
     from sweeper.search.auto.proposing import prior_learning_rate
     from sweeper.session.inputs import locate_model
     from sweeper.spec import load_spec
@@ -69,7 +69,11 @@ def write_fitted(
     _refuse_to_overwrite(folder / _SPEC, None)
     is_hub = re.fullmatch(r"[\w-]+/[\w-]+", data) is not None and not glob.glob(data)  # noqa: PTH207
     source: Any = {"hub": data} if is_hub else data
-    gpus = visible_gpus()
+    try:
+        gpus = visible_gpus()
+    except GpusUnknown:  # as on a login node
+        say("nvidia-smi fails here, so the spec is sized for the CPU.")
+        gpus = []
     most_train, most_eval = _MOST_EXAMPLES["gpu" if gpus else "cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
@@ -83,7 +87,7 @@ def write_fitted(
         count = summary["train"]["examples"]
         batches = [8, 16, 32] if min(count, most_train) >= 1000 else [4, 8, 16]
         draft["search"] = {"lora_r": [32], "batch_size": batches[-1:]}
-        alone = plan(draft, longest=longest)
+        alone = plan(draft, [] if gpus else ["resources.devices=cpu"], longest=longest)
     fits = alone["extremes"][-1]["fits"] or len(gpus) < 2
     rate = prior_learning_rate(found.hidden_size or 4096)
     caps = {"train": (count, most_train), "eval": (summary["eval"]["examples"], most_eval)}
@@ -117,7 +121,7 @@ def write_fitted(
         trials=24 if gpus else 8,
         per_trial=1 if fits else "all",
         why="trials run side by side" if fits else "the model is too large for one GPU",
-        strategy="ddp" if fits else "fsdp",
+        strategy="ddp" if fits else "layers",
     )
     return _write(folder, {_SPEC: _SCHEMA_LINE + text})
 

@@ -8,22 +8,19 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeper.data.models import ModelFiles
 from sweeper.data.prepare import prepare
-from sweeper.driver.tools import model_shape
+from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.session.inputs import locate_model, quiet_libraries
-from sweeper.session.preflight import with_dtype
-from sweeper.sizing import ladder
-from sweeper.sizing.estimate import Layout, Shape, estimate
+from sweeper.session.preflight import with_dtype, with_quantization
+from sweeper.sizing.estimate import Estimator
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
 from sweeper.spec.strategies import STRATEGIES
 from sweeper.spec.trial import TrialSettings
 from sweeper.spec.values import Size
-
-USABLE = 0.9  # of a device's memory: the rest goes to fragmentation
 
 
 def plan(
@@ -41,47 +38,40 @@ def plan(
     slots = _slots(spec, gpus, gpu_memory)
     with quiet_libraries():
         files = locate_model(spec, None)
-        spec = with_dtype(spec, None, slots, files)
+        spec = with_dtype(with_quantization(spec, None, files, lambda line: None), None, slots, files)
         longest, share, note = (longest, 1.0, "as given") if longest else _lengths(spec, files)
-    shape, slot = Shape(**model_shape(files.path, spec.built_in()[0].trust_remote_code)), slots[0]
+    points, slot, resources = extremes(spec.search), slots[0], spec.resources
+    shapes, quantization = model_shapes(spec, files.path, points), spec.built_in()[0].quantization
     present = slot.gpus[0].memory_bytes if slot.gpus else psutil.virtual_memory().total // (slot.size * len(slots))
-    limit, resources = min(present, spec.resources.max_memory or present), spec.resources
 
-    def fitted(point: dict[str, Any], strategy: str, offload: str) -> dict[str, Any]:
-        """Steps down as a trial that runs out of memory does."""
+    def fitted(index: int, strategy: str, offload: str) -> dict[str, Any]:
         under = spec.with_settings({"resources.strategy": strategy, "resources.offload": offload})
-        settings = TrialSettings.of(under, point)
-        rung = first = ladder.first_rung(settings, bool(slot.gpus), slot.size, longest)
-        while True:
-            layout = Layout("gpu" if slot.gpus else "cpu", slot.size, *rung)
-            spare = ladder.spare_bytes(under.resources, present, bool(slot.gpus), short=rung != first or rung[1])
-            parts = estimate(shape, settings, layout, longest, share, spare)
-            fits = sum(parts.values()) <= USABLE * limit
-            if fits or (lower := ladder.step_down(resources, *rung)) is None:
-                break
-            rung = lower
-        train, found = (
-            settings.train,
-            {"device": layout.device, "strategy": strategy, "offload": offload} | vars(layout),
-        )
-        found |= {"batch_size": train.batch_size, "accumulation": math.ceil(train.batch_size / (slot.size * rung[0]))}
-        found |= {"estimated_bytes": sum(parts.values()), "estimated_parts": parts, "fits": fits}
-        return found | {"trainable_parameters": shape.trainable(train)}
+        settings = TrialSettings.of(under, points[index])
+        estimator = Estimator(shapes[index], settings, bool(slot.gpus), slot.size, present, longest, share)
+        layout, batch_size = estimator.first_fit(), settings.train.batch_size
+        parts, passes = estimator.peak(layout), math.ceil(batch_size / (layout.ranks * layout.micro_batch_size))
+        found = {"device": layout.device, "strategy": strategy, "offload": offload} | vars(layout)
+        found |= {"batch_size": batch_size, "accumulation": passes, "estimated_bytes": sum(parts.values())}
+        found |= {"estimated_parts": parts, "fits": sum(parts.values()) <= estimator.usable_bytes}
+        return found | {"trainable_parameters": shapes[index].trainable}
 
-    points = extremes(spec.search)
+    offered = [each for each in STRATEGIES.values() if each.suits(len(slot.gpus)) and each.can_load(quantization)]
     return {
-        "parameters": shape.parameters,
+        "parameters": shapes[0].parameters,
+        "expert_parameters": shapes[0].experts,
         "dtype": spec.built_in()[0].dtype,
-        "quantization": spec.built_in()[0].quantization,
+        "quantization": quantization,
         "longest": longest,
         "longest_from": note,
-        "device_bytes": limit,
+        "device_bytes": min(present, resources.max_memory or present),
         "trials_at_once": len(slots),
-        "extremes": [{"params": point} | fitted(point, resources.strategy, resources.offload) for point in points],
+        "extremes": [
+            {"params": point} | fitted(index, resources.strategy, resources.offload)
+            for index, point in enumerate(points)
+        ],
         "strategies": [
-            fitted(points[-1], name, offload)
-            for name, strategy in STRATEGIES.items()
-            if (slot.gpus or not strategy.needs_gpus) and strategy.can_load(spec.built_in()[0].quantization)
+            fitted(-1, strategy.name, offload)
+            for strategy in offered
             for offload in ("none", *(strategy.suggested if slot.gpus else ()))
         ],
     }

@@ -88,6 +88,8 @@ def print_status(status: dict[str, Any]) -> None:
 
 def print_plan(plan: dict[str, Any]) -> None:
     say(f"{plan['parameters']:,} parameters; quantization {plan['quantization']}, dtype {plan['dtype']}.")
+    if plan["expert_parameters"] and plan["quantization"] != "none":
+        say(f"{plan['expert_parameters']:,} of them are experts, which bitsandbytes leaves in {plan['dtype']}.")
     say(f"Longest example: {plan['longest']:,} tokens ({plan['longest_from']}).")
     say(f"Each device has {size_text(plan['device_bytes'])}. Trials at once: {plan['trials_at_once']}.")
     for found in plan["extremes"]:

@@ -16,6 +16,7 @@ from sweeper.protocol.messages import Failure
 
 LOW_DISK_BYTES = 4 * 2**20
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
+_BY_TORCHRUN: dict[int, int] = {signal.SIGKILL: 1, signal.SIGTERM: 2}
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA out of memory|^MemoryError|can't allocate memory", re.MULTILINE)
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 _LAUNCHERS_OWN = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
@@ -68,7 +69,9 @@ def of_ranks(attempt: AttemptFolder, worker: AttemptFolder, kernel_killed: bool)
     own = [failure for failure in failures if not _LOST_PEER.search(failure.message)]
     if own:
         return Crash("error", f"rank {own[0].rank}: {own[0].message}", attempt.trial.log(own[0].rank))
-    for rank, number in sorted(signalled.items(), key=lambda item: item[1] == signal.SIGTERM):  # torchrun ends the rest
+    # torchrun ends the other ranks, if need be with SIGKILL. It lists the first to fail last, as the root cause.
+    first_to_last = list(signalled.items())[::-1]
+    for rank, number in sorted(first_to_last, key=lambda item: _BY_TORCHRUN.get(item[1], 0)):
         if number != signal.SIGTERM or not failures:
             return _by_signal(f"rank {rank}", number, attempt.trial.log(rank), kernel_killed)
     if status is None or status < 0 or failures or "Received " in tail(worker.launcher_log, 400):

@@ -68,7 +68,8 @@ def _of_crash(setup: Setup, trial: TrialRecord, cause: Crash) -> Outcome:
     if cause.kind == "checkpoint":
         trial.checkpoint = None
         return "paused", f"starts over: {cause.message}"
-    if cause.kind == "memory":
+    # A model that has trained did fit. If it no longer loads, something else holds the memory, and may let go.
+    if cause.kind == "memory" and not (trial.checkpoint and trial.started is None):
         state, reason = setup.out_of_memory(trial)
         return state, f"{reason}\n  Cause: {cause.message.splitlines()[0]}{log}" if state == "oom" else reason
     if cause.kind == "error":

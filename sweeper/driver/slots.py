@@ -82,7 +82,7 @@ class SlotManager:
             self.misses = 0
             killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
             outcome.conclude(self.setup, attempt, kernel_killed=killed)
-            if not gone and self.setup.reuses_workers and trial.state in ("complete", "pruned", "diverged"):
+            if not gone and self.setup.reuses_worker(trial) and trial.state in ("complete", "pruned", "diverged"):
                 self.waiting_at = attempt.folder
             else:
                 self.retire()

@@ -7,17 +7,20 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
 from sweeper.driver import crash
 from sweeper.driver.kinds import Setup
-from sweeper.errors import RunError, redact
+from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import devices
 from sweeper.protocol import messages
 from sweeper.protocol.folders import StudyFolder, TrialFolder
-from sweeper.protocol.messages import Evaluation
+from sweeper.protocol.messages import Evaluation, Params
+from sweeper.sizing.estimate import Shape
+from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
 
@@ -45,17 +48,26 @@ def run_tool(setup: Setup, task: dict[str, Any]) -> dict[str, float]:
     raise RunError(f"{cause.message}\n  Log: {cause.log}")
 
 
-def model_shape(folder: Path, trust_remote_code: bool) -> dict[str, Any]:
-    return dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", str(folder), *["trust"] * trust_remote_code)))
+def inspect_model(spec: Spec, folder: Path, points: Sequence[Params]) -> dict[str, Any]:
+    """Builds the model without weights, and puts each point's adapters on it."""
+    asked = json.dumps({"spec": spec.model_dump(mode="json"), "folder": str(folder), "points": points})
+    found = dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", given=asked)))
+    if "refused" in found:
+        raise InputError(f"PEFT cannot put these adapters on {spec.built_in()[0].name}: {found['refused']}")
+    return found
+
+
+def model_shapes(spec: Spec, folder: Path, points: Sequence[Params]) -> list[Shape]:
+    return [Shape(**shape) for shape in inspect_model(spec, folder, points)["shapes"]]
 
 
 def torch_gpus() -> int:
     return int(_ask("-c", "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"))
 
 
-def _ask(*arguments: str) -> str:
+def _ask(*arguments: str, given: str = "") -> str:
     """The last line that another Python prints: this process stays free of torch."""
-    done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, "-P", *arguments], input=given, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RunError(redact((done.stderr.strip() or "Python ended with no message.").splitlines()[-1]))
     return done.stdout.splitlines()[-1]

@@ -3,9 +3,18 @@
 import fcntl
 import os
 import re
+import shutil
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from sweeper.errors import InputError
+
+_NO_DEVICES = 6  # nvidia-smi's exit code
+
+
+class GpusUnknown(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,20 @@ class Slot:
 
 def visible_gpus() -> list[Gpu]:
     query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
-    try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        return []
-    present = [_parse(line) for line in lines if line.count(",") == 4]
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed in ("", "-1") or not (shutil.which(query[0]) or Path("/dev/nvidia0").exists()):
+        return []
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        done = subprocess.CompletedProcess(query, 1, str(error), "")
+    if done.returncode not in (0, _NO_DEVICES):  # to go on would mean a night of training on the CPU
+        said = (done.stdout + done.stderr).strip().partition("\n")[0]
+        raise GpusUnknown(
+            f"nvidia-smi failed, so the GPUs are unknown: {said}\n"
+            "  Mend the driver, or to train without GPUs, set resources.devices: cpu."
+        )
+    present = [_parse(line) for line in done.stdout.splitlines() if line.count(",") == 4]
     if listed is None:
         return present
     visible = []

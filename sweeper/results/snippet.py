@@ -6,6 +6,7 @@ A card may be published, so it quotes no row of the data.
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.data import architectures
 from sweeper.data.chat.facts import QUESTION
 from sweeper.data.formats import Pair, RowParser, columns_in
 from sweeper.data.rows import Row
@@ -25,26 +26,38 @@ class Usage:
     stop_tokens: list[int]
     messages: list[dict[str, Any]] | None  # for a chat
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
+    config: dict[str, Any]  # the base model's, if it is at hand
 
 
 def snippet(spec: Spec, usage: Usage) -> str:
     model, data = spec.built_in()
-    kind = f"Auto{'Peft' * usage.is_adapter}ModelFor{spec.train.objective.heads[usage.encoder_decoder]}"
-    quantised = usage.is_adapter and model.quantization != "none"
-    names = [*[kind] * (not usage.is_adapter), "AutoTokenizer", *["BitsAndBytesConfig"] * quantised]
+    usual = f"AutoModelFor{spec.train.objective.heads[usage.encoder_decoder]}"
+    kind = architectures.model_class(spec.train.objective, usage.config) if usage.config else usual
+    is_wrapped = usage.is_adapter and kind != usual  # PEFT has no auto class for it
+    peft_kind = "PeftModel" if is_wrapped else kind.replace("Auto", "AutoPeft")
     trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]
-    options = f'dtype={dtype}, device_map="auto"{", quantization_config=quantization" * quantised}{trust}'
+    quantization = _quantization(model, dtype, architectures.quantized_with(usage.config)) if usage.is_adapter else ""
+    names = [*[kind] * (is_wrapped or not usage.is_adapter), "AutoTokenizer", *quantization.split("(")[:1]]
+    options = f'dtype={dtype}, device_map="auto"{", quantization_config=quantization" * bool(quantization)}{trust}'
+    loading = [f"model = {peft_kind if usage.is_adapter else kind}.from_pretrained(folder, {options})"]
+    if is_wrapped:
+        loading = [
+            f"model = {kind}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, {options})",
+            "if len(tokenizer) > model.get_input_embeddings().num_embeddings:",
+            "    model.resize_token_embeddings(len(tokenizer))",
+            "model = PeftModel.from_pretrained(model, folder)",
+        ]
     template = (data.template or {}).get("prompt")
     lines = [
         *["import jinja2"] * bool(template),
         "import torch",
-        *[f"from peft import {kind}"] * usage.is_adapter,
-        f"from transformers import {', '.join(names)}",
+        *[f"from peft import {'PeftConfig, ' * is_wrapped}{peft_kind}"] * usage.is_adapter,
+        f"from transformers import {', '.join(filter(None, names))}",
         "",
         f"folder = {usage.folder!r}",
         f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
-        *[_quantization(model, dtype)] * quantised,
-        f"model = {kind}.from_pretrained(folder, {options})",
+        *[f"quantization = {quantization}"] * bool(quantization),
+        *loading,
         "",
         *_question(template, usage.row_format),
         *_inputs(data, usage),
@@ -56,11 +69,15 @@ def snippet(spec: Spec, usage: Usage) -> str:
     return "\n".join(lines)
 
 
-def _quantization(model: Model, dtype: str) -> str:
+def _quantization(model: Model, dtype: str, stored_with: str | None) -> str:
+    if stored_with in architectures.DEQUANTISERS:
+        return f"{architectures.DEQUANTISERS[stored_with]}(dequantize=True)"
+    if stored_with or model.quantization == "none":
+        return ""
     if model.quantization == "int8":
-        return "quantization = BitsAndBytesConfig(load_in_8bit=True)"
+        return "BitsAndBytesConfig(load_in_8bit=True)"
     return (
-        f'quantization = BitsAndBytesConfig(\n    load_in_4bit=True, bnb_4bit_quant_type="{model.quantization}", '
+        f'BitsAndBytesConfig(\n    load_in_4bit=True, bnb_4bit_quant_type="{model.quantization}", '
         f"bnb_4bit_use_double_quant={model.double_quant}, bnb_4bit_compute_dtype={dtype}\n)"
     )
 

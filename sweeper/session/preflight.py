@@ -1,23 +1,27 @@
 """Finds the devices, the model and the tokens, and checks all that can be checked before a trial starts."""
 
+import contextlib
 import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from sweeper import launchers
-from sweeper.data import models
+from sweeper.data import architectures, models
 from sweeper.data.prepare import warnings_of
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.script import ScriptSetup
-from sweeper.driver.tools import model_shape
-from sweeper.errors import InputError
+from sweeper.driver.tools import inspect_model, model_shapes
+from sweeper.errors import InputError, RunError
 from sweeper.launchers import devices
+from sweeper.launchers.devices import Slot
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
+from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec, target_patterns
-from sweeper.spec.space import Range
+from sweeper.spec.space import Range, extremes
+from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
 
@@ -34,11 +38,7 @@ def set_up(
     purpose: Purpose = "train",
 ) -> Setup:
     """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
-    slots, idle = (
-        ([], []) if purpose == "submit" else launchers.active().find_slots(spec.resources, spec.kind.spans_nodes)
-    )
-    for line in idle:
-        say(line)
+    slots = [] if purpose == "submit" else _slots(spec, say)
     if not spec.kind.knows_training:
         if stored is not None:
             refuse_changes(stored, spec, None, None)
@@ -47,6 +47,7 @@ def set_up(
         _check_machine(spec, slots)
     with quiet_libraries():
         files = locate_model(spec, stored)
+        spec = with_quantization(spec, stored, files, say)
         check_targets(spec, stored, files)
         if purpose == "train":
             spec = with_dtype(spec, stored, slots, files)
@@ -63,10 +64,20 @@ def set_up(
         say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
         for line in warnings_of(summary):
             say(line)
+        shape = _largest_shape(spec, files, slots) if purpose == "train" else None
         models.fetch_weights(spec.built_in()[0], files)
     longest = max(summary[split]["longest"] for split in ("train", "eval"))
-    tokens = prepared.path, summary["digest"]
-    return BuiltInSetup(spec, workdir, slots, *tokens, files.commit, files.hidden_size, files.path, longest)
+    share, digest = summary["train"]["target_tokens"] / summary["train"]["tokens"], summary["digest"]
+    common = spec, workdir, slots, prepared.path, digest, files.commit, files.hidden_size
+    return BuiltInSetup(*common, model_path=files.path, longest=longest, shape=shape, target_share=share)
+
+
+def _slots(spec: Spec, say: Say) -> list[Slot]:
+    is_one_process = spec.resources.parallelism.splits_layers
+    slots, warnings = launchers.active().find_slots(spec.resources, spec.kind.spans_nodes and not is_one_process)
+    for line in warnings:
+        say(line)
+    return [slot.alone() for slot in slots] if is_one_process else list(slots)
 
 
 def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
@@ -94,7 +105,7 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFil
 
     known = {*target_patterns("all-linear").items(), *(patterns(stored.spec) if stored else ())}
     if unchecked := sorted(patterns(spec) - known):
-        shape = model_shape(files.path, spec.built_in()[0].trust_remote_code)
+        shape = inspect_model(spec, files.path, [])
         layers = ", ".join(sorted({path.rpartition(".")[2] for path in shape["adaptable"]}))
         for name, pattern in unchecked:
             if not any(re.fullmatch(pattern, path) for path in shape["adaptable"]):
@@ -105,7 +116,7 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFil
 
 def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
     model = spec.built_in()[0]
-    overflows = files.config.get("model_type") in ("t5", "mt5", "umt5", "longt5")
+    overflows = architectures.overflows_in_fp16(files.config)
     if model.dtype == "fp16" and overflows:
         raise InputError(f"{model.name} overflows in fp16. Set model.dtype to bf16, fp32 or auto.")
     if model.dtype == "fp16" and not slots[0].gpus:
@@ -114,3 +125,22 @@ def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot]
         return spec
     dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"
     return spec.with_settings({"model.dtype": stored.identity.get("model.dtype", dtype) if stored else dtype})
+
+
+def with_quantization(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles, say: Say) -> Spec:
+    dictated = architectures.quantization_settings(spec, files.config)
+    if dictated:
+        loaded = dictated["model.quantization"].replace("none", "16 bits")
+        say(f"The model is already quantised ({architectures.quantized_with(files.config)}), and trains in {loaded}.")
+    known = stored.identity if stored else {}
+    return spec.with_settings({name: known.get(name, value) for name, value in dictated.items()})
+
+
+def _largest_shape(spec: Spec, files: models.ModelFiles, slots: list[Slot]) -> Shape | None:
+    """For a GPU's first micro-batch. PEFT is asked too where it may refuse: adapters on experts have few options."""
+    points = extremes(spec.search)[-1:]
+    train = TrialSettings.of(spec, points[0]).train
+    may_refuse = architectures.has_experts(files.config) and (train.lora_dropout or train.use_dora)
+    with contextlib.suppress(RunError):  # a model's own code may not build without weights, and still train
+        return model_shapes(spec, files.path, points)[0] if may_refuse or slots[0].gpus else None
+    return None

@@ -27,7 +27,7 @@ def step_down(resources: Resources, size: int, checkpointing: bool) -> tuple[int
 
 def spare_bytes(resources: Resources, device_bytes: int, on_gpu: bool, short: bool) -> int:
     """What a trial may spend on speed alone. A host's memory can be far more than its container's."""
-    if short or resources.max_memory or resources.parallelism.is_sharded:
+    if short or resources.max_memory or not resources.parallelism.is_whole:
         return 0
     return device_bytes // 10 if on_gpu else min(device_bytes // 10, 2**31)
 
@@ -35,3 +35,8 @@ def spare_bytes(resources: Resources, device_bytes: int, on_gpu: bool, short: bo
 def stays_unpacked(model: Model, quantized_parameters: int, spare: int) -> bool:
     """bitsandbytes unpacks each 4-bit weight twice a step. A small model's can simply stay unpacked."""
     return quantized_parameters * BYTES[model.dtype] <= spare
+
+
+def logit_rows(vocabulary: int, on_gpu: bool) -> int:
+    """How many targets' logits the loss holds at once: a GiB of them on a GPU, in 32 bits, and less on the CPU."""
+    return max(1, (2**30 if on_gpu else 2**27) // (4 * vocabulary))

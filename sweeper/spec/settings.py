@@ -46,14 +46,13 @@ class Model(Section):
     revision: Text | None = None
     """Branch, tag or commit. The commit is pinned when the study is created."""
     quantization: Literal["auto", "nf4", "fp4", "int8", "none"] = "auto"
-    """`auto` is `nf4` for LoRA and `none` for full tuning."""
+    """`auto` is `nf4` for LoRA and `none` for full tuning. A checkpoint that is already quantised overrules it."""
     double_quant: bool = True
     """Also quantise the 4-bit scales."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """`auto` is `bf16` where the device has it, else `fp16` on a GPU (never for T5), else `fp32`."""
+    """`auto` is `bf16` where the device has it, else `fp16` on a GPU (never for T5 or Gemma 3), else `fp32`."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
-    """`auto` is flash attention where it is installed, `eager` for a bf16 encoder-decoder on the CPU, else the
-    model's default."""
+    """`auto` is the model's default, usually `sdpa`; or `eager` for a bf16 encoder-decoder on the CPU."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     pad_token: Text | None = None
@@ -254,7 +253,8 @@ class Sweep(Section):
     keep_top: Annotated[Whole, Field(ge=0)] = 3
     """How many complete trials keep their weights on disk."""
     checkpoint_every: Duration = Field(default=600.0, examples=["10m"])
-    """How much training a kill can cost. Durations are written `90s`, `20m`, `12h`."""
+    """How much training a kill can cost. Slow checkpoints are spaced out to a twentieth of the time. Durations
+    are written `90s`, `20m`, `12h`."""
     timeout: Duration | None = None
     """Pause the study after this long in one run."""
     trial_timeout: Duration | None = None
@@ -317,20 +317,21 @@ class Resources(Section):
     devices_per_trial: Annotated[Count | Literal["all"], either("a number of devices, or all")] = 1
     """A number, or `all`. Trials run side by side on disjoint devices."""
     strategy: Literal[tuple(STRATEGIES)] = "ddp"  # type: ignore[valid-type]
-    """How a trial's ranks share the model."""
+    """How a trial's devices share the model."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What moves to host memory: `optimizer` with ZeRO, `all` with `zero3` or `fsdp`."""
     launch_config: Text | None = None
     """An accelerate YAML or DeepSpeed JSON file. It gives `strategy` and `offload`, never hyperparameters."""
     micro_batch_size: Annotated[Literal["auto"] | Count, either("auto or a number of examples")] = "auto"
-    """The most examples in one forward pass on one rank. `auto` halves it when memory runs out."""
+    """The most examples in one forward pass on one rank. `auto` starts from an estimate, and halves it when
+    memory runs out."""
     activation_checkpointing: AutoSwitch = "auto"
-    """`auto` turns it on only when a micro-batch of one does not fit."""
+    """`auto` turns it on only when a micro-batch of one does not fit, or by the estimate would not."""
     packing: AutoSwitch = "auto"
     """Lay a micro-batch's examples end to end instead of padding them, with a beginning that they share only once.
     Changes speed, never the score. `auto` packs the batches that gain."""
     reuse_workers: AutoSwitch = "auto"
-    """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp`."""
+    """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp` or `layers`."""
     max_memory: Size | None = None
     """Per device, such as `40GiB`. On the CPU, each rank's resident memory."""
     profiler: bool = False

@@ -9,6 +9,7 @@ class Strategy:
     is_sharded: bool = False  # the gradients and the optimiser's state, at least
     shards_weights: bool = False
     zero_stage: int = 0  # under DeepSpeed
+    splits_layers: bool = False  # one process, with a part of the layers on each of the trial's GPUs
     offloads: tuple[str, ...] = ()  # the values of `resources.offload` that it takes,
     suggested: tuple[str, ...] = ()  # and those that `plan` tries
 
@@ -17,8 +18,16 @@ class Strategy:
         return self.shards_weights and not self.zero_stage
 
     @property
+    def is_whole(self) -> bool:
+        """Whether each device has all of the model and its optimiser, with no library's hooks in its layers."""
+        return not (self.is_sharded or self.splits_layers)
+
+    @property
     def needs_gpus(self) -> bool:
         return self.is_fsdp  # on the CPU, accelerate would silently run DDP
+
+    def suits(self, gpus: int) -> bool:
+        return gpus > 1 if self.splits_layers else gpus > 0 or not self.needs_gpus
 
     def can_load(self, quantization: str) -> bool:
         return not (self.shards_weights and quantization == "int8")
@@ -29,11 +38,12 @@ class Strategy:
 
     def checkpoint_layout(self, offload: str, ranks: int) -> str:
         """A sharded checkpoint loads only as it was saved; any other, on any number of ranks."""
-        return f"{self.name}/{offload}/{ranks}" if self.is_sharded else self.name
+        return f"{self.name}/{offload}/{ranks}" if self.is_sharded else "ddp"
 
 
 _ALL = (
     Strategy("ddp"),
+    Strategy("layers", splits_layers=True),
     Strategy("zero2", True, False, 2, offloads=("optimizer",), suggested=("optimizer",)),
     Strategy("fsdp", True, True, offloads=("all",)),
     Strategy("zero3", True, True, 3, offloads=("optimizer", "all"), suggested=("all",)),

@@ -28,8 +28,10 @@ class TrialSettings:
         return cls(spec.built_in()[0], train, spec.sweep, resources, *facts)
 
     def for_inference(self, **model: Any) -> "TrialSettings":
-        """As a user would load it: whole, in the study's dtype. `model` changes settings of that section."""
-        return replace(self, model=self.model.model_copy(update=model), strategy=STRATEGIES["ddp"], trains_base=False)
+        """As a user would load it: over all GPUs, in the study's dtype. `model` changes settings of that section."""
+        return replace(
+            self, model=self.model.model_copy(update=model), strategy=STRATEGIES["layers"], trains_base=False
+        )
 
     @property
     def trained_dtype(self) -> str:

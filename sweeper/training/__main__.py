@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -23,7 +24,10 @@ class Rank:
         self.folder = AttemptFolder(Path(os.environ[ATTEMPT_VARIABLE]))
 
     def serve(self) -> None:
-        threading.Thread(target=_exit_with_launcher, daemon=True).start()
+        ignores_sigterm = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
+        if ignores_sigterm:  # before any thread starts, so that all inherit it
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_with_launcher, args=[ignores_sigterm], daemon=True).start()
         runner = None
         while True:
             self.log_to_trial()
@@ -73,11 +77,17 @@ def _trim_imports(request: Request) -> None:
         imports.hide(package)
 
 
-def _exit_with_launcher() -> None:
-    """torchrun puts each rank in a session of its own, so nothing else tells a rank that it was killed."""
+def _exit_with_launcher(ignores_sigterm: bool) -> None:
+    """torchrun puts each rank in a session of its own, so nothing else tells a rank that it was killed.
+
+    In a cluster, SIGTERM only warns of pre-emption. From torchrun itself, it means that another rank has crashed.
+    """
     launcher = os.getppid()
     while os.getppid() == launcher:
-        time.sleep(0.5)
+        if not ignores_sigterm:
+            time.sleep(0.5)
+        elif (sent := signal.sigtimedwait([signal.SIGTERM], 0.5)) and sent.si_pid == launcher:
+            break
     os._exit(1)
 
 

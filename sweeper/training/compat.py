@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from peft import PeftModel
 from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils import transformers_weight_conversion as conversion
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 
@@ -15,7 +18,37 @@ class Trainer(transformers.Trainer):
         self.accelerator.gradient_state._set_sync_gradients(now)  # DeepSpeed steps when it is set
 
     def save_checkpoint(self) -> None:
+        self._use_shards(True)
         self._save_checkpoint(self.model_wrapped, None)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if _internal_call and (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            return  # a checkpoint's shards hold the weights already
+        self._use_shards(False)
+        if not (self.is_fsdp_enabled and isinstance(self.model, PeftModel)):
+            return super().save_model(output_dir, _internal_call)
+        # Trainer would gather the whole frozen model. PEFT saves the embeddings too, if they have grown.
+        embeddings = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        wanted = {parameter for layer in filter(None, embeddings) for parameter in layer.parameters()}
+        named = self.model.named_parameters(remove_duplicate=False)
+        whole = {
+            name: each.detach().full_tensor().cpu() for name, each in named if each.requires_grad or each in wanted
+        }
+        if self.args.should_save:
+            self._save(output_dir, whole)
+
+    def _use_shards(self, sharded: bool) -> None:
+        if self.is_fsdp_enabled:
+            plugin = self.accelerator.state.fsdp_plugin
+            plugin.state_dict_config = plugin.optim_state_dict_config = None
+            plugin.set_state_dict_type("SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._use_shards(not Path(resume_from_checkpoint, "pytorch_model_fsdp.bin").exists())  # as in format 1
+        if self.is_fsdp_enabled or not isinstance(self.model, PeftModel):
+            return super()._load_from_checkpoint(resume_from_checkpoint, model)
+        # PEFT would read it onto "cuda", which is GPU 0 for every rank.
+        self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True, torch_device="cpu")
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """PEFT would serialise every quantised layer, only to leave it out."""
@@ -29,8 +62,27 @@ def attention_of(model: Any) -> str:
     return str(model.config._attn_implementation)
 
 
-def supports_flash_attention(auto_class: Any, config: Any) -> bool:
-    return bool(getattr(auto_class._model_mapping.get(type(config), None), "_supports_flash_attn", False))
+def forbid_data_parallel(arguments: transformers.TrainingArguments) -> None:
+    """Trainer would copy a model onto every GPU that its one process sees."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+def expert_layer_names(model: Any) -> list[str]:
+    """The names, from when each expert was a layer, that PEFT still takes in `target_modules` for this model."""
+    family = conversion._MODEL_TO_CONVERSION_PATTERN.get(model.config.model_type)
+    return list(conversion._MOE_TARGET_MODULE_MAPPING.get(family, ()))
+
+
+@contextlib.contextmanager
+def forward_replaced(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module's hooks still run around it."""
+    own, module.forward = vars(module).get("forward"), forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own
 
 
 @contextlib.contextmanager

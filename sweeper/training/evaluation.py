@@ -63,7 +63,7 @@ class Evaluator:
         return metrics, losses
 
     def batches(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
-        return deal(rows, self.split.lengths, self.ranks.rank, self.ranks.size, size)
+        return deal(rows, self.split.lengths, self.ranks.rank, self.ranks.size, size, self.collator.rotary_border)
 
     def example_losses(self, model: Any, head: Any) -> list[float]:
         """Trainer's own figure is a mean of batch means."""
@@ -80,7 +80,9 @@ class Evaluator:
         limits, functions = self.settings.sweep.generation, scorers("generations")
         chosen = np.random.RandomState(self.settings.study_seed).permutation(len(self.split))[: limits.max_examples]
         totals = torch.zeros(len(functions), dtype=torch.float64, device=self.ranks.device)
-        for rows in self.batches(chosen, self.generated_at_once):
+        # An answer that grows past the rotary border would take the others in its batch along.
+        may_cross = self.split.lengths.max() + limits.max_new_tokens > (self.collator.rotary_border or math.inf)
+        for rows in self.batches(chosen, 1 if may_cross else self.generated_at_once):
             texts = {"completions": self.generate(model, rows), "references": list(map(self.split.answer, rows))}
             for scores in zip(*(score(**texts) for score in functions.values()), strict=True):
                 totals += torch.tensor(scores, dtype=totals.dtype, device=totals.device)

@@ -6,7 +6,11 @@ from typing import Literal
 
 from sweeper.errors import SweeperError, redact
 
-_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|ALLOC_FAILED|bad_alloc"
+    r"|dispatched on the CPU or the disk|offloaded to the disk",  # of layers that do not fit on the GPUs
+    re.I,
+)
 # torch.save reports a full disk only as a stream that stopped short.
 _DISK = re.compile(r"no space left|disk quota exceeded|file write failed|unexpected pos \d+ vs", re.I)
 

@@ -1,6 +1,7 @@
 """A rank's memory: its peak, and its cap."""
 
 import contextlib
+import os
 import resource
 import sys
 import threading
@@ -18,9 +19,15 @@ def device_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available  # other ranks share it
 
 
+def _gpus(device: torch.device) -> list[torch.device]:
+    """A lone rank has all that it sees."""
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())] if is_alone else [device]
+
+
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return int(torch.cuda.max_memory_allocated(device))
+        return int(max(map(torch.cuda.max_memory_allocated, _gpus(device))))
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
@@ -29,7 +36,8 @@ def peak_bytes(device: torch.device) -> int:
 def reset_peak(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
+        for gpu in _gpus(device):
+            torch.cuda.reset_peak_memory_stats(gpu)
     else:
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
@@ -42,7 +50,8 @@ def check_cap(device: torch.device, limit: int | None) -> None:
 
 def cap(device: torch.device, limit: int, fail: Callable[[BaseException], None]) -> None:
     if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / device_bytes(device)), device)
+        for gpu in _gpus(device):
+            torch.cuda.set_per_process_memory_fraction(min(1.0, limit / device_bytes(gpu)), gpu)
         return
 
     # An rlimit would count address space that is never touched, so resident memory is watched instead.

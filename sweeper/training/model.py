@@ -1,39 +1,62 @@
-"""Loads the base model, and puts adapters on it."""
+"""Loads the base model."""
 
 import importlib.util
-import re
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from accelerate import init_empty_weights
+from bitsandbytes.nn import Linear4bit
 from transformers import AutoConfig, BitsAndBytesConfig, set_seed
-from transformers.pytorch_utils import Conv1D
 
+from sweeper.data import architectures
 from sweeper.errors import RunError
-from sweeper.spec.settings import Model, Train, names_or_pattern, target_patterns
+from sweeper.spec.settings import Model
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat
+from sweeper.training.ranks import Ranks
 from sweeper.training.sharding import gathered
 from sweeper.training.speed.attention import take_over_sdpa
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def load_base(trial: TrialSettings, path: Path, rows: list[int], device: torch.device, spread: bool = False) -> Any:
-    """The embeddings grow to hold the tokens `rows`. With `spread`, the layers are laid over all visible GPUs."""
+def _config_and_class(trial: TrialSettings, path: Path) -> tuple[Any, Any]:
+    config = AutoConfig.from_pretrained(path, trust_remote_code=trial.model.trust_remote_code)
+    return config, getattr(transformers, architectures.model_class(trial.train.objective, config.to_dict()))
+
+
+def build_empty(trial: TrialSettings, path: Path, **options: Any) -> Any:
+    """The model's layers without its weights. Call it where parameters are made on the meta device."""
+    config, kind = _config_and_class(trial, path)
+    return kind.from_config(config, trust_remote_code=trial.model.trust_remote_code, **options)
+
+
+def is_loaded_once(trial: TrialSettings) -> bool:
+    """Then only rank 0 reads the weights, and FSDP sends each rank its shards. It cannot do that for 4-bit ones."""
+    return trial.strategy.is_fsdp and trial.model.quantization == "none"
+
+
+def load_base(trial: TrialSettings, path: Path, rows: list[int], ranks: Ranks, on_host: bool = False) -> Any:
+    """The embeddings grow to hold the tokens `rows`."""
     settings, strategy, dtype = trial.model, trial.strategy, DTYPES[trial.base_dtype]
-    config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if settings.quantization != "none":
-        options["quantization_config"] = _quantization(settings, dtype, strategy.shards_weights)
-    if not strategy.shards_weights or (strategy.is_fsdp and settings.quantization != "none"):
-        options["device_map"] = "auto" if spread and device.type == "cuda" else {"": device}
-    kind = getattr(transformers, f"AutoModelFor{trial.train.objective.heads[config.is_encoder_decoder]}")
+    device, (config, kind) = torch.device("cpu") if on_host else ranks.device, _config_and_class(trial, path)
+    options = {"dtype": dtype, "attn_implementation": _attention(settings, config, device)}
     take_over_sdpa()
     set_seed(trial.study_seed)
-    model = kind.from_pretrained(path, attn_implementation=_attention(settings, config, kind, device), **options)
+    if is_loaded_once(trial) and ranks.rank > 0:
+        with init_empty_weights(include_buffers=False):  # some buffers are computed, and never sent
+            model = build_empty(trial, path, **options)
+        model.tie_weights()
+    else:
+        options |= _quantization(trial, config.to_dict(), dtype) | placement(trial, device)
+        model = kind.from_pretrained(path, trust_remote_code=settings.trust_remote_code, **options)
+    for module in model.modules():
+        if isinstance(module, Linear4bit):  # a checkpoint that is already quantised brings a type of its own
+            module.compute_dtype = dtype
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # int8 would log each cast
     compat.forbid_repacking(model)
     if max(rows, default=0) >= model.config.get_text_config().vocab_size:
         _grow_embeddings(model, max(rows) + 1, partitioned=strategy.zero_stage == 3)
@@ -41,76 +64,53 @@ def load_base(trial: TrialSettings, path: Path, rows: list[int], device: torch.d
     return model
 
 
-def _quantization(settings: Model, dtype: torch.dtype, sharded: bool) -> BitsAndBytesConfig:
+def placement(trial: TrialSettings, device: torch.device) -> dict[str, Any]:
+    if trial.strategy.splits_layers and device.type == "cuda":
+        limit = trial.resources.max_memory
+        return {"device_map": "auto", "max_memory": limit and dict.fromkeys(range(torch.cuda.device_count()), limit)}
+    is_whole = not trial.strategy.shards_weights or (trial.strategy.is_fsdp and not is_loaded_once(trial))
+    return {"device_map": {"": device}} if is_whole else {}
+
+
+def _quantization(trial: TrialSettings, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    settings, method = trial.model, architectures.quantized_with(config)
+    if method in architectures.DEQUANTISERS:
+        return {"quantization_config": getattr(transformers, architectures.DEQUANTISERS[method])(dequantize=True)}
+    if method or settings.quantization == "none":
+        return {}
     if settings.quantization == "int8":
-        return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    four_bits = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=settings.quantization,
         bnb_4bit_use_double_quant=settings.double_quant,
         bnb_4bit_compute_dtype=dtype,
-        bnb_4bit_quant_storage=dtype if sharded else torch.uint8,  # only floating-point tensors can be sharded
+        bnb_4bit_quant_storage=dtype if trial.strategy.shards_weights else torch.uint8,  # FSDP shards only floats
     )
+    return {"quantization_config": four_bits}
 
 
-def _attention(settings: Model, config: Any, kind: Any, device: torch.device) -> str | None:
+def _attention(settings: Model, config: Any, device: torch.device) -> str | None:
+    """None is the model's default, usually sdpa: it has a flash kernel too, and only it can share beginnings."""
     flash_runs = device.type == "cuda" and settings.dtype != "fp32" and importlib.util.find_spec("flash_attn")
     if settings.attention == "flash_attention_2" and not flash_runs:
         raise RunError("flash_attention_2 needs a GPU, 16 bits and the flash-attn package. Set model.attention: auto.")
     if settings.attention != "auto":
         return settings.attention
-    if device.type == "cpu" and settings.dtype == "bf16" and config.is_encoder_decoder:
-        return "eager"  # their position biases would reach PyTorch's slow bf16 kernel
-    supported = compat.supports_flash_attention(kind, config)
-    return "flash_attention_2" if flash_runs and supported and torch.cuda.get_device_capability()[0] >= 8 else None
+    # An encoder-decoder's position biases would reach PyTorch's slow bf16 kernel.
+    return "eager" if device.type == "cpu" and settings.dtype == "bf16" and config.is_encoder_decoder else None
+
+
+def rotary_border(model: Any) -> int | None:
+    """Phi's rotary scaling changes for a whole batch once one example in it is longer than this."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def _grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
     """New rows start at the mean of the old ones: no randomness, so every strategy starts alike."""
     old = model.config.get_text_config().vocab_size
     model.resize_token_embeddings(size, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         with gathered([layer.weight], partitioned), torch.no_grad():
             layer.weight[old:] = layer.weight[:old].float().mean(0)
-
-
-def add_adapters(base: Any, trial: TrialSettings, rows: list[int], commit: str | None) -> Any:
-    train = trial.train
-    config = LoraConfig(
-        task_type=train.objective.peft_tasks[base.config.is_encoder_decoder],
-        revision=commit,
-        r=train.lora_r,
-        lora_alpha=train.alpha,
-        lora_dropout=train.lora_dropout,
-        target_modules=names_or_pattern(train.target_modules),
-        use_rslora=train.use_rslora,
-        use_dora=train.use_dora,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        trainable_token_indices=_token_rows(base, rows, train),
-    )
-    if trial.strategy.zero_stage == 3:
-        compat.read_token_rows_with(_gathered_rows)
-    set_seed(trial.seed)
-    return get_peft_model(base, config, autocast_adapter_dtype=trial.trained_dtype == "fp32")
-
-
-def _gathered_rows(weight: Any, rows: list[int]) -> torch.Tensor:
-    with gathered([weight], partitioned=True):
-        return weight[rows].clone()
-
-
-def _token_rows(base: Any, ids: list[int], train: Train) -> dict[str, list[int]] | None:
-    """Only these tokens' rows train: in the output layer too, unless it shares the input's.
-
-    PEFT cannot do that in a layer that has an adapter, which then learns the tokens by itself.
-    """
-    if not ids:
-        return None
-    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
-    wanted = names_or_pattern(train.target_modules)
-    names = {layer: name for name, layer in base.named_modules() if layer in (embeddings, head)}
-    patterns = target_patterns(wanted).values() if wanted != "all-linear" else ()
-    free = [layer for layer, name in names.items() if not any(re.fullmatch(pattern, name) for pattern in patterns)]
-    if head.weight is embeddings.weight and embeddings in free:
-        free = [embeddings] if head in free else []
-    return {names[layer]: ids for layer in free} or None

@@ -1,15 +1,24 @@
 """The few collectives that sweeper itself needs. Every rank must make each call."""
 
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from sweeper.errors import RunError
 
+# A rank waits in a collective while another loads or saves. `sweep.stall_timeout` is what ends a trial that hangs.
+TIMEOUT = timedelta(hours=12)
+
+
+def backend_for(device: str, offloads: bool) -> str:
+    """Offloaded gradients are reduced in host memory, which NCCL cannot do."""
+    return "gloo" if device == "cpu" else "cuda:nccl,cpu:gloo" if offloads else "nccl"
+
 
 class Ranks:
-    def __init__(self, device: str, expected: int, sharded: bool = False) -> None:
+    def __init__(self, device: str, expected: int, sharded: bool = False, offloads: bool = False) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self.size != expected:
             raise RunError(f"{expected} ranks were asked for, but the launcher started {self.size}.")
@@ -20,9 +29,9 @@ class Ranks:
             torch.cuda.set_device(self.device)
         else:
             raise RunError(f"torch {torch.__version__} cannot use this machine's GPUs. Install a matching CUDA build.")
-        self.backend = "gloo" if device == "cpu" else "nccl"
+        self.backend = backend_for(device, offloads)
         if self.size > 1 or sharded:
-            dist.init_process_group(self.backend, device_id=None if device == "cpu" else self.device)
+            dist.init_process_group(self.backend, timeout=TIMEOUT, device_id=None if device == "cpu" else self.device)
         else:  # or accelerate would wrap a lone model in DDP, which copies its gradients at every step
             del os.environ["LOCAL_RANK"]
 

@@ -15,14 +15,14 @@ from sweeper.protocol.messages import Finished, Request
 from sweeper.sizing import ladder
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
-from sweeper.training import compat, memory, model, sharding
+from sweeper.training import adapters, compat, memory, model, sharding
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import StepSchedule
 from sweeper.training.evaluation import Answers, Evaluator
 from sweeper.training.objectives import loss_of
 from sweeper.training.ranks import Ranks
 from sweeper.training.saving import TrialState, check_checkpoint
-from sweeper.training.speed import cpu, layers
+from sweeper.training.speed import cpu, layers, logits
 from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 from sweeper.training.speed.profiling import Profiling
 from sweeper.training.trainer import Feed, ScheduledTrainer, build_arguments
@@ -34,7 +34,8 @@ class TrialRunner:
         assert request.data_path and request.model_path
         self.spec = Spec.model_validate(request.spec)
         self.model, strategy = self.spec.built_in()[0], self.spec.resources.parallelism
-        self.ranks = Ranks(request.device, request.world_size, strategy.is_sharded)
+        offloads = strategy.is_fsdp and self.spec.resources.offload != "none"
+        self.ranks = Ranks(request.device, request.world_size, strategy.is_sharded, offloads)
         if strategy.zero_stage:
             sharding.join_deepspeed(self.ranks.backend)
         if self.spec.resources.max_memory:
@@ -66,7 +67,9 @@ class TrialRunner:
         # The libraries stay for good; sparing the collector from walking them saves a second a trial.
         gc.freeze()
         gc.enable()
-        self.base = model.load_base(settings, self.model_path, self.token_rows, self.ranks.device)
+        self.base = model.load_base(settings, self.model_path, self.token_rows, self.ranks)
+        if {"cpu", "disk"} & {*getattr(self.base, "hf_device_map", {}).values()} and self.ranks.device.type != "cpu":
+            raise MemoryError("the model's layers do not fit on the trial's GPUs")
         self.original = compat.BaseLayers(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
         self.collator = Collator(
@@ -75,24 +78,29 @@ class TrialRunner:
             start,
             attention=compat.attention_of(self.base),
             hidden_size=self.base.get_input_embeddings().embedding_dim,
+            rotary_border=model.rotary_border(self.base),
         )
         resources, device = settings.resources, self.ranks.device
         self.spare_bytes = ladder.spare_bytes(resources, memory.device_bytes(device), device.type != "cpu", is_short)
         layers.unpack_once(self.base, settings.model, self.spare_bytes)
         if device.type == "cpu" and self.spare_bytes:
             cpu.keep_freed_memory()
-        self.may_pack = self.causal and resources.packing is not False
+        self.is_probed = False
 
-    def settle_packing(self, trainer: Any) -> None:
-        """Once for each worker, and only when the model is wrapped: a sharded one cannot run before."""
-        if self.may_pack:
-            wrapped, head = trainer.model_wrapped, trainer.model.get_output_embeddings()
-            wrapped.eval()
+    def probe(self, trainer: Any) -> None:
+        """Tries which shortcuts the model allows: once for each worker, and only when a sharded one can run."""
+        if self.is_probed:
+            return
+        wrapped, head, resources = trainer.model_wrapped, trainer.model.get_output_embeddings(), self.spec.resources
+        wrapped.eval()
+        self.collator.logits = logits.probe(
+            wrapped, trainer.model, self.collator, resources.parallelism.zero_stage == 3
+        )
+        if self.causal and resources.packing is not False:
             apart = keeps_packed_examples_apart(wrapped, head, self.collator, self.tokenizer.vocab_size)
-            sharding.reshard(trainer.model)
-            self.may_pack = False
-            if self.ranks.least(apart):
-                self.collator.packing = self.spec.resources.packing
+            self.collator.packing = resources.packing if self.ranks.least(apart) else False
+        sharding.reshard(trainer.model)
+        self.is_probed = True
 
     def train(self, request: Request, channel: Channel) -> Finished:
         settings, trial = TrialSettings.of(self.spec, request.params, request.seed), channel.folder.trial
@@ -107,21 +115,19 @@ class TrialRunner:
         arguments = build_arguments(settings, schedule.steps, self.ranks, str(channel.folder.scratch))
         if self.base is None:
             self.load(settings, request.short_of_memory)
-        tuned = self.base
-        if not settings.trains_base:
-            commit = None if self.model.name.startswith("/") else self.model_path.name
-            tuned = model.add_adapters(self.base, settings, self.token_rows, commit)
-            if not settings.strategy.is_sharded:
-                layers.fuse_adapters(tuned)
+        state = TrialState.load(checkpoint) if checkpoint else TrialState(excludes_layers=True)
+        commit = None if self.model.name.startswith("/") else self.model_path.name
+        tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.excludes_layers)
+        if settings.strategy.is_whole:
+            layers.fuse_adapters(tuned)
         if request.activation_checkpointing:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
-        state = TrialState.load(checkpoint) if checkpoint else TrialState()
         ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
         feed = Feed(schedule, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)
         trainer = ScheduledTrainer(tuned, arguments, self.tokenizer, feed, loss_of(settings))
         pace = (*self.eval_sizes(request), channel.pulse)
         evaluator = Evaluator(settings, self.eval_split, self.collator, self.ranks, self.answers, *pace)
-        callback = TrialCallback(request, channel, trainer, evaluator, state, self.settle_packing)
+        callback = TrialCallback(request, channel, trainer, evaluator, state, self.probe)
         size = (request.micro_batch_size, callback.trainable)
         is_proven = any(size[0] <= examples and size[1] <= trainable for examples, trainable in self.proven)
         if settings.resources.micro_batch_size == "auto" and not is_proven:

@@ -20,7 +20,7 @@ _STATE_FILE = "sweeper.json"
 
 
 @dataclass
-class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cost best_weights"):
+class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cost best_weights excludes_layers"):
     """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
 
     step: int = 0
@@ -28,6 +28,7 @@ class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cos
     exploded_steps: int = 0
     best_cost: float | None = None
     best_weights: str | None = None
+    excludes_layers: bool = False  # format 1 also trained the layers that text never reaches
 
     def save(self, checkpoint: Path) -> None:
         """The last to be written into a checkpoint."""

@@ -8,14 +8,16 @@ from torch.distributed.fsdp import FSDPModule
 
 from sweeper.errors import RunError
 from sweeper.spec.strategies import Strategy
+from sweeper.training.ranks import TIMEOUT
 
 
-def strategy_arguments(strategy: Strategy, offload: str) -> dict[str, Any]:
+def strategy_arguments(strategy: Strategy, offload: str, loaded_once: bool) -> dict[str, Any]:
     if not strategy.is_sharded:
         return {"ddp_broadcast_buffers": False}
     if strategy.is_fsdp:
         config = {"version": 2, "reshard_after_forward": True, "state_dict_type": "FULL_STATE_DICT"}
-        return {"fsdp": True, "fsdp_config": config | {"cpu_offload": offload == "all"}}
+        config |= {"cpu_offload": offload == "all", "cpu_ram_efficient_loading": loaded_once}
+        return {"fsdp": True, "fsdp_config": config}
     zero: dict[str, Any] = {"stage": strategy.zero_stage, "reduce_bucket_size": 50_000_000}
     if strategy.shards_weights:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
@@ -34,7 +36,7 @@ def join_deepspeed(backend: str) -> None:
     """DeepSpeed keeps its own record of the process group, and ZeRO-3 reads it while the model loads."""
     import deepspeed
 
-    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False)
+    deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=TIMEOUT)
 
 
 def gathered(parameters: list[Any], partitioned: bool) -> contextlib.AbstractContextManager[Any]:

@@ -15,8 +15,9 @@ from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat, memory
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.batching.schedule import StepSchedule, deal
+from sweeper.training.model import is_loaded_once
 from sweeper.training.objectives import Loss
-from sweeper.training.ranks import Ranks
+from sweeper.training.ranks import TIMEOUT, Ranks
 from sweeper.training.sharding import strategy_arguments
 
 
@@ -82,7 +83,8 @@ class ScheduledTrainer(compat.Trainer):
         torch.manual_seed(int(np.random.SeedSequence([feed.schedule.seed, step, feed.ranks.rank]).generate_state(1)[0]))
         rows = feed.schedule.rows(step)
         weight = feed.ranks.size / self.loss.count(feed.split, rows)  # the ranks' gradients are averaged
-        parts = deal(rows, feed.split.lengths, feed.ranks.rank, feed.ranks.size, feed.micro_batch_size)
+        layout = feed.ranks.rank, feed.ranks.size, feed.micro_batch_size
+        parts = deal(rows, feed.split.lengths, *layout, feed.collator.rotary_border)
         losses = [self.backward(model, feed.batch(part), weight, last=part is parts[-1]) for part in parts]
         return torch.stack(losses).sum()
 
@@ -98,7 +100,7 @@ class ScheduledTrainer(compat.Trainer):
 
 def build_arguments(settings: TrialSettings, steps: int, ranks: Ranks, folder: str) -> TrainingArguments:
     train = settings.train
-    return TrainingArguments(
+    arguments = TrainingArguments(
         output_dir=folder,
         seed=settings.seed,
         use_cpu=ranks.device.type == "cpu",
@@ -120,5 +122,8 @@ def build_arguments(settings: TrialSettings, steps: int, ranks: Ranks, folder: s
         disable_tqdm=True,
         remove_unused_columns=False,
         ddp_find_unused_parameters=False,
-        **strategy_arguments(settings.strategy, settings.resources.offload),
+        ddp_timeout=TIMEOUT.seconds,
+        **strategy_arguments(settings.strategy, settings.resources.offload, is_loaded_once(settings)),
     )
+    compat.forbid_data_parallel(arguments)
+    return arguments

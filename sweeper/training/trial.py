@@ -21,6 +21,11 @@ MOST_CURVE_POINTS = 1000
 EXPLODED_STEPS = 3
 
 
+def checkpoint_interval(asked: float, cost: float) -> float:
+    """A large model's checkpoint takes minutes. They are spaced out so as to take a twentieth of the time."""
+    return max(asked, 19 * cost) if cost > 5 else asked
+
+
 class Order(enum.IntEnum):
     GO_ON = 0
     CHECKPOINT = 1
@@ -49,6 +54,7 @@ class TrialCallback(TrainerCallback):
         self.last_checkpoint = self.step_started = time.monotonic()
         self.training_seconds = 0.0
         self.tokens = 0
+        self.checkpoint_every = self.settings.sweep.checkpoint_every
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.once_wrapped(self.trainer)
@@ -116,7 +122,7 @@ class TrialCallback(TrainerCallback):
             return Order.COMPLETE if decision.state == "complete" else Order.STOP
         if decision.pause:
             return Order.PAUSE
-        due = time.monotonic() - self.last_checkpoint >= self.settings.sweep.checkpoint_every
+        due = time.monotonic() - self.last_checkpoint >= self.checkpoint_every
         return Order.CHECKPOINT if due else Order.GO_ON
 
     def divergence(self, loss: float) -> str | None:
@@ -189,6 +195,7 @@ class TrialCallback(TrainerCallback):
         self.remove(superseded if superseded != self.checkpointed_weights else None)
 
     def save_checkpoint(self, step: int) -> None:
+        began = time.monotonic()
         self.save_held()
         partial, final = self.folder.scratch / f"checkpoint-{step}", self.folder.checkpoint(step)
         self.trainer.save_checkpoint()
@@ -204,6 +211,7 @@ class TrialCallback(TrainerCallback):
         self.remove(self.checkpointed_weights if self.checkpointed_weights != self.state.best_weights else None)
         self.checkpointed_weights = self.state.best_weights
         self.last_checkpoint = time.monotonic()
+        self.checkpoint_every = checkpoint_interval(self.settings.sweep.checkpoint_every, self.last_checkpoint - began)
 
     def on_first_rank(self, work: Callable[[], None]) -> None:
         self.ranks.barrier()

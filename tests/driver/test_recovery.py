@@ -72,17 +72,22 @@ def test_a_trial_killed_midway_and_again_during_a_save_ends_bit_equal(models, dt
     assert not list(TRIAL.glob("*/checkpoint-*")) and not workers()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp"])
-def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(models, monkeypatch, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "method"), [("ddp", "lora"), ("zero2", "full"), ("zero3", "lora"), ("fsdp", "lora"), ("fsdp", "full")]
+)
+def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(models, monkeypatch, strategy, method):
     if strategy == "fsdp":
         allow_cpu_fsdp(monkeypatch)
-    spec = long_trial(models, train={"epochs": 4, "learning_rate": 1e-3}, resources=tiny.on_ranks(2, strategy=strategy))
+    train = {"epochs": 4, "learning_rate": 1e-3, "method": method}
+    spec = long_trial(models, train=train, resources=tiny.on_ranks(2, strategy=strategy))
     with background("run", spec) as driver:
         wait_for(lambda: heard("step", 1) >= 3, seconds=400)
         driver.send_signal(signal.SIGTERM)
         assert driver.wait(120) == 128 + signal.SIGTERM
     (paused,) = trials("tiny")
     assert (paused.state, workers()) == ("paused", {}) and paused.progress > 0
+    (checkpoint,) = TRIAL.glob("*/checkpoint-*")
+    assert any(checkpoint.glob("*.safetensors")) == (strategy == "ddp")  # the others hold shards alone
     Path("rows.jsonl").unlink()
     fewer = ["resources.devices_per_trial=1"] if strategy == "ddp" else []
     study = sweeper.resume("tiny", overrides=fewer)
@@ -127,9 +132,9 @@ def test_a_full_disk_pauses_a_trial_that_is_saving(models):
 
 @pytest.fixture(scope="module")
 def hungry(tmp_path_factory):
-    """A huge vocabulary makes each example's logits cost about 90 MiB."""
+    """A very wide MLP makes each example's activations cost about 90 MiB."""
     folder = tmp_path_factory.mktemp("hungry")
-    model = tiny.build_model("mistral", folder / "model", vocab_size=240_000, tie_word_embeddings=True)
+    model = tiny.build_model("mistral", folder / "model", intermediate_size=49_152, num_hidden_layers=1)
     rows = [{"text": f"{index} " + " ".join(tiny.WORDS * 5)} for index in range(20)]
     search = {"weight_decay": [0.0, 0.1]}
     return tiny.spec_for(

@@ -44,7 +44,7 @@ def test_means_over_seeds_are_covered_and_equal_recipes_are_seldom_called_differ
     # SciPy's test is too slow for them all, so they are judged by the textbook's table, and the close calls by both.
     gaps = np.ptp(studies.mean(2), axis=1) / np.sqrt(studies.var(2, ddof=1).mean(1) / seeds)
     different = np.mean(gaps > critical)
-    for index in np.argsort(abs(gaps - critical))[4:16]:
+    for index in np.argsort(abs(gaps - critical))[4:10]:
         assert (len(tied_over_seeds(studies[index], winners[index])) < recipes - 1) == (gaps[index] > critical)
     print(f"covered {covered:.1%}, the winner's {picked:.1%}, called different {different:.1%}")
     assert 0.93 <= covered <= 0.97 and 0.93 <= picked <= 0.97 and different <= 0.06

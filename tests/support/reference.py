@@ -28,10 +28,13 @@ def load_base(spec, path=None, device="cpu"):
             bnb_4bit_use_double_quant=spec.model.double_quant,
             bnb_4bit_compute_dtype=dtype,
         )
-    seq2seq = transformers.AutoConfig.from_pretrained(path).is_encoder_decoder
-    model = (transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM).from_pretrained(
-        path, **options
-    )
+    options["trust_remote_code"] = spec.model.trust_remote_code
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=spec.model.trust_remote_code)
+    kind = "ForSeq2SeqLM" if config.is_encoder_decoder else "ForCausalLM"
+    kind = {"mistral3": "ForImageTextToText", "own": ""}.get(config.model_type, kind)
+    if hasattr(config, "quantization_config"):
+        options.pop("quantization_config", None)
+    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(path, **options)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16 and breaks later gradients
     return model

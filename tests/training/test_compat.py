@@ -31,12 +31,9 @@ def test_the_trainer_syncs_when_told_and_saves_a_checkpoint_through_our_own_save
     assert set(load_file(tmp_path / "checkpoint-0/model.safetensors")) == set(dict(model.named_parameters()))
 
 
-def test_a_models_attention_and_its_support_for_flash_attention_are_known(compat):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+def test_a_models_attention_and_the_old_names_of_its_experts_are_known(compat):
     assert compat.attention_of(tiny.in_memory("llama")) == "sdpa"
-    found = [compat.supports_flash_attention(AutoModelForCausalLM, AutoConfig.for_model(x)) for x in ("llama", "bloom")]
-    assert found == [True, False]
+    assert {"w1", "w2", "w3"} <= set(compat.expert_layer_names(tiny.in_memory("mixtral")))
 
 
 def test_a_model_asks_our_function_for_its_mask_only_for_the_while(compat):

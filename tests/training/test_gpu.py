@@ -7,8 +7,9 @@ from pytest import approx
 
 import sweeper
 from sweeper.launchers.devices import visible_gpus
-from tests.support import reference, tiny
+from tests.support import architectures, reference, tiny
 from tests.support.commands import background, events, wait_for, workers, write_spec
+from tests.training.test_architectures import TARGETS
 
 pytestmark = pytest.mark.gpu
 
@@ -20,13 +21,15 @@ def spec_on(folder, count=1, resources=(), **sections):
     return tiny.spec_for(folder, tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), resources=devices, **sections)
 
 
-def assert_right(study):
+def assert_right(study, **params):
     """Each score is what a bare loop trains, and what the saved weights give."""
     tolerance = 1e-4 if study.spec.model.dtype == "fp32" else 0.03
     assert study.verdict()["gain"] > 0.05
     for trial in study.trials():
         assert trial.eval_loss == approx(reference.reloaded_score(study, trial, "cuda"), abs=tolerance)
-        assert trial.eval_loss == approx(reference.trained_score(study, trial.params, device="cuda"), abs=tolerance)
+        assert trial.eval_loss == approx(
+            reference.trained_score(study, trial.params | params, device="cuda"), abs=tolerance
+        )
 
 
 @pytest.mark.parametrize(
@@ -81,10 +84,11 @@ def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(m
     assert resumed.attempts == 2 and resumed.eval_loss == approx(whole.eval_loss, abs=1e-4)
 
 
-def test_after_cuda_runs_out_of_memory_a_trial_shrinks_to_the_right_score(tmp_path):
-    # A huge vocabulary makes each example's logits cost about 90 MiB.
-    model = tiny.build_model("mistral", tmp_path / "model", vocab_size=240_000, tie_word_embeddings=True)
+def test_after_cuda_runs_out_of_memory_a_trial_shrinks_to_the_right_score(tmp_path, monkeypatch):
+    # A very wide MLP makes each example's activations cost about 90 MiB. The estimate would avoid the error.
+    model = tiny.build_model("mistral", tmp_path / "model", intermediate_size=49_152, num_hidden_layers=1)
     rows = tiny.write_jsonl("long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * 5)} for index in range(30)])
+    monkeypatch.setattr("sweeper.session.preflight._largest_shape", lambda *_: None)
     study = sweeper.run(spec_on(model, resources={"max_memory": "600MiB"}, data={"train": rows}))
     trial = study.best()
     assert trial.attempts > 1 and trial.micro_batch_size < 7 and trial.peak_memory_bytes <= 600 * 2**20
@@ -100,3 +104,36 @@ def test_generated_text_is_scored_and_a_merged_export_has_the_reported_loss(mode
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     assert study.best().value > 0
     assert done["merged_eval_loss"] == approx(reference.score(merged, reference.examples_of(study, "eval")), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", architectures.CONFIGS)
+def test_an_architecture_trains_in_the_cards_own_precision(kind):
+    study = sweeper.run(spec_on(architectures.build(kind, "model"), model={"dtype": "auto"}))
+    assert_right(study, target_modules=TARGETS.get(kind, "all-linear"))
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "none"])
+def test_a_model_that_is_split_by_layers_gives_the_score_of_a_bare_loop(models, quantization):
+    resources, search = {"strategy": "layers", "packing": True}, {"lora_r": [4, 8]}
+    study = sweeper.run(spec_on(models("mistral"), 2, resources, model={"quantization": quantization}, search=search))
+    assert study.best().world_size == 1
+    assert_right(study)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_offloading_everything_changes_no_score(models, strategy):
+    resources = {"strategy": strategy, "offload": "all"}
+    assert_right(sweeper.run(spec_on(models("mistral"), 2, resources, model={"quantization": "none"})))
+
+
+def test_a_loss_in_chunks_gives_the_score_of_a_bare_loop_in_a_fraction_of_the_logits_memory(tmp_path):
+    model = tiny.build_model("mistral", tmp_path / "model", vocab_size=262_144, tie_word_embeddings=True)
+    rows = tiny.write_jsonl("long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * 50)} for index in range(30)])
+    study = sweeper.run(spec_on(model, resources={"micro_batch_size": 7}, data={"train": rows}))
+    assert study.best().peak_memory_bytes < 3 * 2**30  # seven examples' logits take 6.5 GiB
+    assert_right(study)
+
+
+def test_paged_optimisers_train_one_after_another(models):
+    study = sweeper.run(spec_on(models("mistral"), train={"optimizer": "paged_adamw_32bit"}, search={"lora_r": [4, 8]}))
+    assert_right(study)

@@ -26,3 +26,9 @@ def test_ranks_get_every_example_once_and_the_same_number_of_micro_batches(lengt
     assert sorted(row for parts in dealt for part in parts for row in part) == list(rows)
     assert len({len(parts) for parts in dealt}) == 1
     assert max(len(part) for parts in dealt for part in parts) <= size
+
+
+def test_no_micro_batch_has_examples_from_both_sides_of_a_border_and_the_ranks_stay_in_step():
+    lengths, rows = np.array([3, 9, 4, 8, 7, 2, 5]), np.arange(7)
+    dealt = [[lengths[part].tolist() for part in deal(rows, lengths, rank, 2, 8, border=5)] for rank in (0, 1)]
+    assert dealt == [[[9, 7], [5, 3]], [[8], [4, 2]]]

@@ -20,15 +20,12 @@ METHODS = {
 }
 CASES = [
     ("zero2", "optimizer", "full", "fp32"),  # far from the other offload, which would wait while this one compiles
-    *(
-        (strategy, "none", method, dtype)
-        for strategy in ("zero2", "zero3")
-        for method in METHODS
-        for dtype in ("fp32", "bf16")
-    ),
-    *(("fsdp", "none", method, "fp32") for method in METHODS),
+    ("zero2", "none", "lora", "fp32"),
+    ("zero2", "none", "qlora", "bf16"),
+    *(("zero3", "none", method, "bf16") for method in METHODS),
+    ("zero3", "none", "qlora", "fp32"),
+    ("fsdp", "none", "qlora", "fp32"),
     ("fsdp", "none", "qlora", "bf16"),
-    ("ddp", "none", "full", "fp32"),
     ("zero3", "all", "lora", "fp32"),
 ]
 
@@ -83,3 +80,20 @@ def test_fsdp_that_falls_back_to_ddp_fails_the_trial(models, monkeypatch):
     with pytest.raises(sweeper.RunError):
         sweeper.run(spec_for(models, "fsdp"))
     assert "should run fsdp on 2 ranks" in sweeper.open_study("tiny").trials()[0].error
+
+
+@pytest.mark.parametrize(
+    ("strategy", "method"), [("ddp", "full"), ("fsdp", "full"), ("zero3", "full"), ("layers", "qlora")]
+)
+def test_a_loss_in_chunks_gives_the_same_score_under_each_strategy(monkeypatch, strategy, method):
+    if strategy == "fsdp":
+        allow_cpu_fsdp(monkeypatch)
+    # 128 targets make a chunk, and each step gives one rank more than that, and mostly the other fewer.
+    folder = tiny.build_model("mistral", Path("model").absolute(), vocab_size=262_144, hidden_size=16)
+    rows = [{"text": f"{index} " + " ".join(tiny.WORDS * (7 if index % 2 else 1))} for index in range(7)]
+    spec = spec_for(lambda kind: folder, strategy, method=method, resources={}, sweep={"evaluate_at": [1]})
+    spec["data"]["train"], spec["train"]["batch_size"] = tiny.write_jsonl("texts.jsonl", rows), 2
+    study = sweeper.run(spec)
+    assert study.best().world_size == (1 if strategy == "layers" else 2) and study.verdict()["gain"] > 0.003
+    assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
+    assert study.best().eval_loss == approx(reference.reloaded_score(study, study.best()), abs=1e-4)

@@ -34,11 +34,12 @@ def finish(folder: Path, record: StudyRecord, name: str) -> tuple[Usage, dict[st
     prepared = Prepared(record.folder.data / (record.data or ""))
     summary: dict[str, Any] = prepared.summary() if prepared.summary_file.exists() else {"format": data.format}
     generation, encoder_decoder = dict[str, Any](), bool(summary.get("encoder_decoder"))
+    base_config: dict[str, Any] = {}
     with quiet_libraries():
         tokenizer = models.read_tokenizer(folder, model)
         with contextlib.suppress(InputError):  # an adapter can be exported without its base model at hand
             base = locate_model(record.spec, record)
-            generation = base.generation_config | {"eos_token_id": base.stop_tokens}
+            generation, base_config = base.generation_config | {"eos_token_id": base.stop_tokens}, base.config
     stops = prepared.stop_tokens(tokenizer) if prepared.summary_file.exists() else [tokenizer.eos_token_id]
     if (file := folder / "generation_config.json").exists():
         generation = json.loads(file.read_text(encoding="utf-8")) | {"eos_token_id": generation.get("eos_token_id")}
@@ -67,6 +68,7 @@ def finish(folder: Path, record: StudyRecord, name: str) -> tuple[Usage, dict[st
         generation["eos_token_id"],
         chat["messages"] if chat else None,
         _opening(tokenizer, data.add_special_tokens is not False, encoder_decoder),
+        base_config,
     )
     return usage, chat or {}
 

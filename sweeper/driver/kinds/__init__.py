@@ -29,8 +29,7 @@ class Setup(abc.ABC):
     model_commit: str | None = None
     hidden_size: int | None = None
 
-    @property
-    def reuses_workers(self) -> bool:
+    def reuses_worker(self, trial: TrialRecord) -> bool:
         return False
 
     @abc.abstractmethod

@@ -35,7 +35,8 @@ def find_slots(resources: Resources, may_span: bool) -> tuple[list[Slot], list[s
     size, count = placement.trial_size(pool, resources), len(pool)
     if placement.spans_nodes(pool, size) and not may_span:
         raise InputError(
-            "Your own script is started on one node, so resources.devices_per_trial cannot be more than that."
+            "Your own script, like strategy: layers, is started on one node, so resources.devices_per_trial cannot be "
+            "more than that."
         )
     if placement.spans_nodes(pool, size) and not held.is_even:
         pool = [each for each in pool if each.gpu is None or each.gpu in each.node.gpus[: held.shared]]

@@ -1,5 +1,6 @@
 """What `srun` starts on a node. It describes the node or, given an attempt's folder, becomes the supervisor."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,14 +10,16 @@ import sys
 from pathlib import Path
 
 from sweeper.launchers import devices, local, supervisor
-from sweeper.launchers.devices import Gpu, Node, Slot
+from sweeper.launchers.devices import Gpu, GpusUnknown, Node, Slot
 from sweeper.protocol.folders import AttemptFolder, write_atomically
 
 
 def describe(name: str) -> Node:
     """Only the GPUs that Slurm gave: where it sets no list, the job has none, whatever nvidia-smi can see."""
     given = [id for id in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if id not in ("", "NoDevFiles")]
-    gpus = (devices.visible_gpus() or [Gpu(id, f"{name}-{id}") for id in given]) if given else []
+    gpus = [Gpu(id, f"{name}-{id}") for id in given]
+    with contextlib.suppress(GpusUnknown):
+        gpus = (devices.visible_gpus() or gpus) if given else []
     # Slurm's name for a node need not resolve. The host's name serves where Slurm keeps the address to itself.
     return Node(name, socket.gethostname(), tuple(gpus), len(gpus), devices.cores(), devices.has_bf16([]))
 

@@ -157,7 +157,7 @@ def _check_sharding(spec: Spec, document: Document) -> None:
         why = f"offload: {resources.offload} needs strategy {needs}, not {strategy.name}."
         raise document.error(("resources", "offload"), why)
     if resources.reuse_workers is True and not strategy.is_reusable(spec.train.method):
-        why = "only LoRA under ddp can reuse workers. Set reuse_workers: auto."
+        why = "only LoRA under ddp or layers can reuse workers. Set reuse_workers: auto."
         raise document.error(("resources", "reuse_workers"), why)
     if not strategy.can_load(spec.built_in()[0].quantization):
         raise document.error(("model", "quantization"), f"{strategy.name} cannot shard int8 weights. Use nf4, or ddp.")

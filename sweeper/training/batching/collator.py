@@ -1,6 +1,6 @@
 """Examples to tensors, padded or packed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,15 @@ from sweeper.training.speed.attention import Blocks
 
 
 @dataclass(frozen=True)
+class Logits:
+    """What is known of how a model makes its logits: see `speed/logits.py`."""
+
+    narrows: bool = True  # its output layer can be given the targets' positions alone
+    finish: Callable[[torch.Tensor], torch.Tensor] | None = None  # what it does after that layer, if we can too
+    chunk: int = 0  # the most targets whose logits are held at once
+
+
+@dataclass(frozen=True)
 class Batch:
     inputs: dict[str, Any]
     positions: torch.Tensor  # flat indices of the hidden states that predict a target
@@ -21,6 +30,7 @@ class Batch:
     examples: int
     raw_tokens: int  # with padding
     blocks: Blocks | None  # where the examples of a packed row lie
+    logits: Logits
 
 
 @dataclass
@@ -32,6 +42,8 @@ class Collator:
     sharing: bool = True  # of beginnings, which only sdpa's packed rows can do
     attention: str = "sdpa"
     hidden_size: int = 0
+    rotary_border: int | None = None
+    logits: Logits = Logits()
 
     def __call__(self, examples: Sequence[Tokens]) -> Batch:
         """The longest example comes first.
@@ -48,10 +60,15 @@ class Collator:
             following = _pad([label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)], IGNORED)
             raw = inputs["input_ids"].numel() + following.size
         else:
-            sequences = [row.ids[:-1] for row in rows]  # the last token predicts nothing
-            following = _pad([label[1:] for label in labels], IGNORED)
+            # The last token predicts nothing, but it counts where the length picks the rotary scaling.
+            sequences = [row.ids if self.rotary_border else row.ids[:-1] for row in rows]
+            following = _pad([label[1:] for label in labels], IGNORED, max(map(len, sequences)))
             if (packed := self._packed(sequences)) is None:
                 inputs, raw = self._padded(sequences), len(rows) * max(lengths)
+                if (
+                    self.attention == "sdpa"
+                ):  # no target sees the padding after it, and the fastest kernel takes no mask
+                    del inputs["attention_mask"]
             else:  # examples stay apart only with their own positions, no attention mask and no cache
                 inputs, raw = {"input_ids": self._tensor(packed.ids[None])}, sum(lengths)
                 inputs["position_ids"] = self._tensor(packed.positions[None])
@@ -60,7 +77,7 @@ class Collator:
         places = np.flatnonzero(following != IGNORED) if examples else np.zeros(1, int)
         positions = places if packed is None else packed.sources.ravel()[places]
         tensors = map(self._tensor, (positions, following.ravel()[places], places // following.shape[1]))
-        return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw, blocks)  # type: ignore[call-arg]
+        return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw, blocks, self.logits)  # type: ignore[call-arg]
 
     def _packed(self, sequences: list[np.ndarray]) -> Row | None:
         if not self.packing or len(sequences) == 1:
@@ -96,8 +113,8 @@ class Collator:
         return torch.from_numpy(array.astype(np.int64)).to(self.device)
 
 
-def _pad(sequences: list[np.ndarray], fill: int) -> np.ndarray:
-    padded = np.full((len(sequences), max(map(len, sequences))), fill, np.int64)
+def _pad(sequences: list[np.ndarray], fill: int, width: int = 0) -> np.ndarray:
+    padded = np.full((len(sequences), max(width, *map(len, sequences))), fill, np.int64)
     for row, sequence in zip(padded, sequences, strict=True):
         row[: len(sequence)] = sequence
     return padded

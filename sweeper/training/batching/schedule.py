@@ -53,11 +53,18 @@ def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 
 
-def deal(rows: np.ndarray, lengths: np.ndarray, rank: int, world_size: int, micro_batch_size: int) -> list[np.ndarray]:
+def deal(
+    rows: np.ndarray, lengths: np.ndarray, rank: int, world_size: int, micro_batch_size: int, border: int | None = None
+) -> list[np.ndarray]:
     """This rank's micro-batches, longest first and of like lengths, so that little is padding.
 
-    Every rank gets the same number of them, or its peers would wait for ever. One may be empty.
+    Every rank gets the same number of them, or its peers would wait for ever. One may be empty. None holds both an
+    example that is longer than `border` and one that is not.
     """
     by_length = rows[np.argsort(-lengths[rows], kind="stable")]
-    rounds = math.ceil(len(rows) / (world_size * micro_batch_size))
-    return np.array_split(by_length[rank::world_size], rounds)
+    groups = np.split(by_length, [np.count_nonzero(lengths[rows] > (border or 0))])
+    return [
+        part
+        for group in filter(len, groups)
+        for part in np.array_split(group[rank::world_size], math.ceil(len(group) / (world_size * micro_batch_size)))
+    ]

@@ -1,13 +1,17 @@
 """Supervised fine-tuning: the negative log-likelihood of each target token."""
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from sweeper.data.tokens import IGNORED, Split
+from sweeper.training import compat
 from sweeper.training.batching.collator import Batch
+from sweeper.training.speed import cpu
 from sweeper.training.speed.attention import by_example
 
 
@@ -34,25 +38,45 @@ def count(split: Split, rows: np.ndarray | slice) -> int:
     return int(split.targets[rows].sum())
 
 
-def losses(model: Any, head: torch.nn.Module | None, batch: Batch) -> torch.Tensor:
+def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
     """The negative log-likelihood of each target.
 
     The output layer sees only the positions that have a target. Narrowing its input, instead of calling it
     ourselves, keeps whatever the model does to its logits afterwards, such as soft-capping.
     """
-    narrowed = False
+    narrowed, in_chunks = False, list[torch.Tensor]()
 
     def narrow(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal narrowed
         narrowed = True
         return (args[0].flatten(0, 1)[batch.positions.to(args[0].device)][None], *args[1:])
 
-    hook = head.register_forward_pre_hook(narrow) if head is not None else None
-    try:
-        with by_example(batch.blocks) if batch.blocks else contextlib.nullcontext():
-            logits = model(**batch.inputs).logits.flatten(0, 1)
-    finally:
-        if hook is not None:
-            hook.remove()
-    logits = logits if narrowed else logits[batch.positions]
-    return _CrossEntropy.apply(logits.float(), batch.targets)
+    is_large = batch.logits.finish is not None and len(batch.targets) > batch.logits.chunk
+    cpu.keep_large_blocks(not is_large)
+    with contextlib.ExitStack() as stack:
+        if head is not None and batch.logits.narrows:
+            stack.enter_context(head.register_forward_pre_hook(narrow))
+        if is_large:
+            stack.enter_context(
+                compat.forward_replaced(head, functools.partial(_chunked, head.forward, batch, in_chunks))
+            )
+        if batch.blocks:
+            stack.enter_context(by_example(batch.blocks))
+        logits = model(**batch.inputs).logits.flatten(0, 1).to(batch.targets.device)
+    if in_chunks:  # DDP, FSDP and ZeRO begin their backward pass at the model's output, so it must be a part of it
+        return in_chunks[0].to(logits.device) + 0 * logits.sum()
+    return _CrossEntropy.apply((logits if narrowed else logits[batch.positions]).float(), batch.targets)
+
+
+def _chunked(output_layer: Any, batch: Batch, found: list[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    """Stands in for the output layer, and adds the losses to `found`. Backward makes each chunk's logits anew."""
+    finish, size = batch.logits.finish, batch.logits.chunk
+    assert finish is not None
+
+    def chunk_losses(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = finish(output_layer(states))[0]
+        return _CrossEntropy.apply(logits.float(), targets.to(logits.device))
+
+    chunks = zip(hidden.split(size, dim=1), batch.targets.split(size), strict=True)
+    found.append(torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks]))
+    return (0 * found[0]).to(hidden.dtype)[None, :, None]

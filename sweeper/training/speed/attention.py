@@ -5,7 +5,9 @@ examples stand side by side for that one operation, while every other layer sees
 """
 
 import contextlib
+import functools
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ class Blocks:
 
 def take_over_sdpa() -> None:
     AttentionInterface.register("sdpa", _attend)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new shape, and most batches have one
 
 
 def by_example(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
@@ -45,18 +48,32 @@ def by_example(blocks: Blocks) -> contextlib.AbstractContextManager[None]:
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, Any]:
     if not isinstance(blocks := attention_mask, Blocks):
         return _sdpa(module, query, key, value, attention_mask, **options)
-    sources = blocks.sources
+    sources, places = blocks.sources.to(query.device), blocks.places.to(query.device)  # layers may lie on other GPUs
+    mask = None if blocks.mask is None else blocks.mask.to(query.device)
     query, key, value = (
         states.squeeze(0).transpose(0, 1).index_select(0, sources.flatten()).unflatten(0, sources.shape).transpose(1, 2)
         for states in (query, key, value)
     )
-    output, _ = _sdpa(module, query, key, value, blocks.mask, **options)
-    return output.flatten(0, 1).index_select(0, blocks.places)[None], None
+    output, _ = _sdpa(module, query, key, value, mask, **options)
+    return output.flatten(0, 1).index_select(0, places)[None], None
+
+
+def _groups_heads_quickly(value: torch.Tensor) -> bool:
+    """On a GPU only the flash kernel and the quadratic one take heads that share their keys."""
+    return not value.is_cuda or (value.dtype != torch.float32 and _capability(value.device) >= 8)
+
+
+@functools.cache
+def _capability(device: torch.device) -> int:
+    return int(torch.cuda.get_device_capability(device)[0])
 
 
 def _sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, Any]:
     """In bf16 on the CPU, two plain products take a quarter of the time of PyTorch's own kernel."""
     unusual = any(options.get(name) is not None for name in ("softcap", "position_bias"))
+    if mask is None and key.shape[1] != query.shape[1] and not _groups_heads_quickly(value):
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # one that has no groups
     if unusual or not (value.is_cpu and value.dtype == torch.bfloat16):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     batch, heads, length, width = query.shape

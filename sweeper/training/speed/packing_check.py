@@ -19,6 +19,7 @@ def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocab
         Tokens(np.append(start, random.randint(vocabulary // 3, size=size) * 3 + kind), np.ones(2 + size, bool), 0)
         for kind, size in enumerate((6, 6, 4))  # all three begin alike, and part at the same token
     )
+    collator = replace(collator, rotary_border=None)
     packed = replace(collator, packing=True)
     batch, beside_other, moved = (packed([lead, second]) for lead in (first, other, first))
     moved.inputs["position_ids"][0, -1] += 3

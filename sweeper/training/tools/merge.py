@@ -33,7 +33,7 @@ def merged(base: Any, weights: str) -> Any:
     embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
     model = PeftModel.from_pretrained(base, weights)
     adapted = (layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer))
-    if head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
+    if head is not None and head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
         # The adapter changes one of the two, but merging it into the weight that they share would change both.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False

@@ -4,7 +4,6 @@ import gc
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
@@ -17,8 +16,9 @@ from sweeper.spec.trial import TrialSettings
 from sweeper.training import saving
 from sweeper.training.batching.collator import Collator
 from sweeper.training.evaluation import Answers, Evaluator
-from sweeper.training.model import load_base
+from sweeper.training.model import load_base, rotary_border
 from sweeper.training.ranks import Ranks
+from sweeper.training.speed import logits
 from sweeper.training.tools import merge
 
 
@@ -30,12 +30,12 @@ def run(request: Request, folder: AttemptFolder) -> None:
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
     rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
 
-    def load(path: Path, device: torch.device, **changes: Any) -> Any:
-        return load_base(trial.for_inference(**changes), path, rows, device, spread=True)
+    def load(path: Path, on_host: bool = False, **changes: Any) -> Any:
+        return load_base(trial.for_inference(**changes), path, rows, ranks, on_host)
 
     base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
     if into := request.tool.get("into"):
-        base = load(base_path, torch.device("cpu"), quantization=quantization, attention="eager")
+        base = load(base_path, on_host=True, quantization=quantization, attention="eager")
         merged = merge.merged(merge.dequantised(base), str(weights))
         merged.save_pretrained(into)
         tokenizer.save_pretrained(into)
@@ -43,13 +43,14 @@ def run(request: Request, folder: AttemptFolder) -> None:
         saving.follow_umask(Path(into))
         del base, merged
         gc.collect()
-        model = load(Path(into), ranks.device, quantization="none")  # what is scored is what was written
+        model = load(Path(into), quantization="none")  # what is scored is what was written
     elif trial.trains_base:
-        model = load(weights, ranks.device)
+        model = load(weights)
     else:
-        model = PeftModel.from_pretrained(load(base_path, ranks.device, quantization=quantization), weights)
+        model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     split, collator = prepared.split(request.tool["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
+    collator.logits, collator.rotary_border = logits.probe(model.eval(), model, collator), rotary_border(model)
     evaluator = Evaluator(trial.for_inference(), split, collator, ranks, Answers(prepared, tokenizer))
     metrics = evaluator.evaluate(model, model)[0]
     channel = Channel(folder, speaks=True)

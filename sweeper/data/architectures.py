@@ -1,0 +1,62 @@
+"""What a model's config says of how it must be loaded and trained. It needs no torch, so the driver can ask too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sweeper.errors import InputError
+from sweeper.spec.objectives import TrainingObjective
+from sweeper.spec.settings import Spec
+
+Config = Mapping[str, Any]
+
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+# transformers can load these into 16 bits, given this class of config.
+DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+
+
+def model_class(objective: TrainingObjective, config: Config) -> str:
+    """The name of transformers' auto class."""
+    from transformers.models.auto import modeling_auto as known
+
+    usual = f"AutoModelFor{objective.heads[bool(config.get('is_encoder_decoder'))]}"
+    kind, own_code = config.get("model_type"), config.get("auto_map") or {}
+    if config.get("is_encoder_decoder") or usual in own_code or kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return usual
+    if kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return "AutoModelForImageTextToText"
+    return "AutoModel" if "AutoModel" in own_code else usual
+
+
+def overflows_in_fp16(config: Config) -> bool:
+    return config.get("model_type") in _OVERFLOW_IN_FP16
+
+
+def has_experts(config: Config) -> bool:
+    text = config.get("text_config") or config
+    return any(text.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+
+
+def quantized_with(config: Config) -> str | None:
+    """The method, for a checkpoint that is already quantised."""
+    found = config.get("quantization_config") or {}
+    is_bnb = found.get("load_in_4bit") or found.get("load_in_8bit")
+    return "bitsandbytes" if is_bnb else str(found.get("quant_method", "an unknown method")).lower() if found else None
+
+
+def quantization_settings(spec: Spec, config: Config) -> dict[str, Any]:
+    """The settings that an already quantised checkpoint dictates. Refuses one that cannot be trained as asked."""
+    name, method, found = spec.built_in()[0].name, quantized_with(config), config.get("quantization_config", {})
+    if method is None or method in DEQUANTISERS:
+        return {"model.quantization": "none"} if method else {}
+    mend = "Name the unquantised model: sweeper quantises it as it loads."
+    if method != "bitsandbytes":
+        raise InputError(f"{name} is already quantised with {method}, whose layers sweeper cannot train. {mend}")
+    if spec.train.method == "full":
+        raise InputError(f"{name} is already quantised, so it cannot be tuned in full. Name the unquantised model.")
+    is_packed = found.get("load_in_8bit") or "float" not in found.get("bnb_4bit_quant_storage", "uint8")
+    if spec.resources.parallelism.shards_weights and is_packed:
+        raise InputError(f"{name} is stored as integers, which {spec.resources.strategy} cannot shard. {mend}")
+    if found.get("load_in_8bit"):
+        return {"model.quantization": "int8"}
+    double = bool(found.get("bnb_4bit_use_double_quant"))
+    return {"model.quantization": found.get("bnb_4bit_quant_type", "fp4"), "model.double_quant": double}

@@ -1,0 +1,81 @@
+"""How the driver fits the built-in trainer into a GPU's memory, and reads its crashes."""
+
+from pathlib import Path
+
+import pytest
+
+from sweeper.driver import crash, outcome
+from sweeper.driver.attempt import Attempt
+from sweeper.driver.kinds.built_in import BuiltInSetup
+from sweeper.launchers.devices import Gpu, Slot
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder
+from sweeper.sizing.estimate import Shape
+from sweeper.spec import load_spec
+from sweeper.store.records import TrialRecord
+
+MISTRAL_7B = Shape(
+    parameters=7_241_732_096, trainable=41_943_040, quantizable=6_979_321_856, experts=0, adapts_experts=False,
+    linear_inputs=1_245_184, widest=14336, hidden=4096, vocabulary=32000, layers=32, heads=32, encoder_decoder=False,
+    eager_attention=False, unfused_activation=False, attention_dropout=False,
+)  # fmt: skip
+
+
+def setup_on(gib, longest=1024, **sections):
+    slot = Slot("gpu:0", 1, (Gpu("0", "a", memory_bytes=gib * 2**30),))
+    spec = load_spec({"model": {"name": "any/model", "dtype": "bf16"}, "data": {"train": __file__}, **sections})
+    return BuiltInSetup(spec, Path(), [slot], longest=longest, shape=MISTRAL_7B)
+
+
+def fitted(setup, trial=None, others=()):
+    trial = trial or TrialRecord(0, {})
+    setup.fit(trial, setup.slots[0], others)
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("gib", "longest", "size", "checkpointing"), [(80, 1024, 8, False), (24, 1024, 2, False), (24, 4096, 1, True)]
+)
+def test_the_first_micro_batch_suits_the_card(gib, longest, size, checkpointing):
+    # 4 GiB of weights, and about 6.5 GiB of activations for each 1,024 tokens.
+    trial = fitted(setup_on(gib, longest))
+    assert (trial.micro_batch_size, trial.activation_checkpointing) == (size, checkpointing)
+
+
+def test_a_trial_that_ran_out_of_memory_takes_the_size_that_a_running_one_has_found_to_work():
+    setup = setup_on(80)
+    ahead, behind = fitted(setup), fitted(setup)
+    for trial, times in ((ahead, 3), (behind, 1)):
+        trial.started = {}
+        assert [setup.out_of_memory(trial)[0] for _ in range(times)] == ["paused"] * times
+    ahead.state = "running"
+    assert fitted(setup, behind, [ahead]).micro_batch_size == 4  # it has not shown yet that 1 is enough
+    ahead.points = 3
+    assert fitted(setup, behind, [ahead]).micro_batch_size == fitted(setup, None, [ahead]).micro_batch_size == 1
+
+
+def test_a_paged_optimiser_gets_a_worker_that_ends_with_its_trial():
+    setup = setup_on(24, search={"optimizer": ["adamw_8bit", "paged_adamw_8bit"]})
+    trials = [TrialRecord(0, {"optimizer": name}) for name in setup.spec.search["optimizer"]]
+    assert [setup.request(trial, setup.slots[0], False).stay for trial in trials] == [True, False]
+
+
+@pytest.mark.parametrize(("checkpoint", "state"), [(None, "oom"), ({"progress": 0.5, "points": 9}, "paused")])
+def test_running_out_of_memory_while_loading_ends_only_a_trial_that_never_trained(checkpoint, state):
+    setup, trial = setup_on(24), TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint)
+    attempt = Attempt(setup.spec, StudyFolder(Path()), trial)
+    attempt.folder.path.mkdir(parents=True)
+    messages.write(attempt.folder.failure(0), messages.Failure(0, "memory", "CUDA out of memory", 0.0))
+    outcome.conclude(setup, attempt)
+    assert (trial.state, trial.checkpoint) == (state, checkpoint)
+    assert "nf4" not in trial.reason  # it is in nf4 already
+
+
+@pytest.mark.parametrize("code", [-11, -9])
+def test_the_rank_that_died_first_is_blamed_and_not_the_peer_that_torchrun_killed(code):
+    folder = StudyFolder(Path()).trial(0).attempt(1)
+    folder.path.mkdir(parents=True)
+    entry = "  rank      : {0} (local_rank: {0})\n  exitcode  : {1} (pid: 7)\n"
+    folder.launcher_log.write_text(f"Failures:\n{entry.format(0, -9)}Root Cause:\n{entry.format(1, code)}")
+    folder.exit_status.write_text("1")
+    assert crash.of_ranks(folder, folder, False).message.startswith("rank 1 died of SIG")
