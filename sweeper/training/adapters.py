@@ -60,7 +60,9 @@ def make_trainable(base: Any, trial: TrialSettings, rows: list[int], commit: str
     if trial.strategy.zero_stage == 3:
         compat.read_token_rows_with(_gathered_rows)
     set_seed(trial.seed)
-    return get_peft_model(base, config, autocast_adapter_dtype=trial.trained_dtype == "fp32")
+    tuned = get_peft_model(base, config, autocast_adapter_dtype=trial.trained_dtype == "fp32")
+    compat.fill_empty_token_rows(tuned)
+    return tuned
 
 
 def _gathered_rows(weight: Any, rows: list[int]) -> torch.Tensor:

@@ -110,6 +110,17 @@ def read_token_rows_with(read: Callable[[Any, list[int]], torch.Tensor]) -> None
     TrainableTokensLayer._collect_token_weights = lambda layer, weight, rows, width: read(weight, rows)
 
 
+def fill_empty_token_rows(model: Any) -> None:
+    """PEFT copies the rows that it trains. On a rank with no weights the copy is empty, and FSDP fails to move it.
+
+    Only unmerging reads the copy, and a trial never merges.
+    """
+    for layer in model.modules():
+        for name, rows in layer.trainable_tokens_original.items() if isinstance(layer, TrainableTokensLayer) else ():
+            if rows.is_meta:
+                layer.trainable_tokens_original[name] = torch.zeros_like(rows, device="cpu")
+
+
 def allow_accumulation(model: Any) -> None:
     """DeepSpeed is told of one micro-batch a step, and with offload ZeRO-2 would then clip by the last one's norm."""
     optimizer = getattr(model, "optimizer", None)
