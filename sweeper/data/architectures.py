@@ -1,5 +1,6 @@
 """What a model's config says of how it must be loaded and trained. It needs no torch, so the driver can ask too."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 def model_class(objective: TrainingObjective, config: Config) -> str:
     """The name of transformers' auto class."""
-    from transformers.models.auto import modeling_auto as known
+    known = importlib.import_module("transformers.models.auto.modeling_auto")  # as an attribute, it would want torch
 
     usual = f"AutoModelFor{objective.heads[bool(config.get('is_encoder_decoder'))]}"
     kind, own_code = config.get("model_type"), config.get("auto_map") or {}
