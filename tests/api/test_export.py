@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from pytest import approx
@@ -24,7 +25,8 @@ def run_card(folder, question=None, until=None):
     (code,) = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)
     code, printed = code.partition(until)[0] if until else code, []
     names = {"ask": question, "print": printed.append}
-    exec(re.sub(r"question = '.*'", "question = ask(tokenizer)", code) if question else code, names)
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: False):  # that CPU kernel rounds fp32 to bf16
+        exec(re.sub(r"question = '.*'", "question = ask(tokenizer)", code) if question else code, names)
     return names | {"printed": printed}
 
 
