@@ -8,12 +8,11 @@ import pytest
 from pytest import approx
 
 import sweeper
-from sweeper.launchers.slurm import allocation
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.session.studies import forget_ended_jobs
 from tests.support import reference, tiny
 from tests.support.commands import GATED, ROOT, cli, cli_json, events, script_spec, states, trials, wait_for, write_spec
-from tests.support.slurm import ask, restart_now, stand_in, state
+from tests.support.slurm import Cluster, ask, restart_now, stand_in, state
 
 pytestmark = pytest.mark.slurm
 
@@ -26,7 +25,7 @@ Path(f"place-{x}").write_text(" ".join(place))
 
 @pytest.fixture(scope="module")
 def running_cluster():
-    with allocation.Cluster() as cluster:
+    with Cluster() as cluster:
         yield cluster
 
 
