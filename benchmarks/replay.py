@@ -1,11 +1,11 @@
-"""Replays sweeper's own search code over a table of recorded learning curves.
+"""Replays sweeper's own scheduler over a table of recorded learning curves.
 
-    python benchmarks/replay.py TABLE.json [--json]
+    python benchmarks/replay.py TABLE.json [--budget B] [--json]
 
 A table is a list of tasks, `{name, hidden_size, runs: [{params, curve: [[progress, loss], ...]}]}`. Integers, such as
 rank and batch size, are searched as lists of their recorded values, and the rest as ranges. Each sampled point is
-snapped to the nearest recorded run in log space. Cost is in full trials. Regret is the winner's best loss over the
-table's best, both at 1/8, 1/4, 1/2 and 1. Both are averaged over tasks and seeds.
+snapped to the nearest recorded run in log space. Cost is in full trials. Regret is the best complete trial's best loss
+over the table's best, both at 1/8, 1/4, 1/2 and 1. Both are averaged over tasks and seeds.
 """
 
 import argparse
@@ -13,12 +13,14 @@ import heapq
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import optuna
 
-from sweeper.search.sampling import propose
-from sweeper.search.scheduler import decide
+from sweeper.search import scheduler
+from sweeper.search.trials import Context, Earlier
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
@@ -26,9 +28,10 @@ FRACTIONS = (0.125, 0.25, 0.5, 1.0)
 OURS = {"auto": ("auto", "auto"), "tpe+median": ("tpe", "median"), "tpe+halving": ("tpe", "halving")}
 STOCK = {
     "optuna tpe": optuna.pruners.NopPruner,
-    "optuna tpe+median": optuna.pruners.MedianPruner,
+    "optuna tpe+median": lambda: optuna.pruners.MedianPruner(n_startup_trials=2),
     "optuna tpe+halving": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
 }
+EARLIER_BUDGET = 8
 
 
 class Task:
@@ -42,46 +45,82 @@ class Task:
         listed = [name for name, span in self.ranges.items() if span["integer"] and not ranges]
         self.space = self.ranges | {name: sorted(set(values[name])) for name in listed}
         self.best = min(min(self.losses(run)) for run in self.runs)
+        self.places = np.array([self.place(run["params"]) for run in self.runs])
 
     @staticmethod
     def losses(run: dict) -> list[float]:
         return [next(loss for progress, loss in run["curve"] if progress >= at - 1e-9) for at in FRACTIONS]
 
+    def place(self, params: dict) -> list[float]:
+        return [math.log(params[name]) if span["log"] else params[name] for name, span in self.ranges.items()]
+
     def curve(self, params: dict) -> list[float]:
-        def gap(name: str, a: float, b: float) -> float:
-            return math.log(a / b) if self.ranges[name]["log"] else a - b
-
-        def distance(run: dict) -> float:
-            return sum(gap(name, value, run["params"][name]) ** 2 for name, value in params.items())
-
-        return self.losses(min(self.runs, key=distance))
+        return self.losses(self.runs[((self.places - self.place(params)) ** 2).sum(1).argmin()])
 
 
-def replay(task: Task, sampler: str, pruner: str, seed: int, count: int = 24, slots: int = 1) -> tuple[float, float]:
-    """The cost, and the winner's loss. Trials take time in proportion to their progress."""
-    sweep = {"trials": count, "sampler": sampler, "pruner": pruner, "direction": "minimize"}
+def spec_for(task: Task, policy: str, seed: int, count: float, budget: float | None) -> Spec:
+    sampler, pruner = OURS[policy]
+    sweep = {"budget": budget, "sampler": sampler, "pruner": pruner, "direction": "minimize"}
     spec = Spec.model_validate({"study": "replay", "seed": seed, "search": task.space, "sweep": sweep})
+    return spec.with_settings({"sweep.trials": count})
+
+
+def replay(
+    task: Task, spec: Spec, slots: int = 1, earlier: Sequence[Earlier] = (), parks: bool = True, until: float = math.inf
+) -> list[TrialRecord]:
+    """The study's trials, at its end or once it has cost `until`. They take time in proportion to their progress."""
+    context = Context(hidden_size=task.hidden_size, earlier=earlier, parks=parks)
     trials: list[TrialRecord] = []
     due: list[tuple[float, int]] = []
     now = 0.0
+
+    def train(trial: TrialRecord) -> None:
+        trial.state, trial.parked = "running", False
+        heapq.heappush(due, (now + FRACTIONS[len(trial.history)] - trial.progress, trial.number))
+
     while True:
-        while len(due) < slots and len(trials) < count and (params := propose(spec, trials, task.hidden_size)):
-            heapq.heappush(due, (now + FRACTIONS[0], len(trials)))
-            trials.append(TrialRecord(len(trials), params, "running"))
+        while len(due) < slots and (chosen := scheduler.next_trial(spec, trials, context)) is not None:
+            if not isinstance(chosen, int):
+                trials.append(TrialRecord(len(trials), chosen.params, optuna_attrs=chosen.optuna_attrs))
+            train(trials[chosen if isinstance(chosen, int) else -1])
         if not due:
-            break
+            return trials
         now, number = heapq.heappop(due)
         trial = trials[number]
         step = len(trial.history)
+        if cost_of(trials) + FRACTIONS[step] - trial.progress > until:
+            return trials
         trial.progress = FRACTIONS[step]
         trial.history.append({"progress": trial.progress, "eval_loss": task.curve(trial.params)[step]})
-        stop = decide(spec, trial, [other for other in trials if other is not trial])
+        stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
         if stop or trial.progress == 1:
             trial.state = stop.state if stop else "complete"
+            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
+            for other in scheduler.crowded_out(spec, trials, context):
+                other.state, other.parked = "pruned", False
         else:
-            heapq.heappush(due, (now + FRACTIONS[step + 1] - trial.progress, number))
-    winner = min(point["eval_loss"] for trial in trials if trial.state == "complete" for point in trial.history)
-    return sum(trial.progress for trial in trials), winner
+            train(trial)
+
+
+def cost_of(trials: Sequence[TrialRecord]) -> float:
+    return sum(trial.progress for trial in trials)
+
+
+def winner_of(trials: Sequence[TrialRecord]) -> float:
+    return min(point["eval_loss"] for trial in trials if trial.state == "complete" for point in trial.history)
+
+
+def earlier_study(task: Task, seed: int, misleads: bool) -> Earlier:
+    """What `auto` left of a study of `task`. One that misleads ranks the same trials the other way round."""
+    spec = spec_for(task, "auto", seed + 1000, math.inf, EARLIER_BUDGET)
+    trials = replay(task, spec)
+    for step in range(len(FRACTIONS) if misleads else 0):
+        points = sorted(
+            (t.history[step] for t in trials if len(t.history) > step), key=lambda point: point["eval_loss"]
+        )
+        for point, loss in zip(points, [point["eval_loss"] for point in reversed(points)], strict=True):
+            point["eval_loss"] = loss
+    return Earlier(spec, trials)
 
 
 def suggest(trial: optuna.Trial, name: str, span: dict | list) -> float:
@@ -92,7 +131,9 @@ def suggest(trial: optuna.Trial, name: str, span: dict | list) -> float:
     )
 
 
-def replay_stock(task: Task, pruner: optuna.pruners.BasePruner, seed: int, count: int) -> tuple[float, float]:
+def replay_stock(
+    task: Task, pruner: optuna.pruners.BasePruner, seed: int, count: float, budget: float
+) -> tuple[float, float]:
     cost = 0.0
 
     def objective(trial: optuna.Trial) -> float:
@@ -107,40 +148,59 @@ def replay_stock(task: Task, pruner: optuna.pruners.BasePruner, seed: int, count
         return min(losses)
 
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=pruner)
-    study.optimize(objective, n_trials=count)
+    while len(study.trials) < count and cost + 1 <= budget:
+        study.optimize(objective, n_trials=1)
     return cost, study.best_value
 
 
+def measure(tasks: list[Task], index: int, policy: str, seed: int, options: argparse.Namespace) -> tuple[float, float]:
+    """The cost, and the regret in percent."""
+    task, count = tasks[index], options.trials or (math.inf if options.budget else 24)
+    if policy in OURS:
+        source = {"sibling": tasks[index - 1], "misleading": task}.get(options.learn_from)
+        earlier = [earlier_study(source, seed, options.learn_from == "misleading")] if source else []
+        spec = spec_for(task, policy, seed, count, options.budget)
+        trials = replay(task, spec, options.slots, earlier, not options.no_parking, options.until)
+        cost, winner = cost_of(trials), winner_of(trials)
+    else:
+        cost, winner = replay_stock(task, STOCK[policy](), seed, count, options.budget or math.inf)
+    return cost, 100 * (winner / task.best - 1)
+
+
+def parser() -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    found.add_argument("table", type=Path)
+    found.add_argument("--json", action="store_true")
+    found.add_argument("--budget", type=float, help="in full trials")
+    found.add_argument("--trials", type=int, help="24, unless there is a budget")
+    found.add_argument("--seeds", type=int, default=20)
+    found.add_argument("--first-seed", type=int, default=0)
+    found.add_argument("--slots", type=int, default=1, help="trials in flight; the stock policies run one at a time")
+    found.add_argument("--ranges", action="store_true", help="search an integer's range, not its recorded values")
+    found.add_argument("--no-parking", action="store_true", help="as for a script that is not resumable")
+    found.add_argument("--until", type=float, default=math.inf, help="stop sweeper's study once it has cost this much")
+    found.add_argument(
+        "--learn-from",
+        choices=["sibling", "misleading"],
+        help=f"a study with budget {EARLIER_BUDGET}: of the task before, or of this one with its ranks reversed",
+    )
+    found.add_argument("--policies", nargs="+", default=[*OURS, *STOCK], choices=[*OURS, *STOCK])
+    return found
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", type=Path)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--trials", type=int, default=24)
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--slots", type=int, default=1, help="trials in flight; the stock policies run one at a time")
-    parser.add_argument("--ranges", action="store_true", help="search an integer's range, not its recorded values")
-    parser.add_argument("--policies", nargs="+", default=[*OURS, *STOCK], choices=[*OURS, *STOCK])
-    options = parser.parse_args()
+    options = parser().parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     tasks = [Task(task, options.ranges) for task in json.loads(options.table.read_text())]
-    results = {}
+    if options.learn_from == "sibling" and len(tasks) < 2:
+        raise SystemExit(f"{options.table} has one task, which has no sibling.")
+    results, seeds = {}, range(options.first_seed, options.first_seed + options.seeds)
     for policy in options.policies:
-        costs, regrets = [], []
-        for task in tasks:
-            for seed in range(options.first_seed, options.first_seed + options.seeds):
-                if policy in OURS:
-                    cost, winner = replay(task, *OURS[policy], seed, options.trials, options.slots)
-                else:
-                    cost, winner = replay_stock(task, STOCK[policy](), seed, options.trials)
-                costs.append(cost)
-                regrets.append(100 * (winner / task.best - 1))
-        results[policy] = {
-            "cost": round(statistics.fmean(costs), 3),
-            "regret_percent": round(statistics.fmean(regrets), 3),
-        }
+        runs = [measure(tasks, index, policy, seed, options) for index in range(len(tasks)) for seed in seeds]
+        cost, regret = (round(statistics.fmean(values), 3) for values in zip(*runs, strict=True))
+        results[policy] = {"cost": cost, "regret_percent": regret}
         if not options.json:
-            print(f"{policy:<20} cost {results[policy]['cost']:5.1f}   regret {results[policy]['regret_percent']:.2f}%")
+            print(f"{policy:<20} cost {cost:5.1f}   regret {regret:.2f}%")
     if options.json:
         print(json.dumps(results))
 

@@ -18,6 +18,8 @@ _HOMES = {
     "Study": "sweeper.api.study",
     "params": "sweeper.client.script",
     "report_metrics": "sweeper.client.script",
+    "checkpoint_dir": "sweeper.client.script",
+    "last_checkpoint": "sweeper.client.script",
     "SweeperCallback": "sweeper.client.callback",
     "SweeperError": "sweeper.errors",
     "InputError": "sweeper.errors",

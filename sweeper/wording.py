@@ -39,5 +39,13 @@ def duration_text(seconds: float | None) -> str:
     )
 
 
+def spending_text(spending: dict[str, Any]) -> str:
+    budget, spent = spending["budget"], spending["spent"]
+    amounts = spent, budget, max(0, budget - spent)
+    if spending["budget_unit"] == "trials":
+        return "{:.4g} of {:.4g} full trials spent, {:.4g} left".format(*(round(amount, 2) for amount in amounts))
+    return "{} of {} of device time spent, {} left".format(*(duration_text(3600 * amount) for amount in amounts))
+
+
 def size_text(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -81,3 +81,15 @@ def test_an_old_winner_is_exported_with_the_ids_that_it_was_trained_on():
     ran = run_card("out", lambda tokenizer: tokenizer.decode(example["input_ids"]).split("\n")[1], until="output =")
     asked = ran["inputs"]["input_ids"][0].tolist()
     assert asked == example["input_ids"][: len(asked)] and example["labels"][len(asked)] != -100
+
+
+def test_a_study_that_the_released_search_left_half_done_finishes(monkeypatch):
+    with tarfile.open(ROOT / "tests/releases/format-1-half-done.tar.xz") as archive:
+        archive.extractall("half", filter="data")
+    monkeypatch.chdir("half")
+    before = cli_json("trials", "half-done")
+    assert len(before) == 13 and {trial["state"] for trial in before} == {"complete", "pruned", "paused"}
+    status = cli_json("resume", "half-done")
+    assert (status["state"], status["done"], status["budget"]) == ("finished", 24, None)
+    assert cli_json("trials", "half-done")[:12] == before[:12]
+    assert status["best"]["params"]["x"] == approx(0.3, abs=0.05)

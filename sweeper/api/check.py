@@ -1,11 +1,13 @@
 """`check`: validates a spec, without network or GPU."""
 
+import math
+
 from sweeper.data.architectures import quantization_settings
 from sweeper.data.models import at_hand
 from sweeper.session.preflight import check_targets
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
-from sweeper.spec.space import describe, space_size
+from sweeper.spec.space import describe
 from sweeper.store.database import choose_url
 
 
@@ -19,6 +21,11 @@ def check(source: SpecSource, overrides: Overrides = (), storage: str | None = N
 
 
 def summary(spec: Spec) -> str:
-    count = int(min(spec.sweep.trials, space_size(spec.search)))
+    count, budget = spec.most_trials, spec.sweep.budget
+    limits = [f"{int(count)} trial{'s' * (count > 1)}"] if count < math.inf else []
+    if budget is not None:
+        limits.append(
+            f"{budget} of device time" if isinstance(budget, str) else f"{budget:g} full trials' worth of training"
+        )
     searched = "".join(f"\n  {name}: {describe(dimension)}" for name, dimension in spec.search.items())
-    return f"{count} trial{'s' * (count > 1)} to {spec.sweep.direction} {spec.sweep.metric}.{searched}"
+    return f"{' or '.join(limits)} to {spec.sweep.direction} {spec.sweep.metric}.{searched}"

@@ -47,7 +47,9 @@ def confirm(
 
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
         workdir = workdir_of(record, name)
-        setup = open_for_run(spec, workdir, database, None, screen.say, same_data, remembered=remembered)[1]
+        setup = open_for_run(
+            spec, workdir, database, None, screen.say, same_data, remembered=remembered, searches=False
+        )[1]
         finalists = ranked(spec, study.snapshot().trials)[:top]
         child, child_setup = open_child(database, setup, "confirm", record.uid)
         wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]

@@ -62,7 +62,7 @@ def write_fitted(
     from sweeper.api.plan import plan
     from sweeper.data.prepare import warnings_of
     from sweeper.launchers.devices import GpusUnknown, visible_gpus
-    from sweeper.search.auto.proposing import prior_learning_rate
+    from sweeper.search.auto.prior import prior_learning_rate
     from sweeper.session.inputs import locate_model
     from sweeper.spec import load_spec
 

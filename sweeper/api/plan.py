@@ -12,9 +12,10 @@ from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
+from sweeper.search.purse import most_parked
 from sweeper.session.inputs import locate_model, quiet_libraries
 from sweeper.session.preflight import with_dtype, with_quantization
-from sweeper.sizing.estimate import Estimator
+from sweeper.sizing.estimate import Estimator, checkpoint_bytes
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
@@ -56,6 +57,7 @@ def plan(
         return found | {"trainable_parameters": shapes[index].trainable}
 
     offered = [each for each in STRATEGIES.values() if each.suits(len(slot.gpus)) and each.can_load(quantization)]
+    checkpoint, parked = checkpoint_bytes(max(shape.trainable for shape in shapes)), most_parked(spec)
     return {
         "parameters": shapes[0].parameters,
         "expert_parameters": shapes[0].experts,
@@ -65,6 +67,9 @@ def plan(
         "longest_from": note,
         "device_bytes": min(present, resources.max_memory or present),
         "trials_at_once": len(slots),
+        "checkpoint_bytes": checkpoint,
+        "parked": parked,
+        "parked_bytes": parked * checkpoint,
         "extremes": [
             {"params": point} | fitted(index, resources.strategy, resources.offload)
             for index, point in enumerate(points)

@@ -26,13 +26,14 @@ def run(
     overrides: Overrides = (),
     storage: str | None = None,
     trials: int | None = None,
+    budget: float | str | None = None,
     quiet: bool = False,
 ) -> Study:
     """Starts or continues the study that a spec file or dict describes. `overrides` are as for `--set`."""
     loaded, workdir = load_with_folder(spec, overrides)
     database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
     timeout = load_with_folder(spec, _lasting(overrides))[0].sweep.timeout if overrides else loaded.sweep.timeout
-    return _drive(loaded, workdir, database, trials, None if quiet else sys.stdout, False, timeout)
+    return _drive(loaded, workdir, database, trials, budget, None if quiet else sys.stdout, False, timeout)
 
 
 def resume(
@@ -41,6 +42,7 @@ def resume(
     overrides: Overrides = (),
     storage: str | None = None,
     trials: int | None = None,
+    budget: float | str | None = None,
     quiet: bool = False,
 ) -> Study:
     """Continues a study from its stored spec. Neither the YAML file nor the data files are needed."""
@@ -48,7 +50,7 @@ def resume(
     record = opened.record()
     spec, same_data = stored_spec(record, None, overrides)
     stream, timeout = None if quiet else sys.stdout, stored_spec(record, None, _lasting(overrides))[0].sweep.timeout
-    return _drive(spec, workdir_of(record, study), opened.store.database, trials, stream, same_data, timeout)
+    return _drive(spec, workdir_of(record, study), opened.store.database, trials, budget, stream, same_data, timeout)
 
 
 def _lasting(overrides: Overrides) -> list[str]:
@@ -61,6 +63,7 @@ def _drive(
     workdir: Path,
     database: Database,
     trials: int | None,
+    budget: float | str | None,
     stream: IO[str] | None,
     trust_data: bool,
     stored_timeout: float | None,
@@ -72,7 +75,9 @@ def _drive(
     if trials is not None and trials < 1:
         raise InputError(f"trials must be at least 1, not {trials}.")
     with Screen(stream) as screen, contextlib.ExitStack() as stack:
-        store, setup = open_for_run(spec, workdir, database, trials, screen.say, trust_data, remembered=remembered)
+        store, setup = open_for_run(
+            spec, workdir, database, trials, screen.say, trust_data, remembered=remembered, budget=plain(budget)
+        )
         stack.enter_context(control.serving(database))
         study, driver = Study(store), Driver(store, setup, screen)
         record, link, halt = driver.claims.study, None, None

@@ -1,5 +1,6 @@
 """`run --smoke`: the space's extremes for a few steps, and what the whole study would cost."""
 
+import math
 import shutil
 import statistics
 import sys
@@ -9,10 +10,12 @@ from sweeper.data.prepare import Prepared
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
+from sweeper.search.purse import most_parked
 from sweeper.session.child_studies import open_child, run_child
 from sweeper.session.preflight import set_up
+from sweeper.spec.budget import Ledger, checked_budget
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
-from sweeper.spec.space import extremes, space_size
+from sweeper.spec.space import extremes
 from sweeper.spec.trial import TrialSettings
 from sweeper.store.database import Database, choose_url
 from sweeper.tracking.terminal import Screen
@@ -21,10 +24,17 @@ STEPS = 4
 
 
 def smoke(
-    source: SpecSource, *, overrides: Overrides = (), trials: int | None = None, quiet: bool = False
+    source: SpecSource,
+    *,
+    overrides: Overrides = (),
+    trials: int | None = None,
+    budget: float | str | None = None,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     """Creates no study, so the spec is still free to change. The tokens that it prepares are kept."""
     spec, workdir = load_with_folder(source, overrides)
+    given = {"sweep.trials": trials, "sweep.budget": checked_budget(budget)}
+    spec = spec.with_settings({name: value for name, value in given.items() if value is not None})
     if not spec.kind.knows_training:
         raise InputError("--smoke cannot shorten your own script. Try it with --trials 1.")
     folder = StudyFolder(spec.folder).smoke
@@ -51,7 +61,9 @@ def smoke(
         + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
         for run in done
     )
-    count = int(min(trials or spec.sweep.trials, space_size(spec.search)))
+    ledger, slot = Ledger(spec.sweep.budget, []), setup.slots[0]
+    afforded = (ledger.total or math.inf) * (3600 / each / (len(slot.gpus) or slot.size) if ledger.counts_time else 1)
+    count = max(1, int(min(spec.most_trials, afforded)))
     at_once = min(count, len(setup.slots))
     return {
         "runs": [
@@ -63,6 +75,6 @@ def smoke(
         "projected_trial_seconds": each,
         "projected_seconds": each * -(-count // at_once),
         # While a checkpoint is replaced there are two, each with Adam's two states, beside two sets of best weights.
-        "projected_disk_bytes": weights * (min(count, spec.sweep.keep_top) + 8 * at_once),
+        "projected_disk_bytes": weights * (min(count, spec.sweep.keep_top) + 8 * at_once + 4 * most_parked(spec)),
         "free_disk_bytes": shutil.disk_usage(folder).free,
     }

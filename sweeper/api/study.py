@@ -29,7 +29,7 @@ from sweeper.store.studies import (
     owner_of,
     require_study,
 )
-from sweeper.store.views import Trial, count_states, seconds_left, view_of, winner_of
+from sweeper.store.views import Trial, count_states, is_finished, planned, seconds_left, spending, view_of, winner_of
 from sweeper.tracking.wandb.link import WandbLink
 
 
@@ -141,7 +141,7 @@ class Study:
         study, trials, spec = seen.study, seen.trials, seen.study.spec
         counts, best = count_states(trials), winner_of(study, trials)
         done = sum(not trial.is_open for trial in trials)
-        finished = done == len(trials) >= study.target
+        finished = is_finished(study, trials)
         return {
             "study": self.name,
             "state": "finished" if finished else "running" if seen.drivers else "paused",
@@ -149,8 +149,10 @@ class Study:
             "storage": self.store.database.shown,
             "metric": spec.sweep.metric,
             "direction": spec.sweep.direction,
-            "trials": max(study.target, len(trials)),
+            "trials": planned(study, trials),
             "done": done,
+            "parked": sum(trial.parked for trial in trials),
+            **spending(study, trials),
             "states": counts,
             "baseline": study.baseline,
             "best": view_of(best, study.folder).to_dict() if best else None,
@@ -210,7 +212,7 @@ class Study:
         if not seen.drivers:
             paths += [path for path in folder.data.glob("*/") if path.name != seen.study.data]
             paths += [path for trial in seen.trials for path in folder.trial(trial.number).scratches()]
-        freed = sum(file.stat().st_size for path in set(paths) for file in path.rglob("*") if file.is_file())
+        freed = disk.size_of(paths)
         disk.remove(paths)
         return freed
 

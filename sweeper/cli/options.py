@@ -18,6 +18,11 @@ overrides = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 trials = click.option("--trials", type=click.IntRange(min=1), help="The study's total of trials; it is remembered.")
+budget = click.option(
+    "--budget",
+    metavar="N|TIME",
+    help="The study's total of training: full trials, or device time such as 12h; it is remembered.",
+)
 spec = click.argument("spec", type=click.Path())
 
 

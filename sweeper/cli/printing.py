@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sweeper.wording import duration_text, params_text, printable, score_text, size_text, value_text
+from sweeper.wording import duration_text, params_text, printable, score_text, size_text, spending_text, value_text
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -42,7 +42,12 @@ def print_trials(study: "Study") -> None:
     names = list(trials[0].params) if trials else []
     for trial in trials:
         values, note = (value_text(trial.params[name]) for name in names), (trial.reason or "").partition("\n")[0]
-        start = trial.number, trial.state, score_text(trial.value), f"{trial.progress:.0%}"
+        start = (
+            trial.number,
+            "parked" if trial.parked else trial.state,
+            score_text(trial.value),
+            f"{trial.progress:.0%}",
+        )
         rows.append([*start, *values, duration_text(trial.seconds), note])
     print_table(["trial", "state", study.spec.sweep.metric, "progress", *names, "time", "note"], rows)
 
@@ -72,6 +77,10 @@ def print_status(status: dict[str, Any]) -> None:
     done = f"{status['done']} of {status['trials']} trials done"
     say(f"{status['study']} is {status['state']}: {done} ({counts or 'none begun'})")
     say(f"  Folder: {status['folder']}\n  Store: {status['storage']}")
+    if status["budget"] is not None:
+        say(f"  Budget: {spending_text(status)}")
+    if status["parked"]:
+        say(f"  Parked: {status['parked']} of the paused trials, which may yet be promoted")
     metric = status["metric"]
     if best := status["best"]:
         untuned = f" (untuned: {score_text(status['baseline'].get(metric))})" if status["baseline"] else ""
@@ -99,6 +108,9 @@ def print_plan(plan: dict[str, Any]) -> None:
         say(f"  {found['trainable_parameters']:,} parameters train. A batch of {found['batch_size']}: {split}.")
         fits = "fits" if found["fits"] else "does not fit"
         say(f"  Estimated {size_text(found['estimated_bytes'])} a device, which {fits}: {parts}.")
+    if plan["parked"]:
+        each, total = size_text(plan["checkpoint_bytes"]), size_text(plan["parked_bytes"])
+        say(f"\nUp to {plan['parked']} parked trials keep a checkpoint of up to {each} each: {total} on disk.")
     say("\nEstimates for the largest point:")
     names = ("strategy", "offload", "micro_batch_size", "activation_checkpointing", "estimated_bytes", "fits")
     rows, word = ([found[name] for name in names] for found in plan["strategies"]), {True: "yes", False: "no"}

@@ -15,17 +15,19 @@ from sweeper.wording import duration_text, size_text
 @options.spec
 @click.option("--smoke", is_flag=True, help="Only try the extremes for a few steps, and project the hours and disk.")
 @options.trials
+@options.budget
 @options.common
 def run(spec: str, smoke: bool, as_json: bool, **settings: Any) -> None:
     """Start or continue the study that SPEC describes."""
     if smoke:
-        return _smoke(spec, as_json, settings["overrides"], settings["trials"])
+        return _smoke(spec, as_json, {name: settings[name] for name in ("overrides", "trials", "budget")})
     _finish(lambda: sweeper.run(spec, **settings), as_json)
 
 
 @click.command()
 @click.argument("study", shell_complete=options.complete_study)
 @options.trials
+@options.budget
 @options.common
 def resume(study: str, as_json: bool, **settings: Any) -> None:
     """Continue a study from its stored spec."""
@@ -36,6 +38,7 @@ def resume(study: str, as_json: bool, **settings: Any) -> None:
 @options.spec
 @click.option("--dry-run", is_flag=True, help="Only print the batch script.")
 @options.trials
+@options.budget
 @options.common
 def submit(spec: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
     """Run the study on Slurm, in a job that requeues itself until it is done."""
@@ -48,10 +51,10 @@ def submit(spec: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
     print_json({"job": job}) if as_json else click.echo(job)
 
 
-def _smoke(spec: str, as_json: bool, overrides: tuple[str, ...], trials: int | None) -> None:
+def _smoke(spec: str, as_json: bool, settings: dict[str, Any]) -> None:
 
     with options.aside(as_json):
-        found = sweeper.smoke(spec, overrides=overrides, trials=trials)
+        found = sweeper.smoke(spec, **settings)
     if as_json:
         return print_json(found)
     each, whole = duration_text(found["projected_trial_seconds"]), duration_text(found["projected_seconds"])

@@ -4,13 +4,16 @@ import functools
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from sweeper.client.script_channel import ScriptChannel
 from sweeper.errors import InputError
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import ATTEMPT_VARIABLE, PARAMS_VARIABLE, Evaluation
+from sweeper.protocol.messages import ATTEMPT_VARIABLE, CHECKPOINT_DIR_VARIABLE, PARAMS_VARIABLE, Evaluation
+
+LATEST = "latest"  # in the checkpoint folder: names the last checkpoint that a Trainer saved whole
 
 
 def params() -> dict[str, Any]:
@@ -18,9 +21,27 @@ def params() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(PARAMS_VARIABLE, "{}")))
 
 
+def checkpoint_dir() -> Path:
+    """Where a `resumable` script saves what it needs to go on. Outside a sweep, an empty temporary folder."""
+    return Path(os.environ.get(CHECKPOINT_DIR_VARIABLE) or _temporary_folder().name)
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def last_checkpoint() -> str | None:
+    """For `Trainer.train(resume_from_checkpoint=...)`, beside `SweeperCallback`. None on a trial's first start."""
+    note = checkpoint_dir() / LATEST
+    path = note.read_text(encoding="utf-8") if note.exists() else ""
+    return path if path and Path(path).is_dir() else None
+
+
 def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
     """Reports an evaluation at `progress`, the fraction of training done. False means stop now.
 
+    A `resumable` script then saves into `checkpoint_dir()` and exits with 0: it may be started again to go on.
     Every rank may call this and gets the same answer; only rank 0's numbers count.
     """
     fraction = _number("progress", progress)

@@ -8,8 +8,8 @@ from pathlib import Path
 from sweeper.client.channel import DECISION_WAIT_SECONDS, Channel
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Evaluation, Request
-from sweeper.protocol.stopping import divergence_reason, judged_fraction
+from sweeper.protocol.messages import Evaluation, Leaving, Request
+from sweeper.protocol.stopping import NEARLY_DONE, divergence_reason, judged_fraction
 
 
 class ScriptChannel(Channel):
@@ -20,6 +20,8 @@ class ScriptChannel(Channel):
         self.judged = 0.0  # the progress of the last report that had the objective
         self.first_loss: float | None = None
         self.made: Counter[float] = Counter()
+        self.resumable = self.request is not None and self.request.resumable
+        self.is_leaving = False  # to go on later
 
     def answer(self, report: Evaluation) -> bool:
         self.made[report.progress] += 1
@@ -32,7 +34,28 @@ class ScriptChannel(Channel):
             while is_decisive and not agreed.is_symlink() and time.monotonic() < deadline:
                 time.sleep(0.002)
             goes_on = self.decision().stop_at is None
-        return _first_answer(agreed, goes_on) if self.has_peers else goes_on
+        if goes_on:
+            order = "leave" if self.is_pausing(report.progress) else "go"
+        else:
+            order = "leave" if self.decision().park else "stop"
+        order = _first_answer(agreed, order) if self.has_peers else order
+        if order == "leave":
+            self.leave(report.progress)
+        return order == "go"
+
+    def is_pausing(self, progress: float) -> bool:
+        return self.resumable and progress < NEARLY_DONE and self.decision().pause
+
+    def pauses_at(self, step: int, progress: float) -> bool:
+        """For ranks that meet at every step. The first to hear of a pause names a step that none has passed."""
+        agreed = self.folder.answers / "pause"
+        if self.is_pausing(progress) and step >= int(_first_answer(agreed, str(step + 2 * self.has_peers))):
+            self.leave(progress)
+        return self.is_leaving
+
+    def leave(self, progress: float) -> None:
+        self.is_leaving = True
+        self.send(Leaving(progress))
 
     def is_decisive(self, report: Evaluation) -> bool:
         request, metrics = self.request, report.metrics
@@ -47,11 +70,11 @@ class ScriptChannel(Channel):
         return diverges or judged_fraction(request.judged_at or (), before, report.progress) is not None
 
 
-def _first_answer(link: Path, goes_on: bool) -> bool:
+def _first_answer(link: Path, answer: str) -> str:
     """The first rank to get here answers for all: ranks that part ways hang. A link is made whole, and only once."""
     with contextlib.suppress(OSError):
         link.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            link.symlink_to("go" if goes_on else "stop")
-        return link.readlink().name == "go"
-    return goes_on
+            link.symlink_to(answer)
+        return link.readlink().name
+    return answer

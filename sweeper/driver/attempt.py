@@ -11,7 +11,17 @@ from typing import Any
 from sweeper.metrics.loss import perplexity
 from sweeper.protocol import messages
 from sweeper.protocol.folders import StudyFolder
-from sweeper.protocol.messages import Baseline, Checkpoint, Decision, Evaluation, Finished, Started, State, TrainStep
+from sweeper.protocol.messages import (
+    Baseline,
+    Checkpoint,
+    Decision,
+    Evaluation,
+    Finished,
+    Leaving,
+    Started,
+    State,
+    TrainStep,
+)
 from sweeper.protocol.stopping import divergence_reason
 from sweeper.search.trials import Stop
 from sweeper.spec.settings import Spec
@@ -29,11 +39,13 @@ class Attempt:
         self.folder = study.trial(trial.number).attempt(trial.attempts)
         self.decision = messages.read(self.folder.decision, Decision) or Decision()
         self.ordered_at: float | None = None  # when it was told to end
+        self.paused_at: float | None = None  # or to pause
         self.gone_at: float | None = None
         self.worker = study.worker(trial.worker) if trial.worker else self.folder
         self.baseline: Baseline | None = None
         self.unsaved: list[Point] = []
         self.changed = False
+        self.started_over = False  # though its script had saved
 
     def listen(self, untuned_loss: float | None, judge: Judge) -> None:
         trial = self.trial
@@ -41,7 +53,7 @@ class Attempt:
             trial.events_read, self.changed = offset, True
             match event:
                 case Started():
-                    trial.started = event.to_json()
+                    trial.started, trial.spans[-1]["ready"] = event.to_json(), time.time()
                 case Baseline():
                     self.baseline = event
                 case TrainStep():
@@ -51,14 +63,34 @@ class Attempt:
                         event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge
                     )
                 case Checkpoint():
-                    trial.checkpoint = {**event.to_json(), "points": trial.points}
-                    trial.checkpoint["layout"] = trial.spans[-1]["layout"]
-                    trial.checkpoint["seconds"], trial.kills = trial.seconds - trial.lost_seconds, 0
+                    self.on_checkpoint(event)
+                case Leaving():
+                    self.catch_up(event.progress)
+                    trial.progress, trial.spans[-1]["leaving"] = event.progress, time.time()
                 case Finished():
                     trial.finished = event.to_json()
 
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        trial = self.trial
+        trial.checkpoint = {**checkpoint.to_json(), "points": trial.points, "layout": trial.spans[-1]["layout"]}
+        trial.checkpoint["seconds"], trial.kills = trial.seconds - trial.lost_seconds, 0
+
+    def catch_up(self, progress: float) -> None:
+        """Only a script's first word shows where it went on from. What it will report again is forgotten."""
+        trial, span = self.trial, self.trial.spans[-1]
+        if self.spec.kind.knows_training or span.get("heard"):
+            return
+        span["heard"], trial.may_redo = True, 0.0
+        if progress <= trial.progress:
+            saved = trial.checkpoint["progress"] if trial.checkpoint else 0.0
+            self.started_over = trial.checkpoint is not None and progress <= saved
+            trial.history = [point for point in trial.history if point["progress"] < progress]
+            since = max([0.0 if self.started_over else saved, *(point["progress"] for point in trial.history)])
+            trial.lost_progress += trial.progress - since
+
     def on_step(self, step: TrainStep) -> None:
         trial = self.trial
+        self.catch_up(step.progress)
         trial.progress, trial.latest = step.progress, _finite(step.metrics)
         if peak := step.metrics.get("peak_memory_bytes"):
             trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
@@ -69,8 +101,10 @@ class Attempt:
         if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
             metrics.setdefault("perplexity", perplexity([metrics["eval_loss"]], 1))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
-        # A script that was told to stop may go on regardless. The built-in trainer's weights follow all its reports.
-        if self.decision.stop_at is None or number <= self.decision.stop_at or self.spec.kind.keeps_weights:
+        self.catch_up(report.progress)
+        # A script that was told to stop may go on regardless. Weights and checkpoints follow all reports.
+        is_followed = self.spec.kind.keeps_weights or (self.decision.park and report.progress > trial.progress)
+        if self.decision.stop_at is None or number <= self.decision.stop_at or is_followed:
             first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
             trial.history.append(evaluation)
@@ -88,9 +122,10 @@ class Attempt:
         self.trial.points += 1
 
     def end(self, state: State, reason: str, at_report: int | None = None) -> None:
-        if self.decision.state is None:
-            self.tell(stop_at=at_report or self.decision.answered + 1, state=state, reason=reason)
-            self.ordered_at = time.monotonic()
+        if self.decision.state is None or (self.decision.park and state != "paused"):
+            parks = state == "paused"
+            self.tell(stop_at=at_report or self.decision.answered + 1, state=state, reason=reason, park=parks)
+            self.ordered_at = None if parks else time.monotonic()  # saving may take long
 
     def tell(self, **changes: Any) -> None:
         self.decision = dataclasses.replace(self.decision, **changes)
@@ -98,8 +133,11 @@ class Attempt:
             messages.write(self.folder.decision, self.decision)
 
     def rewind(self) -> None:
-        known = self.trial.points
-        rewind(self.trial)
+        trial, known = self.trial, self.trial.points
+        if self.spec.kind.resumes and not self.spec.kind.knows_training:  # it may have saved more than we know of
+            trial.may_redo = max(0.0, trial.progress - (trial.checkpoint["progress"] if trial.checkpoint else 0.0))
+            return
+        rewind(trial)
         del self.unsaved[max(0, len(self.unsaved) - (known - self.trial.points)) :]
 
 
@@ -107,7 +145,8 @@ def rewind(trial: TrialRecord) -> None:
     """Forgets what came after the last checkpoint: the next attempt will report it again."""
     checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0, "seconds": 0.0}
     trial.lost_seconds = trial.seconds - checkpoint.get("seconds", trial.seconds)
-    trial.progress, trial.points = checkpoint["progress"], checkpoint["points"]
+    trial.lost_progress += max(0.0, trial.progress - checkpoint["progress"])
+    trial.progress, trial.points, trial.may_redo = checkpoint["progress"], checkpoint["points"], 0.0
     trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
 
 

@@ -4,25 +4,28 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from sweeper import launchers
-from sweeper.driver import disk, outcome
+from sweeper.driver import disk, outcome, parking
 from sweeper.driver.attempt import Attempt, rewind
 from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.search import scheduler
-from sweeper.search.trials import Warn
+from sweeper.search.sampling import Proposal
+from sweeper.search.trials import Context, Warn
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
+from sweeper.store.views import has_room
 
 
 class Claims:
-    def __init__(self, store: StudyStore, setup: Setup) -> None:
+    def __init__(self, store: StudyStore, setup: Setup, warn: Warn) -> None:
         self.store = store
         self.setup = setup
         self.me = leases.this_driver(launchers.this_job())
@@ -37,7 +40,9 @@ class Claims:
         with store.read() as reader:
             self.study = reader.study
             others = leases.living(reader.drivers(of_any_study=True), reader.now())
-        self.target = self.study.target
+        self.may_start = True
+        self.idle_at: Any = None  # the `situation` in which the search last had nothing for a free slot
+        self.context = Context(setup.workdir, setup.hidden_size, setup.examples, setup.earlier, False, self.me.id, warn)
         if store.database.file and (hosts := {driver.host for driver in others} - {self.me.host}):
             raise InputError(
                 f"{store.database.shown} is in use on {min(hosts)}, and SQLite's locks are unsafe across hosts. "
@@ -51,22 +56,30 @@ class Claims:
         before = dict(self.trials), set(self.open)
         try:
             with self.store.change() as change:
-                self.study, self.target = change.study, change.study.target
+                self.study = change.study
                 for trial in change.trials(changed_after=self.revision):
                     self.remember(trial)
                 self.renew(change)
                 yield change
         except BaseException:
-            self.trials, self.open = before
+            (self.trials, self.open), self.idle_at = before, None
             raise
         self.revision, self.last_contact = change.revision, time.monotonic()
+        self.may_start = has_room(self.study, list(self.trials.values()))
 
     @property
     def present_spec(self) -> Spec:
-        """With the study's present space and total of trials."""
-        return self.study.spec.with_settings(
-            {"sweep.trials": self.target, "sweep.timeout": self.setup.spec.sweep.timeout}
-        )
+        """With the study's present space, budget and total of trials."""
+        return self.study.spec.with_settings({"sweep.trials": self.study.target, "sweep.budget": self.study.budget})
+
+    def search_context(self, trials: Collection[TrialRecord]) -> Context:
+        """With whether a trial can be parked now."""
+        spec, context = self.setup.spec, self.context
+        context.parks = spec.kind.resumes and spec.sweep.pruner == "auto" and spec.sweep.keep_parked > 0
+        if context.parks and (why := parking.why_not(spec, self.study.folder, trials)):
+            context.parks = False
+            context.warn(f"Trials are pruned instead of parked while {why}.")
+        return context
 
     def remember(self, trial: TrialRecord) -> None:
         self.trials[trial.number] = trial
@@ -112,20 +125,47 @@ class Claims:
                 if attempt.trial.state == "paused":
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
                     # keeps the next one from taking their obedient exit for a result.
-                    attempt.tell(stop_at=0, state="paused", reason=attempt.trial.reason)
+                    attempt.tell(stop_at=0, state="paused", reason=attempt.trial.reason, park=False)
                 attempt.trial.owner = None
                 self.save(change, attempt)
                 adopted.append(attempt.trial)
         return adopted
 
     def has_work(self) -> bool:
-        return len(self.trials) < self.target or any(self.trials[number].state != "running" for number in self.open)
+        waits = any(self.trials[number].state != "running" for number in self.open)
+        return (waits or self.may_start) and self.idle_at != self.situation()
 
-    def claim(self, change: StudyChange, manager: SlotManager, warn: Warn) -> Attempt | None:
-        chosen = scheduler.next_trial(self.present_spec, list(self.trials.values()), self.setup.hidden_size, warn)
+    def situation(self) -> Any:
+        trials = [(number, self.trials[number].state, len(self.trials[number].history)) for number in sorted(self.open)]
+        return self.study.settings, self.study.trials, self.study.budget, len(self.trials), trials
+
+    def prune_surplus(self, change: StudyChange) -> list[TrialRecord]:
+        """The parked trials beyond `keep_parked`, and all that are left when the study ends."""
+        left = [self.trials[number] for number in sorted(self.open)]
+        if left and self.idle_at == self.situation() and all(trial.state != "running" for trial in left):
+            surplus = [(trial, "it was not promoted" if trial.parked else scheduler.SPENT) for trial in left]
+        elif any(trial.parked for trial in left):
+            crowded = scheduler.crowded_out(self.present_spec, list(self.trials.values()), self.context)
+            surplus = [(self.trials[trial.number], "sweep.keep_parked keeps only better ones") for trial in crowded]
+        else:
+            return []
+        pruned = []
+        for stored, why in surplus:
+            parking.prune(self.setup.spec, trial := copy.deepcopy(stored), why)
+            change.save(trial)
+            self.remember(trial)
+            pruned.append(trial)
+        return pruned
+
+    def claim(self, change: StudyChange, manager: SlotManager) -> Attempt | None:
+        chosen = scheduler.next_trial(self.present_spec, list(self.trials.values()), self.context)
         if chosen is None:
+            self.idle_at = self.situation()
             return None
-        trial = change.add(chosen) if isinstance(chosen, dict) else copy.deepcopy(self.trials[chosen])
+        if isinstance(chosen, Proposal):
+            trial = change.add(chosen.params, optuna_attrs=chosen.optuna_attrs)
+        else:
+            trial = copy.deepcopy(self.trials[chosen])
         spec, folder, slot = self.setup.spec, change.study.folder.trial(trial.number), manager.slot
         layout = spec.resources.parallelism.checkpoint_layout(spec.resources.offload, slot.size)
         if trial.checkpoint and not (
@@ -135,11 +175,11 @@ class Claims:
             rewind(trial)
         trial.state, trial.reason, trial.owner, trial.attempts = "running", None, self.me.id, trial.attempts + 1
         trial.events_read, trial.started, trial.finished, trial.world_size = 0, None, None, slot.size
+        trial.parked = False
         trial.worker = manager.marker_for(folder.attempt(trial.attempts))
         now = time.time()
-        trial.spans.append(
-            {"host": self.me.host, "devices": slot.label, "layout": layout, "start": now, "end": now, "reports": 0}
-        )
+        where = {"host": self.me.host, "devices": slot.label, "count": len(slot.gpus) or slot.size, "layout": layout}
+        trial.spans.append(where | {"start": now, "end": now, "reports": 0})
         self.setup.fit(trial, slot, self.trials.values())
         change.save(trial)
         self.remember(copy.deepcopy(trial))

@@ -18,7 +18,22 @@ def keep_weights(folder: StudyFolder, trial: TrialRecord) -> None:
 
 
 def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
-    return [path for trial in trials if not trial.is_open for path in folder.trial(trial.number).snapshots()]
+    """A complete script keeps its checkpoint folder, which may hold its only weights."""
+    paths = []
+    for trial in trials:
+        own = folder.trial(trial.number)
+        if not trial.is_open:
+            paths += [*own.snapshots(), *[own.script_checkpoint] * (trial.state != "complete")]
+        elif trial.state == "paused" and trial.checkpoint and trial.checkpoint.get("cost") is not None:
+            # Format 1 has no cost, and does not name its weights. Another driver may have begun a later attempt.
+            kept = {own.path / trial.checkpoint[name] for name in ("path", "weights") if trial.checkpoint[name]}
+            ended = {own.attempt(number).path for number in range(trial.attempts + 1)}
+            paths += [path for path in own.snapshots() if path.parent in ended and path not in kept]
+    return paths
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for path in set(paths) for file in path.rglob("*") if file.is_file())
 
 
 def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int | None = None) -> list[Path]:

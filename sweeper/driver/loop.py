@@ -23,6 +23,11 @@ from sweeper.wording import params_text
 TICK_SECONDS, QUIET_TICK_SECONDS = 0.01, 0.05  # each waking stalls a trial that uses every core
 STORE_EVERY_SECONDS = 1.0
 MOST_FAILURES = 3
+MOST_WITHOUT_PROGRESS = 20  # such trials cost nothing, so a budget would never end them
+_STARTED_OVER = (
+    "The script is resumable, but a trial started over. It must load what it saved in sweeper.checkpoint_dir(). "
+    "For a Trainer: trainer.train(resume_from_checkpoint=sweeper.last_checkpoint())"
+)
 
 
 @dataclass(frozen=True)
@@ -38,14 +43,14 @@ class Driver:
     def __init__(self, store: StudyStore, setup: Setup, screen: Screen) -> None:
         self.spec = setup.spec
         self.screen = screen
-        self.claims = Claims(store, setup)
+        self.claims = Claims(store, setup, self.say_once)
         self.managers = [SlotManager(setup, slot) for slot in setup.slots]
         self.halt: Halt | None = None
         self.at_once = False
-        self.failures = 0
+        self.failures = self.without_progress = 0
         self.measurer: Attempt | None = None  # of the untuned model's loss
         self.began = self.last_news = time.monotonic()
-        self.next_store = 0.0
+        self.next_store = self.next_time_check = 0.0
         self.store_down_since: float | None = None
         self.told: set[str] = set()
         store.database.patience = 1.0  # trials must be heard while the database is locked
@@ -56,6 +61,7 @@ class Driver:
                 while not self.finished():
                     self.heed(received)
                     self.listen()
+                    self.keep_to_time()
                     self.use_store()
                     self.screen.show(self.claims.study, self.all_trials, len(self.managers))
                     time.sleep(TICK_SECONDS if time.monotonic() - self.last_news < 0.3 else QUIET_TICK_SECONDS)
@@ -86,7 +92,8 @@ class Driver:
     def pause(self, halt: Halt) -> None:
         if self.halt is None:
             self.halt = halt
-            if any(attempt.trial.started and attempt.trial.state == "running" for attempt in self.attempts()):
+            saving = (attempt for attempt in self.attempts() if attempt.trial.started or self.spec.resumable)
+            if any(attempt.trial.state == "running" for attempt in saving):
                 self.screen.say("Pausing: running trials are saving checkpoints. Ctrl-C stops them now.")
 
     def heed(self, received: list[int]) -> None:
@@ -117,11 +124,26 @@ class Driver:
                 self.screen.evaluated(self.spec, attempt.trial, known)
                 if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
                     self.check_objective(attempt.trial)
+                if attempt.started_over:
+                    self.say_once(_STARTED_OVER)
                 manager.watch(gone)
-                if attempt.trial.state != "running":
+                may_free_budget = len(attempt.trial.history) > known and self.claims.idle_at is not None
+                if attempt.trial.state != "running" or may_free_budget:
                     self.hurry()
             elif attempt is None and self.halt is None and self.claims.has_work() and manager.reserve():
                 self.hurry()
+
+    def keep_to_time(self) -> None:
+        """A budget of device time can run out between evaluations."""
+        counts_time = isinstance(self.claims.study.budget, str)
+        for manager in self.managers:
+            manager.counts_time = counts_time
+        if counts_time and time.monotonic() > self.next_time_check:
+            self.next_time_check = time.monotonic() + 0.2
+            for trial, stop in scheduler.out_of_time(self.claims.present_spec, self.all_trials(), self.claims.context):
+                for manager in self.managers:
+                    if manager.attempt and manager.attempt.trial is trial:
+                        manager.end(stop)
 
     def hurry(self) -> None:
         self.last_news = time.monotonic()
@@ -129,8 +151,9 @@ class Driver:
             self.next_store = 0.0
 
     def judge(self, trial: TrialRecord, untuned_loss: float | None) -> Stop | None:
-        others = [other for other in self.all_trials() if other is not trial]
-        return scheduler.decide(self.claims.present_spec, trial, others, untuned_loss, self.say_once)
+        trials = self.all_trials()
+        others, context = [other for other in trials if other is not trial], self.claims.search_context(trials)
+        return scheduler.decide(self.claims.present_spec, trial, others, context, untuned_loss)
 
     def check_objective(self, trial: TrialRecord) -> None:
         """At the first report: a misspelt name would otherwise show only once whole trials have failed."""
@@ -152,6 +175,7 @@ class Driver:
                 held = {attempt.trial.number for attempt in self.attempts()}
                 adopted = self.claims.adopt_orphans(change, held)
                 claimed = self.claim(change)
+                adopted += self.claims.prune_surplus(change)
         except StoreUnavailable as error:
             self.store_failed(error)
         else:
@@ -174,7 +198,7 @@ class Driver:
         claimed = []
         for manager in self.managers:
             if self.halt is None and not self.claims.me.stop_requested and self.claims.has_work():
-                if manager.reserve() and (attempt := self.claims.claim(change, manager, self.say_once)):
+                if manager.reserve() and (attempt := self.claims.claim(change, manager)):
                     claimed.append((manager, attempt))
                 elif manager.locks is None and not manager.slot.nodes:
                     self.say_once(f"Waiting for {manager.slot.label}, which another sweeper is using.")
@@ -203,7 +227,7 @@ class Driver:
         study = self.claims.study
         for trial in ended:
             line = outcome.ending_line(self.spec, trial)
-            self.screen.say(line)
+            self.screen.say(line, routine=trial.parked)
             with (
                 contextlib.suppress(OSError),
                 study.folder.trial(trial.number).log().open("a", encoding="utf-8") as log,
@@ -214,6 +238,9 @@ class Driver:
             disk.remove(disk.surplus_weights(study, self.claims.trials.values()))
 
     def count_failure(self, trial: TrialRecord) -> None:
+        self.without_progress = 0 if trial.progress else self.without_progress + (not trial.is_open)
+        if self.without_progress >= MOST_WITHOUT_PROGRESS and self.claims.study.budget is not None:
+            self.pause(Halt(f"Halted: {MOST_WITHOUT_PROGRESS} trials in a row ended with no progress.", True))
         if trial.reason == outcome.DISK_FULL:
             self.disk_full()
         elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):

@@ -18,7 +18,17 @@ DISK_FULL = "the disk is full"
 
 
 def conclude(setup: Setup, attempt: Attempt, kernel_killed: bool = False, orphaned: bool = False) -> None:
-    _settle(attempt, *_outcome(setup, attempt, kernel_killed, orphaned))
+    trial, decision = attempt.trial, attempt.decision
+    has_saved = setup.has_saved(attempt)
+    state, reason = _outcome(setup, attempt, has_saved, kernel_killed, orphaned)
+    was_told = "leaving" in trial.spans[-1] or (decision.stop_at is not None and state in ("pruned", "diverged"))
+    if not (setup.spec.kind.knows_training or was_told or state == "complete") and (
+        trial.progress or state == "paused"
+    ):
+        trial.cut_at.append(trial.progress)
+    if state == "paused" and has_saved and decision.park and not trial.stop_requested:
+        trial.parked, trial.parked_at = True, trial.progress
+    _settle(attempt, state, reason)
 
 
 def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
@@ -40,12 +50,13 @@ def set_aside(attempt: Attempt, reason: str, log: Path) -> None:
     _settle(attempt, "paused", f"{reason}: {crash.tail(log, 1)}")
 
 
-def _outcome(setup: Setup, attempt: Attempt, kernel_killed: bool, orphaned: bool) -> Outcome:
+def _outcome(setup: Setup, attempt: Attempt, has_saved: bool, kernel_killed: bool, orphaned: bool) -> Outcome:
     trial, decision, kind = attempt.trial, attempt.decision, setup.spec.kind
     finished = trial.finished or {"outcome": None}
     if finished["outcome"] == "complete" and decision.state != "diverged":
         return "complete", decision.reason if decision.state == "complete" else None
-    if decision.state and not (decision.state == "complete" and kind.keeps_weights):  # else its weights are unsaved
+    is_unsaved = not has_saved if decision.park else decision.state == "complete" and kind.keeps_weights
+    if decision.state and not is_unsaved:
         return decision.state, decision.reason
     if finished["outcome"] == "diverged":
         return "diverged", finished["reason"]
@@ -87,6 +98,6 @@ def ending_line(spec: Spec, trial: TrialRecord) -> str:
         return f"Trial {trial.number} complete: {score}" + (f"; {trial.reason}" if trial.reason else "")
     if trial.state == "oom":
         return f"Trial {trial.number} {trial.reason}"
-    return f"Trial {trial.number} {trial.state}" + (
+    return f"Trial {trial.number} {'parked' if trial.parked else trial.state}" + (
         f": {trial.reason}" if trial.reason else f" at {trial.progress:.0%}"
     )

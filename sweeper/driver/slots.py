@@ -14,6 +14,7 @@ from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Successor
 from sweeper.protocol.stopping import NEARLY_DONE
+from sweeper.search.trials import Stop
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
 SIGNAL_SECONDS = 0.5
@@ -32,6 +33,7 @@ class SlotManager:
         self.last_sign = self.last_look = self.last_tick = 0.0
         self.no_show: Path | None = None  # the log of the last worker, if it never reached its nodes
         self.warned = False  # of pre-emption
+        self.counts_time = False  # then the store hears of a silent trial's time too
         self.misses, self.rests_until = 0, 0.0
 
     def reserve(self) -> bool:
@@ -73,6 +75,7 @@ class SlotManager:
         trial, now = attempt.trial, time.monotonic()
         trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
         trial.spans[-1]["end"] = time.time()
+        attempt.changed |= self.counts_time
         if gone and self.no_show and not attempt.decision.pause:
             self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
             outcome.set_aside(attempt, f"its worker did not start on {self.slot.label}", self.no_show)
@@ -82,7 +85,8 @@ class SlotManager:
             self.misses = 0
             killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
             outcome.conclude(self.setup, attempt, kernel_killed=killed)
-            if not gone and self.setup.reuses_worker(trial) and trial.state in ("complete", "pruned", "diverged"):
+            is_orderly = trial.parked or trial.state in ("complete", "pruned", "diverged")
+            if not gone and self.setup.reuses_worker(trial) and is_orderly:
                 self.waiting_at = attempt.folder
             else:
                 self.retire()
@@ -116,12 +120,20 @@ class SlotManager:
         elif attempt.ordered_at is not None and now - attempt.ordered_at > STOP_GRACE_SECONDS:
             self.retire()
 
+    def end(self, stop: Stop) -> None:
+        """Between evaluations. The built-in trainer must first save the weights of a trial that is complete."""
+        assert self.attempt is not None
+        self.attempt.end(stop.state, stop.reason)
+        if not (stop.state == "complete" and self.setup.spec.kind.keeps_weights):
+            self.retire()
+
     def pause(self, at_once: bool) -> None:
         attempt = self.attempt
         if attempt is not None and attempt.trial.state == "running":
             if not attempt.decision.pause:
                 attempt.tell(pause=True)
-            if self.setup.spec.kind.resumes and attempt.trial.started and not at_once:  # not while it still loads
+                attempt.paused_at = time.monotonic()
+            if self.setup.will_save(attempt) and not at_once:
                 return
         self.retire()
 

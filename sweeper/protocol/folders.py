@@ -50,6 +50,7 @@ class AttemptFolder(Folder):
 
 class TrialFolder(Folder):
     weights: Path = entry("weights")
+    script_checkpoint: Path = entry("checkpoint")
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"attempt-{number}")

@@ -15,6 +15,7 @@ PARAMS_VARIABLE = "SWEEPER_PARAMS"
 SEED_VARIABLE = "SWEEPER_SEED"
 TRIAL_VARIABLE = "SWEEPER_TRIAL"
 TRIAL_DIR_VARIABLE = "SWEEPER_TRIAL_DIR"
+CHECKPOINT_DIR_VARIABLE = "SWEEPER_CHECKPOINT_DIR"
 
 
 State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
@@ -26,9 +27,9 @@ Params = dict[str, Any]
 class Request(
     Keyed,
     keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
-    "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at errand:tool",
+    "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool",
 ):
-    """What to run. A user's script needs only `params`, `metric` and `judged_at`."""
+    """What to run. A user's script needs only `params`, `metric`, `judged_at` and `resumable`."""
 
     number: int
     params: Params
@@ -47,19 +48,21 @@ class Request(
     seed: int | None = None  # for the order of examples, the adapters and dropout, in place of the spec's
     metric: str | None = None  # for a script: the objective,
     judged_at: list[float] | None = None  # and the fractions at which it may be pruned
+    resumable: bool = False
     # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
     tool: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class Decision(Keyed, keys="answered stop_at state reason pause"):
+class Decision(Keyed, keys="answered stop_at state reason pause park"):
     """The driver's standing answer, replaced whole each time."""
 
     answered: int = 0  # how many of this attempt's evaluations have been judged
-    stop_at: int | None = None  # end for good at this evaluation
+    stop_at: int | None = None  # end at this evaluation
     state: State | None = None  # and become this
     reason: str | None = None
     pause: bool = False  # checkpoint and leave
+    park: bool = False  # at `stop_at`, checkpoint first: the trial may be promoted
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,17 @@ class Baseline(Keyed, keys="metrics example_losses example_targets example_group
 
 
 @dataclass(frozen=True)
-class Checkpoint(Keyed, keys="path progress"):
+class Checkpoint(Keyed, keys="path progress cost weights"):
     path: str
+    progress: float
+    cost: float | None = None  # the seconds that saving took
+    weights: str | None = None  # the best so far, which it refers to
+
+
+@dataclass(frozen=True)
+class Leaving(Keyed, keys="progress"):
+    """A resumable script was told to save and exit."""
+
     progress: float
 
 
@@ -131,11 +143,11 @@ class Failure(Keyed, keys="rank kind message time"):
     time: float
 
 
-Event = Started | TrainStep | Evaluation | Baseline | Checkpoint | Alive | Finished
+Event = Started | TrainStep | Evaluation | Baseline | Checkpoint | Leaving | Alive | Finished
 Message = Event | Request | Decision | Successor | Failure
 _EVENTS: dict[str, type[Event]] = {
     "started": Started, "step": TrainStep, "report": Evaluation, "baseline": Baseline,
-    "checkpoint": Checkpoint, "alive": Alive, "finished": Finished,
+    "checkpoint": Checkpoint, "leaving": Leaving, "alive": Alive, "finished": Finished,
 }  # fmt: skip
 _OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure}
 _TYPES = {kind: name for name, kind in (_EVENTS | _OTHERS).items()}

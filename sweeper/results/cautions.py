@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import curve
+from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import Dimension, Range, is_ordered
 from sweeper.store.records import StudyRecord, TrialRecord
@@ -29,7 +30,9 @@ def about(
         return doubts
     complete = (trial for trial in trials if trial.state == "complete")
     equals = [trial for trial in complete if trial.number in tied or _is_close(trial, winner)]
-    return _edges(study, argument, len(trials), winner, equals) + _about_its_curve(study, argument, winner)
+    return _edges(study, f"{argument} {_more(study, trials)}", winner, equals) + _about_its_curve(
+        study, argument, winner
+    )
 
 
 def _is_close(trial: TrialRecord, winner: TrialRecord) -> bool:
@@ -60,9 +63,16 @@ def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], wi
     return lines
 
 
-def _edges(
-    study: StudyRecord, argument: str, count: int, winner: TrialRecord, equals: Sequence[TrialRecord]
-) -> list[str]:
+def _more(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
+    """The flags that extend the study."""
+    flags = [f"--trials {max(len(trials), int(study.target)) + MORE_TRIALS}"] if study.asked < math.inf else []
+    if (ledger := Ledger(study.budget, trials)).total is not None:
+        total = 1.5 * max(ledger.total, ledger.spent, 2 * (ledger.pace() or 0) if ledger.counts_time else 2)
+        flags.append(f"--budget {math.ceil(total * 60)}m" if ledger.counts_time else f"--budget {math.ceil(total)}")
+    return " ".join(flags)
+
+
+def _edges(study: StudyRecord, extended: str, winner: TrialRecord, equals: Sequence[TrialRecord]) -> list[str]:
     """A trial away from the edge that did as well shows that the edge is not what won."""
     spec, lines = study.spec, []
     for name, dimension in spec.search.items():
@@ -72,10 +82,10 @@ def _edges(
             and _is_allowed(spec, name, wider)
             and all(_widened(dimension, t.params[name]) == wider for t in equals)
         ):
-            line, total = json.dumps(wider).replace('"', ""), max(count, study.target) + MORE_TRIALS
+            line = json.dumps(wider).replace('"', "")
             lines.append(
                 f"{name}={value_text(winner.params[name])} is at the edge of its range. With {name}: {line} under "
-                f"search, more trials would look further: sweeper resume {argument} --trials {total} "
+                f"search, more trials would look further: sweeper resume {extended} "
                 f"--set {shlex.quote(f'search.{name}={line}')}"
             )
     return lines

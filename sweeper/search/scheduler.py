@@ -1,44 +1,64 @@
 """Every decision of the search, from the stored history alone: what a free slot runs, and whether a trial goes on."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
-from sweeper.protocol.messages import Params
 from sweeper.protocol.stopping import judged_fraction
 from sweeper.search import pruning, sampling
-from sweeper.search.trials import Past, Stop, Warn, curve
+from sweeper.search.auto import policy
+from sweeper.search.auto.curves import rungs_of
+from sweeper.search.purse import Purse, is_rationed
+from sweeper.search.sampling import Proposal
+from sweeper.search.trials import Context, Past, Stop, curve, is_wanted, standing_at
+from sweeper.spec import classes
 from sweeper.spec.settings import Spec
 
-Choice = int | Params | None  # a known trial's number, a new trial's values, or nothing to do
+SPENT = "the budget is spent"
 
 
-def next_trial(
-    spec: Spec, trials: Sequence[Past], hidden_size: int | None = None, warn: Warn = warnings.warn
-) -> Choice:
-    """A paused trial first, then one that waits, then a new one."""
-    if ready := [trial for trial in trials if trial.state in ("paused", "waiting")]:
+def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Proposal | None:
+    """A known trial's number, a new trial's values, or nothing to do. An interrupted trial comes first."""
+    purse = Purse(spec, trials, context)
+    waits = [
+        trial for trial in trials if trial.state in ("paused", "waiting") and not (trial.parked and is_rationed(spec))
+    ]
+    if ready := [trial for trial in waits if is_wanted(spec, trial) or purse.affords(trial)]:
         return min(ready, key=lambda trial: (trial.state != "paused", trial.number)).number
-    return sampling.propose(spec, trials, hidden_size, warn) if len(trials) < spec.sweep.trials else None
+    try:
+        promoted = policy.promoted(spec, purse, context) if is_rationed(spec) else None
+    except Exception as error:  # no history may make a study unrunnable
+        context.warn(f"The pruner auto could not compare the parked trials, so the furthest goes on: {error!r}")
+        promoted = max(purse.parked(), key=lambda trial: trial.progress, default=None)
+    if promoted:
+        return promoted.number
+    return sampling.propose(spec, trials, context) if purse.may_start() else None
 
 
 def decision_points(spec: Spec) -> list[float]:
+    if spec.sweep.pruner == "auto":
+        return rungs_of(spec)
     return [] if spec.sweep.pruner == "none" else spec.sweep.evaluate_at
 
 
 def decide(
-    spec: Spec, trial: Past, others: Sequence[Past], untuned_loss: float | None = None, warn: Warn = warnings.warn
+    spec: Spec, trial: Past, others: Sequence[Past], context: Context, untuned_loss: float | None = None
 ) -> Stop | None:
     """Judges the trial's latest evaluation, if it is its first at or past a decision point."""
     reached = [0.0, 0.0] + [progress for progress, _ in curve(spec, trial)]
     at = judged_fraction(decision_points(spec), *reached[-2:])
-    is_wanted = not spec.search or trial.retry_of is not None  # it was asked for, to see its end
-    if at is None or is_wanted or _is_untuned(trial, untuned_loss):
+    if at is None or is_wanted(spec, trial):
         return None
     try:
-        return pruning.judge(spec, trial, others, at)
-    except Exception as error:  # no history may make a study unrunnable
-        warn(f"The pruner {spec.sweep.pruner} could not judge a trial, which goes on: {error!r}")
+        if spec.sweep.pruner != "auto":
+            return None if _is_untuned(trial, untuned_loss) else pruning.judge(spec, trial, others, at, context)
+        purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
+        if not is_rationed(spec) or (_is_untuned(trial, untuned_loss) and purse.affords(trial)):
+            return None
+        return policy.judge(spec, trial, purse, context)
+    except Exception as error:
+        context.warn(
+            f"The pruner {classes.name_of(spec.sweep.pruner)} could not judge a trial, which goes on: {error!r}"
+        )
         return None
 
 
@@ -46,3 +66,39 @@ def _is_untuned(trial: Past, untuned_loss: float | None) -> bool:
     """As after the one step whose learning rate is 0. Then there is nothing to judge yet."""
     loss = trial.history[0].get("eval_loss") if len(trial.history) == 1 else None
     return loss is not None and untuned_loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
+
+
+def crowded_out(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
+    """The parked trials beyond `keep_parked`: those that were beaten by the largest share of their peers."""
+    parked = [trial for trial in trials if trial.parked]
+    if len(parked) <= spec.sweep.keep_parked:
+        return []
+    leader = Purse(spec, trials, context).leader
+
+    def beaten(trial: Past) -> float:
+        if trial is leader:
+            return -1
+        at = max((at for at in rungs_of(spec) if at <= trial.progress + 1e-9), default=0.0)
+        own, *peers = (standing_at(spec, each, at) for each in (trial, *trials[-200:]))
+        scores = [score for score in peers if score is not None]
+        return sum(own is None or score < own for score in scores) / (len(scores) + 1)
+
+    return sorted(parked, key=beaten)[spec.sweep.keep_parked :]
+
+
+def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tuple[Past, Stop]]:
+    """The running trials to end now, between their evaluations, for a budget of device time to hold.
+
+    Until one is complete, the furthest is kept, and the others end once all the time that is left is needed for it.
+    """
+    purse = Purse(spec, trials, context)
+    running = [trial for trial in trials if trial.state == "running" and not (spec.search and is_wanted(spec, trial))]
+    kept = None if purse.has_winner else max(running, key=lambda trial: trial.progress, default=None)
+    ended = []
+    for trial in running:
+        can_win = spec.sweep.select == "best" and bool(curve(spec, trial))
+        if purse.left <= 0 and can_win and (trial is kept or trial is purse.leader or not is_rationed(spec)):
+            ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
+        elif trial is not kept and purse.left <= (1 - kept.progress if kept else 0):
+            ended.append((trial, Stop("pruned", SPENT)))
+    return ended

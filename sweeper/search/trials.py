@@ -1,29 +1,77 @@
 """What the search needs to know about a trial."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 from sweeper.protocol.messages import Params, State
+from sweeper.spec.budget import Spender
 from sweeper.spec.settings import Spec
 
 Warn = Callable[[str], None]
+T = TypeVar("T")
+DEAD_STATES = ("diverged", "oom", "failed")
 
 
-class Past(Protocol):
+class Past(Spender, Protocol):
     number: int
     params: Params
     state: State
     retry_of: int | None
-    history: list[dict[str, Any]]
+    enqueued: bool
+    owner: str | None
+    parked: bool
+    parked_at: float
+    may_redo: float
+    optuna_attrs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A study to learn from."""
+
+    spec: Spec
+    trials: Sequence[Past]
+
+
+@dataclass
+class Context:
+    """What the search knows beyond the spec and the trials."""
+
+    folder: Path = Path()  # where a user's own sampler or pruner may lie
+    hidden_size: int | None = None
+    examples: int | None = None  # in the training data
+    earlier: Sequence[Earlier] = ()
+    parks: bool = False  # whether parking works, and is worth what it costs
+    driver: str | None = None
+    warn: Warn = warnings.warn
+    _last: dict[str, Any] = field(default_factory=dict)
+
+    def remembered(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
+        """Stopping one trial and starting the next share most of their work."""
+        if name not in self._last or self._last[name][0] != inputs:
+            self._last[name] = inputs, compute()
+        return cast(T, self._last[name][1])
 
 
 @dataclass(frozen=True)
 class Stop:
-    """A trial should end now. One that is `complete` can still win, with its best evaluation."""
+    """One that is `complete` can still win, with its best evaluation. One that is `paused` is parked."""
 
-    state: Literal["pruned", "complete"]
+    state: Literal["pruned", "complete", "paused"]
     reason: str
+
+
+def is_wanted(spec: Spec, trial: Past) -> bool:
+    """It was asked for, to see its end. An enqueued trial may have come when the budget was already spent."""
+    return not spec.search or trial.retry_of is not None or (trial.enqueued and spec.sweep.budget is not None)
+
+
+def stated(spec: Spec, trial: Past) -> str:
+    progress, cost = curve(spec, trial)[-1]
+    return f"at {progress:.0%} its {spec.sweep.metric} was {spec.objective.score(cost):.4g}"
 
 
 def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:

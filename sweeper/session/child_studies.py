@@ -16,7 +16,7 @@ from sweeper.tracking.terminal import Screen
 
 def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sweep: Any) -> tuple[StudyStore, Setup]:
     """It samples nothing and prunes nothing: it runs what is added to it. `sweep` changes more settings."""
-    fixed = {"pruner": "none", "keep_top": 2**31, "start_from": [], **sweep}
+    fixed = {"pruner": "none", "keep_top": 2**31, "start_from": [], "budget": None, **sweep}
     spec = setup.spec.with_settings({f"sweep.{name}": value for name, value in fixed.items()})
     name, settings = f"{spec.study}/{purpose}", spec.model_dump(mode="json")
     new = StudyRecord(name, uuid.uuid4().hex, settings, str(setup.workdir), 0, {}, time.time(), parent=parent)

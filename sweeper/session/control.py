@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
 from sweeper.errors import InputError
 from sweeper.protocol.messages import Params
+from sweeper.search.trials import Context
 from sweeper.spec.loading.rules import point_fault
 from sweeper.spec.space import Space
 from sweeper.store import leases
@@ -26,7 +28,7 @@ def stop(change: StudyChange, number: int | None) -> bool:
         return False
     trial.stop_requested = True
     if trial.state != "running":
-        trial.state, trial.reason = "stopped", "stopped on request"
+        trial.state, trial.reason, trial.parked = "stopped", "stopped on request", False
     change.save(trial)
     return True
 
@@ -41,11 +43,14 @@ def enqueue(change: StudyChange, given: Params, space: Space | None = None) -> i
     for name, value in given.items():
         if fault := point_fault(space, name, value):
             raise InputError(fault)
-    point = complete(stored.with_settings({"search": space}), change.trials(), given)
+    proposal = complete(
+        stored.with_settings({"search": space}), change.trials(), given, Context(Path(change.study.workdir))
+    )
+    point = proposal.params
     wider = {name: space[name] for name in space if point_fault(stored.search, name, point[name])}
     change.study.settings = stored.with_settings({"search": stored.search | wider}).model_dump(mode="json")
     change.save_space()
-    return _add(change, point)
+    return _add(change, point, enqueued=True, optuna_attrs=proposal.optuna_attrs)
 
 
 def retry(change: StudyChange, number: int) -> int:

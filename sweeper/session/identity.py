@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sweeper.driver import disk
 from sweeper.driver.attempt import with_objective
 from sweeper.driver.kinds.script import NO_OBJECTIVE
 from sweeper.errors import InputError
@@ -53,6 +54,7 @@ def start_again(change: StudyChange, changed: Sequence[str]) -> str:
             trial.state, trial.value, trial.selected_at = "complete", point[spec.sweep.metric], point["progress"]
             trial.history, trial.reason, trial.error, scored = history, None, None, scored + 1
         else:
+            disk.remove([change.study.folder.trial(trial.number).script_checkpoint])
             state = "stopped" if trial.stop_requested else "waiting"
             kept = {"retry_of": trial.retry_of, "attempts": trial.attempts, "spans": trial.spans}
             trials[trial.number] = TrialRecord(trial.number, trial.params, state, **kept)  # type: ignore[arg-type]

@@ -68,7 +68,7 @@ def set_up(
         models.fetch_weights(spec.built_in()[0], files)
     longest = max(summary[split]["longest"] for split in ("train", "eval"))
     share, digest = summary["train"]["target_tokens"] / summary["train"]["tokens"], summary["digest"]
-    common = spec, workdir, slots, prepared.path, digest, files.commit, files.hidden_size
+    common = spec, workdir, slots, prepared.path, digest, files.commit, files.hidden_size, summary["train"]["examples"]
     return BuiltInSetup(*common, model_path=files.path, longest=longest, shape=shape, target_share=share)
 
 

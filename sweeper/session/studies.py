@@ -1,5 +1,6 @@
 """Creates a study in the store, or continues it."""
 
+import dataclasses
 import time
 import uuid
 from collections.abc import Callable
@@ -9,13 +10,18 @@ from sweeper import launchers
 from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
+from sweeper.search.trials import Earlier
+from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
 from sweeper.session.preflight import Purpose, set_up
+from sweeper.spec.budget import checked_budget
 from sweeper.spec.identity import identity_of
+from sweeper.spec.loading.rules import class_fault
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore, create_study, find_study, list_studies, mark_folder, owner_of
+from sweeper.store.views import is_finished
 from sweeper.wording import Say
 
 
@@ -28,8 +34,14 @@ def open_for_run(
     trust_data: bool = False,
     purpose: Purpose = "train",
     remembered: Callable[[Spec], Spec] = lambda spec: spec,
+    budget: float | str | None = None,
+    searches: bool = True,
 ) -> tuple[StudyStore, Setup]:
-    """`remembered` gives the spec to store, where some of `spec` is for this run alone."""
+    """`remembered` gives the spec to store, where some of `spec` is for this run alone.
+
+    Without `searches`, the caller adds no trial to the study.
+    """
+    budget = checked_budget(budget)
     forget_ended_jobs(database)
     database.refuse_if_held()
     store, stored = find_study(database, spec.study), None
@@ -41,6 +53,7 @@ def open_for_run(
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
+    earlier = _guides(spec, workdir, database, stored, say) if searches else []
     corrected: list[str] = []
     try:
         setup = set_up(spec, workdir, stored, say, trust_data, purpose)
@@ -57,14 +70,13 @@ def open_for_run(
         new = StudyRecord(
             spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
         )
-        store = create_study(database, new)
+        store = create_study(database, dataclasses.replace(new, budget=spec.sweep.budget))
     with store.change() as change:
         study = change.study
         if corrected and may_correct(change, spec):
             study.identity, study.model_commit = facts, commit
         refuse_changes(study, spec, commit, setup.data_digest)
-        if trials is not None or study.spec.sweep.trials != lasting.sweep.trials:  # else an earlier --trials holds
-            study.trials = trials or lasting.sweep.trials
+        _set_totals(study, lasting, trials, budget)
         is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
         study.data = setup.data_path.name if setup.data_path else None
@@ -72,12 +84,46 @@ def open_for_run(
             say(start_again(change, corrected))
         change.save_space()
         mark_folder(study)
-        count = change.count()
-    if spec.search and study.target < study.trials:
-        say(f"The search space has only {study.target - study.spare} points, so {study.target} trials will run in all.")
-    elif is_new_space and count >= study.trials:
-        say(f"The search space has changed, but the study has all its trials. To try it, add --trials {count + 8}.")
-    return store, setup
+        known = change.trials()
+    if searches and (line := _about_totals(study, known, is_new_space)):
+        say(line)
+    return store, dataclasses.replace(setup, earlier=earlier)
+
+
+def _guides(spec: Spec, workdir: Path, database: Database, stored: StudyRecord | None, say: Say) -> list[Earlier]:
+    """Also checks the sampler's and the pruner's classes, which may have gone since the spec was stored."""
+    if fault := class_fault(spec, "sampler", workdir) or class_fault(spec, "pruner", workdir):
+        raise InputError(fault)
+    return earlier_studies(spec, database, stored.spec.sweep.learn_from if stored else [], say)
+
+
+def _about_totals(study: StudyRecord, trials: list[TrialRecord], is_new_space: bool) -> str | None:
+    count, more = len(trials), f"--trials {len(trials) + 8}"
+    if study.budget is not None and is_finished(study, trials) and count < study.target:
+        return "The budget is spent. To go on, give a larger total with --budget."
+    if study.budget is not None:
+        return (
+            f"The study has all its trials. To spend more of its budget, add {more}." if count >= study.asked else None
+        )
+    if study.spec.search and study.target < study.trials:
+        return (
+            f"The search space has only {study.target - study.spare} points, so {study.target} trials will run in all."
+        )
+    if is_new_space and count >= study.trials:
+        return f"The search space has changed, but the study has all its trials. To try it, add {more}."
+    return None
+
+
+def _set_totals(study: StudyRecord, spec: Spec, trials: int | None, budget: float | str | None) -> None:
+    """An earlier `--trials` or `--budget` holds until the spec's own value changes."""
+    before, sweep = study.spec.sweep, spec.sweep
+    was_flag = study.trials_from == "flag" or study.trials != before.trials
+    if trials is not None or (was_flag and before.trials == sweep.trials):
+        study.trials, study.trials_from = trials or study.trials, "flag"
+    else:
+        study.trials, study.trials_from = sweep.trials, "spec" if "trials" in sweep.model_fields_set else "default"
+    if budget is not None or before.budget != sweep.budget:
+        study.budget = budget or sweep.budget
 
 
 def _check_folder_is_free(spec: Spec, database: Database) -> None:

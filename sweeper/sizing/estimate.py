@@ -12,6 +12,11 @@ _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd
 USABLE = 0.9  # of a device's memory: the rest goes to fragmentation
 
 
+def checkpoint_bytes(trainable: int) -> int:
+    """In 32 bits: what trains, Adam's two states, and the best weights so far."""
+    return 16 * trainable
+
+
 @dataclass(frozen=True)
 class Shape:
     """A model with one trial's adapters."""

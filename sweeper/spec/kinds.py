@@ -1,6 +1,6 @@
 """What the two kinds of trial can do. How each is started and judged is in `driver/kinds/`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -14,3 +14,4 @@ class TrialKind:
 
 BUILT_IN = TrialKind(knows_training=True, resumes=True, keeps_weights=True, scores_examples=True, spans_nodes=True)
 SCRIPT = TrialKind(knows_training=False, resumes=False, keeps_weights=False, scores_examples=False, spans_nodes=False)
+RESUMABLE_SCRIPT = replace(SCRIPT, resumes=True)

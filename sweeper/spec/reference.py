@@ -31,6 +31,7 @@ _ALSO_TEXT = (
     "max_memory",
     "added_tokens",
     "tags",
+    "learn_from",
     "time",
     "setup",
 )

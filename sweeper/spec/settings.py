@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, TypeAdapter
 
-from sweeper.spec.kinds import BUILT_IN, SCRIPT, TrialKind
+from sweeper.spec.budget import Budget
+from sweeper.spec.classes import ByClass
+from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
 from sweeper.spec.metrics import METRICS, Objective
 from sweeper.spec.objectives import SFT, TrainingObjective
-from sweeper.spec.space import Space
+from sweeper.spec.space import Space, space_size
 from sweeper.spec.strategies import STRATEGIES, Strategy
 from sweeper.spec.values import (
     AutoSwitch,
@@ -166,6 +168,10 @@ def target_patterns(wanted: str | list[str]) -> dict[str, str]:
     return {name: rf"(.*\.)?{re.escape(name)}" for name in wanted}
 
 
+def alpha_of(lora_alpha: float | str, rank: int) -> float:
+    return float(lora_alpha[:-1] or 1) * rank if isinstance(lora_alpha, str) else lora_alpha
+
+
 class Train(Section):
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every weight. The only `train` setting that cannot be searched."""
@@ -216,9 +222,7 @@ class Train(Section):
 
     @property
     def alpha(self) -> float:
-        if isinstance(self.lora_alpha, str):
-            return float(self.lora_alpha[:-1] or 1) * self.lora_r
-        return self.lora_alpha
+        return alpha_of(self.lora_alpha, self.lora_r)
 
 
 class Generation(Section):
@@ -228,18 +232,33 @@ class Generation(Section):
     """How many eval examples are answered."""
 
 
+_ByClass = Annotated[ByClass, Tag("<class>")]
+_NAME_OR_CLASS = Discriminator(lambda value: "<class>" if isinstance(value, dict) else "<name>")
+Sampler = Annotated[
+    Annotated[Literal["auto", "tpe", "random", "grid", "gp", "qmc"], Tag("<name>")] | _ByClass, _NAME_OR_CLASS
+]
+Pruner = Annotated[
+    Annotated[Literal["auto", "median", "halving", "hyperband", "none"], Tag("<name>")] | _ByClass, _NAME_OR_CLASS
+]
+
+
 class Sweep(Section):
+    budget: Budget | None = None
+    """The study's total of training: a number of full trials' worth, or device time such as `12h`."""
     trials: Count = 24
-    """The study's total, not this run's. A smaller space ends once every point was tried."""
+    """The study's total, not this run's. A smaller space ends once every point was tried. Beside a `budget`, it
+    counts only if it is written."""
     metric: Text = Field(
         default=SFT.default_metric, description=f"`{'`, `'.join(METRICS)}`, or a name that your script reports."
     )
     direction: Literal["auto", "minimize", "maximize"] = "auto"
     """`auto` goes by the metric's name."""
-    sampler: Literal["auto", "tpe", "random", "grid"] = "auto"
-    """What to try next."""
-    pruner: Literal["auto", "median", "halving", "none"] = "auto"
-    """What to stop early."""
+    sampler: Sampler = "auto"
+    """What to try next: `auto`, `tpe`, `random`, `grid`, `gp`, `qmc`, or any Optuna sampler as `{class, args}`."""
+    pruner: Pruner = "auto"
+    """What to stop early: `auto`, `median`, `halving`, `hyperband`, `none`, or any Optuna pruner as `{class, args}`."""
+    learn_from: Texts = Field(default=[])
+    """Earlier studies of this store, which guide `auto`. Their scores may be on another scale."""
     evaluate_at: Annotated[Fractions, AfterValidator(lambda at: sorted({*at, 1.0}))] = Field(
         default=[0.125, 0.25, 0.5, 1.0]
     )
@@ -252,6 +271,8 @@ class Sweep(Section):
     """Points to try first. Names left out are sampled."""
     keep_top: Annotated[Whole, Field(ge=0)] = 3
     """How many complete trials keep their weights on disk."""
+    keep_parked: Annotated[Whole, Field(ge=0)] = 16
+    """How many trials may be parked at once, each with its checkpoint on disk. With 0, a trial that stops is pruned."""
     checkpoint_every: Duration = Field(default=600.0, examples=["10m"])
     """How much training a kill can cost. Slow checkpoints are spaced out to a twentieth of the time. Durations
     are written `90s`, `20m`, `12h`."""
@@ -384,6 +405,8 @@ class Spec(Section):
     command: Annotated[list[str], Field(min_length=1), BeforeValidator(_argument_list)] | None = None
     """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value,
     `{trial}` for the trial's number and `{trial_dir}` for its folder."""
+    resumable: bool = False
+    """The script goes on from what it saved in `sweeper.checkpoint_dir()`, so it can be parked and paused."""
     model: Model | None = None
     data: Data | None = None
     train: Train = Train()
@@ -404,7 +427,13 @@ class Spec(Section):
 
     @property
     def kind(self) -> TrialKind:
-        return BUILT_IN if self.command is None else SCRIPT
+        return BUILT_IN if self.command is None else RESUMABLE_SCRIPT if self.resumable else SCRIPT
+
+    @property
+    def most_trials(self) -> float:
+        """Infinite where the budget alone decides."""
+        is_open = self.sweep.budget is not None and "trials" not in self.sweep.model_fields_set
+        return min(math.inf if is_open else self.sweep.trials, space_size(self.search))
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
         """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""

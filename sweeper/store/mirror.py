@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import optuna
@@ -26,6 +26,8 @@ _STATES = {
     "complete": TrialState.COMPLETE,
     "failed": TrialState.FAIL,
 }  # the other endings are PRUNED, so that they can never be Optuna's best trial
+# The study may have been deleted or told something there; our own tables do not depend on it.
+_CHANGED_THROUGH_OPTUNA = KeyError, optuna.exceptions.UpdateFinishedTrialError
 _PARAMS = sql.table("trial_params", *map(sql.column, ("trial_id", "param_name", "param_value", "distribution_json")))
 
 
@@ -86,15 +88,24 @@ class Mirror:
         with self._on(connection) as storage:
             trial.optuna_id = storage.create_new_trial(study.optuna_id, template)
 
+    def report(
+        self,
+        connection: sql.Connection,
+        study: StudyRecord,
+        trial: TrialRecord,
+        evaluations: Iterable[Mapping[str, Any]],
+    ) -> None:
+        with self._on(connection) as storage, contextlib.suppress(*_CHANGED_THROUGH_OPTUNA):
+            for evaluation in evaluations:
+                value, step = evaluation.get(study.settings["sweep"]["metric"]), round(evaluation["progress"] * STEPS)
+                storage.set_trial_intermediate_value(trial.optuna_id, step, math.nan if value is None else value)
+
     def change_state(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
-        # The study may have been deleted or told something through Optuna; our own tables do not depend on it.
-        with self._on(connection) as storage, contextlib.suppress(KeyError, optuna.exceptions.UpdateFinishedTrialError):
+        if not trial.is_open:
+            self.report(connection, study, trial, trial.history)
+        with self._on(connection) as storage, contextlib.suppress(*_CHANGED_THROUGH_OPTUNA):
             if not trial.is_open:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
-                for evaluation in trial.history:
-                    value = evaluation.get(study.settings["sweep"]["metric"])
-                    step = round(evaluation["progress"] * STEPS)
-                    storage.set_trial_intermediate_value(trial.optuna_id, step, math.nan if value is None else value)
             values = None if trial.value is None else [trial.value]
             storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
 

@@ -1,14 +1,15 @@
 """What is stored. Each record is one JSON document, so a new field with a default needs no migration."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.keys import Keyed
 from sweeper.protocol.messages import OPEN_STATES, Params, State
-from sweeper.spec.settings import Spec
+from sweeper.spec.settings import Spec, Sweep
 from sweeper.spec.space import space_size
 
 
@@ -25,7 +26,7 @@ class _Record(Keyed):
 class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
-    "optuna_id distributions",
+    "optuna_id distributions budget trials_from",
 ):
     name: str
     uid: str
@@ -42,19 +43,28 @@ class StudyRecord(
     spare: int = 0  # trials that use up no point of the present space: they lie outside it, or repeat another
     optuna_id: int = 0
     distributions: dict[str, str] = field(default_factory=dict)
+    budget: float | str | None = None  # the spec's, or that of `--budget`
+    trials_from: Literal["default", "spec", "flag"] = "default"  # beside a budget, the default does not count
 
     @property
     def spec(self) -> Spec:
-        return Spec.model_validate(self.settings)
+        sweep = dict(self.settings["sweep"])
+        if self.trials_from == "default" and sweep["trials"] == Sweep.model_fields["trials"].default:
+            del sweep["trials"]
+        return Spec.model_validate(self.settings | {"sweep": sweep})
 
     @property
     def folder(self) -> StudyFolder:
         return StudyFolder(Path(self.settings["output_dir"]) / self.name)
 
     @property
-    def target(self) -> int:
-        """How many trials to sample: no more than the space has points."""
-        return int(min(self.trials, space_size(self.spec.search) + self.spare))
+    def asked(self) -> float:
+        return math.inf if self.budget is not None and self.trials_from == "default" else self.trials
+
+    @property
+    def target(self) -> float:
+        """The most trials to sample: no more than the space has points. Infinite where the budget alone decides."""
+        return min(self.asked, space_size(self.spec.search) + self.spare)
 
 
 @dataclass
@@ -63,7 +73,7 @@ class TrialRecord(
     keys="number params state reason error retry_of stands_for seed overrides optuna_id value selected_at history "
     "eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts owner "
     "worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
-    "activation_checkpointing hardware ran_out",
+    "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs",
 ):
     number: int
     params: Params
@@ -75,6 +85,8 @@ class TrialRecord(
     seed: int | None = None  # another seed,
     overrides: Params = field(default_factory=dict)  # or other `train` settings
     optuna_id: int = 0
+    enqueued: bool = False
+    optuna_attrs: dict[str, Any] = field(default_factory=dict)  # what samplers and pruners noted on it and its study
 
     value: float | None = None
     selected_at: float | None = None
@@ -87,6 +99,11 @@ class TrialRecord(
     peak_memory_bytes: int | None = None
     seconds: float = 0.0
     lost_seconds: float = 0.0  # of those, on work that had to be done again
+    lost_progress: float = 0.0  # that work
+    may_redo: float = (
+        0.0  # a resumable script's progress since the last checkpoint that we know of, while it is cut off
+    )
+    cut_at: list[float] = field(default_factory=list)  # a script's progress each time that it was cut off
     spans: list[dict[str, Any]] = field(default_factory=list)  # each attempt's devices, start and end
 
     attempts: int = 0
@@ -96,6 +113,8 @@ class TrialRecord(
     finished: dict[str, Any] | None = None  # that attempt's last word
     started: dict[str, Any] | None = None  # and its first
     checkpoint: dict[str, Any] | None = None  # path, progress, points, and the layout that can load it
+    parked: bool = False  # paused at an evaluation, until the search promotes it
+    parked_at: float = 0.0  # its progress when it last was
     kills: int = 0  # since the last checkpoint
     killed_at: list[float] = field(default_factory=list)  # its progress at the latest kills
     stop_requested: bool = False
@@ -109,6 +128,12 @@ class TrialRecord(
     @property
     def is_open(self) -> bool:
         return self.state in OPEN_STATES
+
+    @property
+    def device_seconds(self) -> float:
+        return float(
+            sum((span["end"] - span["start"]) * span.get("count", self.world_size or 1) for span in self.spans)
+        )
 
 
 @dataclass

@@ -190,6 +190,9 @@ class StudyChange(StudyReader):
         this = self._trial(trial.number)
         if self.connection.scalar(select(table.c.state).where(*this)) != trial.state:
             self.database.mirror.change_state(self.connection, self.study, trial)
+        metric = self.study.settings["sweep"]["metric"]
+        if trial.is_open and (evaluations := [point.values for point in new_points if metric in point.values]):
+            self.database.mirror.report(self.connection, self.study, trial, evaluations)
         self.connection.execute(update(table).where(*this).values(**self._row(trial)))
         self._replace_points(trial.number, trial.points - len(new_points), new_points)
 

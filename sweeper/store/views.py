@@ -1,5 +1,6 @@
 """Stored trials as every view shows them: their public fields, their ranking, and the time left."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import Any, get_args
 
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params, State
+from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
 
@@ -38,6 +40,7 @@ class Trial:
     weights: str | None
     reason: str | None
     error: str | None
+    parked: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -84,11 +87,36 @@ def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
     return {state: counts[state] for state in get_args(State)}
 
 
+def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
+    """For another trial, in the count and in the budget."""
+    return len(trials) < study.target and (study.budget is None or Ledger(study.budget, trials).has_room())
+
+
+def is_finished(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
+    return not any(trial.is_open for trial in trials) and not has_room(study, trials)
+
+
+def planned(study: StudyRecord, trials: Sequence[TrialRecord]) -> int:
+    """The study's trials in all. Under a budget, only those so far are certain."""
+    return len(trials) if study.budget is not None else max(int(study.target), len(trials))
+
+
+def spending(study: StudyRecord, trials: Sequence[TrialRecord]) -> dict[str, Any]:
+    ledger = Ledger(study.budget, trials)
+    return {"budget": ledger.total, "spent": round(ledger.spent, 9), "budget_unit": ledger.unit}
+
+
 def seconds_left(study: StudyRecord, trials: Sequence[TrialRecord], slots: int) -> float | None:
     """An estimate, from the trials that ended, or before any has, from the pace of those that run."""
+    ledger = Ledger(study.budget, trials)
+    if study.budget is not None and ledger.trained and ledger.left() < math.inf:
+        most = max(0, study.target - len(trials)) + sum(1 - trial.progress for trial in trials if trial.is_open)
+        work = max(0, min(ledger.left(), most))
+        return sum(trial.seconds for trial in trials) / ledger.trained * work / max(1, min(slots, work))
     ended = [trial.seconds for trial in trials if trial.state in ("complete", "pruned", "diverged")]
     paces = ended or [trial.seconds / trial.progress for trial in trials if trial.is_open and trial.progress > 0]
-    if not paces:
+    if not paces or study.budget is not None:
         return None
-    work = max(0, study.target - len(trials)) + sum(1 - trial.progress for trial in trials if trial.is_open)
+    work = max(0, study.target - len(trials))
+    work += sum(1 - trial.progress for trial in trials if trial.is_open and not trial.parked)
     return statistics.fmean(paces) * work / max(1, min(slots, work))

@@ -16,8 +16,8 @@ from rich.text import Text
 
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import ranked, seconds_left
-from sweeper.wording import duration_text, params_text, printable, score_text
+from sweeper.store.views import planned, ranked, seconds_left, spending
+from sweeper.wording import duration_text, params_text, printable, score_text, spending_text
 
 _REDRAW_SECONDS = 0.5
 _MOST_ROWS = 16
@@ -103,7 +103,11 @@ def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
         table.add_row(
             str(trial.number), Text(trial.spans[-1]["devices"]), ProgressBar(1, trial.progress, width=10), *texts
         )
-    parts = [f"{sum(not trial.is_open for trial in trials)} of {max(study.target, len(trials))} trials done"]
+    parts = [f"{sum(not trial.is_open for trial in trials)} of {planned(study, trials)} trials done"]
+    if parked := sum(trial.parked for trial in trials):
+        parts.append(f"{parked} parked")
+    if study.budget is not None:
+        parts.append(spending_text(spending(study, trials)))
     if best := ranked(spec, trials)[:1]:
         parts.append(f"best {score_text(best[0].value)} (trial {best[0].number})")
     if study.baseline:

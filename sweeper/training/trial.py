@@ -83,7 +83,7 @@ class TrialCallback(TrainerCallback):
         elif order == Order.COMPLETE:
             self.ending = self.complete()
         elif self.feed.schedule.crosses(step, self.settings.sweep.evaluate_at):
-            self.ending = self.judge(step)
+            self.ending, order = self.judge(step, order)
         if self.ending is None and order != Order.GO_ON:
             self.save_checkpoint(step)
             self.ending = Finished("paused") if order == Order.PAUSE else None
@@ -118,9 +118,9 @@ class TrialCallback(TrainerCallback):
         if self.ranks.rank:
             return Order.GO_ON
         decision = self.channel.decision()
-        if decision.stop_at is not None:
+        if decision.stop_at is not None and not decision.park:
             return Order.COMPLETE if decision.state == "complete" else Order.STOP
-        if decision.pause:
+        if decision.pause or decision.park:
             return Order.PAUSE
         due = time.monotonic() - self.last_checkpoint >= self.checkpoint_every
         return Order.CHECKPOINT if due else Order.GO_ON
@@ -143,8 +143,8 @@ class TrialCallback(TrainerCallback):
         sharding.reshard(trainer.model)
         return found
 
-    def judge(self, step: int) -> Finished | None:
-        """Evaluates, hears the decision, and keeps the weights if they would be the trial's result."""
+    def judge(self, step: int, order: Order) -> tuple[Finished | None, Order]:
+        """Evaluates, hears the order that now holds, and keeps the weights if they would be the trial's result."""
         schedule, sweep, state = self.feed.schedule, self.settings.sweep, self.state
         began = time.monotonic()
         metrics, losses = self.evaluate()
@@ -154,11 +154,11 @@ class TrialCallback(TrainerCallback):
             schedule.progress(step), metrics, schedule.seen(step), targets, losses, time.monotonic() - began
         )
         goes_on = self.ranks.rank > 0 or self.channel.report(report)
-        order = self.ranks.agree(Order.GO_ON if goes_on else self.next_order())
+        order = Order(self.ranks.agree(order if goes_on else self.next_order()))
         if order == Order.STOP:
-            return Finished("stopped")
+            return Finished("stopped"), order
         if not all(map(math.isfinite, metrics.values())):
-            return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}")
+            return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}"), order
         cost = self.settings.objective.cost(metrics[sweep.metric])
         improved = state.best_cost is None or cost < state.best_cost
         if improved if sweep.select == "best" else step == schedule.steps:
@@ -168,7 +168,7 @@ class TrialCallback(TrainerCallback):
                 self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
             else:
                 self.save_weights(step)
-        return self.complete() if step == schedule.steps or order == Order.COMPLETE else None
+        return self.complete() if step == schedule.steps or order == Order.COMPLETE else None, order
 
     def complete(self) -> Finished:
         self.save_held()
@@ -206,7 +206,8 @@ class TrialCallback(TrainerCallback):
 
         self.on_first_rank(finish)
         previous, self.checkpoint = self.checkpoint, str(final.relative_to(self.folder.trial.path))
-        self.channel.send(Checkpoint(self.checkpoint, self.feed.schedule.progress(step)))
+        progress, cost = self.feed.schedule.progress(step), time.monotonic() - began
+        self.channel.send(Checkpoint(self.checkpoint, progress, cost, self.state.best_weights))
         self.remove(previous)
         self.remove(self.checkpointed_weights if self.checkpointed_weights != self.state.best_weights else None)
         self.checkpointed_weights = self.state.best_weights

@@ -20,7 +20,19 @@ import pytest
 
 import sweeper
 from tests.support import reference, tiny
-from tests.support.commands import background, events, script_spec, trials, wait_for, workers, write_spec
+from tests.support.commands import (
+    RESUMABLE,
+    background,
+    events,
+    resumable_history,
+    scores_of,
+    script_spec,
+    trials,
+    trials_worth,
+    wait_for,
+    workers,
+    write_spec,
+)
 
 pytestmark = pytest.mark.faults
 
@@ -44,10 +56,10 @@ def victims(kind):
     return found
 
 
-def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, request):
+def run_with_faults(spec, storage, request):
+    """On two drivers. Returns the count of each fault, and each complete trial as it was first seen."""
     rng, done = random.Random(7), Counter()
     server = request.getfixturevalue("postgres_server") if storage.startswith("postgres") else None
-    spec = script_spec(TRIAL, resources={"devices": "cpu:2"}, sweep={"trials": 100_000})
     with contextlib.ExitStack() as stack:
 
         def start(*more):
@@ -74,6 +86,12 @@ def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, 
                 if trial.state == "complete":
                     assert stored.setdefault(trial.number, trial) == trial
     wait_for(lambda: not workers(), seconds=30)
+    return done, stored
+
+
+def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, request):
+    spec = script_spec(TRIAL, resources={"devices": "cpu:2"}, sweep={"trials": 100_000})
+    done, stored = run_with_faults(spec, storage, request)
     total = len(trials(storage=storage)) + 3
     with background("run", spec, "--storage", storage, "--trials", total) as last:
         assert last.wait(120) == 0
@@ -88,6 +106,24 @@ def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, 
     assert sorted(finished) == sorted(Path(f"sweeps/demo/trials/{t.number}/attempt-{t.attempts}") for t in found)
     theirs = optuna.load_study(study_name="demo", storage=storage.replace("postgresql:", "postgresql+psycopg:"))
     assert [trial.value for trial in theirs.trials] == [trial.value for trial in found]
+    assert not workers() and "Traceback" not in Path("driver.log").read_text()
+
+
+def test_no_fault_spoils_a_parked_trial_or_the_budgets_count(storage, request, monkeypatch):
+    monkeypatch.setenv("STEP_SECONDS", "0.05")
+    spec = script_spec(RESUMABLE, resumable=True, resources={"devices": "cpu:2"}, sweep={"budget": 100_000})
+    _, stored = run_with_faults(spec, storage, request)
+    budget = sweeper.open_study("demo", storage).status()["spent"] + 5
+    with background("run", spec, "--storage", storage, "--budget", budget) as last:
+        assert last.wait(120) == 0
+
+    study = sweeper.open_study("demo", storage)
+    found, status = study.trials(), study.status()
+    assert status["state"] == "finished" and trials_worth() <= status["spent"] <= budget
+    assert {trial.state for trial in found} == {"complete", "pruned"}
+    assert all(scores_of(trial) == resumable_history(trial) for trial in found)
+    assert all(found[number] == trial for number, trial in stored.items())
+    assert any("parked" in study.logs(trial.number) for trial in found if trial.progress > 0.125)
     assert not workers() and "Traceback" not in Path("driver.log").read_text()
 
 

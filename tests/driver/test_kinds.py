@@ -62,7 +62,7 @@ def test_a_paged_optimiser_gets_a_worker_that_ends_with_its_trial():
 
 @pytest.mark.parametrize(("checkpoint", "state"), [(None, "oom"), ({"progress": 0.5, "points": 9}, "paused")])
 def test_running_out_of_memory_while_loading_ends_only_a_trial_that_never_trained(checkpoint, state):
-    setup, trial = setup_on(24), TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint)
+    setup, trial = setup_on(24), TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint, spans=[{}])
     attempt = Attempt(setup.spec, StudyFolder(Path()), trial)
     attempt.folder.path.mkdir(parents=True)
     messages.write(attempt.folder.failure(0), messages.Failure(0, "memory", "CUDA out of memory", 0.0))

@@ -15,26 +15,27 @@ MESSAGES = [
     (messages.TrainStep, "step", "progress metrics examples"),
     (messages.Evaluation, "report", "progress metrics examples eval_tokens example_losses seconds"),
     (messages.Baseline, "baseline", "metrics example_losses example_targets example_groups"),
-    (messages.Checkpoint, "checkpoint", "path progress"),
+    (messages.Checkpoint, "checkpoint", "path progress cost weights"),
+    (messages.Leaving, "leaving", "progress"),
     (messages.Alive, "alive", ""),
     (messages.Finished, "finished", "outcome weights reason"),
-    (messages.Decision, "verdict", "answered stop_at state reason pause"),
+    (messages.Decision, "verdict", "answered stop_at state reason pause park"),
     (messages.Successor, "successor", "attempt"),
     (messages.Failure, "failure", "rank kind message time"),
     (
         messages.Request,
         "request",
         "number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
-        "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at errand",
+        "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand",
     ),
 ]
 RECORDS = {
     StudyRecord: "name uid settings workdir trials identity created model_commit data baseline parent confirmation "
-    "spare optuna_id distributions",
+    "spare optuna_id distributions budget trials_from",
     TrialRecord: "number params state reason error retry_of stands_for seed overrides optuna_id value selected_at "
     "history eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts "
     "owner worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
-    "activation_checkpointing hardware ran_out",
+    "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs",
     DriverRecord: "id host machine pid born expires stop_requested job store_file",
 }
 

@@ -1,7 +1,6 @@
 import dataclasses
 import itertools
 import math
-import random
 from typing import get_args
 
 import pytest
@@ -11,38 +10,15 @@ from hypothesis import strategies as st
 from benchmarks import replay
 from sweeper.protocol.messages import State
 from sweeper.search.sampling import propose
-from sweeper.search.scheduler import decide
-from sweeper.spec import load_spec
+from sweeper.search.scheduler import decide, next_trial
+from sweeper.search.trials import Context
 from sweeper.spec.space import contains, space_size
-from sweeper.store.records import TrialRecord
+from tests.support.search import UNIT, prune_reason, simulate, spec_of, strict, with_curve
 
-AT = replay.FRACTIONS
-UNIT = {"x": {"low": 0.0, "high": 1.0}}
-
-
-def spec_of(search=UNIT, seed=42, **sweep):
-    return load_spec({"command": ["python"], "search": search, "sweep": sweep, "seed": seed})
+SAMPLERS = ["auto", "tpe", "random", "qmc", {"class": "optuna.samplers.NSGAIISampler", "args": {"population_size": 4}}]
 
 
-def simulate(spec, count, objective=lambda params: 1.0):
-    trials = []
-    while len(trials) < count and (params := propose(spec, trials)) is not None:
-        value = objective(params)
-        history = [] if isinstance(value, str) else [{"progress": 1.0, spec.sweep.metric: value}]
-        trials.append(TrialRecord(len(trials), params, "complete" if history else value, history=history))
-    return trials
-
-
-def prune_reason(spec, trial, others):
-    stop = decide(spec, trial, others)
-    return stop and stop.reason
-
-
-def with_curve(*values, state="running", at=(0.125, 0.25, 0.5, 1.0), metric="eval_loss"):
-    return TrialRecord(0, {}, state, history=[{"progress": p, metric: v} for p, v in zip(at, values, strict=False)])
-
-
-@pytest.mark.parametrize("sampler", ["auto", "tpe", "random"])
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=str)
 def test_samples_have_the_right_types_and_stay_in_their_ranges(sampler):
     search = {
         "learning_rate": {"low": 1e-5, "high": 1e-1, "log": True},
@@ -60,7 +36,7 @@ def test_samples_have_the_right_types_and_stay_in_their_ranges(sampler):
     assert {repr(point["modules"]) for point in points} == {"['q']", "['q', 'v']", "None"}
 
 
-@pytest.mark.parametrize("sampler", ["auto", "tpe", "random", "grid"])
+@pytest.mark.parametrize("sampler", [*SAMPLERS, "grid"], ids=str)
 def test_a_finite_space_is_covered_once_and_then_ends(sampler):
     trials = simulate(spec_of({"a": [1, 2, 3, 4], "b": {"low": 0, "high": 3}}, sampler=sampler), 99)
     assert sorted((trial.params["a"], trial.params["b"]) for trial in trials) == [
@@ -113,17 +89,6 @@ def test_nothing_is_pruned_when_pruning_is_off_or_epochs_are_searched(spec):
     assert prune_reason(spec, with_curve(99), peers) is None
 
 
-def made_up_task(seed, overfits):
-    """Curves of another family than the recorded ones, under names that the search knows nothing about."""
-    rng = random.Random(seed)
-    peak, runs = rng.uniform(-1, 1), []
-    for a, b in itertools.product(range(-8, 9), (1, 2, 4)):
-        speed, floor = math.exp(a / 8) * b**0.3 * (6 if overfits else 2), 1 + 0.1 * (a / 4 - peak) ** 2
-        curve = [[at, floor + math.exp(-speed * at) + overfits * 0.02 * speed * at + rng.gauss(0, 0.002)] for at in AT]
-        runs.append({"params": {"a": math.exp(a / 4), "b": b}, "curve": curve})
-    return replay.Task({"runs": runs}, ranges=True)
-
-
 def test_a_replay_searches_integers_as_lists_and_snaps_in_log_space():
     runs = [
         {"params": {"rate": rate, "rank": rank}, "curve": [[1, rate + rank]]} for rate in (1.0, 9.0) for rank in (64, 4)
@@ -131,39 +96,6 @@ def test_a_replay_searches_integers_as_lists_and_snaps_in_log_space():
     task = replay.Task({"runs": runs})
     assert task.space == {"rate": {"low": 1.0, "high": 9.0, "log": True, "integer": False}, "rank": [4, 64]}
     assert task.curve({"rate": 4.0, "rank": 15}) == [9.0 + 4] * 4
-
-
-@pytest.mark.parametrize("slots", [1, 8])
-@pytest.mark.parametrize("overfits", [False, True])
-def test_auto_comes_close_to_the_best_for_under_half_the_compute_on_unseen_curves(overfits, slots):
-    tasks = [made_up_task(seed, overfits) for seed in range(4)]
-    found = [replay.replay(task, "auto", "auto", seed, 24, slots) for seed, task in enumerate(tasks)]
-    regret = sum(winner / task.best - 1 for (_, winner), task in zip(found, tasks, strict=True)) / len(tasks)
-    print(sum(cost for cost, _ in found) / len(found), regret)
-    assert max(cost for cost, _ in found) < 12 and regret < 0.02
-
-
-@pytest.mark.parametrize(("metric", "sign"), [("eval_loss", 1), ("accuracy", -1)])
-@pytest.mark.parametrize(
-    ("scores", "trusted"), [((2, 2.004), True), ((2, 2.03), False), ((2, 2.006, 2.012, 2.018), False)]
-)
-def test_a_wobble_does_not_end_the_trust_in_early_ranks_but_a_slow_rise_does(scores, trusted, metric, sign):
-    curves = [[score if sign > 0 else 4 - score for score in found] for found in ((3, 2, 1.5, 1), scores, (1.9, 1.8))]
-    *others, probe = (
-        dataclasses.replace(with_curve(*found, state="complete", metric=metric), number=n, params={"x": n / 9})
-        for n, found in enumerate(curves)
-    )
-    assert ("probes end here" in (prune_reason(spec_of(metric=metric, trials=24), probe, others) or "")) == trusted
-
-
-def test_auto_completes_a_trial_early_once_it_has_overfitted():
-    spec = spec_of()
-    others = [with_curve(3, 1.0, 2, 3, state="complete") for _ in range(3)]
-    trials = [
-        dataclasses.replace(t, number=n, params={"x": n / 9}) for n, t in enumerate([*others, with_curve(3, 0.9, 2)])
-    ]
-    stop = decide(spec, trials[-1], trials[:-1])
-    assert stop.state == "complete" and "worse than its best" in stop.reason
 
 
 SCORES = st.one_of(
@@ -177,36 +109,44 @@ SCORES = st.one_of(
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @given(
     st.sampled_from([UNIT, {}, {"x": [1, 2, 3], "y": ["a", None]}]),
-    st.sampled_from(["auto", "tpe", "random"]),
-    st.sampled_from(["auto", "median", "halving"]),
-    st.lists(st.tuples(st.sampled_from(get_args(State)), st.lists(SCORES, max_size=4)), min_size=1, max_size=7),
+    st.sampled_from(["auto", "auto", "tpe", "random"]),
+    st.sampled_from(["auto", "auto", "median", "halving", "hyperband"]),
+    st.sampled_from([None, 3, "1h"]),
+    st.lists(
+        st.tuples(st.sampled_from([*get_args(State), "parked"]), st.lists(SCORES, max_size=4)), min_size=1, max_size=7
+    ),
 )
-def test_no_history_stops_the_search(search, sampler, pruner, pasts):
-    spec, trials = spec_of(search, sampler=sampler, pruner=pruner), []
+def test_no_history_stops_the_search(search, sampler, pruner, budget, pasts):
+    spec, trials = spec_of(search, sampler=sampler, pruner=pruner, budget=budget), []
+    context = Context(parks=True, warn=print)
     for state, scores in pasts:
-        point = propose(spec, trials, warn=print)
-        if point is None:
+        chosen = next_trial(spec, trials, context)
+        assert not isinstance(chosen, int) or trials[chosen].state in ("waiting", "paused")
+        if (proposal := propose(spec, trials, context)) is None:
             assert len(trials) == space_size(spec.search)
             break
-        assert all(contains(spec.search[name], point[name]) for name in search)
-        trial = dataclasses.replace(with_curve(*scores), number=len(trials), params=point)
-        stop = decide(spec, trial, trials, warn=print)
-        assert stop is None or stop.state in ("pruned", "complete")
-        trials.append(dataclasses.replace(trial, state=state))
+        assert all(contains(spec.search[name], proposal.params[name]) for name in search)
+        trial = dataclasses.replace(with_curve(*scores), number=len(trials), params=proposal.params)
+        stop = decide(spec, trial, trials, context)
+        assert stop is None or stop.state in ("pruned", "complete", "paused")
+        trials.append(dataclasses.replace(trial, state=state.replace("parked", "paused"), parked=state == "parked"))
 
 
 def test_nearly_equal_scores_need_no_fallback():
-    scores, warned = itertools.cycle([1.0, 1.0 + 2**-52, 1.0 + 2**-52]), []
+    scores = itertools.cycle([1.0, 1.0 + 2**-52, 1.0 + 2**-52])
     trials = simulate(spec_of(trials=12), 6, lambda params: next(scores))
-    assert propose(spec_of(trials=12), trials, warn=warned.append) and warned == []
+    assert propose(spec_of(trials=12), trials, strict())
 
 
 def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypatch):
-    from sweeper.search.auto import judging, proposing
+    from sweeper.search.auto.outlook import Outlook
 
     trials, warned = simulate(spec_of(), 3), []
-    monkeypatch.setattr(proposing, "points", lambda *_: 1 / 0)
-    monkeypatch.setattr(judging, "judge", lambda *_: 1 / 0)
-    assert 0 <= propose(spec_of(), trials, warn=warned.append)["x"] <= 1
-    assert decide(spec_of(), with_curve(9.0), trials, warn=warned.append) is None
-    assert ["ZeroDivisionError" in line for line in warned] == [True, True]
+    monkeypatch.setattr(Outlook, "__init__", lambda *_, **__: 1 / 0)
+    context, poor = Context(warn=warned.append), with_curve(9.0, number=3)
+    assert 0 <= propose(spec_of(), trials, context).params["x"] <= 1
+    assert decide(spec_of(), poor, trials, context) is None
+    assert (
+        next_trial(spec_of(budget=8), [*trials, dataclasses.replace(poor, state="paused", parked=True)], context) == 3
+    )
+    assert ["ZeroDivisionError" in line for line in warned] == [True] * 3

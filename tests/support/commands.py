@@ -31,6 +31,39 @@ while not Path("go").exists():
     time.sleep(0.02)
 sweeper.report_metrics(1.0, eval_loss=x)
 """
+# It saves at each report, and notes each sixteenth that it trains. Scores add up, so a lost or repeated step shows.
+RESUMABLE = """
+saved, own = sweeper.checkpoint_dir() / "state", Path(os.environ["SWEEPER_TRIAL_DIR"])
+step, total = map(int, saved.read_text().split()) if saved.exists() else (0, 0)
+while step < 16:
+    time.sleep(float(os.environ.get("STEP_SECONDS", "0")))
+    step, total = step + 1, total + step + 1
+    with open("trained", "a") as log:
+        log.write(os.environ["SWEEPER_TRIAL"] + "\\n")
+    if step % 2 == 0:
+        goes_on = sweeper.report_metrics(step / 16, eval_loss=(x - 0.3) ** 2 + total**-0.25)
+        (own / "state").write_text(f"{step} {total}")
+        (own / "state").replace(saved)
+        if not goes_on:
+            break
+"""
+
+
+def resumable_history(trial):
+    """What that script reports when nothing stops it."""
+    steps = range(2, round(16 * trial.progress) + 1, 2)
+    return [
+        {"progress": n / 16, "eval_loss": (trial.params["x"] - 0.3) ** 2 + (n * (n + 1) // 2) ** -0.25} for n in steps
+    ]
+
+
+def scores_of(trial):
+    return [{name: point[name] for name in ("progress", "eval_loss")} for point in trial.history]
+
+
+def trials_worth():
+    """By that script's own count."""
+    return len(Path("trained").read_text().split()) / 16
 
 
 def script_spec(body=BOWL, name="demo", **sections):
@@ -40,7 +73,8 @@ def script_spec(body=BOWL, name="demo", **sections):
     Path(f"{name}.py").write_text(header + textwrap.dedent(body))
     spec = {"command": [sys.executable, f"{name}.py"], "search": {"x": {"low": 0.0, "high": 1.0}}}
     spec |= {"wandb": {"mode": "disabled"}, "resources": {"devices": "cpu"}, **sections}
-    spec["sweep"] = {"trials": 3, "pruner": "none"} | sections.get("sweep", {})
+    sweep = sections.get("sweep", {})
+    spec["sweep"] = sweep if "budget" in sweep else {"trials": 3, "pruner": "none"} | sweep
     return write_spec(spec, name)
 
 

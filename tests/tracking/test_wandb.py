@@ -60,7 +60,7 @@ def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkey
     ]
     assert [run["summary"]["best/trial"] for run in offline_runs("sweeps/demo", "summary")] == [best]
     for run, trial in zip(runs, trials(), strict=True):
-        assert run["name"] == f"trial-{trial.number} x={trial.params['x']:.3g}"
+        assert run["name"] == f"trial-{trial.number} x={trial.params['x']}"
         assert [row["eval_loss"] for row in run["history"]] == [point["eval_loss"] for point in trial.history]
         assert (run["summary"]["state"], run["summary"]["eval_loss"]) == ("complete", trial.value)
     shutil.rmtree("sweeps/demo/wandb")

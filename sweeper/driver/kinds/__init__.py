@@ -1,7 +1,7 @@
 """How the driver starts a trial, and makes sense of its end: one module for each kind."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Request, State
+from sweeper.search.trials import Earlier
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
@@ -28,6 +29,8 @@ class Setup(abc.ABC):
     data_digest: str | None = None
     model_commit: str | None = None
     hidden_size: int | None = None
+    examples: int | None = None  # in the training data
+    earlier: Sequence[Earlier] = ()
 
     def reuses_worker(self, trial: TrialRecord) -> bool:
         return False
@@ -43,6 +46,14 @@ class Setup(abc.ABC):
 
     @abc.abstractmethod
     def out_of_memory(self, trial: TrialRecord) -> Outcome: ...
+
+    @abc.abstractmethod
+    def has_saved(self, attempt: Attempt) -> bool:
+        """Whether an attempt that is over ended with a checkpoint. The trial then records it."""
+
+    @abc.abstractmethod
+    def will_save(self, attempt: Attempt) -> bool:
+        """Whether an attempt that was told to pause is worth waiting for."""
 
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:  # noqa: B027
         """Chooses how the trial uses the slot's memory."""

@@ -60,6 +60,12 @@ class BuiltInSetup(Setup):
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
         return crash.of_ranks(attempt.folder, attempt.worker, kernel_killed)
 
+    def has_saved(self, attempt: Attempt) -> bool:
+        return (attempt.trial.finished or {}).get("outcome") == "paused"
+
+    def will_save(self, attempt: Attempt) -> bool:
+        return attempt.trial.started is not None  # not while it still loads
+
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:
         hardware = _hardware_of(self.spec, slot)
         if trial.hardware == hardware and (trial.checkpoint or not trial.ran_out):

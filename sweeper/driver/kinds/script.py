@@ -2,16 +2,25 @@
 
 import json
 import re
+import time
 from typing import Any
 
-from sweeper.driver import crash
+from sweeper.driver import crash, disk
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
 from sweeper.driver.kinds import Outcome, Setup
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import PARAMS_VARIABLE, SEED_VARIABLE, TRIAL_DIR_VARIABLE, TRIAL_VARIABLE, Request
+from sweeper.protocol.messages import (
+    CHECKPOINT_DIR_VARIABLE,
+    PARAMS_VARIABLE,
+    SEED_VARIABLE,
+    TRIAL_DIR_VARIABLE,
+    TRIAL_VARIABLE,
+    Checkpoint,
+    Request,
+)
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search import scheduler
 from sweeper.search.trials import selected
@@ -19,20 +28,34 @@ from sweeper.spec.loading.rules import PLACEHOLDER
 from sweeper.store.records import TrialRecord
 
 NO_OBJECTIVE = "the script exited without reporting"
+NEXT_REPORT_SECONDS = 30.0  # how long a pause waits for a resumable script to report, and so to hear of it
 
 
 class ScriptSetup(Setup):
     def request(self, trial: TrialRecord, slot: Slot, measure_baseline: bool) -> Request:
         judged_at = scheduler.decision_points(self.spec)
-        return Request(trial.number, trial.params, metric=self.spec.sweep.metric, judged_at=judged_at)
+        return Request(
+            trial.number,
+            trial.params,
+            metric=self.spec.sweep.metric,
+            judged_at=judged_at,
+            resumable=self.spec.resumable,
+        )
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         folder.trial.weights.mkdir(exist_ok=True)
+        saved = folder.trial.script_checkpoint
+        disk.remove([] if self.spec.resumable else [saved])
+        saved.mkdir(exist_ok=True)
         number, own = str(trial.number), str(folder.trial.weights)
         values = {"trial": number, "trial_dir": own} | trial.params
         command = [_filled(argument, values) for argument in self.spec.command or ()]
         seed = self.spec.seed if trial.seed is None else trial.seed
-        variables = {PARAMS_VARIABLE: json.dumps(trial.params), SEED_VARIABLE: str(seed)}
+        variables = {
+            PARAMS_VARIABLE: json.dumps(trial.params),
+            SEED_VARIABLE: str(seed),
+            CHECKPOINT_DIR_VARIABLE: str(saved),
+        }
         return Job(folder, command, self.workdir, variables | {TRIAL_VARIABLE: number, TRIAL_DIR_VARIABLE: own})
 
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
@@ -40,6 +63,19 @@ class ScriptSetup(Setup):
 
     def out_of_memory(self, trial: TrialRecord) -> Outcome:
         return "oom", "ran out of memory.\n  Narrow the search, or make the script accumulate gradients."
+
+    def has_saved(self, attempt: Attempt) -> bool:
+        trial, span, saved = attempt.trial, attempt.trial.spans[-1], attempt.folder.trial.script_checkpoint
+        if "leaving" not in span or trial.progress >= NEARLY_DONE or crash.exit_status(attempt.worker) != 0:
+            return False
+        attempt.on_checkpoint(Checkpoint(saved.name, trial.progress, max(0, span["end"] - span["leaving"])))
+        assert trial.checkpoint is not None
+        trial.checkpoint["bytes"] = disk.size_of([saved])
+        return True
+
+    def will_save(self, attempt: Attempt) -> bool:
+        waited = time.monotonic() - (attempt.paused_at or 0)
+        return self.spec.resumable and ("leaving" in attempt.trial.spans[-1] or waited < NEXT_REPORT_SECONDS)
 
     def clean_exit(self, attempt: Attempt) -> Outcome | None:
         trial, metric = attempt.trial, self.spec.sweep.metric

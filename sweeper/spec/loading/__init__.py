@@ -61,6 +61,8 @@ def as_written(spec: Spec) -> dict[str, Any]:
     """The spec as a person would write it: without the defaults, which could clash with what is searched."""
     values = spec.model_dump(mode="json", exclude_defaults=True)
     values.get("resources", {}).pop("launch_config", None)  # already read into strategy and offload
+    if "trials" in spec.sweep.model_fields_set:  # beside a budget, it counts only if it is written
+        values.setdefault("sweep", {})["trials"] = spec.sweep.trials
     if spec.kind.knows_training:
         train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
         values["train"] = {name: value for name, value in train.items() if name not in spec.search}
@@ -77,7 +79,7 @@ def _validate(document: Document) -> Spec:
 def _drop_empty_sections(values: dict[str, Any]) -> None:
     """`train:` with nothing under it means the defaults. An empty `search` entry is how `--set` removes one."""
     containers = {key[-1] for key in SECTIONS if key} | {"search", "columns", "added_tokens", "start_from", "tags"}
-    containers.add("chat_template_args")
+    containers |= {"chat_template_args", "learn_from"}
     for name, value in list(values.items()):
         if isinstance(value, dict):
             drop = [key for key, item in value.items() if item is None and (name == "search" or key in containers)]

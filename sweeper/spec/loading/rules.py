@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.errors import suggest
+from sweeper.spec import classes
 from sweeper.spec.loading.diagnostics import problem, unknown_setting
 from sweeper.spec.loading.document import Document, Key
 from sweeper.spec.metrics import METRICS
@@ -33,6 +34,8 @@ def check(spec: Spec, document: Document) -> None:
         for name, value in point.items():
             if fault := point_fault(spec.search, name, value):
                 raise document.error(("sweep", "start_from", index, name), fault)
+    if spec.sweep.learn_from and "auto" not in (spec.sweep.sampler, spec.sweep.pruner):
+        raise document.error(("sweep", "learn_from"), "learn_from guides only auto. Set sampler or pruner to auto.")
     devices, wanted = spec.resources.devices, spec.resources.devices_per_trial
     if devices not in ("auto", "gpu") and wanted != "all":
         count = len(devices) if isinstance(devices, list) else int(devices.partition(":")[2] or 1)
@@ -53,6 +56,9 @@ def point_fault(space: Space, name: str, value: Any) -> str | None:
 
 
 def check_inputs(spec: Spec, document: Document) -> None:
+    for name in ("sampler", "pruner"):
+        if fault := class_fault(spec, name, document.folder):
+            raise document.error(("sweep", name), fault)
     if spec.command is not None:
         program = spec.command[0]
         found = shutil.which(str(document.folder / program) if os.sep in program else program)
@@ -67,6 +73,28 @@ def check_inputs(spec: Spec, document: Document) -> None:
             base = document.base_of(("data", name))
             hint = f"Paths here start from {base}. For a Hub dataset, write {{hub: ID}}."
             raise document.error(("data", name), f"data.{name}: {source} does not exist. {hint}")
+
+
+def class_fault(spec: Spec, name: str, folder: Path) -> str | None:
+    """Why the sampler or the pruner cannot be built from its class, if it cannot."""
+    if isinstance(setting := getattr(spec.sweep, name), str):
+        return None
+    import optuna
+
+    base, stated = {"sampler": optuna.samplers.BaseSampler, "pruner": optuna.pruners.BasePruner}[name], setting["class"]
+    try:
+        kind = classes.find(stated, folder)
+    except Exception as error:  # a user's module may raise anything
+        return (
+            f"sweep.{name}: {stated} cannot be imported from Python's path or {folder}: {type(error).__name__}: {error}"
+        )
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        return f"sweep.{name}: {stated} is not a subclass of optuna.{name}s.{base.__name__}."
+    try:
+        classes.build(setting, folder)
+    except Exception as error:
+        return f"sweep.{name}: {stated} cannot be built with these args: {type(error).__name__}: {error}"
+    return None
 
 
 def _check_script(spec: Spec, document: Document) -> None:
@@ -87,6 +115,8 @@ def _check_built_in(spec: Spec, document: Document) -> None:
     if spec.model is None or spec.data is None:
         missing = "model.name" if spec.model is None else "data.train"
         raise document.error((missing.split(".")[0],), f"{missing} is required, unless command names your own script.")
+    if spec.resumable:
+        raise document.error(("resumable",), "resumable is for your own script. The built-in trainer always resumes.")
     if spec.sweep.metric not in METRICS:
         hint = suggest(spec.sweep.metric, METRICS)
         raise document.error(("sweep", "metric"), f"sweep.metric cannot be {spec.sweep.metric}. {hint}")

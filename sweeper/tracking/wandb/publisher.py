@@ -23,7 +23,7 @@ from sweeper.errors import StoreUnavailable, redact
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyStore, require_study
-from sweeper.store.views import winner_of
+from sweeper.store.views import is_finished, winner_of
 from sweeper.tracking.wandb import access, runs, summary
 from sweeper.tracking.wandb.access import Offline, why_offline
 from sweeper.tracking.wandb.files import WandbFolder
@@ -93,7 +93,7 @@ class Publisher:
         with self.store.read() as reader:
             trials = reader.trials()
         winner, online = winner_of(self.study, trials), self.online
-        if winner is None or len(trials) < self.study.target or any(trial.is_open for trial in trials):
+        if winner is None or not is_finished(self.study, trials):
             return
         if not online:
             self.files.write_for(access.destination(self.study.spec.wandb))

@@ -1,0 +1,77 @@
+"""Drives the search without a driver, on made-up scores."""
+
+import itertools
+import math
+import random
+
+from benchmarks import replay
+from sweeper.search import sampling, scheduler
+from sweeper.search.auto import policy
+from sweeper.search.trials import Context, Stop
+from sweeper.spec import load_spec
+from sweeper.store.records import TrialRecord
+
+AT = replay.FRACTIONS
+UNIT = {"x": {"low": 0.0, "high": 1.0}}
+
+
+def spec_of(search=UNIT, seed=42, **sweep):
+    return load_spec({"command": ["python"], "search": search, "sweep": sweep, "seed": seed})
+
+
+def strict(**more):
+    """A sampler or pruner that fails would otherwise be passed over."""
+
+    def warn(line):
+        raise SystemExit(line)
+
+    return Context(warn=warn, **more)
+
+
+def simulate(spec, count, objective=lambda params: 1.0):
+    trials = []
+    while len(trials) < count and (proposal := sampling.propose(spec, trials, strict())) is not None:
+        value = objective(proposal.params)
+        history = [] if isinstance(value, str) else [{"progress": 1.0, spec.sweep.metric: value}]
+        trials.append(
+            TrialRecord(
+                len(trials),
+                proposal.params,
+                "complete" if history else value,
+                history=history,
+                optuna_attrs=proposal.optuna_attrs,
+            )
+        )
+    return trials
+
+
+def prune_reason(spec, trial, others):
+    stop = scheduler.decide(spec, trial, others, strict())
+    return stop and stop.reason
+
+
+def with_curve(*values, state="running", at=(0.125, 0.25, 0.5, 1.0), metric="eval_loss", number=0):
+    history = [{"progress": p, metric: v} for p, v in zip(at, values, strict=False)]
+    progress = history[-1]["progress"] if history else 0.0
+    return TrialRecord(number, {"x": number / 9}, state, history=history, progress=progress)
+
+
+def park_at_every_evaluation(monkeypatch):
+    """The trials take turns, so that a worker serves another one in between."""
+    monkeypatch.setattr(policy, "judge", lambda *_: Stop("paused", "its turn is over"))
+
+    def least_advanced(spec, purse, context):
+        return None if purse.may_start() else min(purse.parked(), key=lambda trial: trial.progress, default=None)
+
+    monkeypatch.setattr(policy, "promoted", least_advanced)
+
+
+def made_up_task(seed, overfits):
+    """Curves of another family than the recorded ones, under names that the search knows nothing about."""
+    rng = random.Random(seed)
+    peak, runs = rng.uniform(-1, 1), []
+    for a, b in itertools.product(range(-8, 9), (1, 2, 4)):
+        speed, floor = math.exp(a / 8) * b**0.3 * (6 if overfits else 2), 1 + 0.1 * (a / 4 - peak) ** 2
+        curve = [[at, floor + math.exp(-speed * at) + overfits * 0.02 * speed * at + rng.gauss(0, 0.002)] for at in AT]
+        runs.append({"params": {"a": math.exp(a / 4), "b": b}, "curve": curve})
+    return replay.Task({"runs": runs}, ranges=True)
