@@ -91,13 +91,14 @@ def test_the_first_learning_rate_suits_the_models_width_unless_the_names_are_a_s
     assert (wide, narrow, unknown) == approx((3e-4, 1.2e-3, 1e-4), rel=0.3)
 
 
-def test_evidence_overrules_the_prior():
+@pytest.mark.parametrize(("best", "within"), [(3e-6, 1.05), (6e-4 / 3, 1.01), (6e-4 * 3, 1.01)])
+def test_evidence_overrules_a_prior_that_is_far_off_or_a_little(best, within):
     runs = [
-        {"params": {"learning_rate": rate}, "curve": [[at, 1 / at + math.log(rate / 3e-6) ** 2 / 9] for at in AT]}
-        for rate in np.geomspace(1e-6, 1e-2, 17)
+        {"params": {"learning_rate": rate}, "curve": [[at, 1 / at + math.log(rate / best) ** 2 / 9] for at in AT]}
+        for rate in np.geomspace(1e-6, 1e-2, 33)
     ]
-    task = replay.Task({"hidden_size": 1024, "runs": runs})
-    assert replay.winner_of(study_of(task, 0, 5)) < 1.05 * task.best
+    task = replay.Task({"hidden_size": 1024, "runs": runs})  # the prior is at 6e-4
+    assert replay.winner_of(study_of(task, 0, 5)) < within * task.best
 
 
 def test_the_fits_gradient_is_that_of_its_value():

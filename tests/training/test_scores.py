@@ -82,6 +82,7 @@ def test_each_sampled_value_reaches_the_optimiser_or_the_adapter(study):
     assert ranks == [point["lora_r"] for point in POINTS]
 
 
+@pytest.mark.recipes
 def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
     first = {"lora_alpha": 32, "epochs": 1, "target_modules": "all-linear", "use_rslora": False, "use_dora": False}
     first |= {"optimizer": "adamw_torch_fused", "lr_scheduler": "cosine", "warmup_ratio": 0.05, "max_grad_norm": 1.0}
