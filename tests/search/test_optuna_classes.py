@@ -6,6 +6,7 @@ import optuna
 import pytest
 
 import sweeper
+from sweeper.search import compat
 from sweeper.search.pruning import steps_of
 from tests.support.commands import BOWL, GATED, background, cli, script_spec, trials, wait_for
 from tests.support.search import UNIT, prune_reason, simulate, spec_of, with_curve
@@ -83,6 +84,15 @@ def test_a_seeded_sampler_goes_on_to_new_points(sampler):
 def test_qmc_keeps_its_place_in_its_sequence():
     points = sorted(trial.params["x"] for trial in simulate(spec_of(sampler="qmc"), 17)[1:])
     assert [int(16 * x) for x in points] == list(range(16))  # as 16 Sobol points do, and chance all but never
+
+
+@pytest.mark.filterwarnings("ignore:QMCSampler is experimental")
+def test_a_samplers_notes_carry_over_to_another_study():
+    old, new = (optuna.create_study(study_name="demo", sampler=optuna.samplers.QMCSampler(seed=0)) for _ in range(2))
+    old.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=5)
+    new.add_trials(old.trials)
+    compat.restore_study_notes(new, compat.study_notes(old))
+    assert new.ask().suggest_float("x", 0, 1) == old.ask().suggest_float("x", 0, 1)
 
 
 def test_optunas_grid_sampler_sees_the_values_as_written_and_reaches_its_last_point():
