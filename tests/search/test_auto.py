@@ -139,6 +139,22 @@ def parked(number, *scores):
     return dataclasses.replace(with_curve(*scores, state="paused", number=number), parked=True)
 
 
+def test_the_first_trial_waits_for_a_second_and_the_better_goes_on():
+    spec = spec_of(budget=4)
+    assert decide(spec, with_curve(5), [], strict(parks=True)).state == "paused"
+    assert not isinstance(next_trial(spec, [parked(0, 5)], strict(parks=True)), int)
+    assert decide(spec, with_curve(4, number=1), [parked(0, 5)], strict(parks=True)) is None
+    assert next_trial(spec, [parked(0, 5), parked(1, 6)], strict(parks=True)) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "parks"),
+    [({"budget": 2}, True), ({"trials": 1}, True), ({"search": {"x": [0.0]}}, True), ({"budget": 4}, False)],
+)
+def test_the_first_trial_goes_on_where_a_second_cannot_be_had(settings, parks):
+    assert decide(spec_of(**settings), with_curve(5), [], strict(parks=parks)) is None
+
+
 def test_the_best_parked_trial_is_promoted_and_the_worst_make_room():
     trials = [
         parked(0, 9),

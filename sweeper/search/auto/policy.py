@@ -4,6 +4,7 @@ from sweeper.search.auto.outlook import Outlook, Prospect
 from sweeper.search.purse import Purse
 from sweeper.search.trials import Context, Past, Stop, curve, stated
 from sweeper.spec.settings import Spec
+from sweeper.spec.space import space_size
 
 # A trial goes on while it is worth this share of the best other choice: parking takes time, and pruning is for good.
 STAYS_IF_PARKING, STAYS_IF_PRUNING = 0.8, 0.5
@@ -18,6 +19,8 @@ def judge(spec: Spec, trial: Past, purse: Purse, context: Context) -> Stop | Non
         why = f"{stated(spec, trial)}, and the budget does not reach to its end"
         can_win = leads and spec.sweep.select == "best"
         return Stop("complete", f"ended early: {why}") if can_win else _wait(trial, why, context)
+    if context.parks and _needs_a_rival(spec, purse):
+        return _wait(trial, f"{stated(spec, trial)}, and it waits for a second trial to be compared with", context)
     if leads and not worsened:
         return None
     outlook = Outlook(spec, purse.trials, context, judged=trial)
@@ -34,6 +37,13 @@ def judge(spec: Spec, trial: Past, purse: Purse, context: Context) -> Stop | Non
     return _wait(trial, f"{stated(spec, trial)}, and it had {odds}", context)
 
 
+def _needs_a_rival(spec: Spec, purse: Purse) -> bool:
+    """The first point is a guess. It is checked against another, if one can then be complete by half the budget."""
+    if len(purse.trials) != 1 or min(spec.sweep.trials, space_size(spec.search)) < 2:
+        return False
+    return purse.left >= 2 + purse.trials[0].progress
+
+
 def _wait(trial: Past, reason: str, context: Context) -> Stop | None:
     if not context.parks:
         return Stop("pruned", reason)
@@ -42,6 +52,8 @@ def _wait(trial: Past, reason: str, context: Context) -> Stop | None:
 
 def promoted(spec: Spec, purse: Purse, context: Context) -> Past | None:
     """The parked trial to go on with, unless a new one is worth more."""
+    if _needs_a_rival(spec, purse):
+        return None
     parked = purse.parked()
     if any(trial is purse.leader for trial in parked):
         return purse.leader
