@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
 LOWEST := .venv-lowest
 
-.PHONY: install demo test test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
+.PHONY: install demo test test-integration test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -31,6 +31,9 @@ demo: install
 
 test: install
 	$(PYTEST) -n 2 --dist loadfile
+
+test-integration: install
+	$(PYTEST) -n 2 -m integration
 
 test-recipes: install
 	$(PYTEST) -n 2 -m recipes

@@ -97,6 +97,7 @@ def test_confirm_refuses_a_script_that_ignores_the_seed():
     assert "SWEEPER_SEED" in cli("confirm", "demo", "--seeds", 2, code=1).stderr
 
 
+@pytest.mark.integration
 def test_confirm_retrains_on_new_seeds_and_scores_the_choice_on_the_test_set(tuned):
     study = sweeper.confirm(tuned, top=2, seeds=2)
     found = study.verdict()["confirmation"]

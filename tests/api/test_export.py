@@ -76,6 +76,7 @@ def with_untrained_markers(folder, **changes):
 EXACT = {"quantization": "none"}
 
 
+@pytest.mark.integration
 def test_a_named_template_on_a_base_model_stops_at_its_own_marker(models):
     study = tuned(models("mistral"), model=EXACT | {"chat_template": "chatml"}, data={"system": "Be brief."})
     for merge in (False, True):
@@ -114,6 +115,7 @@ def test_an_adapter_on_the_output_layer_learns_what_a_bare_loop_does(models):
 @pytest.mark.parametrize(
     ("targets", "words"), [("[q_proj, lm_haed]", "lm_haed matches no layer"), ("'.*mlp.*'", "takes no adapter")]
 )
+@pytest.mark.integration
 def test_check_refuses_targets_that_would_fail_every_trial(models, targets, words):
     spec = write_spec(tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", GATES)))
     assert words in cli("check", spec, "--set", f"train.target_modules={targets}", code=2).stderr

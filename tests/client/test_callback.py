@@ -19,6 +19,7 @@ from tests.support.commands import (
 from tests.support.search import park_at_every_evaluation
 
 
+@pytest.mark.integration
 def test_the_callback_reports_a_real_trainers_evaluations_but_not_its_test_score_and_stops_it(models):
     body = f"""
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments

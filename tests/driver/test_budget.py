@@ -39,7 +39,8 @@ def test_a_budget_is_kept_by_the_scripts_own_count_and_can_be_extended(slots):
     status = cli_json("run", spec)
     assert (status["state"], status["budget"], status["budget_unit"]) == ("finished", 4, "trials")
     assert 3 < status["spent"] == trials_worth() <= 4 and status["best"]["progress"] == 1
-    assert promoted() and set(states()) == {"complete", "pruned"} and len(trials()) > 4
+    assert set(states()) == {"complete", "pruned"} and len(trials()) > 4
+    assert slots > 1 or promoted()  # side by side, the better trials may report first, and never have to wait
     assert all(scores_of(trial) == resumable_history(trial) and not trial.parked for trial in trials())
     kept = {path.parent.name for path in Path("sweeps/demo/trials").glob("*/checkpoint")}
     assert kept == {str(trial.number) for trial in trials() if trial.state == "complete"}

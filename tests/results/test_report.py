@@ -40,6 +40,7 @@ def column(page, number):
     return page.locator(f"#trials tbody td:nth-child({number})").all_inner_texts()
 
 
+@pytest.mark.integration
 def test_a_real_study_shows_its_verdict_first_and_every_chart(models):
     search = {"learning_rate": {"low": 1e-4, "high": 2e-2, "log": True}, "lora_r": [2, 4, 8]}
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(60))

@@ -52,6 +52,7 @@ def test_a_corrected_metric_scores_the_trials_that_reported_it(storage):
     assert "could not be compared" in cli("run", "demo.yaml", "--storage", storage, code=2).stderr
 
 
+@pytest.mark.integration
 def test_a_corrected_model_runs_the_failed_trials_again(models):
     shutil.copytree(models("mistral"), "broken")
     Path("broken/model.safetensors").write_bytes(b"cut")

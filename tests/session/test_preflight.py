@@ -48,6 +48,7 @@ def test_a_failing_nvidia_smi_is_an_error_and_not_a_night_on_the_cpu(monkeypatch
     assert sweeper.run(spec, overrides=["resources.devices=cpu"]).best().state == "complete"
 
 
+@pytest.mark.integration
 def test_under_layers_a_trial_is_one_process_with_all_its_gpus_and_starts_from_the_estimate(models, monkeypatch):
     pretend_gpus(monkeypatch, 4)
     resources = {"devices": "gpu", "devices_per_trial": 2, "strategy": "layers"}

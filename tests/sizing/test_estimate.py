@@ -42,6 +42,7 @@ def test_plan_counts_mistral_7b_and_splits_its_batch():
     assert 8 * size * (passes - 1) < 100 <= 8 * size * passes and large["fits"]
 
 
+@pytest.mark.integration
 def test_llama_2_70b_fits_small_gpus_only_by_layers_since_sharding_first_loads_it_whole():
     plan = plan_for(config_of("llama", (8192, 28672, 80, 64, 8)), "--gpus", 8, "--gpu-memory", "24GiB")
     assert plan["parameters"] == 68_976_648_192

@@ -50,6 +50,7 @@ def assert_server_matches_store(server):
         assert (run["summary"]["state"], run["summary"]["eval_loss"]) == ("complete", trial.value)
 
 
+@pytest.mark.integration
 def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "someone-elses")
     assert "no API key" in interrupt_and_resume(script_spec(GATED, wandb={"tags": ["a"]}))
@@ -79,6 +80,7 @@ def test_online_a_resumed_trial_keeps_its_run_and_the_key_is_written_nowhere(ser
     assert not [path for path in Path().rglob("*") if path.is_file() and wandb_server.KEY.encode() in path.read_bytes()]
 
 
+@pytest.mark.integration
 def test_with_the_server_down_at_the_start_runs_go_offline_and_sync_uploads_them_once(server):
     server.down = True
     assert "does not answer" in cli("run", script_spec(wandb={"mode": "online"})).stdout

@@ -39,7 +39,7 @@ def test_a_parked_qlora_trial_equals_an_uninterrupted_one(models, monkeypatch, r
     assert len(workers) <= 2  # they stayed loaded
 
 
-@pytest.mark.recipes
+@pytest.mark.integration
 def test_a_parked_trial_keeps_one_checkpoint_and_its_best_weights_which_plan_counts(models, monkeypatch):
     park_at_every_evaluation(monkeypatch)
     spec = tiny.spec_for(

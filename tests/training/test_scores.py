@@ -82,7 +82,7 @@ def test_each_sampled_value_reaches_the_optimiser_or_the_adapter(study):
     assert ranks == [point["lora_r"] for point in POINTS]
 
 
-@pytest.mark.recipes
+@pytest.mark.integration
 def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
     first = {"lora_alpha": 32, "epochs": 1, "target_modules": "all-linear", "use_rslora": False, "use_dora": False}
     first |= {"optimizer": "adamw_torch_fused", "lr_scheduler": "cosine", "warmup_ratio": 0.05, "max_grad_norm": 1.0}
@@ -135,6 +135,7 @@ def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
     assert reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
 
 
+@pytest.mark.integration
 def test_the_best_weights_outlive_the_checkpoints_and_steps_that_follow_them(models):
     # Not Adam: at a rate that overfits, it turns the rounding of a gradient near zero into a whole step.
     points, data = [{"learning_rate": 0.5, "epochs": 12, "optimizer": "sgd"}], {"max_train_examples": 7}
@@ -145,6 +146,7 @@ def test_the_best_weights_outlive_the_checkpoints_and_steps_that_follow_them(mod
     assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, points[0]), abs=1e-4)
 
 
+@pytest.mark.integration
 def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_unharmed(models, expected):
     points = [POINTS[0] | {"learning_rate": rate} for rate in (4e-3, 1e-7, 1e30, 5e-3)]
     sweep = {"pruner": "halving", "keep_top": 1}
@@ -156,6 +158,7 @@ def test_two_ranks_stop_together_when_pruned_or_diverged_and_the_next_trial_is_u
     assert [path.parent.name for path in Path("sweeps/tiny/trials").glob("**/weights*")] == [str(study.best().number)]
 
 
+@pytest.mark.integration
 def test_a_misspelt_layer_is_refused_before_any_trial(models):
     with pytest.raises(sweeper.InputError, match=r"v_prj matches no layer.* v_proj"):
         run_points(models("mistral"), [{"target_modules": "q_proj"}, {"target_modules": ["q_proj", "v_prj"]}])
@@ -171,6 +174,7 @@ def test_a_trial_that_fails_gives_the_ranks_own_error(tmp_path):
     assert "SafetensorError" in error and "rank-0.log" in error
 
 
+@pytest.mark.integration
 def test_a_trial_that_overfits_completes_early_with_its_best_weights(models):
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
     spec = tiny.spec_for(models("mistral"), rows, data={"max_train_examples": 7}, train={"epochs": 48})
