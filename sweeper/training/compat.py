@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from filelock import FileLock
 from peft import PeftModel
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import transformers_weight_conversion as conversion
@@ -150,3 +151,24 @@ class BaseLayers:
             module._forward_hooks.update(hooks)
         for name in set(vars(self.base)) - self.attributes:
             delattr(self.base, name)
+
+
+class _BuildLock:
+    """The system releases it when its holder dies. Each rank builds in turn, and all but the first find it done."""
+
+    def __init__(self, path: str) -> None:
+        self.lock = FileLock(f"{path}.sweeper")
+
+    def try_acquire(self) -> bool:
+        self.lock.acquire()
+        return True
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+def outlive_killed_builds() -> None:
+    """torch locks a build with a bare file, so after a kill while DeepSpeed compiles, all later runs wait for ever."""
+    from torch.utils import cpp_extension
+
+    vars(cpp_extension)["FileBaton"] = _BuildLock

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from sweeper.errors import RunError
 from sweeper.spec.strategies import Strategy
+from sweeper.training import compat
 from sweeper.training.ranks import TIMEOUT
 
 
@@ -36,6 +37,7 @@ def join_deepspeed(backend: str) -> None:
     """DeepSpeed keeps its own record of the process group, and ZeRO-3 reads it while the model loads."""
     import deepspeed
 
+    compat.outlive_killed_builds()
     deepspeed.init_distributed(dist_backend=backend, auto_mpi_discovery=False, timeout=TIMEOUT)
 
 

@@ -1,6 +1,10 @@
 """Each private name that the ranks use, tried on the real library. One of these fails when it moves."""
 
+import ctypes
 import inspect
+import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +80,17 @@ def test_a_base_model_gets_back_its_own_layers_and_hooks(compat):
     saved.restore(checkpointing=False)
     model(**model.dummy_inputs)
     assert dict(model.named_modules()) == before and not called
+
+
+@pytest.mark.integration
+def test_an_extension_is_built_although_a_killed_build_left_its_lock(compat, tmp_path, monkeypatch):
+    from torch.utils import cpp_extension
+
+    monkeypatch.setattr(cpp_extension.FileBaton, "wait", lambda _: pytest.fail("it waits for a dead build"))
+    monkeypatch.setattr(cpp_extension, "FileBaton", cpp_extension.FileBaton)  # to be put back
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")  # for ninja
+    (tmp_path / "lock").touch()
+    (tmp_path / "seven.cpp").write_text('extern "C" int seven() { return 7; }')
+    compat.outlive_killed_builds()
+    built = cpp_extension.load("seven", [str(tmp_path / "seven.cpp")], build_directory=tmp_path, is_python_module=False)
+    assert ctypes.CDLL(built).seven() == 7
