@@ -35,7 +35,7 @@ def spec_of(seconds: float, slots: int) -> dict:
     return {
         "command": [sys.executable, "trial.py", str(seconds)],
         "search": {"x": {"low": 0.0, "high": 1.0}},
-        "sweep": {"pruner": "none"},
+        "sweep": {"sampler": "random", "pruner": "none"},
         "resources": {"devices": f"cpu:{slots}"},
         "wandb": {"mode": "disabled"},
     }
