@@ -62,7 +62,7 @@ def smoke(
         for run in done
     )
     ledger, slot = Ledger(spec.sweep.budget, []), setup.slots[0]
-    afforded = (ledger.total or math.inf) * (3600 / each / (len(slot.gpus) or slot.size) if ledger.counts_time else 1)
+    afforded = (ledger.total or math.inf) * (3600 / each / slot.device_count if ledger.counts_time else 1)
     count = max(1, int(min(spec.most_trials, afforded)))
     at_once = min(count, len(setup.slots))
     return {

@@ -178,7 +178,7 @@ class Claims:
         trial.parked = False
         trial.worker = manager.marker_for(folder.attempt(trial.attempts))
         now = time.time()
-        where = {"host": self.me.host, "devices": slot.label, "count": len(slot.gpus) or slot.size, "layout": layout}
+        where = {"host": self.me.host, "devices": slot.label, "count": slot.device_count, "layout": layout}
         trial.spans.append(where | {"start": now, "end": now, "reports": 0})
         self.setup.fit(trial, slot, self.trials.values())
         change.save(trial)

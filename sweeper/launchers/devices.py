@@ -46,6 +46,11 @@ class Slot:
     threads: int = 1  # for each rank
     nodes: tuple[Node, ...] = ()  # none on this host
 
+    @property
+    def device_count(self) -> int:
+        """Its GPUs, or on the CPU its ranks."""
+        return len(self.gpus) or self.size
+
     def alone(self) -> "Slot":
         """One rank, with the GPUs of the first node."""
         nodes = tuple(replace(node, ranks=1) for node in self.nodes[:1])

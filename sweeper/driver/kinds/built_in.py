@@ -116,4 +116,4 @@ class BuiltInSetup(Setup):
 def _hardware_of(spec: Spec, slot: Slot) -> str:
     device = f"{slot.gpus[0].name} {slot.gpus[0].memory_bytes}" if slot.gpus else "cpu"
     shaping = {"strategy", "offload", "max_memory", "micro_batch_size", "activation_checkpointing", "packing"}
-    return f"{len(slot.gpus) or slot.size} x {device}, {spec.resources.model_dump_json(include=shaping)}"
+    return f"{slot.device_count} x {device}, {spec.resources.model_dump_json(include=shaping)}"
