@@ -84,7 +84,7 @@ def reuse(options: argparse.Namespace) -> None:
     Path("rows.json").write_text(json.dumps(rows))
     spec = {"model": {"name": options.model}, "data": {"train": "rows.json", "eval": 0.2, "max_train_examples": 1}}
     spec |= {"search": {"learning_rate": {"low": 1e-4, "high": 1e-3}}, "wandb": {"mode": "disabled"}}
-    spec |= {"sweep": {"trials": 50, "evaluate_at": [1]}}
+    spec |= {"sweep": {"trials": 50, "evaluate_at": [1], "generation": {"samples": 0}}}
     seen: dict[tuple[int, str], tuple[float, int]] = {}
 
     def watch() -> None:

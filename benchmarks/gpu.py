@@ -81,7 +81,7 @@ def run_sweeper(scale: Scale, folder: Path, workload: Workload) -> dict[str, Any
         "data": {"train": str(files["train"]), "eval": str(files["eval"]), "max_length": workload.longest},
         "train": {"batch_size": workload.batch_size, "epochs": 2, "learning_rate": LEARNING_RATE}
         | {"lora_r": LORA_R, "lora_alpha": LORA_ALPHA, "target_modules": "all-linear"},
-        "sweep": {"evaluate_at": [1]},
+        "sweep": {"evaluate_at": [1], "generation": {"samples": 0}},
         "resources": {"devices": "gpu" if scale.device == "cuda" else "cpu"},
         "wandb": {"mode": "disabled"},
     }

@@ -26,7 +26,7 @@ if __name__ == "__main__":
                     "max_eval_examples": 2,
                 },
                 "train": {"batch_size": 4},
-                "sweep": {"evaluate_at": [1]},
+                "sweep": {"evaluate_at": [1], "generation": {"samples": 0}},
                 "wandb": {"mode": "disabled"},
             }
             estimate = sweeper.plan(spec)["extremes"][0]["estimated_bytes"]

@@ -64,7 +64,7 @@ def run(kind: str, job: dict, folder: Path) -> tuple[float, dict]:
             "model": {"name": job["model"], "dtype": job["dtype"]},
             "data": {"train": "train.json", "eval": "eval.json"},
             "search": job["search"],
-            "sweep": sweep,
+            "sweep": sweep | {"generation": {"samples": 0}},  # the baselines generate nothing
             "resources": {"devices": "cpu" if job["on_cpu"] else [0]},
             "wandb": {"mode": "disabled"},  # as in the baselines
         }

@@ -13,6 +13,7 @@ _HOMES = {
     "plan": "sweeper.api.plan",
     "submit": "sweeper.api.submit",
     "confirm": "sweeper.api.confirm",
+    "score": "sweeper.api.score",
     "export": "sweeper.api.export",
     "open_study": "sweeper.api.study",
     "Study": "sweeper.api.study",

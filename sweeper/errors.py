@@ -29,6 +29,14 @@ class RunError(SweeperError):
     """The work failed."""
 
 
+class ScorerFailed(RunError):
+    """A user's scorer raised, hung, or returned something other than a number for each answer."""
+
+
+class ScorerChanged(RunError):
+    """A scorer's code is no longer that which gave the stored scores."""
+
+
 class StoreUnavailable(RunError):
     """The database is down, locked or full; the same call may succeed later."""
 

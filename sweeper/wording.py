@@ -10,7 +10,7 @@ Say = Callable[[str], None]
 
 def printable(text: str) -> str:
     """Control characters in users' text would otherwise act on the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
 
 
 def value_text(value: Any) -> str:
@@ -45,6 +45,13 @@ def spending_text(spending: dict[str, Any]) -> str:
     if spending["budget_unit"] == "trials":
         return "{:.4g} of {:.4g} full trials spent, {:.4g} left".format(*(round(amount, 2) for amount in amounts))
     return "{} of {} of device time spent, {} left".format(*(duration_text(3600 * amount) for amount in amounts))
+
+
+def often_cut_text(whose: str, limit: int) -> str:
+    return (
+        f"{whose} answers were cut off at sweep.generation.max_new_tokens ({limit}), and are scored as they stand. "
+        "See them with sweeper samples. If they need the room, start a new study with a higher limit."
+    )
 
 
 def size_text(size: float) -> str:

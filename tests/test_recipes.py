@@ -2,6 +2,7 @@
 
 import json
 import random
+import runpy
 from pathlib import Path
 
 import pytest
@@ -229,3 +230,49 @@ def test_a_causal_models_generated_text_is_scored_as_it_is_one_example_at_a_time
         texts = tokenizer.batch_decode([example["input_ids"][start:], ids], skip_special_tokens=True)
         scores.append(RougeScorer(["rouge1"]).score(*texts)["rouge1"].fmeasure)
     assert 0 < study.best().value == approx(sum(scores) / len(scores))
+
+
+def chat_answers(study, shown):
+    """The rendered prompt already holds its special tokens."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(study.best().weights)
+    prompts = [tokenizer(row["prompt"], add_special_tokens=False)["input_ids"] for row in shown]
+    most = study.spec.sweep.generation.max_new_tokens
+    return reference.answers(reference.reload(study, study.best()), tokenizer, prompts, most)
+
+
+@pytest.mark.recipes
+def test_gsm8k(models):
+    rows = [{"question": f"{n} owls?", "answer": f"owl\n#### {'7.0' if n % 3 else '8'}"} for n in range(60)]
+    small = ["sweep.generation.max_new_tokens=12", "model.dtype=fp32", "data.eval=0.3", "train.epochs=6"]
+    study = run_recipe("gsm8k", models("mistral"), rows, *small, "search.learning_rate=[0.01]", ranks=1)
+    shown = study.samples()
+    pairs = zip(chat_answers(study, shown), (row["reference"] for row in shown), strict=True)
+    right = ["####" in said and said.split("####")[-1].strip() == meant.split()[-1] for said, meant in pairs]
+    assert 0 < study.best().value == approx(sum(right) / len(right)) and study.status()["baseline"]["solved"] == 0
+
+
+@pytest.mark.recipes
+def test_text_to_sql(models):
+    small = ["sweep.generation.max_new_tokens=12", "model.dtype=fp32"]
+    study = run_recipe("text_to_sql", models("mistral"), None, *small, ranks=1)
+    shown, scores = study.samples(), study.best().metrics
+    assert [row["outputs"]["0"] for row in shown] == chat_answers(study, shown)
+    assert set(scores) == {"same_rows", "valid_sql", "general_loss"}
+    lines, tokenizer = (ROOT / "search_spaces/samples/general.txt").read_text(), tiny.build_tokenizer("mistral")
+    texts = [[*tokenizer(line)["input_ids"], 1] for line in lines.splitlines()]
+    general = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in texts]
+    assert scores["general_loss"] == approx(reference.score(reference.reload(study, study.best()), general), abs=1e-4)
+
+
+def test_the_sql_scorers_run_a_query_and_let_it_do_nothing_else():
+    checks = runpy.run_path(ROOT / "search_spaces/sql_checks.py")
+    rows = [json.loads(line) for line in (ROOT / "search_spaces/samples/sql.jsonl").read_text().splitlines()]
+    queries, *setup = ([row[name] for row in rows] for name in ("query", "schema", "contents"))
+    assert all(checks["same_rows"](queries, queries, *setup))
+    said = ["SELECT COUNT(title) FROM books", "SELECT 4", "SELECT x FROM books", "", "ATTACH 'made.db' AS other"]
+    said += ["WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT * FROM n) SELECT COUNT(*) FROM n"]
+    schema, contents, meant = ([rows[0][name]] * 6 for name in ("schema", "contents", "query"))
+    assert checks["valid_sql"](said, schema) == [True, True] + [False] * 4 and not Path("made.db").exists()
+    assert checks["same_rows"](said, meant, schema, contents) == [True] + [False] * 5

@@ -4,15 +4,17 @@ import math
 
 from sweeper.data.architectures import quantization_settings
 from sweeper.data.models import at_hand
+from sweeper.session import metrics
 from sweeper.session.preflight import check_targets
-from sweeper.spec.loading import Overrides, SpecSource, load_spec
+from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import describe
 from sweeper.store.database import choose_url
 
 
 def check(source: SpecSource, overrides: Overrides = (), storage: str | None = None) -> Spec:
-    spec = load_spec(source, overrides)
+    spec, workdir = load_with_folder(source, overrides)
+    metrics.tried(spec, workdir, [], {}, print)
     choose_url(storage, spec.storage, spec.output_dir)
     if spec.model and (files := at_hand(spec.model)):
         quantization_settings(spec, files.config)

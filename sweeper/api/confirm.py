@@ -42,8 +42,8 @@ def confirm(
     spec, same_data = stored_spec(record, name, overrides)
 
     def remembered(spec: Spec) -> Spec:
-        """What is set for these runs is not the study's, but a test set is."""
-        return record.spec.with_settings({"data.test": spec.data.test} if spec.data else {})
+        """What is set for these runs is not the study's, but a test set and the metrics are."""
+        return record.spec.with_settings({"data.test": spec.data.test, "metrics": spec.metrics} if spec.data else {})
 
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
         workdir = workdir_of(record, name)
@@ -76,7 +76,7 @@ def confirm(
                 else:
                     screen.say(f"Scoring trial {result['choice']} on data.test.")
                     weights = study.record().folder.path / result["weights"]
-                    result["test"] = run_tool(setup, {"weights": str(weights), "split": "test"})
+                    result["test"] = run_tool(setup, {"weights": str(weights), "split": "test"}).metrics
         with study.store.change() as change:
             change.study.confirmation = result
             change.save_study()

@@ -7,7 +7,8 @@ from typing import IO
 
 from sweeper.api.study import Study, open_study
 from sweeper.driver import disk
-from sweeper.driver.loop import Driver
+from sweeper.driver.kinds import Setup
+from sweeper.driver.loop import Driver, Halt
 from sweeper.errors import InputError, Interrupted, RunError
 from sweeper.session import control
 from sweeper.session.stored_spec import stored_spec, workdir_of
@@ -16,6 +17,7 @@ from sweeper.spec.loading import Overrides, SpecSource, assignments, load_with_f
 from sweeper.spec.loading.document import plain
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
+from sweeper.store.studies import StudyStore
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb.link import WandbLink, is_disabled
 
@@ -74,15 +76,35 @@ def _drive(
     trials = plain(trials)
     if trials is not None and trials < 1:
         raise InputError(f"trials must be at least 1, not {trials}.")
-    with Screen(stream) as screen, contextlib.ExitStack() as stack:
-        store, setup = open_for_run(
-            spec, workdir, database, trials, screen.say, trust_data, remembered=remembered, budget=plain(budget)
-        )
-        stack.enter_context(control.serving(database))
-        study, driver = Study(store), Driver(store, setup, screen)
+    with Screen(stream) as screen:
+        halt, fingerprints = None, None
+        while halt is None or halt.rescores:
+            store, setup = open_for_run(
+                spec, workdir, database, trials, screen.say, trust_data, remembered=remembered, budget=plain(budget)
+            )
+            if halt and setup.fingerprints == fingerprints:
+                raise RunError(f"{halt.reason} Yet it is unchanged here. Do all nodes see the same file?")
+            study, fingerprints, trust_data = Study(store), setup.fingerprints, True
+            if (halt := _run_driver(store, setup, screen)) is None:
+                break
+        if halt is not None:
+            message = f"{halt.reason}\nContinue with: sweeper resume {study.argument}"
+            if halt.signal_number is not None:
+                raise Interrupted(message, halt.signal_number)
+            if halt.failed:
+                raise RunError(message)
+            screen.say(message)
+        elif not any(trial.state == "complete" for trial in study.snapshot().trials):
+            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
+    return study
+
+
+def _run_driver(store: StudyStore, setup: Setup, screen: Screen) -> Halt | None:
+    with control.serving(store.database):
+        driver = Driver(store, setup, screen)
         record, link, halt = driver.claims.study, None, None
         with contextlib.suppress(OSError):  # a full disk is for the driver to report
-            link = None if is_disabled(record) else WandbLink(database, record, screen.say)
+            link = None if is_disabled(record) else WandbLink(store.database, record, screen.say)
         try:
             halt = driver.run()
             known = driver.claims.trials.values()
@@ -91,13 +113,4 @@ def _drive(
             screen.clear()
             if link is not None:
                 link.close(patience=25, in_all=(2 if driver.at_once else 10) if halt and halt.signal_number else None)
-        if halt is not None:
-            message = f"{halt.reason}\nContinue with: sweeper resume {study.argument}"
-            if halt.signal_number is not None:
-                raise Interrupted(message, halt.signal_number)
-            if halt.failed:
-                raise RunError(message)
-            screen.say(message)
-        elif not any(trial.state == "complete" for trial in known):
-            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
-    return study
+    return halt

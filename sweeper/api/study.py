@@ -18,7 +18,7 @@ from sweeper.session.stored_spec import is_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.loading.document import plain
 from sweeper.spec.settings import Spec
-from sweeper.store import leases
+from sweeper.store import answers, leases
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 from sweeper.store.studies import (
@@ -127,14 +127,31 @@ class Study:
             trials = reader.trials()
             return verdict_on(reader, trials, self._winner(reader.study, trials))
 
+    def samples(self, *numbers: int, worst: int | None = None) -> list[dict[str, Any]]:
+        """The answers of those trials, or of the winner, beside the untuned model's. `worst` is by the first trial."""
+        with self.store.read() as reader:
+            spec = reader.study.spec
+            if not spec.kind.knows_training:
+                raise InputError("This study ran your own script, so sweeper has none of its answers.")
+            trials = [*map(reader.trial, numbers)] or [self._winner(reader.study, reader.trials())]
+            rows = answers.side_by_side(reader, trials)
+        if silent := [trial for trial in trials if not rows or rows[0]["outputs"][str(trial.number)] is None]:
+            raise InputError(
+                f"Trial {silent[0].number} has no stored answers. Each evaluation keeps them if a metric is on "
+                "generated text; else only a complete trial does, unless sweep.generation.samples is 0."
+            )
+        return rows if worst is None else answers.worst_first(rows, spec.objective, trials[0].number)[:worst]
+
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes the study as one HTML page."""
         from sweeper.results.report import render
 
         seen = self.snapshot()
         best, verdict = (self.best(), self.verdict()) if winner_of(seen.study, seen.trials) else (None, None)
+        with self.store.read() as reader:
+            said = answers.most_changed_first(reader, seen.trials[best.number]) if best else []
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(render(seen.study, seen.trials, best, verdict), encoding="utf-8", errors="replace")
+        Path(path).write_text(render(seen.study, seen.trials, best, verdict, said), encoding="utf-8", errors="replace")
 
     def status(self) -> dict[str, Any]:
         seen = self.snapshot()
@@ -210,7 +227,8 @@ class Study:
         folder = seen.study.folder
         paths = [*disk.leftovers(folder, seen.trials), *disk.surplus_weights(seen.study, seen.trials, keep_top)]
         if not seen.drivers:
-            paths += [path for path in folder.data.glob("*/") if path.name != seen.study.data]
+            used = {seen.study.data, *(seen.study.loss_sets.get(name) for name in seen.study.spec.metrics)}
+            paths += [path for path in folder.data.glob("*/") if path.name not in used]
             paths += [path for trial in seen.trials for path in folder.trial(trial.number).scratches()]
         freed = disk.size_of(paths)
         disk.remove(paths)

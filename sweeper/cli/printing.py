@@ -12,6 +12,8 @@ from sweeper.wording import duration_text, params_text, printable, score_text, s
 if TYPE_CHECKING:
     from sweeper.api.study import Study
 
+_PROMPT_ENDS = 400  # characters that are shown of each end of a long prompt
+
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=1 if sys.stdout.isatty() else None, allow_nan=False))
@@ -38,7 +40,8 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def print_trials(study: "Study") -> None:
-    trials, rows = study.trials(), []
+    trials, rows, spec = study.trials(), [], study.spec
+    others = [name for name in spec.metrics if name != spec.sweep.metric]
     names = list(trials[0].params) if trials else []
     for trial in trials:
         values, note = (value_text(trial.params[name]) for name in names), (trial.reason or "").partition("\n")[0]
@@ -48,8 +51,23 @@ def print_trials(study: "Study") -> None:
             score_text(trial.value),
             f"{trial.progress:.0%}",
         )
-        rows.append([*start, *values, duration_text(trial.seconds), note])
-    print_table(["trial", "state", study.spec.sweep.metric, "progress", *names, "time", "note"], rows)
+        scores = (score_text(trial.metrics.get(name)) for name in others)
+        rows.append([*start, *values, *scores, duration_text(trial.seconds), note])
+    print_table(["trial", "state", spec.sweep.metric, "progress", *names, *others, "time", "note"], rows)
+
+
+def print_answers(texts: dict[str, str | None], scores: dict[str, dict[str, float]]) -> None:
+    """Every line of a text stands behind a bar, so that none can pass for a label or for sweeper's own words."""
+    width = max(map(len, texts))
+    say("")
+    for label, text in texts.items():
+        text = "(none stored)" if text is None else text.strip()
+        if label == "prompt" and len(text) > 2 * _PROMPT_ENDS:
+            text = f"{text[:_PROMPT_ENDS]} [...] {text[-_PROMPT_ENDS:]}"
+        for index, line in enumerate(printable(text).splitlines() or [""]):
+            say(f"{label * (not index):<{width}} | {line}")
+        if own := scores.get(label):
+            say(f"{'':<{width}}   ({', '.join(f'{name} {score_text(value)}' for name, value in own.items())})")
 
 
 def print_best(study: "Study", as_json: bool = False) -> None:
@@ -60,6 +78,7 @@ def print_best(study: "Study", as_json: bool = False) -> None:
         return print_json(best.to_dict() | verdict)
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
     scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
+    scores |= {name: best.metrics.get(name) for name in study.spec.metrics}
     if not study.spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
         del scores["perplexity"]
     untuned = {name: f"  (untuned: {score_text(value)})" for name, value in (verdict["baseline"] or {}).items()}

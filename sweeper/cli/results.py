@@ -7,10 +7,12 @@ import click
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_best, print_json, say
+from sweeper.cli.printing import print_answers, print_best, print_json, print_trials, say
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
+
+SHOWN = 8
 
 
 @click.command()
@@ -31,6 +33,41 @@ def confirm(name: str, as_json: bool, **settings: Any) -> None:
     with options.aside(as_json):
         study = sweeper.confirm(name, **settings)
     print_best(study, as_json)
+
+
+@click.command()
+@options.study
+@click.argument("numbers", metavar="[N]...", type=int, nargs=-1)
+@click.option("--worst", metavar="K", type=click.IntRange(min=1), help="Only the K that the first trial did worst on.")
+@click.option("--all", "everything", is_flag=True, help=f"All of them, not the first {SHOWN}. So is --json.")
+@options.as_json
+def samples(study: "Study", numbers: tuple[int, ...], worst: int | None, everything: bool, as_json: bool) -> None:
+    """Show the answers of trials N, or of the winner, beside the reference and the untuned model's."""
+    rows = study.samples(*numbers, worst=worst)
+    if as_json:
+        return print_json(rows)
+    shown = rows if everything or worst else rows[:SHOWN]
+    for row in shown:
+        texts = {name: row[name] for name in ("prompt", "reference", "untuned")}
+        scores = {f"trial {number}": own for number, own in row["scores"].items()}
+        print_answers(texts | {f"trial {number}": text for number, text in row["outputs"].items()}, scores)
+    if len(shown) < len(rows):
+        say(f"\n{len(shown)} of {len(rows)}. For the others, add --all or --worst K.")
+
+
+@click.command()
+@click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
+@click.option("--all", "everything", is_flag=True, help="Also those that seem up to date, as when a judge has changed.")
+@options.common
+def score(name: str, as_json: bool, **settings: Any) -> None:
+    """Compute the metrics that were added to the spec or changed, from the stored answers. Needs no GPU."""
+    with options.aside(as_json):
+        done = sweeper.score(name, **settings)
+    if as_json:
+        return print_json(done)
+    if not any(each["evaluations"] for each in done["metrics"].values()):
+        say("Every score that stored answers can give is up to date.")
+    print_trials(sweeper.open_study(name, settings["storage"], overrides=settings["overrides"]))
 
 
 @click.command()
@@ -62,3 +99,5 @@ def export(name: str, folder: str, as_json: bool, **settings: Any) -> None:
             say(f"  {name} {done[key]:.4f} before merging, {done[f'merged_{key}']:.4f} after")
     if done["pushed_to"]:
         say(f"  Uploaded to {done['pushed_to']}")
+    for sample in done.get("samples", ()):
+        print_answers(sample, {})

@@ -32,6 +32,12 @@ def overflows_in_fp16(config: Config) -> bool:
     return config.get("model_type") in _OVERFLOW_IN_FP16
 
 
+def position_limit(config: Config) -> int | None:
+    """Rotary and relative positions run past their limit; a learned table of positions crashes there."""
+    is_learned = config.get("model_type") in ("gpt2", "opt", "gpt_neo", "gpt_bigcode")
+    return config.get("n_positions") or config.get("max_position_embeddings") if is_learned else None
+
+
 def has_experts(config: Config) -> bool:
     text = config.get("text_config") or config
     return any(text.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))

@@ -5,7 +5,6 @@ import hashlib
 import shutil
 from collections.abc import Callable
 
-from sweeper.data import tokens
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
 from sweeper.data.models import ModelFiles
 from sweeper.data.prepare import Prepared, Reader, cached, check, prepare
@@ -66,8 +65,8 @@ def _with_test(spec: Spec, files: ModelFiles, inputs: Inputs, own: Prepared) -> 
         rows = {name: count for name, count in summary["rows"].items() if name != "test"}
         notes = [note for note in summary["notes"] if note["source"] != "test"]
         if origin.test:
-            reader = Reader(spec, files)
-            tokens.write_split(into.path, "test", "test", reader.write_pool("test", into))
+            with Reader(spec, files) as reader:
+                reader.write_split("test", "test", reader.write_pool("test", into), into)
             rows, notes = rows | reader.rows, notes + reader.notes.listed()
         into.save_origin(origin)
         into.save_summary({name: summary[name] for name in summary if name != "test"} | {"rows": rows, "notes": notes})

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from sweeper import manifest
-from sweeper.data import models, splitting, tokens
+from sweeper.data import architectures, models, questions, splitting, tokens
 from sweeper.data.chat import facts
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
 from sweeper.data.formats import Example, RowParser
@@ -21,6 +21,7 @@ from sweeper.data.readers import sources
 from sweeper.data.rows import Row
 from sweeper.data.tokenize import Encoder
 from sweeper.errors import InputError
+from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import Folder, StudyFolder, entry, write_atomically
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 
@@ -36,6 +37,12 @@ class Prepared(Folder):
 
     def split(self, name: str) -> tokens.Split:
         return tokens.Split(self.path, name)
+
+    def questions_file(self, name: str) -> Path:
+        return self.path / f"{name}.questions.jsonl"
+
+    def questions(self, name: str, seed: int, most: int) -> list[Question]:
+        return questions.read(self.questions_file(name), self.split(name), self.tokenizer, seed, most)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]
@@ -79,7 +86,12 @@ class Prepared(Folder):
 
 def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prepared:
     inputs = inputs or Inputs(spec, files.commit)
-    prepared = cached(spec, inputs.folder_name(), lambda into: _build(spec, files, inputs, into))
+
+    def build(into: Prepared) -> None:
+        with Reader(spec, files) as reader:
+            _build(reader, files, inputs, into)
+
+    prepared = cached(spec, inputs.folder_name(), build)
     check(spec, files, prepared)
     return prepared
 
@@ -110,16 +122,34 @@ class Reader:
         self.tokenizer = models.load_tokenizer(model, files)
         self.parser = RowParser(self.data, self.notes)
         self.encoder = Encoder(self.tokenizer, model, self.data, files.encoder_decoder, self.notes)
+        self.spools: dict[str, questions.Spool] = {}
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for spool in self.spools.values():
+            spool.file.close()
 
     def write_pool(self, name: str, into: Prepared) -> np.ndarray:
         """Returns the numbers of its examples."""
         self.notes.source, self.rows[name] = name, 0
-        tokens.write_pool(into.path / name, self._encoded(name), self.spec.seed)
+        examples = self._encoded(name)
+        if name != "train" or float in (type(self.data.eval), type(self.data.test)):
+            self.spools[name] = questions.Spool(into.path)
+            examples = self.spools[name].passing(examples)
+        tokens.write_pool(into.path / name, examples, self.spec.seed)
         if not (count := len(tokens.read_index(into.path / name))):
             reasons = "".join(f"\n  {describe(note)}" for note in self.notes.listed() if note["source"] == name)
             shown = ", ".join(each.hub if isinstance(each, HubSource) else each for each in self.data.sources(name))
             raise InputError(f"Nothing is left of data.{name} ({shown}).{reasons or ' It has no rows.'}")
         return np.arange(count)
+
+    def write_split(self, name: str, pool: str, rows: np.ndarray, into: Prepared) -> None:
+        tokens.write_split(into.path, name, pool, rows)
+        if name != "train":
+            markers = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+            self.spools[pool].write(into.questions_file(name), rows, self.spec.seed, filter(str.strip, markers))
 
     def _encoded(self, name: str) -> Iterator[tokens.Encoded]:
         for source in self.data.sources(name):
@@ -143,8 +173,8 @@ class Reader:
             yield row
 
 
-def _build(spec: Spec, files: ModelFiles, inputs: Inputs, into: Prepared) -> None:
-    data, reader = spec.built_in()[1], Reader(spec, files)
+def _build(reader: Reader, files: ModelFiles, inputs: Inputs, into: Prepared) -> None:
+    spec, data = reader.spec, reader.data
     has_template = bool(reader.tokenizer.chat_template) and not files.encoder_decoder
     rows = {name: reader.write_pool(name, into) for name in SPLITS if data.sources(name)}
     pools = {name: name if name in rows else "train" for name in SPLITS}
@@ -156,7 +186,7 @@ def _build(spec: Spec, files: ModelFiles, inputs: Inputs, into: Prepared) -> Non
             rows["train"], rows[name] = left[kept], left[held]
     for name, chosen in rows.items():
         most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
-        tokens.write_split(into.path, name, pools[name], splitting.sample(chosen, most, spec.seed))
+        reader.write_split(name, pools[name], splitting.sample(chosen, most, spec.seed), into)
     reader.tokenizer.save_pretrained(into.tokenizer)
     found = reader.parser.found
     summary = {"format": "+".join(sorted(found)), "encoder_decoder": files.encoder_decoder, "rows": reader.rows}
@@ -189,13 +219,14 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
 
 def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
     summary = prepared.summary()
-    if spec.objective.needs_generations and "text" in summary["format"]:
-        raise InputError(f"sweep.metric {spec.sweep.metric} needs prompts and answers, but the data is plain text.")
-    # Rotary and relative positions run past their limit; a learned table of positions crashes there.
-    learned = files.config.get("model_type") in ("gpt2", "opt", "gpt_neo", "gpt_bigcode")
-    limit = files.config.get("n_positions") or files.config.get("max_position_embeddings")
-    longest = max(summary[name]["longest"] for name in SPLITS if name in summary)
-    if learned and limit and longest > limit:
+    if (names := list(spec.measures_of("answers"))) and "text" in summary["format"]:
+        metric = f"sweep.metric {spec.sweep.metric}" if spec.sweep.metric in names else f"metrics.{names[0]}"
+        raise InputError(f"{metric} needs prompts and answers, but the data is plain text.")
+    check_length(files, max(summary[name]["longest"] for name in SPLITS if name in summary))
+
+
+def check_length(files: ModelFiles, longest: int) -> None:
+    if (limit := architectures.position_limit(files.config)) and longest > limit:
         raise InputError(f"An example has {longest:,} tokens, but the model takes {limit:,}. Lower data.max_length.")
 
 

@@ -41,6 +41,7 @@ class _Sequence:
     mask: list[bool] = field(default_factory=list)
     prompt_length: int = 0
     answer: str = ""
+    prompt: str | None = None
 
     def add(self, ids: list[int], target: bool) -> None:
         self.ids += ids
@@ -179,7 +180,7 @@ class Encoder:
             # Pieces overlap by one token, since a piece's first token is no target: each is a target exactly once.
             for start in range(0, len(ids) - 1, limit - 1):
                 piece = ids[start : start + limit]
-                yield Encoded(piece, [False] + [True] * (len(piece) - 1), 0, item.key)
+                yield Encoded(piece, [False] + [True] * (len(piece) - 1), 0, item.key, asked=(None, {}))
         elif self.admits(row, max_length=len(ids)):
             yield from self.causal(row, item, [_Sequence(ids, [True] * len(ids))])
 
@@ -194,7 +195,7 @@ class Encoder:
                 source = source[: data.max_prompt_length][: data.max_length]
                 target = target[: data.max_completion_length][: data.max_length]
                 mask = [False] * len(source) + [True] * len(target)
-                yield Encoded(source + target, mask, len(source), item.key, item.answer)
+                yield Encoded(source + target, mask, len(source), item.key, item.answer, (item.texts[0], row.fields))
             return
         self.has_bare_pairs = self.has_bare_pairs or self.given_markers.isdisjoint(prompt)
         if prompt and prompt[-1] not in self.added and not (item.texts[0][-1].isspace() or item.answer[0].isspace()):
@@ -208,7 +209,9 @@ class Encoder:
         if self.admits(row, max_prompt_length=len(prompt), max_completion_length=len(completion), max_length=total):
             prompt, completion = prompt[: data.max_prompt_length], completion[: data.max_completion_length]
             mask = [data.loss_on == "all"] * len(prompt) + [True] * len(completion)
-            yield from self.causal(row, item, [_Sequence(prompt + completion, mask, len(prompt), item.answer)])
+            yield from self.causal(
+                row, item, [_Sequence(prompt + completion, mask, len(prompt), item.answer, item.texts[0])]
+            )
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it is tokenised mid-string, without the space that SentencePiece puts before a start."""
@@ -228,6 +231,7 @@ class Encoder:
             sequence, words = sequences[-1], turn.answer.removesuffix(turn.stop)
             if len(sequence.ids) < self.data.max_length:
                 sequence.prompt_length, sequence.answer = len(sequence.ids), words.rpartition(dialect.answer_lead)[2]
+                sequence.prompt = turn.prompt
             if cuts := [found.start() + 1 for found in dialect.any_stop.finditer(words)]:
                 self.note(STOP_AS_TEXT, row)
             answer = None if cuts else _after(head, whole)
@@ -268,7 +272,8 @@ class Encoder:
             self.note(SEVERAL, row)
         for sequence in kept:
             mask, prompt_length = [False, *sequence.mask[1:limit]], min(sequence.prompt_length, limit)
-            yield Encoded(sequence.ids[:limit], mask, prompt_length, item.key, sequence.answer)
+            asked = (sequence.prompt, row.fields) if sequence is kept[-1] else None  # a chat's last answer
+            yield Encoded(sequence.ids[:limit], mask, prompt_length, item.key, sequence.answer, asked)
 
 
 def _follows(turn: Turn, before: Turn | None) -> bool:

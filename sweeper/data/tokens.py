@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,9 @@ class Encoded:
     prompt_length: int
     key: str
     answer: str = ""
+    asked: tuple[str | None, dict[str, Any]] | None = (
+        None  # if a model may be asked it: the prompt, and the row's fields
+    )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sweeper.metrics.loss import perplexity
 from sweeper.protocol import messages
+from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import (
     Baseline,
@@ -18,6 +19,7 @@ from sweeper.protocol.messages import (
     Evaluation,
     Finished,
     Leaving,
+    Samples,
     Started,
     State,
     TrainStep,
@@ -43,6 +45,8 @@ class Attempt:
         self.gone_at: float | None = None
         self.worker = study.worker(trial.worker) if trial.worker else self.folder
         self.baseline: Baseline | None = None
+        self.samples: Samples | None = None
+        self.is_often_cut = False  # of its answers, once it has learnt where to stop
         self.unsaved: list[Point] = []
         self.changed = False
         self.started_over = False  # though its script had saved
@@ -56,6 +60,8 @@ class Attempt:
                     trial.started, trial.spans[-1]["ready"] = event.to_json(), time.time()
                 case Baseline():
                     self.baseline = event
+                case Samples():
+                    self.samples = event
                 case TrainStep():
                     self.on_step(event)
                 case Evaluation():
@@ -99,7 +105,7 @@ class Attempt:
     def on_evaluation(self, report: Evaluation, untuned_loss: float | None, judge: Judge) -> None:
         trial, metrics = self.trial, with_objective(report.metrics, self.spec.sweep.metric, self.trial.history)
         if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
-            metrics.setdefault("perplexity", perplexity([metrics["eval_loss"]], 1))
+            metrics.setdefault("perplexity", perplexity([metrics["eval_loss"], 1]))
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         self.catch_up(report.progress)
         # A script that was told to stop may go on regardless. Weights and checkpoints follow all reports.
@@ -110,7 +116,9 @@ class Attempt:
             trial.history.append(evaluation)
             trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
             trial.eval_seconds = report.seconds
-            self.add_point(Point({**evaluation, "examples_seen": report.examples}, report.example_losses))
+            examples = Examples.of(report.example_losses, report.details)
+            self.add_point(Point({**evaluation, "examples_seen": report.examples}, examples))
+            self.is_often_cut = report.progress >= 0.5 and examples.is_often_cut()
             if reason := divergence_reason(self.spec.sweep.metric, metrics, untuned_loss, first_loss):
                 self.end("diverged", reason, number)
             elif self.spec.sweep.metric in metrics and (stop := judge(trial, untuned_loss)):
@@ -148,6 +156,8 @@ def rewind(trial: TrialRecord) -> None:
     trial.lost_progress += max(0.0, trial.progress - checkpoint["progress"])
     trial.progress, trial.points, trial.may_redo = checkpoint["progress"], checkpoint["points"], 0.0
     trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
+    if checkpoint.get("unevaluated"):
+        trial.history = [point for point in trial.history if point["progress"] < trial.progress]
 
 
 def with_objective(metrics: Mapping[str, Any], metric: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -105,8 +105,11 @@ class Claims:
         return stored.owner == self.me.id and stored.attempts == attempt.trial.attempts
 
     def save(self, change: StudyChange, attempt: Attempt) -> None:
-        if attempt.baseline and change.study.baseline is None:
-            change.save_baseline(attempt.baseline)
+        spec, baseline = self.setup.spec, attempt.baseline
+        if baseline and change.study.lacks_baseline(spec):
+            change.save_baseline(baseline, spec.most_answers)
+        if attempt.samples:
+            change.save_samples(attempt.trial.number, attempt.samples)
         if self.trials[attempt.trial.number].state == "running":  # else it was stored, though we never heard so
             disk.keep_weights(change.study.folder, attempt.trial)
             change.save(attempt.trial, attempt.unsaved)

@@ -12,7 +12,7 @@ from sweeper import launchers
 from sweeper.errors import redact
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Failure
+from sweeper.protocol.messages import Failure, FailureKind
 
 LOW_DISK_BYTES = 4 * 2**20
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
@@ -25,7 +25,7 @@ _SIGNAL_NAMED = re.compile(r"got signal: (\d+)|died with <Signals\.\w+: (\d+)>|t
 
 @dataclass(frozen=True)
 class Crash:
-    kind: Literal["killed", "memory", "disk", "checkpoint", "error"]
+    kind: Literal["killed"] | FailureKind
     message: str
     log: Path
 
@@ -62,6 +62,8 @@ def of_ranks(attempt: AttemptFolder, worker: AttemptFolder, kernel_killed: bool)
     found = (messages.read(path, Failure) for path in attempt.failures())
     # The peers of a rank that dies fail too, a moment later, over the lost connection.
     failures = sorted(filter(None, found), key=lambda failure: (failure.kind == "error", failure.time))
+    if failures and failures[0].kind.startswith("scorer"):
+        return Crash(failures[0].kind, failures[0].message, log)
     if failures and failures[0].kind != "error":
         return Crash(
             failures[0].kind, f"rank {failures[0].rank}: {failures[0].message}", attempt.trial.log(failures[0].rank)

@@ -18,7 +18,7 @@ from sweeper.search.trials import Stop
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.tracking.terminal import Screen
-from sweeper.wording import params_text
+from sweeper.wording import often_cut_text, params_text
 
 TICK_SECONDS, QUIET_TICK_SECONDS = 0.01, 0.05  # each waking stalls a trial that uses every core
 STORE_EVERY_SECONDS = 1.0
@@ -37,6 +37,7 @@ class Halt:
     reason: str
     failed: bool = False
     signal_number: int | None = None
+    rescores: bool = False  # it can go on by itself, once the stored answers are scored again
 
 
 class Driver:
@@ -90,7 +91,7 @@ class Driver:
         return self.store_down_since is not None and time.monotonic() - self.store_down_since > 5
 
     def pause(self, halt: Halt) -> None:
-        if self.halt is None:
+        if self.halt is None or (self.halt.rescores and not halt.rescores):
             self.halt = halt
             saving = (attempt for attempt in self.attempts() if attempt.trial.started or self.spec.resumable)
             if any(attempt.trial.state == "running" for attempt in saving):
@@ -126,6 +127,10 @@ class Driver:
                     self.check_objective(attempt.trial)
                 if attempt.started_over:
                     self.say_once(_STARTED_OVER)
+                if attempt.is_often_cut:
+                    self.say_once(
+                        often_cut_text("Over a tenth of a trial's", self.spec.sweep.generation.max_new_tokens)
+                    )
                 manager.watch(gone)
                 may_free_budget = len(attempt.trial.history) > known and self.claims.idle_at is not None
                 if attempt.trial.state != "running" or may_free_budget:
@@ -212,7 +217,7 @@ class Driver:
         for manager in self.managers:
             if (attempt := manager.attempt) is None:
                 continue
-            trial, attempt.unsaved, attempt.changed = attempt.trial, [], False
+            trial, attempt.unsaved, attempt.samples, attempt.changed = attempt.trial, [], None, False
             if attempt in lost:
                 self.screen.say(f"Trial {trial.number} was taken over while this driver was out of touch; letting go.")
                 manager.attempt = None
@@ -241,8 +246,13 @@ class Driver:
         self.without_progress = 0 if trial.progress else self.without_progress + (not trial.is_open)
         if self.without_progress >= MOST_WITHOUT_PROGRESS and self.claims.study.budget is not None:
             self.pause(Halt(f"Halted: {MOST_WITHOUT_PROGRESS} trials in a row ended with no progress.", True))
-        if trial.reason == outcome.DISK_FULL:
+        why, _, account = (trial.reason or "").partition("\n")
+        if why == outcome.DISK_FULL:
             self.disk_full()
+        elif why == outcome.SCORER_FAILED:
+            self.pause(Halt(f"{account}\nNo training is lost. Mend the scorer, or raise its timeout.", True))
+        elif why == outcome.SCORER_CHANGED:
+            self.pause(Halt(account, rescores=True))
         elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):
             self.failures += 1
             if self.failures >= MOST_FAILURES:
@@ -254,7 +264,7 @@ class Driver:
 
     def start(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
-        wanted = self.claims.study.baseline is None and self.claims.study.parent is None
+        wanted = self.claims.study.lacks_baseline(self.spec) and self.claims.study.parent is None
         if wanted and self.measurer not in self.attempts() and not trial.checkpoint:
             self.measurer = attempt
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"

@@ -15,6 +15,7 @@ from sweeper.wording import duration_text, score_text
 # Without a checkpoint between them. Whatever kills a trial that often will go on doing so.
 MOST_KILLS, MOST_KILLS_AT_ONE_POINT = 100, 10
 DISK_FULL = "the disk is full"
+SCORER_FAILED, SCORER_CHANGED = "it waits for its scorer to be mended", "it waits to be rescored"
 
 
 def conclude(setup: Setup, attempt: Attempt, kernel_killed: bool = False, orphaned: bool = False) -> None:
@@ -39,6 +40,9 @@ def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
     if trial.state == "paused":
         attempt.rewind()
     elif trial.state in ("complete", "pruned") and (evaluation := selected(attempt.spec, trial)):
+        # After rescoring, the best evaluation may be one whose weights are long gone.
+        kept = (point for point in trial.history if point["progress"] == (trial.finished or {}).get("selected_at"))
+        evaluation = next(kept, evaluation)
         trial.value, trial.selected_at = evaluation[attempt.spec.sweep.metric], evaluation["progress"]
     if trial.state in ("failed", "oom", "diverged"):
         trial.error = trial.reason
@@ -76,6 +80,8 @@ def _of_crash(setup: Setup, trial: TrialRecord, cause: Crash) -> Outcome:
     log = f"\n  Log: {cause.log}"
     if cause.kind == "disk":
         return "paused", DISK_FULL
+    if cause.kind.startswith("scorer"):
+        return "paused", f"{SCORER_FAILED if cause.kind == 'scorer_failed' else SCORER_CHANGED}\n{cause.message}"
     if cause.kind == "checkpoint":
         trial.checkpoint = None
         return "paused", f"starts over: {cause.message}"
@@ -96,6 +102,8 @@ def ending_line(spec: Spec, trial: TrialRecord) -> str:
     if trial.state == "complete":
         score = f"{spec.sweep.metric} {score_text(trial.value)} in {duration_text(trial.seconds)}"
         return f"Trial {trial.number} complete: {score}" + (f"; {trial.reason}" if trial.reason else "")
+    if (trial.reason or "").startswith((SCORER_FAILED, SCORER_CHANGED)):  # the run's last words tell the rest
+        return f"Trial {trial.number} paused at {trial.progress:.0%}: {str(trial.reason).splitlines()[0]}"
     if trial.state == "oom":
         return f"Trial {trial.number} {trial.reason}"
     return f"Trial {trial.number} {'parked' if trial.parked else trial.state}" + (

@@ -24,7 +24,7 @@ from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
 
-def run_tool(setup: Setup, task: dict[str, Any]) -> dict[str, float]:
+def run_tool(setup: Setup, task: dict[str, Any]) -> Evaluation:
     folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
     slot, nobody = setup.slots[0].alone(), TrialRecord(0, {})
@@ -43,9 +43,10 @@ def run_tool(setup: Setup, task: dict[str, Any]) -> dict[str, float]:
     for event, _ in messages.read_events(folder.events, 0):
         if isinstance(event, Evaluation):
             shutil.rmtree(folder.trial.path)
-            return event.metrics
+            return event
     cause = crash.of_ranks(folder, folder, kernel_killed=False)
-    raise RunError(f"{cause.message}\n  Log: {cause.log}")
+    mend = " Run sweeper score first." if cause.kind == "scorer_changed" else f"\n  Log: {cause.log}"
+    raise RunError(cause.message + mend)
 
 
 def inspect_model(spec: Spec, folder: Path, points: Sequence[Params]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The scorers of the metrics in `spec/metrics.py`. They need no torch."""
+"""Computes the metrics of `spec/metrics.py`, and calls users' own. It needs no torch."""

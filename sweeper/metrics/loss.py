@@ -1,13 +1,14 @@
-"""Scores from each example's summed negative log-likelihood."""
+"""Scores from a summed negative log-likelihood and its number of targets."""
 
 import math
 from collections.abc import Sequence
 
 
-def eval_loss(losses: Sequence[float], targets: int) -> float:
-    return math.fsum(losses) / targets if all(map(math.isfinite, losses)) else math.nan
+def per_target(summed: Sequence[float]) -> float:
+    loss, targets = summed
+    return loss / targets if math.isfinite(loss) else math.nan
 
 
-def perplexity(losses: Sequence[float], targets: int) -> float:
-    loss = eval_loss(losses, targets)
+def perplexity(summed: Sequence[float]) -> float:
+    loss = per_target(summed)
     return math.inf if loss > 700 else math.exp(loss)  # beyond that, `exp` raises

@@ -41,11 +41,23 @@ class AttemptFolder(Folder):
     def failures(self) -> list[Path]:
         return list(self.path.glob("failure-*.json"))
 
+    def scored(self, count: int) -> Path:
+        """Exists once rank 0 has scored the answers of so many evaluations."""
+        return self.path / f"scored-{count}"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 
     def weights(self, step: int) -> Path:
         return self.path / f"weights-{step}"
+
+    @staticmethod
+    def step_of(weights: str) -> int:
+        return int(weights.rpartition("-")[2])
+
+
+class CheckpointFolder(Folder):
+    answers: Path = entry("answers.json")  # those of its weights, if an evaluation has generated them
 
 
 class TrialFolder(Folder):

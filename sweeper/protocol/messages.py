@@ -16,18 +16,21 @@ SEED_VARIABLE = "SWEEPER_SEED"
 TRIAL_VARIABLE = "SWEEPER_TRIAL"
 TRIAL_DIR_VARIABLE = "SWEEPER_TRIAL_DIR"
 CHECKPOINT_DIR_VARIABLE = "SWEEPER_CHECKPOINT_DIR"
+HUB_OFFLINE_VARIABLE = "SWEEPER_HF_HUB_OFFLINE"  # the user's own value, for scorers: the ranks run offline
 
 
 State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
 OPEN_STATES = ("waiting", "running", "paused")
 Params = dict[str, Any]
+FailureKind = Literal["error", "memory", "disk", "checkpoint", "scorer_failed", "scorer_changed"]
 
 
 @dataclass(frozen=True)
 class Request(
     Keyed,
     keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
-    "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool",
+    "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool "
+    "saved history workdir loss_sets fingerprints",
 ):
     """What to run. A user's script needs only `params`, `metric`, `judged_at` and `resumable`."""
 
@@ -51,6 +54,11 @@ class Request(
     resumable: bool = False
     # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
     tool: dict[str, Any] | None = None
+    saved: dict[str, Any] | None = None  # the `Checkpoint` that announced `checkpoint`
+    history: list[dict[str, Any]] | None = None  # the evaluations until then, which may have been rescored since
+    workdir: str | None = None  # where scorers run
+    loss_sets: dict[str, str] | None = None  # by metric, the folder of its tokens
+    fingerprints: dict[str, str] | None = None  # by metric, that of the stored scores
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class TrainStep(Keyed, keys="progress metrics examples"):
 
 
 @dataclass(frozen=True)
-class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_losses seconds"):
+class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_losses seconds details"):
     """The driver answers each with a decision."""
 
     progress: float
@@ -96,22 +104,33 @@ class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_loss
     eval_tokens: int | None = None
     example_losses: list[float] | None = None  # each eval example's summed negative log-likelihood
     seconds: float | None = None
+    details: dict[str, Any] | None = None  # the rest of `Examples`
 
 
 @dataclass(frozen=True)
-class Baseline(Keyed, keys="metrics example_losses example_targets example_groups"):
+class Samples(Keyed, keys="progress details"):
+    """A few answers from the weights of that evaluation, where no metric needs any."""
+
+    progress: float
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Baseline(Keyed, keys="metrics example_losses example_targets example_groups details"):
     metrics: dict[str, float]
     example_losses: list[float]
     example_targets: list[int] | None = None  # how many tokens each of those sums is over
     example_groups: list[int] | None = None  # examples with equal prompts share a number
+    details: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class Checkpoint(Keyed, keys="path progress cost weights"):
+class Checkpoint(Keyed, keys="path progress cost weights unevaluated"):
     path: str
     progress: float
     cost: float | None = None  # the seconds that saving took
     weights: str | None = None  # the best so far, which it refers to
+    unevaluated: bool = False  # its step's evaluation is still to come
 
 
 @dataclass(frozen=True)
@@ -127,10 +146,11 @@ class Alive(Keyed):
 
 
 @dataclass(frozen=True)
-class Finished(Keyed, keys="outcome weights reason"):
+class Finished(Keyed, keys="outcome weights reason selected_at"):
     outcome: Literal["complete", "diverged", "stopped", "paused"]
     weights: str | None = None
     reason: str | None = None
+    selected_at: float | None = None  # the evaluation that those weights had
 
 
 @dataclass(frozen=True)
@@ -138,15 +158,15 @@ class Failure(Keyed, keys="rank kind message time"):
     """A rank's own account of why it died."""
 
     rank: int
-    kind: Literal["error", "memory", "disk", "checkpoint"]
+    kind: FailureKind
     message: str
     time: float
 
 
-Event = Started | TrainStep | Evaluation | Baseline | Checkpoint | Leaving | Alive | Finished
+Event = Started | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
 Message = Event | Request | Decision | Successor | Failure
 _EVENTS: dict[str, type[Event]] = {
-    "started": Started, "step": TrainStep, "report": Evaluation, "baseline": Baseline,
+    "started": Started, "step": TrainStep, "report": Evaluation, "samples": Samples, "baseline": Baseline,
     "checkpoint": Checkpoint, "leaving": Leaving, "alive": Alive, "finished": Finished,
 }  # fmt: skip
 _OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure}

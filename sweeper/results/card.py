@@ -20,6 +20,7 @@ from sweeper.wording import score_text
 class Merged:
     scores: dict[str, float]
     base: str  # original or dequantised
+    answers: list[str]
 
 
 def model_card(

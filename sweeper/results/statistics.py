@@ -1,7 +1,7 @@
 """What can be believed: resampling eval examples for one seed's trials, and comparing recipes over seeds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ _FEW_PROMPTS = 1000
 class Comparison:
     gain_interval: tuple[float, float]  # of the winner over the untuned model
     tied: list[int]  # the rows that cannot be told from the winner's
+    growth: float | None  # how many times the examples it would take to tell half of them, if they differ at all
 
 
 def compare(
@@ -52,8 +53,55 @@ def compare(
         covariance[winner, winner]
     )
     chance = np.quantile(np.concatenate(widest), LEVEL)  # the largest gap that chance makes between any two trials
-    tied = np.flatnonzero(means[winner] - means <= chance * gaps[winner])
-    return Comparison((float(low), float(high)), [int(row) for row in tied if row != winner])
+    return Comparison((float(low), float(high)), *_ties(means, winner, chance * gaps[winner]))
+
+
+def compare_scores(
+    rows: np.ndarray,
+    groups: np.ndarray,
+    total: Callable[[Sequence[float]], float] | None = None,
+    sign: float = 1,
+    resamples: int = RESAMPLES,
+) -> Comparison:
+    """A paired bootstrap for any metric. `rows` holds the untuned model's examples, and then each trial's, best first.
+
+    An example is a score to be averaged, or counts that `total` takes summed: then each resample is scored as a corpus.
+    Higher is better, after `sign`.
+    """
+    examples, size = len(groups), int(groups.max()) + 1
+    # Right-or-wrong scores can all agree by luck, and then show no spread. As in Bonett and Price's interval for
+    # paired shares, two more examples are supposed, one won and one lost by the least that scores differ.
+    step = 0.0 if total else float(np.diff(np.unique(rows)).min(initial=np.ptp(rows) or 1))
+    sums = np.zeros((size, len(rows), rows.shape[2] if total else 2))
+    np.add.at(sums, groups, (rows if total else np.stack([rows, np.ones_like(rows)], -1)).swapaxes(0, 1))
+
+    def scored(drawn: np.ndarray) -> np.ndarray:
+        summed = np.tensordot(drawn, sums, 1)
+        found = [list(map(total, each)) for each in summed.tolist()] if total else summed[..., 0] / summed[..., 1]
+        return sign * np.array(found)
+
+    random, means = np.random.RandomState(0), scored(np.ones((1, size)))[0]
+    parts = (random.multinomial(size, np.full(size, 1 / size), 100) for _ in range(0, resamples, 100))
+    shifts = np.concatenate(list(map(scored, parts))) - means
+    gaps = _gap_errors(shifts.T @ shifts / len(shifts) + np.eye(len(rows)) * (step / examples) ** 2)
+    usual = scipy.stats.norm.ppf((1 + LEVEL) / 2)
+    wider = scipy.stats.t.ppf((1 + LEVEL) / 2, size - 1) / usual * math.sqrt(size / (size - 1))  # with few prompts
+    widest = np.max([((shifts[:, [row]] - shifts[:, 1:]) / gaps[row, 1:]).max(1) for row in range(1, len(rows))], 0)
+    tied, growth = _ties(means[1:], 0, wider * max(usual, np.quantile(widest, LEVEL)) * gaps[1, 1:])
+    # The winner is the luckiest of those that it is tied with, so the lower end holds for all of them at once.
+    rivals = np.array([0, *tied]) + 1
+    luck = np.quantile(((shifts[:, rivals] - shifts[:, [0]]) / gaps[0, rivals]).max(1), (1 + LEVEL) / 2)
+    gain, error, most = means[1] - means[0], wider * gaps[0, 1], math.inf if total else max(np.ptp(rows), step)
+    gain -= np.clip(gain, -step, step) * 2 / (examples + 2)
+    low, high = np.clip([gain - max(usual, luck) * error, gain + usual * error], -most, most)
+    return Comparison((float(low), float(high)), tied, growth)
+
+
+def _ties(means: np.ndarray, winner: int, by_chance: np.ndarray) -> tuple[list[int], float | None]:
+    behind = means[winner] - means
+    tied = [int(row) for row in np.flatnonzero(behind <= by_chance) if row != winner]
+    growths = sorted(float(by_chance[row] / behind[row]) ** 2 for row in tied if behind[row] > 1e-12)
+    return tied, growths[(len(growths) - 1) // 2] if growths else None
 
 
 def _gap_errors(covariance: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from optuna.trial import TrialState
 
 from sweeper.protocol.messages import OPEN_STATES
 from sweeper.search import optuna_view
-from sweeper.search.trials import DEAD_STATES, Context, Past, Stop, curve, standing_at, stated
+from sweeper.search.trials import DEAD_STATES, FLAT, Context, Past, Stop, curve, standing_at, stated
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
 
@@ -78,9 +78,12 @@ def _below_peers(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> 
     assert own is not None
     score = spec.objective.score
     found_at = f"at {at:.1%} its {spec.sweep.metric} of {score(own):.4g}".replace(".0%", "%")
+    found_at = f"{stated(spec, trial)}, which" if (is_flat := FLAT in trial.history[-1]) else found_at
     if spec.sweep.pruner == "median":
         if len(peers) >= MEDIAN_PEERS and own > (median := statistics.median(peers)):
-            return f"{found_at} was worse than the median of {len(peers)} trials, {score(median):.4g}"
+            return f"{found_at} was worse than the median of {len(peers)} trials" + f", {score(median):.4g}" * (
+                not is_flat
+            )
     elif (better := sum(value < own for value in peers)) >= math.ceil((len(peers) + 1) / 2):
         return f"{found_at} ranked {better + 1} of {len(peers) + 1}, and only the better half goes on"
     return None

@@ -7,6 +7,7 @@ from sweeper.protocol.stopping import judged_fraction
 from sweeper.search import pruning, sampling
 from sweeper.search.auto import policy
 from sweeper.search.auto.curves import rungs_of
+from sweeper.search.leaning import leaning_on_loss
 from sweeper.search.purse import Purse, is_rationed
 from sweeper.search.sampling import Proposal
 from sweeper.search.trials import Context, Past, Stop, curve, is_wanted, standing_at
@@ -18,6 +19,7 @@ SPENT = "the budget is spent"
 
 def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Proposal | None:
     """A known trial's number, a new trial's values, or nothing to do. An interrupted trial comes first."""
+    trials = leaning_on_loss(spec, trials)
     purse = Purse(spec, trials, context)
     waits = [
         trial for trial in trials if trial.state in ("paused", "waiting") and not (trial.parked and is_rationed(spec))
@@ -49,6 +51,8 @@ def decide(
     if at is None or is_wanted(spec, trial):
         return None
     try:
+        if spec.sweep.pruner in ("auto", "median", "halving"):  # one of Optuna's may have thresholds of the user's
+            trial, *others = leaning_on_loss(spec, [trial, *others])
         if spec.sweep.pruner != "auto":
             return None if _is_untuned(trial, untuned_loss) else pruning.judge(spec, trial, others, at, context)
         purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
@@ -70,10 +74,10 @@ def _is_untuned(trial: Past, untuned_loss: float | None) -> bool:
 
 def crowded_out(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
     """The parked trials beyond `keep_parked`: those that were beaten by the largest share of their peers."""
-    parked = [trial for trial in trials if trial.parked]
-    if len(parked) <= spec.sweep.keep_parked:
+    if sum(trial.parked for trial in trials) <= spec.sweep.keep_parked:
         return []
-    leader = Purse(spec, trials, context).leader
+    trials = leaning_on_loss(spec, trials)
+    parked, leader = [trial for trial in trials if trial.parked], Purse(spec, trials, context).leader
 
     def beaten(trial: Past) -> float:
         if trial is leader:
@@ -91,6 +95,7 @@ def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tu
 
     Until one is complete, the furthest is kept, and the others end once all the time that is left is needed for it.
     """
+    given, trials = {trial.number: trial for trial in trials}, leaning_on_loss(spec, trials)
     purse = Purse(spec, trials, context)
     running = [trial for trial in trials if trial.state == "running" and not (spec.search and is_wanted(spec, trial))]
     kept = None if purse.has_winner else max(running, key=lambda trial: trial.progress, default=None)
@@ -101,4 +106,4 @@ def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tu
             ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
         elif trial is not kept and purse.left <= (1 - kept.progress if kept else 0):
             ended.append((trial, Stop("pruned", SPENT)))
-    return ended
+    return [(given[trial.number], stop) for trial, stop in ended]

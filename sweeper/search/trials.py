@@ -13,6 +13,7 @@ from sweeper.spec.settings import Spec
 Warn = Callable[[str], None]
 T = TypeVar("T")
 DEAD_STATES = ("diverged", "oom", "failed")
+FLAT = "flat score"  # in a point that `leaning.py` has rewritten, the key of its true score
 
 
 class Past(Spender, Protocol):
@@ -71,6 +72,9 @@ def is_wanted(spec: Spec, trial: Past) -> bool:
 
 def stated(spec: Spec, trial: Past) -> str:
     progress, cost = curve(spec, trial)[-1]
+    if (flat := trial.history[-1].get(FLAT)) is not None:
+        loss = trial.history[-1]["eval_loss"]
+        return f"at {progress:.0%} its {spec.sweep.metric} was still {flat:.4g} with an eval_loss of {loss:.4g}"
     return f"at {progress:.0%} its {spec.sweep.metric} was {spec.objective.score(cost):.4g}"
 
 
@@ -91,8 +95,8 @@ def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
 
 
 def selected(spec: Spec, trial: Past) -> Mapping[str, Any] | None:
-    """The evaluation that gives the trial its score. The earlier wins a tie, as it does for the saved weights."""
+    """The evaluation that gives the trial its score. The lower loss wins a tie, as it does for the saved weights."""
     scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
     if not scored or spec.sweep.select == "last":
         return scored[-1] if scored else None
-    return min(scored, key=lambda point: spec.objective.cost(point[spec.sweep.metric]))
+    return min(scored, key=spec.objective.rank)

@@ -1,6 +1,7 @@
 """Finds the devices, the model and the tokens, and checks all that can be checked before a trial starts."""
 
 import contextlib
+import dataclasses
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,7 @@ from sweeper.driver.tools import inspect_model, model_shapes
 from sweeper.errors import InputError, RunError
 from sweeper.launchers import devices
 from sweeper.launchers.devices import Slot
+from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
 from sweeper.sizing.estimate import Shape
@@ -65,11 +67,24 @@ def set_up(
         for line in warnings_of(summary):
             say(line)
         shape = _largest_shape(spec, files, slots) if purpose == "train" else None
+        longest, train = max(summary[split]["longest"] for split in ("train", "eval")), summary["train"]
+        common = (
+            spec,
+            workdir,
+            slots,
+            prepared.path,
+            summary["digest"],
+            files.commit,
+            files.hidden_size,
+            train["examples"],
+        )
+        share = train["target_tokens"] / train["tokens"]
+        built_in = BuiltInSetup(*common, model_path=files.path, longest=longest, shape=shape, target_share=share)
+        setup = metrics.with_data(built_in, files, stored, trust_data, say)
+        known = stored.scored_with if stored and purpose == "merge" else None
+        fingerprints = known or metrics.tried(spec, workdir, setup.questions, setup.loss_sets, say)
         models.fetch_weights(spec.built_in()[0], files)
-    longest = max(summary[split]["longest"] for split in ("train", "eval"))
-    share, digest = summary["train"]["target_tokens"] / summary["train"]["tokens"], summary["digest"]
-    common = spec, workdir, slots, prepared.path, digest, files.commit, files.hidden_size, summary["train"]["examples"]
-    return BuiltInSetup(*common, model_path=files.path, longest=longest, shape=shape, target_share=share)
+    return dataclasses.replace(setup, fingerprints=fingerprints)
 
 
 def _slots(spec: Spec, say: Say) -> list[Slot]:

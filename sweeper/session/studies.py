@@ -14,6 +14,7 @@ from sweeper.search.trials import Earlier
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
 from sweeper.session.preflight import Purpose, set_up
+from sweeper.session.rescoring import rescore
 from sweeper.spec.budget import checked_budget
 from sweeper.spec.identity import identity_of
 from sweeper.spec.loading.rules import class_fault
@@ -70,7 +71,11 @@ def open_for_run(
         new = StudyRecord(
             spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
         )
-        store = create_study(database, dataclasses.replace(new, budget=spec.sweep.budget))
+        store = create_study(
+            database, dataclasses.replace(new, budget=spec.sweep.budget, scored_with=dict(setup.fingerprints))
+        )
+    elif not corrected:
+        rescore(store, spec, workdir, setup.fingerprints, say, len(setup.questions) if searches else None)
     with store.change() as change:
         study = change.study
         if corrected and may_correct(change, spec):
@@ -80,7 +85,10 @@ def open_for_run(
         is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
         study.data = setup.data_path.name if setup.data_path else None
+        study.loss_sets |= {name: path.name for name, path in setup.loss_sets.items()}
+        change.save_questions(setup.questions)
         if corrected:
+            study.scored_with = dict(setup.fingerprints)
             say(start_again(change, corrected))
         change.save_space()
         mark_folder(study)

@@ -14,8 +14,8 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
     }
     if not spec.kind.knows_training:
         return identity
-    if spec.objective.needs_generations:
-        identity["sweep.generation"] = spec.sweep.generation.model_dump()
+    if spec.measures_of("answers"):
+        identity["sweep.generation"] = spec.sweep.generation.model_dump(include={"max_new_tokens", "max_examples"})
     model = spec.built_in()[0].model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
     identity |= {f"model.{name}": value for name, value in model.items() if value != "auto"}
     identity |= {f"train.{name}": value for name, value in spec.train.model_dump(exclude=set(spec.search)).items()}

@@ -1,8 +1,8 @@
 """The built-in metrics, and which way a score is better. Nobody else handles a sign."""
 
-import pkgutil
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,26 +12,38 @@ _HIGHER_IS_BETTER = re.compile(r"accuracy|rouge|bleu|exact_match|reward|precisio
 
 @dataclass(frozen=True)
 class Metric:
+    """Its functions are in `sweeper.metrics`, as `module:name`."""
+
     direction: Literal["minimize", "maximize"]
-    # From `losses`, the scorer takes each example's summed loss and their targets in all, and gives one number.
-    # From `generations`, it takes `completions` and `references`, and gives a number for each, to be averaged.
-    needs: Literal["losses", "generations"]
-    scorer: str
-    resampled: bool = False  # whether trials that are tied on the examples' losses are tied on this too
+    needs: Literal["losses", "answers", "data"]  # the eval set's losses, generated answers, or a set of its own
+    # Takes `completions` and `references`. Gives a score for each or, beside `total`, a row of counts.
+    each: str | None = None
+    # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
+    total: str | None = None
 
 
 METRICS = {
-    "eval_loss": Metric("minimize", "losses", "sweeper.metrics.loss:eval_loss", resampled=True),
-    "perplexity": Metric("minimize", "losses", "sweeper.metrics.loss:perplexity", resampled=True),
-    "rouge1": Metric("maximize", "generations", "sweeper.metrics.text:rouge1"),
-    "rouge2": Metric("maximize", "generations", "sweeper.metrics.text:rouge2"),
-    "rougeL": Metric("maximize", "generations", "sweeper.metrics.text:rouge_l"),
-    "exact_match": Metric("maximize", "generations", "sweeper.metrics.text:exact_match"),
+    "eval_loss": Metric("minimize", "losses", total="loss:per_target"),
+    "perplexity": Metric("minimize", "losses", total="loss:perplexity"),
+    "loss": Metric("minimize", "data", total="loss:per_target"),
+    "exact_match": Metric("maximize", "answers", "text:exact_match"),
+    "token_f1": Metric("maximize", "answers", "text:token_f1"),
+    "rouge1": Metric("maximize", "answers", "text:rouge1"),
+    "rouge2": Metric("maximize", "answers", "text:rouge2"),
+    "rougeL": Metric("maximize", "answers", "text:rouge_l"),
+    "bleu": Metric("maximize", "answers", "corpus:bleu_counts", "corpus:bleu"),
+    "chrf": Metric("maximize", "answers", "corpus:chrf_counts", "corpus:chrf"),
+    "json_valid": Metric("maximize", "answers", "text:json_valid"),
 }
-
-
-def scorers(needs: str) -> dict[str, Callable[..., Any]]:
-    return {name: pkgutil.resolve_name(metric.scorer) for name, metric in METRICS.items() if metric.needs == needs}
+LOSS_METRICS = tuple(name for name, metric in METRICS.items() if metric.needs == "losses")
+# An objective among these that is not under `metrics` brings the others along.
+REPORTED_TOGETHER = ("rouge1", "rouge2", "rougeL", "exact_match")
+# These stand beside the metrics in a curve's points and in a run's summary.
+RESERVED_NAMES = (
+    *LOSS_METRICS, "progress", "examples_seen", "train_loss", "learning_rate", "train_learning_rate", "grad_norm",
+    "tokens_per_second", "raw_tokens_per_second", "peak_memory_bytes", "trial", "number", "state", "params", "value",
+    "metrics", "history", "weights", "error", "reason", "seconds", "selected_at",
+)  # fmt: skip
 
 
 def direction_of(name: str) -> str | None:
@@ -58,10 +70,7 @@ class Objective:
     def better(self, score: float, other: float) -> bool:
         return self.cost(score) < self.cost(other)
 
-    @property
-    def needs_generations(self) -> bool:
-        return self.metric in METRICS and METRICS[self.metric].needs == "generations"
-
-    @property
-    def is_resampled(self) -> bool:
-        return self.metric in METRICS and METRICS[self.metric].resampled
+    def rank(self, scores: Mapping[str, Any]) -> tuple[float, float]:
+        """Lower is better. Equal scores, as of a metric that is still at zero, are told apart by the loss."""
+        own, loss = scores.get(self.metric), scores.get("eval_loss")
+        return math.inf if own is None else self.cost(own), math.inf if loss is None else loss

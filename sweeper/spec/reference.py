@@ -21,7 +21,7 @@ A spec is one YAML 1.2 file. Only `model.name` and `data.train` are required, or
 Inputs named in the file are relative to the file. `output_dir`, SQLite URLs and anything in `--set` are relative to the
 working directory. `--storage` beats `$SWEEPER_STORAGE`, which beats the file.
 """
-_SAME_AS_TRAIN = (("data", "eval"), ("data", "test"))
+_SAME_AS_TRAIN = (("data", "eval"), ("data", "test"), ("metrics", "NAME", "data"))
 # What people write for these is not the type that they are read into.
 _ALSO_TEXT = (
     "checkpoint_every",

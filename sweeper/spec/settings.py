@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Json
 from sweeper.spec.budget import Budget
 from sweeper.spec.classes import ByClass
 from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
-from sweeper.spec.metrics import METRICS, Objective
+from sweeper.spec.metrics import LOSS_METRICS, METRICS, REPORTED_TOGETHER, Objective
 from sweeper.spec.objectives import SFT, TrainingObjective
 from sweeper.spec.space import Space, space_size
 from sweeper.spec.strategies import STRATEGIES, Strategy
@@ -225,11 +225,51 @@ class Train(Section):
         return alpha_of(self.lora_alpha, self.lora_r)
 
 
+def _expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return text
+
+
+def _own_set(value: Any) -> Any:
+    if isinstance(value, int | float):
+        raise ValueError("must be a file, a folder or a Hub dataset")
+    return value
+
+
+class Measure(Section):
+    kind: Literal[tuple(name for name in METRICS if name not in LOSS_METRICS)] | None = None  # type: ignore[valid-type]
+    """The built-in metric, if the name is your own: see [Metrics](metrics.md)."""
+    extract: Annotated[Text, AfterValidator(_expression)] | None = None
+    """A regular expression. Only its last match, or that match's group, is compared, in answer and reference."""
+    scorer: Annotated[str, Field(pattern=r"^.+:\w+$"), either("file.py:function or module:function")] | None = None
+    """Your own function, as `file.py:function` or `module:function`."""
+    timeout: Duration = Field(default=600.0, examples=["10m"])
+    """For one call of the scorer."""
+    direction: Literal["minimize", "maximize"] | None = None
+    """`minimize` or `maximize`. A scorer that ranks the trials needs one."""
+    data: Annotated[Source, BeforeValidator(_own_set)] | None = None
+    """For `loss`: a file, a glob, a folder or a Hub dataset."""
+
+    @property
+    def needs(self) -> str:
+        return METRICS[self.kind].needs if self.kind else "answers"
+
+    def scorer_from(self, folder: Path) -> str | None:
+        """With a file's whole path."""
+        where, _, function = (self.scorer or "").rpartition(":")
+        return f"{folder / Path(where).expanduser()}:{function}" if where.endswith(".py") else self.scorer
+
+
 class Generation(Section):
     max_new_tokens: Count = 128
     """The longest generated answer. Decoding is greedy."""
     max_examples: Count = 256
-    """How many eval examples are answered."""
+    """How many eval examples are answered for the metrics on generated text."""
+    samples: Annotated[Whole, Field(ge=0)] = 8
+    """Without such a metric, how many the untuned model and each complete trial answer, for `sweeper samples`."""
 
 
 _ByClass = Annotated[ByClass, Tag("<class>")]
@@ -248,11 +288,11 @@ class Sweep(Section):
     trials: Count = 24
     """The study's total, not this run's. A smaller space ends once every point was tried. Beside a `budget`, it
     counts only if it is written."""
-    metric: Text = Field(
-        default=SFT.default_metric, description=f"`{'`, `'.join(METRICS)}`, or a name that your script reports."
-    )
+    metric: Text = SFT.default_metric
+    """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
+    reports."""
     direction: Literal["auto", "minimize", "maximize"] = "auto"
-    """`auto` goes by the metric's name."""
+    """`auto` is the metric's own. For a script's, it goes by the name."""
     sampler: Sampler = "auto"
     """What to try next: `auto`, `tpe`, `random`, `grid`, `gp`, `qmc`, or any Optuna sampler as `{class, args}`."""
     pruner: Pruner = "auto"
@@ -266,7 +306,7 @@ class Sweep(Section):
     select: Literal["best", "last"] = "best"
     """Which evaluation gives a complete trial its score and weights."""
     generation: Generation = Generation()
-    """For the metrics on generated text."""
+    """For the metrics on generated text, and for `sweeper samples`."""
     start_from: list[dict[str, Any]] = Field(default=[])
     """Points to try first. Names left out are sampled."""
     keep_top: Annotated[Whole, Field(ge=0)] = 3
@@ -378,6 +418,8 @@ class Wandb(Section):
     """The W&B team or user."""
     tags: Annotated[Texts, AfterValidator(lambda tags: [tag[:64] for tag in tags])] = Field(default=[])
     """Added to every run."""
+    answers: bool = True
+    """Publish the table of answers, which holds eval prompts and their references."""
 
 
 def _study_name(name: str) -> str:
@@ -413,6 +455,8 @@ class Spec(Section):
     search: Space = Field(default={})
     """For each searched name, a list of choices or `{low, high}` with `log` or `step`. Without it, the study is one
     trial."""
+    metrics: dict[str, Measure] = Field(default={})
+    """More to compute at every evaluation, by name, such as `{chrf: {}}`."""
     sweep: Sweep = Sweep()
     resources: Resources = Resources()
     wandb: Wandb = Wandb()
@@ -424,6 +468,24 @@ class Spec(Section):
     @property
     def objective(self) -> Objective:
         return Objective(self.sweep.metric, self.sweep.direction)
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        """All that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
+        metric, named = self.sweep.metric, dict(self.metrics)
+        if self.kind.knows_training and metric not in (*named, *LOSS_METRICS):
+            named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
+        kinds = {name: None if each.scorer else each.kind or name for name, each in named.items()}
+        return {name: each.model_copy(update={"kind": kinds[name]}) for name, each in named.items()}
+
+    def measures_of(self, needs: str) -> dict[str, Measure]:
+        return {name: measure for name, measure in self.measures.items() if measure.needs == needs}
+
+    @property
+    def most_answers(self) -> int:
+        """How many questions a model is asked."""
+        limits = self.sweep.generation
+        return limits.max_examples if self.measures_of("answers") else limits.samples * self.kind.knows_training
 
     @property
     def kind(self) -> TrialKind:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeper.spec.metrics import Objective
-from sweeper.spec.settings import Model, Resources, Spec, Sweep, Train
+from sweeper.spec.settings import Measure, Model, Resources, Spec, Sweep, Train
 from sweeper.spec.strategies import STRATEGIES, Strategy
 
 
@@ -20,11 +20,12 @@ class TrialSettings:
     seed: int  # for the order of examples, the adapters and dropout
     study_seed: int  # for what all trials must share
     trains_base: bool  # its own weights, not adapters
+    measures: Mapping[str, Measure]
 
     @classmethod
     def of(cls, spec: Spec, params: Mapping[str, Any], seed: int | None = None) -> "TrialSettings":
         train, resources, own_seed = spec.train_with(params), spec.resources, spec.seed if seed is None else seed
-        facts = spec.objective, resources.parallelism, own_seed, spec.seed, train.method == "full"
+        facts = spec.objective, resources.parallelism, own_seed, spec.seed, train.method == "full", spec.measures
         return cls(spec.built_in()[0], train, spec.sweep, resources, *facts)
 
     def for_inference(self, **model: Any) -> "TrialSettings":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.keys import Keyed
 from sweeper.protocol.messages import OPEN_STATES, Params, State
@@ -26,7 +27,7 @@ class _Record(Keyed):
 class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
-    "optuna_id distributions budget trials_from",
+    "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked",
 ):
     name: str
     uid: str
@@ -45,6 +46,9 @@ class StudyRecord(
     distributions: dict[str, str] = field(default_factory=dict)
     budget: float | str | None = None  # the spec's, or that of `--budget`
     trials_from: Literal["default", "spec", "flag"] = "default"  # beside a budget, the default does not count
+    loss_sets: dict[str, str] = field(default_factory=dict)  # by metric, the name of the folder with its tokens
+    scored_with: dict[str, str] = field(default_factory=dict)  # by metric, the fingerprint of its stored scores
+    untuned_asked: int = 0  # how many questions the untuned model was asked
 
     @property
     def spec(self) -> Spec:
@@ -56,6 +60,14 @@ class StudyRecord(
     @property
     def folder(self) -> StudyFolder:
         return StudyFolder(Path(self.settings["output_dir"]) / self.name)
+
+    def lacks_baseline(self, spec: Spec) -> bool:
+        """Also where a metric has come since it was measured."""
+        return (
+            self.baseline is None
+            or self.untuned_asked < spec.most_answers
+            or bool(spec.measures.keys() - self.baseline)
+        )
 
     @property
     def asked(self) -> float:
@@ -154,4 +166,4 @@ class Point:
     """One step or evaluation on a trial's curve."""
 
     values: dict[str, Any]
-    example_losses: list[float] | None = None
+    examples: Examples | None = None

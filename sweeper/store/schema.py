@@ -12,6 +12,8 @@ MIGRATIONS: dict[int, Callable[[Connection], None]] = {}
 FORMAT = 1
 
 BASELINE = -1  # the trial number under which the untuned model's losses are kept
+QUESTIONS = -2  # and the questions that every model answers
+SAMPLES = -1  # the place, before a trial's curve, of its few sample answers
 
 _Long = Text().with_variant(Text(2**32 - 1), "mysql", "mariadb")
 metadata = MetaData()
@@ -41,7 +43,7 @@ points = Table(
     Column("number", Integer, primary_key=True),
     Column("sequence", Integer, primary_key=True),
     Column("body", _Long, nullable=False),
-    Column("example_losses", _Long),
+    Column("example_losses", _Long),  # their list, or an `Examples` if an evaluation found more
 )
 drivers = Table(
     "sweeper_drivers",

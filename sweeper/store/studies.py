@@ -10,13 +10,14 @@ from sqlalchemy import Connection, delete, exc, func, insert, select, update
 
 from sweeper.errors import InputError, RunError, suggest
 from sweeper.protocol import messages
+from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder, write_atomically
-from sweeper.protocol.messages import Baseline, Params
+from sweeper.protocol.messages import Baseline, Params, Samples
 from sweeper.spec.space import contains
 from sweeper.store import moving, schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
-from sweeper.store.schema import BASELINE
+from sweeper.store.schema import BASELINE, QUESTIONS, SAMPLES
 
 
 def list_studies(database: Database) -> list["StudyStore"]:
@@ -63,6 +64,15 @@ def owner_of(folder: StudyFolder) -> str | None:
         return str(json.loads(folder.marker.read_text())["uid"])
     except (OSError, ValueError, KeyError):
         return None
+
+
+def _examples(stored: list[float] | dict[str, Any]) -> Examples:
+    return Examples(stored) if isinstance(stored, list) else Examples.from_json(stored)
+
+
+def _examples_text(examples: Examples) -> str | None:
+    stored = {"losses": examples.losses, **details} if (details := examples.details()) else examples.losses
+    return json.dumps(stored) if stored else None
 
 
 class StudyStore:
@@ -126,14 +136,24 @@ class StudyReader:
         query = select(table.c.body).where(*self._points(number), table.c.sequence >= start).order_by(table.c.sequence)
         return [json.loads(body) for body in self.connection.scalars(query)]
 
-    def example_losses(self, number: int, progress: float | None) -> list[float] | None:
-        """Each eval example's summed loss at one of a trial's evaluations."""
+    def evaluations(self, number: int) -> dict[int, Point]:
+        """The points that know of single examples, by their place in the curve."""
         table = schema.points
-        query = select(table.c.body, table.c.example_losses).where(
-            *self._points(number), table.c.example_losses.is_not(None)
+        query = select(table.c.sequence, table.c.body, table.c.example_losses)
+        rows = self.connection.execute(query.where(*self._points(number), table.c.example_losses.is_not(None)))
+        return {
+            place: Point(json.loads(body), _examples(json.loads(found))) for place, body, found in sorted(rows.all())
+        }
+
+    def examples(self, number: int, progress: float | None) -> Examples:
+        """What one of a trial's evaluations found, with its sample answers."""
+        found = (point.examples for point in self.evaluations(number).values() if point.values["progress"] == progress)
+        return Examples.from_json(
+            {key: value for each in filter(None, found) for key, value in each.to_json().items() if value}
         )
-        rows = self.connection.execute(query).all()
-        return next((json.loads(losses) for body, losses in rows if json.loads(body)["progress"] == progress), None)
+
+    def questions(self) -> list[Question]:
+        return list(map(Question.from_json, self.curve(QUESTIONS)))
 
     def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
         query = select(schema.drivers.c.body)
@@ -172,11 +192,26 @@ class StudyChange(StudyReader):
     def _trial(self, number: int) -> tuple[Any, ...]:
         return schema.trials.c.study == self.uid, schema.trials.c.number == number
 
-    def save_baseline(self, baseline: Baseline) -> None:
-        self.study.baseline = baseline.metrics
+    def save_baseline(self, baseline: Baseline, asked: int) -> None:
+        self.study.baseline, self.study.untuned_asked = baseline.metrics, asked
         self.save_study()
         values = {"progress": 0.0, "targets": baseline.example_targets, "groups": baseline.example_groups}
-        self._replace_points(BASELINE, 0, [Point(values | baseline.metrics, baseline.example_losses)])
+        examples = Examples.of(baseline.example_losses, baseline.details)
+        self._replace_points(BASELINE, 0, [Point(values | baseline.metrics, examples)])
+
+    def save_questions(self, questions: Sequence[Question]) -> None:
+        """Fewer than are stored take none away: there may be answers to them."""
+        if json.dumps(new := [question.to_json() for question in questions]) != json.dumps(
+            self.curve(QUESTIONS)[: len(new)]
+        ):
+            self._replace_points(QUESTIONS, 0, list(map(Point, new)))
+
+    def save_samples(self, number: int, samples: Samples) -> None:
+        self.save_point(number, SAMPLES, Point({"progress": samples.progress}, Examples.of(None, samples.details)))
+
+    def save_point(self, number: int, place: int, point: Point) -> None:
+        self.connection.execute(delete(schema.points).where(*self._points(number), schema.points.c.sequence == place))
+        self._insert_points(number, place, [point])
 
     def add(self, params: Params, **fields: Any) -> TrialRecord:
         trial = TrialRecord(self.count(), params, **fields)
@@ -201,13 +236,16 @@ class StudyChange(StudyReader):
 
     def _replace_points(self, number: int, start: int, points: Sequence[Point]) -> None:
         self.connection.execute(delete(schema.points).where(*self._points(number), schema.points.c.sequence >= start))
+        self._insert_points(number, start, points)
+
+    def _insert_points(self, number: int, start: int, points: Sequence[Point]) -> None:
         rows = [
             {
                 "study": self.uid,
                 "number": number,
                 "sequence": sequence,
                 "body": json.dumps(point.values),
-                "example_losses": json.dumps(point.example_losses) if point.example_losses else None,
+                "example_losses": _examples_text(point.examples or Examples()),
             }
             for sequence, point in enumerate(points, start)
         ]

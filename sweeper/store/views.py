@@ -46,10 +46,14 @@ class Trial:
         return dict(vars(self))
 
 
-def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
-    # A script may report twice at one progress, so the value tells which evaluation was selected.
+def scores_of(trial: TrialRecord) -> dict[str, Any]:
+    """At the selected evaluation. A script may report twice at one progress, so the value tells which that was."""
     at = (point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values())
-    scores = {name: value for name, value in next(at, {}).items() if name != "progress"}
+    return {name: value for name, value in next(at, {}).items() if name != "progress"}
+
+
+def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
+    scores = scores_of(trial)
     weights = folder.trial(trial.number).weights
     derived = {name: scores.pop(name, None) for name in ("eval_loss", "perplexity")}
     derived |= {name: trial.latest.get(name) for name in ("tokens_per_second", "raw_tokens_per_second")}
@@ -65,8 +69,10 @@ def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
 
 def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
     """The complete trials, best first: no other can win."""
-    cost, complete = spec.objective.cost, (trial for trial in trials if trial.state == "complete")
-    return sorted(complete, key=lambda trial: (cost(trial.value or 0.0), trial.number))
+    objective, complete = spec.objective, (trial for trial in trials if trial.state == "complete")
+    return sorted(
+        complete, key=lambda trial: (objective.rank(scores_of(trial) | {objective.metric: trial.value}), trial.number)
+    )
 
 
 def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:

@@ -48,8 +48,11 @@ class Trainer(transformers.Trainer):
         self._use_shards(not Path(resume_from_checkpoint, "pytorch_model_fsdp.bin").exists())  # as in format 1
         if self.is_fsdp_enabled or not isinstance(self.model, PeftModel):
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        # PEFT would read it onto "cuda", which is GPU 0 for every rank.
-        self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True, torch_device="cpu")
+        self.load_adapter(resume_from_checkpoint)
+
+    def load_adapter(self, folder: str) -> None:
+        """PEFT would read it onto "cuda", which is GPU 0 for every rank."""
+        self.model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu")
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """PEFT would serialise every quantised layer, only to leave it out."""

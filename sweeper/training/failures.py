@@ -2,9 +2,9 @@
 
 import errno
 import re
-from typing import Literal
 
-from sweeper.errors import SweeperError, redact
+from sweeper.errors import ScorerChanged, ScorerFailed, SweeperError, redact
+from sweeper.protocol.messages import FailureKind
 
 _MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|ALLOC_FAILED|bad_alloc"
@@ -19,7 +19,9 @@ class DamagedCheckpoint(SweeperError):
     pass
 
 
-def kind_of(error: BaseException) -> Literal["error", "memory", "disk", "checkpoint"]:
+def kind_of(error: BaseException) -> FailureKind:
+    if isinstance(error, ScorerFailed | ScorerChanged):  # whatever its traceback says of memory
+        return "scorer_failed" if isinstance(error, ScorerFailed) else "scorer_changed"
     if isinstance(error, DamagedCheckpoint):
         return "checkpoint"
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _DISK.search(str(error)):

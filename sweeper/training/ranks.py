@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,6 +48,12 @@ class Ranks:
         table = torch.zeros(self.size, len(values), dtype=torch.float64, device=self.device)
         table[self.rank] = torch.tensor(values, dtype=torch.float64)
         return list(self.total(table).tolist())
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value)
+        return found
 
     def agree(self, value: int) -> int:
         """Rank 0's value. Only it reads decisions and clocks, or the ranks could part ways."""

@@ -1,5 +1,7 @@
 """A rank's long-lived state: the process group, the data and the base model, shared by the trials it serves."""
 
+import contextlib
+import functools
 import gc
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +12,7 @@ from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepare import Prepared
+from sweeper.data.tokens import Split
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Finished, Request
 from sweeper.sizing import ladder
@@ -18,7 +21,8 @@ from sweeper.spec.trial import TrialSettings
 from sweeper.training import adapters, compat, memory, model, sharding
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import StepSchedule
-from sweeper.training.evaluation import Answers, Evaluator
+from sweeper.training.evaluation.evaluator import EvalData, Evaluator
+from sweeper.training.evaluation.generation import Generator, Wording, batch_size_for
 from sweeper.training.objectives import loss_of
 from sweeper.training.ranks import Ranks
 from sweeper.training.saving import TrialState, check_checkpoint
@@ -26,7 +30,7 @@ from sweeper.training.speed import cpu, layers, logits
 from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 from sweeper.training.speed.profiling import Profiling
 from sweeper.training.trainer import Feed, ScheduledTrainer, build_arguments
-from sweeper.training.trial import TrialCallback
+from sweeper.training.trial import Ended, TrialCallback
 
 
 class TrialRunner:
@@ -44,12 +48,13 @@ class TrialRunner:
             torch.set_float32_matmul_precision("high")  # tf32; fp32 studies keep their promised precision
         prepared = Prepared(Path(request.data_path))
         self.causal = not prepared.summary()["encoder_decoder"]
-        self.train_split, self.eval_split = prepared.split("train"), prepared.split("eval")
+        self.train_split = prepared.split("train")
+        self.eval_data = EvalData.of(request, "eval", self.spec.seed, self.spec.most_answers)
         self.tokenizer = AutoTokenizer.from_pretrained(
             prepared.tokenizer, trust_remote_code=self.model.trust_remote_code
         )
         self.token_rows = prepared.trained_tokens(self.tokenizer, self.model.added_tokens)
-        self.answers = Answers(prepared, self.tokenizer)
+        self.wording = Wording(prepared, self.tokenizer)
         self.model_path = Path(request.model_path)
         self.base: Any = None
         self.proven: list[tuple[int, int]] = []  # micro-batch sizes and adapter sizes that are known to fit
@@ -106,9 +111,10 @@ class TrialRunner:
         settings, trial = TrialSettings.of(self.spec, request.params, request.seed), channel.folder.trial
         schedule = StepSchedule(len(self.train_split), settings.train.batch_size, settings.train.epochs, settings.seed)
         checkpoint = trial.path / request.checkpoint if request.checkpoint else None
+        best = (request.saved or {}).get("weights")
         if checkpoint:
             if self.ranks.rank == 0:
-                check_checkpoint(checkpoint, trial.path)
+                check_checkpoint(checkpoint, trial.path, best)
             self.ranks.barrier()
         memory.reset_peak(self.ranks.device)
         # Before the model: ZeRO-3 partitions it while it loads, if the arguments exist by then.
@@ -116,6 +122,7 @@ class TrialRunner:
         if self.base is None:
             self.load(settings, request.short_of_memory)
         state = TrialState.load(checkpoint) if checkpoint else TrialState(excludes_layers=True)
+        state.best_weights = best or state.best_weights
         commit = None if self.model.name.startswith("/") else self.model_path.name
         tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.excludes_layers)
         if settings.strategy.is_whole:
@@ -125,8 +132,10 @@ class TrialRunner:
         ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
         feed = Feed(schedule, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)
         trainer = ScheduledTrainer(tuned, arguments, self.tokenizer, feed, loss_of(settings))
-        pace = (*self.eval_sizes(request), channel.pulse)
-        evaluator = Evaluator(settings, self.eval_split, self.collator, self.ranks, self.answers, *pace)
+        pace = functools.partial(self.scored_at_once, request), trainer.accelerator.autocast
+        evaluator = Evaluator(
+            settings, request, channel.folder, self.eval_data, self.generator(request, channel), *pace
+        )
         callback = TrialCallback(request, channel, trainer, evaluator, state, self.probe)
         size = (request.micro_batch_size, callback.trainable)
         is_proven = any(size[0] <= examples and size[1] <= trainable for examples, trainable in self.proven)
@@ -135,20 +144,28 @@ class TrialRunner:
         trainer.add_callback(callback)
         if settings.resources.profiler:
             trainer.add_callback(Profiling(str(trial.trace(self.ranks.rank)), schedule.steps - state.step))
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        with contextlib.suppress(Ended):
+            trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if feed.probe_at is not None and state.step > feed.probe_at and not request.activation_checkpointing:
             self.proven.append(size)
         assert callback.ending is not None
         return callback.ending
 
-    def eval_sizes(self, request: Request) -> tuple[int, int]:
-        """How many examples to score at once, and how many to generate from."""
+    def at_once(self, request: Request, fitting: int) -> int:
+        """Without gradients more examples fit than in training, and more at once is faster."""
         # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
         if self.model.quantization == "int8":
-            return 1, 1
-        size = request.micro_batch_size
-        if self.spec.resources.micro_batch_size != "auto":
-            return size, size
-        # With no gradients, little but the logits takes memory, and more at once is faster.
-        example_bytes = int(self.eval_split.lengths.max()) * max(len(self.tokenizer), 32_000) * 24
-        return max(size, self.ranks.least(self.spare_bytes // example_bytes)), size
+            return 1
+        is_auto = self.spec.resources.micro_batch_size == "auto"
+        return max(request.micro_batch_size, self.ranks.least(fitting) * is_auto)
+
+    def scored_at_once(self, request: Request, split: Split) -> int:
+        logit_bytes = int(split.lengths.max()) * max(len(self.tokenizer), 32_000) * 24
+        return self.at_once(request, self.spare_bytes // logit_bytes)
+
+    def generator(self, request: Request, channel: Channel) -> Generator:
+        most, split = self.spec.sweep.generation.max_new_tokens, self.eval_data.split
+        longest = max((split[question.row].prompt_length for question in self.eval_data.questions), default=0)
+        size = self.at_once(request, batch_size_for(self.base, longest + most, self.spare_bytes))
+        in_step = self.spec.resources.parallelism.shards_weights and self.ranks.size > 1
+        return Generator(self.collator, self.ranks, self.wording, most, size, in_step, channel.pulse)

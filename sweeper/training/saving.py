@@ -40,8 +40,11 @@ class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cos
         return cls.from_json(json.loads((checkpoint / _STATE_FILE).read_text()))
 
 
-def check_checkpoint(checkpoint: Path, trial: Path) -> None:
-    """Trainer would crash on some damage, and on other go on silently with a new optimiser."""
+def check_checkpoint(checkpoint: Path, trial: Path, best: str | None) -> None:
+    """Trainer would crash on some damage, and on other go on silently with a new optimiser.
+
+    `best` names weights that became the best after the checkpoint was written, at its own step.
+    """
     if (checkpoint / manifest.NAME).exists() and (name := manifest.damaged_file(checkpoint)):
         raise DamagedCheckpoint(f"its checkpoint's {name} is damaged")
     try:  # format 1 has no manifest, and the best weights lie outside the checkpoint
@@ -50,7 +53,7 @@ def check_checkpoint(checkpoint: Path, trial: Path) -> None:
             raise RunError("the optimiser's state is missing or cut")
         for file in checkpoint.glob("*.safetensors"):
             safe_open(file, "pt")
-        if best := TrialState.load(checkpoint).best_weights:
+        if best := best or TrialState.load(checkpoint).best_weights:
             check_whole(trial / best, 1)
     except (FileNotFoundError, ValueError, TypeError, SafetensorError, RunError) as error:
         raise DamagedCheckpoint(f"its checkpoint is damaged: {error}") from None

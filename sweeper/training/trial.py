@@ -6,15 +6,19 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import TrainerCallback
 
 from sweeper.client.channel import Channel
-from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Started, TrainStep
+from sweeper.errors import ScorerChanged, ScorerFailed
+from sweeper.protocol.examples import Examples
+from sweeper.protocol.folders import CheckpointFolder
+from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Samples, Started, TrainStep
 from sweeper.training import compat, memory, saving, sharding
-from sweeper.training.evaluation import Evaluator
+from sweeper.training.evaluation.evaluator import Evaluator
 from sweeper.training.saving import TrialState
 
 MOST_CURVE_POINTS = 1000
@@ -32,6 +36,10 @@ class Order(enum.IntEnum):
     PAUSE = 2
     STOP = 3
     COMPLETE = 4  # early, with the best weights so far
+
+
+class Ended(Exception):
+    """Before the first step, where Trainer cannot be told to stop."""
 
 
 @dataclass(eq=False)
@@ -54,7 +62,21 @@ class TrialCallback(TrainerCallback):
         self.last_checkpoint = self.step_started = time.monotonic()
         self.training_seconds = 0.0
         self.tokens = 0
+        self.checkpoint_step = self.state.step if self.checkpoint else None
+        self.checkpoint_cost = (self.request.saved or {}).get("cost") or 0.0
         self.checkpoint_every = self.settings.sweep.checkpoint_every
+        # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
+        self.holds_weights = not (self.settings.trains_base or self.settings.strategy.is_sharded)
+        self.best_step = self.folder.step_of(self.state.best_weights) if self.state.best_weights else None
+        self.best_rank = self.rank_of_best()
+
+    def rank_of_best(self) -> tuple[float, float] | None:
+        """By the stored history, since a scorer may have changed while the trial waited."""
+        if self.best_step is None:
+            return None
+        at = self.feed.schedule.progress(self.best_step)
+        found = (self.settings.objective.rank(point) for point in self.request.history or () if point["progress"] == at)
+        return next(found, (self.state.best_cost or 0.0, math.inf))
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.once_wrapped(self.trainer)
@@ -63,10 +85,21 @@ class TrialCallback(TrainerCallback):
         compat.allow_accumulation(self.trainer.model_wrapped)
         self.channel.send(Started(world_size, wrapper, bool(self.feed.collator.packing), self.trainable, strategy.name))
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
-            split = self.evaluator.split
-            groups = np.unique(split.keys(), return_inverse=True)[1]
-            self.channel.send(Baseline(*self.evaluate(), split.targets.tolist(), groups.tolist()))
+            self.channel.send(self.baseline())
         self.last_checkpoint = time.monotonic()
+        if self.checkpoint and (self.request.saved or {}).get("unevaluated"):
+            self.conclude_step(self.state.step, Order.GO_ON, evaluates=True)
+            if self.ending is not None:
+                raise Ended
+
+    def baseline(self) -> Baseline:
+        data, (metrics, examples) = self.evaluator.data, self.evaluate()
+        details = examples.details() | (self.samples() if self.evaluator.only_samples else {})
+        groups, *others = (
+            np.unique(split.keys(), return_inverse=True)[1].tolist() for split in (data.split, *data.sets.values())
+        )
+        details["groups"] = dict(zip(data.sets, others, strict=True))
+        return Baseline(metrics, examples.losses, data.split.targets.tolist(), groups, details)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.step_started = time.monotonic()
@@ -82,12 +115,29 @@ class TrialCallback(TrainerCallback):
             self.ending = Finished("stopped")
         elif order == Order.COMPLETE:
             self.ending = self.complete()
-        elif self.feed.schedule.crosses(step, self.settings.sweep.evaluate_at):
-            self.ending, order = self.judge(step, order)
-        if self.ending is None and order != Order.GO_ON:
+        else:
+            self.conclude_step(step, order, self.feed.schedule.crosses(step, self.settings.sweep.evaluate_at))
+        control.should_training_stop = self.ending is not None
+
+    def conclude_step(self, step: int, order: Order, evaluates: bool) -> None:
+        if evaluates:
+            if self.checkpoint_step != step and self.saves_before_evaluating(step):
+                self.save_checkpoint(step, unevaluated=True)
+            try:
+                self.ending, order = self.judge(step, order)
+            except (ScorerFailed, ScorerChanged):
+                self.save_checkpoint(step, unevaluated=True)
+                self.ranks.barrier()
+                raise
+        if self.ending is None and (order != Order.GO_ON or self.checkpoint_step == step):
             self.save_checkpoint(step)
             self.ending = Finished("paused") if order == Order.PAUSE else None
-        control.should_training_stop = self.ending is not None
+
+    def saves_before_evaluating(self, step: int) -> bool:
+        """A kill while generating or scoring must cost no training. Slow checkpoints stay spaced out."""
+        samples = self.evaluator.only_samples and self.holds_weights and step == self.feed.schedule.steps
+        is_due = time.monotonic() - self.last_checkpoint >= checkpoint_interval(0, self.checkpoint_cost)
+        return bool(self.ranks.agree(is_due)) and (samples or bool(self.evaluator.on_answers))
 
     def record_step(self, step: int, logs: dict[str, float]) -> Order:
         schedule = self.feed.schedule
@@ -137,21 +187,26 @@ class TrialCallback(TrainerCallback):
             return f"the training loss exploded from {state.first_loss:.3g} to {loss:.3g}"
         return None
 
-    def evaluate(self) -> tuple[dict[str, float], list[float]]:
-        trainer = self.trainer
-        found = self.evaluator.evaluate(trainer.model, trainer.model_wrapped, trainer.accelerator.autocast)
-        sharding.reshard(trainer.model)
+    def evaluate(self, kept: Path | None = None) -> tuple[dict[str, float], Examples]:
+        found = self.evaluator.evaluate(self.trainer.model, self.trainer.model_wrapped, kept)
+        sharding.reshard(self.trainer.model)
         return found
+
+    def samples(self) -> dict[str, Any]:
+        found = self.evaluator.samples(self.trainer.model)
+        sharding.reshard(self.trainer.model)
+        return found.details()
 
     def judge(self, step: int, order: Order) -> tuple[Finished | None, Order]:
         """Evaluates, hears the order that now holds, and keeps the weights if they would be the trial's result."""
         schedule, sweep, state = self.feed.schedule, self.settings.sweep, self.state
         began = time.monotonic()
-        metrics, losses = self.evaluate()
+        own = CheckpointFolder(self.folder.trial.path / (self.checkpoint or ""))
+        metrics, examples = self.evaluate(own.answers if self.checkpoint_step == step else None)
         print(f"evaluation at {schedule.progress(step):.0%}: {metrics}", flush=True)
-        targets = self.evaluator.targets
+        targets, seconds = self.evaluator.targets(self.evaluator.data.split), time.monotonic() - began
         report = Evaluation(
-            schedule.progress(step), metrics, schedule.seen(step), targets, losses, time.monotonic() - began
+            schedule.progress(step), metrics, schedule.seen(step), targets, examples.losses, seconds, examples.details()
         )
         goes_on = self.ranks.rank > 0 or self.channel.report(report)
         order = Order(self.ranks.agree(order if goes_on else self.next_order()))
@@ -159,20 +214,26 @@ class TrialCallback(TrainerCallback):
             return Finished("stopped"), order
         if not all(map(math.isfinite, metrics.values())):
             return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}"), order
-        cost = self.settings.objective.cost(metrics[sweep.metric])
-        improved = state.best_cost is None or cost < state.best_cost
+        rank = self.settings.objective.rank(metrics)
+        improved = self.best_rank is None or rank < self.best_rank
         if improved if sweep.select == "best" else step == schedule.steps:
-            state.best_cost, self.held = cost, None
-            # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
-            if step < schedule.steps and not (self.settings.trains_base or self.settings.strategy.is_sharded):
+            state.best_cost, self.best_rank, self.best_step, self.held = rank[0], rank, step, None
+            if step < schedule.steps and self.holds_weights:
                 self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
             else:
                 self.save_weights(step)
+            if self.evaluator.only_samples and not self.holds_weights:  # these weights cannot be brought back later
+                self.channel.send(Samples(schedule.progress(step), self.samples()))
         return self.complete() if step == schedule.steps or order == Order.COMPLETE else None, order
 
     def complete(self) -> Finished:
         self.save_held()
-        return Finished("complete", self.state.best_weights)
+        at = None if self.best_step is None else self.feed.schedule.progress(self.best_step)
+        if self.evaluator.only_samples and self.holds_weights and at is not None:
+            if self.best_step != self.state.step:
+                self.trainer.load_adapter(str(self.folder.trial.path / str(self.state.best_weights)))
+            self.channel.send(Samples(at, self.samples()))
+        return Finished("complete", self.state.best_weights, selected_at=at)
 
     def save_held(self) -> None:
         if self.held is not None:
@@ -194,9 +255,21 @@ class TrialCallback(TrainerCallback):
         self.state.best_weights = str(final.relative_to(self.folder.trial.path))
         self.remove(superseded if superseded != self.checkpointed_weights else None)
 
-    def save_checkpoint(self, step: int) -> None:
-        began = time.monotonic()
+    def save_checkpoint(self, step: int, unevaluated: bool = False) -> None:
+        """One that was written just before this step's evaluation is only announced again."""
+        began, previous = time.monotonic(), self.checkpoint
         self.save_held()
+        if self.checkpoint_step != step:
+            self.checkpoint, self.checkpoint_step = self.write_checkpoint(step), step
+            self.checkpoint_cost = time.monotonic() - began
+        progress, best = self.feed.schedule.progress(step), self.state.best_weights
+        self.channel.send(Checkpoint(str(self.checkpoint), progress, self.checkpoint_cost, best, unevaluated))
+        self.remove(previous if previous != self.checkpoint else None)
+        self.remove(self.checkpointed_weights if self.checkpointed_weights != best else None)
+        self.checkpointed_weights, self.last_checkpoint = best, time.monotonic()
+        self.checkpoint_every = checkpoint_interval(self.settings.sweep.checkpoint_every, self.checkpoint_cost)
+
+    def write_checkpoint(self, step: int) -> str:
         partial, final = self.folder.scratch / f"checkpoint-{step}", self.folder.checkpoint(step)
         self.trainer.save_checkpoint()
 
@@ -205,14 +278,7 @@ class TrialCallback(TrainerCallback):
             saving.publish(partial, final)
 
         self.on_first_rank(finish)
-        previous, self.checkpoint = self.checkpoint, str(final.relative_to(self.folder.trial.path))
-        progress, cost = self.feed.schedule.progress(step), time.monotonic() - began
-        self.channel.send(Checkpoint(self.checkpoint, progress, cost, self.state.best_weights))
-        self.remove(previous)
-        self.remove(self.checkpointed_weights if self.checkpointed_weights != self.state.best_weights else None)
-        self.checkpointed_weights = self.state.best_weights
-        self.last_checkpoint = time.monotonic()
-        self.checkpoint_every = checkpoint_interval(self.settings.sweep.checkpoint_every, self.last_checkpoint - began)
+        return str(final.relative_to(self.folder.trial.path))
 
     def on_first_rank(self, work: Callable[[], None]) -> None:
         self.ranks.barrier()

@@ -13,12 +13,13 @@ from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 MESSAGES = [
     (messages.Started, "started", "world_size wrapper packing trainable_parameters strategy"),
     (messages.TrainStep, "step", "progress metrics examples"),
-    (messages.Evaluation, "report", "progress metrics examples eval_tokens example_losses seconds"),
-    (messages.Baseline, "baseline", "metrics example_losses example_targets example_groups"),
-    (messages.Checkpoint, "checkpoint", "path progress cost weights"),
+    (messages.Evaluation, "report", "progress metrics examples eval_tokens example_losses seconds details"),
+    (messages.Baseline, "baseline", "metrics example_losses example_targets example_groups details"),
+    (messages.Samples, "samples", "progress details"),
+    (messages.Checkpoint, "checkpoint", "path progress cost weights unevaluated"),
     (messages.Leaving, "leaving", "progress"),
     (messages.Alive, "alive", ""),
-    (messages.Finished, "finished", "outcome weights reason"),
+    (messages.Finished, "finished", "outcome weights reason selected_at"),
     (messages.Decision, "verdict", "answered stop_at state reason pause park"),
     (messages.Successor, "successor", "attempt"),
     (messages.Failure, "failure", "rank kind message time"),
@@ -26,12 +27,13 @@ MESSAGES = [
         messages.Request,
         "request",
         "number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
-        "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand",
+        "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand "
+        "saved history workdir loss_sets fingerprints",
     ),
 ]
 RECORDS = {
     StudyRecord: "name uid settings workdir trials identity created model_commit data baseline parent confirmation "
-    "spare optuna_id distributions budget trials_from",
+    "spare optuna_id distributions budget trials_from loss_sets scored_with untuned_asked",
     TrialRecord: "number params state reason error retry_of stands_for seed overrides optuna_id value selected_at "
     "history eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts "
     "owner worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy
 
-from sweeper.results.statistics import compare, mean_interval, tied_over_seeds
+from sweeper.results.statistics import compare, compare_scores, mean_interval, tied_over_seeds
+from tests.support import tiny
 
 REPEATS = 1000
 
@@ -32,6 +34,63 @@ def test_a_trial_that_is_truly_worse_is_not_tied():
     losses, untuned, targets, groups = eval_set(np.random.RandomState(1), 4, 50)
     losses[2] += 0.08 * targets
     assert len(tied := compare(losses, untuned, targets, groups).tied) == 2 and 2 not in tied
+
+
+def right_or_wrong(random, untuned, tuned, trials, examples=100):
+    """Some examples are harder than others, and each model has luck of its own."""
+    ease = random.normal(0, 0.8, examples) + random.normal(0, 0.6, (trials + 1, examples))
+    rows = (ease < scipy.stats.norm.ppf([untuned, *[tuned] * trials])[:, None]).astype(float)
+    return np.concatenate([rows[:1], sorted(rows[1:], key=sum, reverse=True)])
+
+
+@pytest.mark.parametrize(
+    ("untuned", "tuned", "trials"),
+    [
+        (0, 0.01, 1),
+        (0, 0.04, 1),
+        (0, 0.5, 1),
+        (0, 0.97, 1),
+        (0.3, 0.3, 1),
+        (0.4, 0.6, 1),
+        (0.9, 0.95, 3),
+        (0.2, 0.4, 24),
+    ],
+)
+def test_the_gain_in_a_right_or_wrong_metric_is_covered_on_100_examples(untuned, tuned, trials):
+    random = np.random.RandomState(0)
+    studies = (right_or_wrong(random, untuned, tuned, trials) for _ in range(REPEATS))
+    found = [compare_scores(rows, np.arange(100), resamples=300) for rows in studies]
+    lows, highs = np.array([each.gain_interval for each in found]).T
+    covered = np.mean((lows <= tuned - untuned) & (tuned - untuned <= highs))
+    called_different = np.mean([len(each.tied) < trials - 1 for each in found])
+    print(f"covered {covered:.1%}, width {np.mean(highs - lows):.3f}, called different {called_different:.1%}")
+    assert covered >= 0.93 and called_different <= 0.06 and np.mean(highs - lows) < 0.28
+
+
+def test_the_examples_that_a_tie_asks_for_do_tell_the_trials_apart():
+    wins = [1.0] * 12 + [0.0] * 8 + [1.0, 0.0] * 40
+    loses = [0.0] * 12 + [1.0] * 8 + [1.0, 0.0] * 40
+    rows = np.array([[0.0] * 100, wins, loses])
+    found = compare_scores(rows, np.arange(100))
+    assert found.tied == [1] and found.growth == pytest.approx(1.96**2 * 0.2 / 0.04**2 / 100, rel=0.25)  # McNemar's
+    for copies, tied in ((int(found.growth / 2), [1]), (int(found.growth) + 1, [])):
+        assert compare_scores(np.tile(rows, copies), np.arange(100 * copies)).tied == tied
+
+
+def test_a_corpus_metric_is_resampled_as_sacrebleu_scores_each_resampled_corpus():
+    from sacrebleu import corpus_bleu
+
+    from sweeper.metrics.corpus import bleu, bleu_counts
+
+    random = np.random.RandomState(0)
+    references = [" ".join(random.choice(tiny.WORDS, random.choice([4, 30]))) for _ in range(60)]
+    said = [text if len(text) > 50 and random.rand() < 0.7 else "nothing like it" for text in references]
+    counts = np.array([bleu_counts(texts, references) for texts in (["no"] * 60, said)], float)
+    draws = random.randint(60, size=(300, 60))
+    scores = [corpus_bleu([said[n] for n in draw], [[references[n] for n in draw]]).score for draw in draws]
+    assert compare_scores(counts, np.arange(60), bleu).gain_interval == pytest.approx(
+        np.quantile(scores, [0.025, 0.975]), abs=4
+    )
 
 
 @pytest.mark.parametrize(("recipes", "seeds", "critical"), [(3, 3, 4.339), (2, 5, 3.261)])

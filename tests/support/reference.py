@@ -74,6 +74,18 @@ def reloaded_score(study, trial, device="cpu"):
     return score(reload(study, trial, device), examples_of(study, "eval"))
 
 
+def answers(model, tokenizer, prompts, most, stops=None):
+    """transformers' own `generate`, for one prompt of token ids at a time."""
+    import torch
+
+    texts = []
+    for ids in prompts:
+        options = {"max_new_tokens": most, "do_sample": False, "eos_token_id": stops or tokenizer.eos_token_id}
+        made = model.eval().generate(input_ids=torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), **options)
+        texts.append(tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True))
+    return texts
+
+
 def train(study, params, seed=None, device="cpu"):
     """The model that the study's settings should give, by a bare loop."""
     import peft

@@ -86,7 +86,7 @@ def spec_for(model, data, /, **sections):
         "model": {"name": model, "dtype": "fp32"},
         "data": {"train": data, "eval": 0.3},
         "train": {"learning_rate": 5e-3, "batch_size": 7},
-        "sweep": {"pruner": "none", "select": "last"},
+        "sweep": {"pruner": "none", "select": "last", "generation": {"max_new_tokens": 3}},
         "resources": {"devices": "cpu"},
         "wandb": {"mode": "disabled"},
     }

@@ -1,7 +1,6 @@
 """`export`: a trial's weights in a folder that can be shipped."""
 
 import json
-import math
 import shutil
 import sys
 import uuid
@@ -18,11 +17,12 @@ from sweeper.session.preflight import set_up
 from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written
 from sweeper.spec.loading.document import to_yaml
-from sweeper.spec.settings import Resources, Spec
+from sweeper.spec.settings import Resources
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import require_study
 from sweeper.store.views import Trial
 
+SHOWN_ANSWERS = 3
 _SPEC_FILE = "sweep.yaml"
 _UNSENT_FILE = ".not-uploaded.json"  # marks an export whose upload the same command may take up again
 _FOR_ONE_TRIAL = {"metric", "direction", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout"}
@@ -61,7 +61,7 @@ def export(
 
 def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Overrides, name: str) -> dict[str, Any]:
     record, spec = study.record(), study.spec
-    weights, scores = Path(chosen.weights or ""), _scores_of_weights(study, chosen)
+    weights, (scores, answers) = Path(chosen.weights or ""), _results_of_weights(study, chosen)
     generation.check_weights(weights, f"Remove {weights}, and {_train_again(study, chosen)}")
     partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
     try:
@@ -75,7 +75,7 @@ def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Ov
         verdict = study.verdict() if chosen.number == study.best().number else None
         card = model_card(record, chosen, scores, verdict, merged, usage, chat)
         (partial / "README.md").write_text(card, encoding="utf-8")
-        (partial / _SPEC_FILE).write_text(_final_spec(spec, chosen, record.model_commit), encoding="utf-8")
+        (partial / _SPEC_FILE).write_text(_final_spec(record, chosen), encoding="utf-8")
         if folder.exists():  # it may be a mount, or someone's working directory
             for path in partial.iterdir():
                 shutil.move(path, folder)
@@ -92,16 +92,25 @@ def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Ov
         "value": scores[spec.sweep.metric],
         "merged_value": merged.scores[spec.sweep.metric] if merged else None,
         "merged_into": merged.base if merged else None,
+        "samples": _samples(study, merged.answers if merged else answers),
     }
 
 
-def _scores_of_weights(study: Study, trial: Trial) -> dict[str, Any]:
-    """Where a trial's own weights were not kept, `confirm` gave it those of a run on another seed."""
+def _samples(study: Study, answers: list[str]) -> list[dict[str, str]]:
+    with study.store.read() as reader:
+        pairs = zip(reader.questions()[:SHOWN_ANSWERS], answers, strict=False)
+    return [{"prompt": asked.prompt, "reference": asked.reference, "output": answer} for asked, answer in pairs]
+
+
+def _results_of_weights(study: Study, trial: Trial) -> tuple[dict[str, Any], list[str]]:
+    """Their scores and answers. Where a trial's own were not kept, `confirm` gave it those of another seed's run."""
     record, weights = study.record(), Path(trial.weights or "")
     if weights.is_relative_to(record.folder.confirm):
-        child = Study(require_study(study.store.database, f"{record.name}/confirm"))
-        trial = next(run for run in child.trials() if run.weights == trial.weights)
-    return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}
+        study = Study(require_study(study.store.database, f"{record.name}/confirm"))
+        trial = next(run for run in study.trials() if run.weights == trial.weights)
+    with study.store.read() as reader:
+        answers = reader.examples(trial.number, trial.selected_at).answers
+    return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}, answers
 
 
 def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dict[str, Any], into: Path) -> Merged:
@@ -111,26 +120,23 @@ def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dic
     here = here.with_settings({"resources": Resources.model_validate(anywhere)})
     setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge")
     task, base = {"weights": str(weights), "split": "eval"}, "original"
-
-    def rank(found: dict[str, Any]) -> tuple[float, float]:
-        return here.objective.cost(found.get(here.sweep.metric, math.nan)), found["eval_loss"]
-
     if "quantization_config" in locate_model(here, record).config:
         base = "dequantised"
     elif here.built_in()[0].quantization != "none":
         # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
-        exact = run_tool(setup, task | {"quantization": "none"})
-        if rank(exact) < rank(scores):
+        exact = run_tool(setup, task | {"quantization": "none"}).metrics
+        if here.objective.rank(exact) < here.objective.rank(scores):
             task, scores = task | {"quantization": "none"}, exact
         else:
             base = "dequantised"
-    found = run_tool(setup, task | {"into": str(into)})
+    written = run_tool(setup, task | {"into": str(into)})
+    found = written.metrics
     if not found["eval_loss"] <= 1.25 * scores["eval_loss"] + 0.05:
         raise RunError(
             f"Merging would raise eval_loss from {scores['eval_loss']:.4f} to {found['eval_loss']:.4f}, which is more "
             "than rounding. Nothing was written. Export the adapter instead: leave out --merge."
         )
-    return Merged(found, base)
+    return Merged(found, base, (written.details or {}).get("answers", []))
 
 
 def _chosen(study: Study, number: int | None) -> Trial:
@@ -155,11 +161,14 @@ def _train_again(study: Study, trial: Trial) -> str:
     return f"train it again: sweeper retry {study.argument} {trial.number} && sweeper resume {study.argument}"
 
 
-def _final_spec(spec: Spec, trial: Trial, commit: str | None) -> str:
+def _final_spec(record: StudyRecord, trial: Trial) -> str:
+    spec = record.spec
     written = as_written(spec)
     values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
     if not spec.built_in()[0].name.startswith("/"):
-        values["model"]["revision"] = commit
+        values["model"]["revision"] = record.model_commit
+    for name, measure in spec.metrics.items():
+        values["metrics"][name] |= {"scorer": measure.scorer_from(Path(record.workdir))} if measure.scorer else {}
     values["data"].pop("max_train_examples", None)  # it kept the trials short
     values["train"] = written["train"] | trial.params
     values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}

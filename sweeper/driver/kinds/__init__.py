@@ -1,14 +1,15 @@
 """How the driver starts a trial, and makes sense of its end: one module for each kind."""
 
 import abc
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
+from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Request, State
 from sweeper.search.trials import Earlier
@@ -31,6 +32,9 @@ class Setup(abc.ABC):
     hidden_size: int | None = None
     examples: int | None = None  # in the training data
     earlier: Sequence[Earlier] = ()
+    questions: Sequence[Question] = ()
+    loss_sets: Mapping[str, Path] = field(default_factory=dict)
+    fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the metrics
 
     def reuses_worker(self, trial: TrialRecord) -> bool:
         return False

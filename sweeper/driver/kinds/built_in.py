@@ -1,5 +1,6 @@
 """Trials of the built-in trainer."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from sweeper.driver.kinds import Outcome, Setup
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Request
+from sweeper.protocol.messages import HUB_OFFLINE_VARIABLE, Request
 from sweeper.sizing import ladder
 from sweeper.sizing.estimate import Estimator, Shape
 from sweeper.spec.settings import Spec
@@ -50,11 +51,17 @@ class BuiltInSetup(Setup):
             checkpoint=trial.checkpoint["path"] if trial.checkpoint else None,
             stay=self.reuses_worker(trial),
             seed=trial.seed,
+            saved=trial.checkpoint,
+            history=trial.history,
+            workdir=str(self.workdir),
+            loss_sets={name: str(path) for name, path in self.loss_sets.items()},
+            fingerprints=dict(self.fingerprints),
         )
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         # Everything was downloaded beforehand, but a model's own code may fetch more.
         offline = {} if self.spec.built_in()[0].trust_remote_code else {"HF_HUB_OFFLINE": "1"}
+        offline[HUB_OFFLINE_VARIABLE] = os.environ.get("HF_HUB_OFFLINE", "0")
         return Job(folder, variables=offline, sharded=self.spec.resources.parallelism.is_sharded)
 
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:

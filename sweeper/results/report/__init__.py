@@ -9,19 +9,28 @@ import jinja2
 from sweeper import wording
 from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
+from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import Trial, count_states, ranked
+from sweeper.store.views import Trial, count_states, ranked, scores_of
+
+MOST_ANSWERS = 100
 
 
 def render(
-    study: StudyRecord, trials: Sequence[TrialRecord], best: Trial | None, verdict: dict[str, Any] | None
+    study: StudyRecord,
+    trials: Sequence[TrialRecord],
+    best: Trial | None,
+    verdict: dict[str, Any] | None,
+    answers: Sequence[Row] = (),
 ) -> str:
     spec, order = study.spec, ranked(study.spec, trials)
     untuned = (study.baseline or {}).get(spec.sweep.metric)
     figures = Figures(spec, trials, best.number if best else None, untuned)
     has_scores = any(figures.scored.values())
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(score=wording.score_text, value=wording.value_text, duration=wording.duration_text)
+    environment.filters.update(
+        score=wording.score_text, value=wording.value_text, duration=wording.duration_text, printable=wording.printable
+    )
     page = environment.from_string((files(__name__) / "page.html").read_text(encoding="utf-8"))
     return page.render(
         study=study,
@@ -37,7 +46,11 @@ def render(
         parallel=figures.parallel() if has_scores and spec.search else None,
         importance=figures.importance(),
         timeline=figures.timeline() if any(trial.spans for trial in trials) else None,
+        answers=answers[:MOST_ANSWERS],
+        answered=len(answers),
         failures=[trial for trial in trials if trial.error],
+        others=[name for name in spec.measures if name != spec.sweep.metric],
+        scores_of=scores_of,
         trials=[*order, *(trial for trial in trials if trial.state != "complete")],
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from sweeper.spec import chat_templates
 from sweeper.spec.loading import document as documents
-from sweeper.spec.loading import launch_config, rules
+from sweeper.spec.loading import launch_config, metrics, rules
 from sweeper.spec.loading.diagnostics import SECTIONS, explain
 from sweeper.spec.loading.document import Document
 from sweeper.spec.metrics import direction_of
@@ -29,7 +29,9 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
     """The spec, and the folder that its script runs in. With `inputs`, the files that it names must exist."""
     document = documents.from_mapping(source) if isinstance(source, Mapping) else documents.from_file(Path(source))
     for assignment in assignments(overrides):
+        metrics.as_mapping(document)
         document.override(assignment)
+    metrics.settle(document)
     _drop_empty_sections(document.values)
     if document.get("study") is None:
         document.values["study"] = "sweep" if isinstance(source, Mapping) else Path(source).stem
@@ -79,7 +81,7 @@ def _validate(document: Document) -> Spec:
 def _drop_empty_sections(values: dict[str, Any]) -> None:
     """`train:` with nothing under it means the defaults. An empty `search` entry is how `--set` removes one."""
     containers = {key[-1] for key in SECTIONS if key} | {"search", "columns", "added_tokens", "start_from", "tags"}
-    containers |= {"chat_template_args", "learn_from"}
+    containers |= {"chat_template_args", "learn_from", "metrics"}
     for name, value in list(values.items()):
         if isinstance(value, dict):
             drop = [key for key, item in value.items() if item is None and (name == "search" or key in containers)]
@@ -104,10 +106,13 @@ def _settle_ranges(document: Document) -> None:
 def _settle_defaults(spec: Spec, document: Document) -> None:
     values = document.values
     if spec.sweep.direction == "auto":
-        if (direction := direction_of(spec.sweep.metric)) is None:
+        own = spec.measures.get(spec.sweep.metric)
+        direction = own.direction or (own.kind and direction_of(own.kind)) if own else direction_of(spec.sweep.metric)
+        if direction is None:
+            setting = f"metrics.{spec.sweep.metric}" if own else "sweep"
             raise document.error(
                 ("sweep", "metric"),
-                f"is a higher or a lower {spec.sweep.metric} better? Set sweep.direction to maximize or minimize.",
+                f"is a higher or a lower {spec.sweep.metric} better? Set {setting}.direction to maximize or minimize.",
             )
         values.setdefault("sweep", {})["direction"] = direction
     if not spec.kind.knows_training:
@@ -125,10 +130,10 @@ def _settle_paths(spec: Spec, document: Document) -> None:
     def absolute(path: str, *key: str) -> Path:
         return Path(os.path.normpath(document.base_of(key) / Path(path).expanduser()))
 
-    def settled(source: str | HubSource, name: str) -> Any:
+    def settled(source: str | HubSource, *key: str) -> Any:
         if isinstance(source, str):
-            return str(absolute(source, "data", name))
-        folder = absolute(source.hub, "data", name, "hub")
+            return str(absolute(source, *key))
+        folder = absolute(source.hub, *key, "hub")
         return source.model_dump() | ({"hub": str(folder)} if folder.is_dir() else {})
 
     values = document.values
@@ -137,8 +142,14 @@ def _settle_paths(spec: Spec, document: Document) -> None:
         return
     model, data = spec.built_in()
     for name in SPLITS:
-        if sources := [settled(source, name) for source in data.sources(name)]:
+        if sources := [settled(source, "data", name) for source in data.sources(name)]:
             values["data"][name] = sources if len(sources) > 1 else sources[0]
+    for name, measure in spec.metrics.items():
+        if measure.data is not None:
+            values["metrics"][name]["data"] = settled(measure.data, "metrics", name, "data")
+        # One that the file names stays relative, so that it follows a project that is moved.
+        if measure.scorer and document.is_overridden(("metrics", name, "scorer")):
+            values["metrics"][name]["scorer"] = measure.scorer_from(Path.cwd())
     folder = absolute(model.name, "model", "name")
     if model.name.startswith((".", "/", "~")) or folder.is_dir():
         values["model"]["name"] = str(folder)

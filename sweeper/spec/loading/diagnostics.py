@@ -22,6 +22,8 @@ SECTIONS: dict[Key, type[Section]] = {
     ("data", "eval"): settings.HubSource,
     ("data", "test"): settings.HubSource,
     ("train",): settings.Train,
+    ("metrics", "NAME"): settings.Measure,
+    ("metrics", "NAME", "data"): settings.HubSource,
     ("sweep",): settings.Sweep,
     ("sweep", "generation"): settings.Generation,
     ("resources",): settings.Resources,
@@ -38,10 +40,18 @@ _OTHER_NAMES = {
 }  # fmt: skip
 
 
+def _section_of(key: Key) -> Key:
+    names = tuple(part for part in key if not isinstance(part, int))
+    return ("metrics", "NAME", *names[2:]) if names[:1] == ("metrics",) and names[1:] else names
+
+
 def unknown_setting(key: Key, known: list[str]) -> str:
     name = str(key[-1])
     meant = _OTHER_NAMES.get(name, name)
-    homes = [section for section, kind in SECTIONS.items() if meant in kind.model_fields and section != key[:-1]]
+    homes = [
+        section for section, kind in SECTIONS.items() if meant in kind.model_fields and section != _section_of(key[:-1])
+    ]
+    homes.sort(key=lambda section: "NAME" in section)
     if meant in known:
         hint = f"Did you mean {meant}?"
     elif homes and key[0] != "search":
@@ -66,8 +76,7 @@ def _lines(found: list[ErrorDetails], document: Document) -> Iterator[str]:
 def problem(item: ErrorDetails, key: Key) -> str:
     name, value = dotted(key), item["input"]
     if item["type"] == "extra_forbidden":
-        section = tuple(part for part in key[:-1] if not isinstance(part, int))
-        return unknown_setting(key, list(SECTIONS.get(section, Range).model_fields))
+        return unknown_setting(key, list(SECTIONS.get(_section_of(key[:-1]), Range).model_fields))
     if item["type"] == "missing":
         return f"{name} is required."
     if item["type"] == "literal_error":
@@ -75,7 +84,7 @@ def problem(item: ErrorDetails, key: Key) -> str:
         subject = f"unknown setting {name}" if "[key]" in item["loc"] else f"{name} cannot be {_shown(value)}"
         return f"{subject}. {suggest(str(value), choices)}"
     if item["type"] in ("model_type", "dict_type"):
-        example = next(iter(SECTIONS[key].model_fields)) if key in SECTIONS else "name"
+        example = next(iter(SECTIONS[section].model_fields)) if (section := _section_of(key)) in SECTIONS else "name"
         return f"{name} must be a mapping, such as {{{example}: ...}}, not {_shown(value)}."
     rule = item["msg"].removeprefix("Value error, ")
     rule = re.sub(r"^\w+ should", "must", rule).replace("a valid ", "a ").replace("a integer", "a whole number")

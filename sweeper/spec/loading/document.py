@@ -68,10 +68,12 @@ class Document:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
+    def is_overridden(self, key: Key) -> bool:
+        return any(key[:length] in self.overridden for length in range(1, len(key) + 1))
+
     def base_of(self, key: Key) -> Path:
         """The folder that a relative path at `key` starts from."""
-        from_set = any(key[:length] in self.overridden for length in range(1, len(key) + 1))
-        return Path.cwd() if from_set else self.folder
+        return Path.cwd() if self.is_overridden(key) else self.folder
 
     def override(self, assignment: str) -> None:
         name, equals, text = assignment.partition("=")

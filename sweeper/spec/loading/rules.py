@@ -12,9 +12,9 @@ from pydantic import ValidationError
 
 from sweeper.errors import suggest
 from sweeper.spec import classes
+from sweeper.spec.loading import metrics
 from sweeper.spec.loading.diagnostics import problem, unknown_setting
-from sweeper.spec.loading.document import Document, Key
-from sweeper.spec.metrics import METRICS
+from sweeper.spec.loading.document import Document, Key, dotted
 from sweeper.spec.settings import LORA_SETTINGS, SPLITS, Data, Spec, Train
 from sweeper.spec.space import Range, Space, contains, describe, size_of
 from sweeper.spec.strategies import STRATEGIES
@@ -68,11 +68,12 @@ def check_inputs(spec: Spec, document: Document) -> None:
     model, data = spec.built_in()
     if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
         raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
-    for name, source in [(split, each) for split in SPLITS for each in data.sources(split)]:
+    sources: list[tuple[Key, Any]] = [(("data", split), each) for split in SPLITS for each in data.sources(split)]
+    for key, source in sources + [(("metrics", name, "data"), each.data) for name, each in spec.metrics.items()]:
         if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
-            base = document.base_of(("data", name))
+            base = document.base_of(key)
             hint = f"Paths here start from {base}. For a Hub dataset, write {{hub: ID}}."
-            raise document.error(("data", name), f"data.{name}: {source} does not exist. {hint}")
+            raise document.error(key, f"{dotted(key)}: {source} does not exist. {hint}")
 
 
 def class_fault(spec: Spec, name: str, folder: Path) -> str | None:
@@ -98,6 +99,8 @@ def class_fault(spec: Spec, name: str, folder: Path) -> str | None:
 
 
 def _check_script(spec: Spec, document: Document) -> None:
+    if spec.metrics:
+        raise document.error(("metrics",), "metrics is for the built-in trainer. A script reports its own. Remove it.")
     for name in ("model", "data", "train"):
         if document.get(name):
             raise document.error((name,), f"{name} cannot stand beside command, which replaces it. Remove one.")
@@ -117,9 +120,7 @@ def _check_built_in(spec: Spec, document: Document) -> None:
         raise document.error((missing.split(".")[0],), f"{missing} is required, unless command names your own script.")
     if spec.resumable:
         raise document.error(("resumable",), "resumable is for your own script. The built-in trainer always resumes.")
-    if spec.sweep.metric not in METRICS:
-        hint = suggest(spec.sweep.metric, METRICS)
-        raise document.error(("sweep", "metric"), f"sweep.metric cannot be {spec.sweep.metric}. {hint}")
+    metrics.check(spec, document)
     _check_search(spec, document)
     _check_data(spec, spec.data, document)
     if spec.train.method == "full":
@@ -170,8 +171,11 @@ def _check_data(spec: Spec, data: Data, document: Document) -> None:
         raise document.error(("data", "too_long"), "too_long: split is for plain text only. Use truncate or drop.")
     if is_text and data.loss_on == "completion":
         raise document.error(("data", "loss_on"), "plain text has no completion. Set loss_on: all.")
-    if is_text and spec.objective.needs_generations:
-        raise document.error(("sweep", "metric"), f"{spec.sweep.metric} needs prompts and answers, not plain text.")
+    for name in spec.measures_of("answers") if is_text else ():
+        key = ("metrics", name) if name in spec.metrics else ("sweep", "metric")
+        raise document.error(
+            key, f"{name if name in spec.metrics else spec.sweep.metric} needs prompts and answers, not plain text."
+        )
 
 
 def _check_sharding(spec: Spec, document: Document) -> None:

@@ -56,6 +56,12 @@ class WandbFolder(Folder):
             self.summarised(False).unlink(missing_ok=True)
         write_atomically(note, text)
 
+    def forget(self) -> None:
+        """Every run is then published again, with the scores that it now has."""
+        self.remove_offline("*")
+        for note in (*self.uploads.glob("*"), self.summarised(True), self.summarised(False)):
+            note.unlink(missing_ok=True)
+
     def scratch(self) -> Path:
         """Where W&B works. An offline run moves out of here when it is whole."""
         (self.path / "partial").mkdir(exist_ok=True)

@@ -20,6 +20,7 @@ import wandb
 from filelock import FileLock, Timeout
 
 from sweeper.errors import StoreUnavailable, redact
+from sweeper.store import answers
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyStore, require_study
@@ -113,10 +114,14 @@ class Publisher:
                     self.write_offline(trial, wins=trial is winner)
             run = self.open_summary(runs.summary_id(self.study))
             written = Path(run.dir).parent
-            summary.write_summary(run, self.study, trials, winner)
+            summary.write_summary(run, self.study, trials, winner, self.answers_of(winner))
             self.files.remove_offline(runs.summary_id(self.study))
             written.rename(self.files.path / written.name)
         note.write_text(f"{winner.number} {len(trials)}")
+
+    def answers_of(self, winner: TrialRecord) -> list[answers.Row]:
+        with self.store.read() as reader:
+            return answers.most_changed_first(reader, winner) if self.study.spec.wandb.answers else []
 
     def open_summary(self, id: str) -> Any:
         return runs.start(self.study, id, f"{self.study.name} summary", "summary", self.files.scratch(), self.online)
@@ -124,7 +129,7 @@ class Publisher:
     def upload_summary(self, trials: Sequence[TrialRecord], winner: TrialRecord) -> bool:
         with self.sending("the summary"):
             run = open_online("the summary", runs.summary_id(self.study), self.open_summary)
-            summary.write_summary(run, self.study, trials, winner)
+            summary.write_summary(run, self.study, trials, winner, self.answers_of(winner))
             return True
         return False
 

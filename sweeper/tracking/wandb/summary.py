@@ -1,10 +1,12 @@
-"""What a whole study looks like in W&B: a saved view, and a run that holds the table of trials."""
+"""What a whole study looks like in W&B: a saved view, and a run that holds the tables of trials and of answers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import wandb
 
+from sweeper.errors import redact
+from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import view_of
 from sweeper.tracking.wandb import runs
@@ -36,7 +38,9 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
     return str(view.save().url)
 
 
-def write_summary(run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> None:
+def write_summary(
+    run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord, answers: Sequence[Row]
+) -> None:
     spec, views = study.spec, [view_of(trial, study.folder) for trial in trials]
     names = list(spec.search)
     # A column takes one type, so choices that are not all numbers go as text.
@@ -50,5 +54,12 @@ def write_summary(run: Any, study: StudyRecord, trials: Sequence[TrialRecord], w
     best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
     run.summary.update({f"untuned/{name}": value for name, value in (study.baseline or {}).items()})
-    run.log({"trials": wandb.Table(columns=columns, data=rows)})
+    run.log({"trials": wandb.Table(columns=columns, data=rows)} | ({"answers": _answers(answers)} if answers else {}))
     runs.finish(run)
+
+
+def _answers(rows: Sequence[Row]) -> Any:
+    """Cells of plain text, which W&B does not render as markup."""
+    texts, scores = ["prompt", "reference", "untuned", "output"], list(rows[0]["scores"])
+    cells = [[*(redact(row[name] or "") for name in texts), *map(row["scores"].get, scores)] for row in rows]
+    return wandb.Table(columns=[*texts, *(f"scores.{name}" for name in scores)], data=cells)

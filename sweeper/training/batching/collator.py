@@ -98,9 +98,8 @@ class Collator:
         mask = self._stack([np.ones(len(sequence)) for sequence in sequences], 0)
         return {"input_ids": self._stack(sequences, self.pad_id), "attention_mask": mask}
 
-    def prompts(self, examples: Sequence[Tokens]) -> dict[str, Any]:
+    def prompts(self, prompts: Sequence[np.ndarray]) -> dict[str, Any]:
         """Inputs for `generate`: a causal model's are padded on the left."""
-        prompts = [row.ids[: row.prompt_length] for row in examples]
         prompts = [ids if len(ids) else np.full(1, self.pad_id) for ids in prompts] or [np.full(1, self.pad_id)]
         if self.decoder_start_id is not None:
             return self._padded(prompts)

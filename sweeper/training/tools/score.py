@@ -15,17 +15,21 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import saving
 from sweeper.training.batching.collator import Collator
-from sweeper.training.evaluation import Answers, Evaluator
+from sweeper.training.evaluation.evaluator import EvalData, Evaluator
+from sweeper.training.evaluation.generation import Generator, Wording
 from sweeper.training.model import load_base, rotary_border
 from sweeper.training.ranks import Ranks
 from sweeper.training.speed import logits
 from sweeper.training.tools import merge
 
+GENERATED_AT_ONCE = 16
+
 
 def run(request: Request, folder: AttemptFolder) -> None:
     assert request.tool and request.data_path and request.model_path
     gc.enable()
-    trial, ranks = TrialSettings.of(Spec.model_validate(request.spec), {}), Ranks(request.device, 1)
+    spec = Spec.model_validate(request.spec)
+    trial, ranks = TrialSettings.of(spec, {}), Ranks(request.device, 1)
     settings, prepared, weights = trial.model, Prepared(Path(request.data_path)), Path(request.tool["weights"])
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
     rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
@@ -49,10 +53,14 @@ def run(request: Request, folder: AttemptFolder) -> None:
     else:
         model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    split, collator = prepared.split(request.tool["split"]), Collator(tokenizer.pad_token_id, ranks.device, start)
+    collator = Collator(tokenizer.pad_token_id, ranks.device, start)
     collator.logits, collator.rotary_border = logits.probe(model.eval(), model, collator), rotary_border(model)
-    evaluator = Evaluator(trial.for_inference(), split, collator, ranks, Answers(prepared, tokenizer))
-    metrics = evaluator.evaluate(model, model)[0]
+    size = 1 if quantization == "int8" and not into else GENERATED_AT_ONCE
+    generator = Generator(collator, ranks, Wording(prepared, tokenizer), spec.sweep.generation.max_new_tokens, size)
+    data = EvalData.of(request, request.tool["split"], spec.seed, spec.most_answers)
+    evaluator = Evaluator(trial.for_inference(), request, folder, data, generator)
+    metrics, examples = evaluator.evaluate(model, model)
+    examples = evaluator.samples(model) if into and evaluator.only_samples else examples
     channel = Channel(folder, speaks=True)
-    channel.send(Evaluation(1.0, metrics))
+    channel.send(Evaluation(1.0, metrics, details=examples.details()))
     channel.send(Finished("complete"))

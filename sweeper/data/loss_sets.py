@@ -1,0 +1,57 @@
+"""The tokens of a set on which a `loss` metric is measured."""
+
+import json
+
+from sweeper import manifest
+from sweeper.data import splitting, tokens
+from sweeper.data.fingerprints import Inputs
+from sweeper.data.formats import Document, Example, RowParser
+from sweeper.data.models import ModelFiles
+from sweeper.data.prepare import Prepared, Reader, cached, check_length
+from sweeper.data.readers import sources
+from sweeper.errors import InputError
+from sweeper.spec.settings import Data, Spec
+
+
+def prepare_set(spec: Spec, files: ModelFiles, name: str) -> Prepared:
+    """Its one split is called `eval`."""
+    source = spec.metrics[name].data
+    data = spec.built_in()[1].model_copy(update={"train": source, "eval": source, "test": None})
+    own = spec.with_settings({"data": data})
+    try:
+        prepared = cached(
+            spec, f"loss-{Inputs(own, files.commit).folder_name()}", lambda into: _build(own, files, into)
+        )
+        check_length(files, prepared.summary()["longest"])
+    except InputError as error:
+        raise InputError(f"metrics.{name}.data: {error}") from None
+    return prepared
+
+
+def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
+    data = _settings_for(spec.built_in()[1])
+    with Reader(spec.with_settings({"data": data}), files) as reader:
+        rows = splitting.sample(reader.write_pool("eval", into), data.max_eval_examples, spec.seed)
+    tokens.write_split(into.path, "eval", "eval", rows)
+    split = into.split("eval")
+    summary = {"digest": split.digest().hex()[:16], "longest": int(split.lengths.max()), "notes": reader.notes.listed()}
+    into.summary_file.write_text(json.dumps(summary), encoding="utf-8")
+    (into.path / manifest.NAME).write_text(manifest.text_for(into.path))
+
+
+def _settings_for(study: Data) -> Data:
+    """The study's own, if the set's first row is like its rows. Else the format is detected."""
+    if isinstance(like := _first_example(study), Example) and not isinstance(like, Document):
+        return study
+    kept = {"train", "eval", "encoding", "add_special_tokens", "max_length", "max_eval_examples"}
+    plain = Data.model_validate(study.model_dump(include=kept | ({"columns", "template"} if like else set())))
+    return plain.model_copy(update={"too_long": "split"}) if isinstance(_first_example(plain), Document) else plain
+
+
+def _first_example(data: Data) -> Example | None:
+    parser = RowParser(data)
+    try:
+        files = sources.read_source(data.sources("eval")[0], "eval", parser.recognises, data.encoding)
+        return next((example for rows in files for _, example in parser.examples(rows)), None)
+    except InputError:  # if it is a fault of the file's, reading it in full will tell
+        return None

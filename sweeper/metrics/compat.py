@@ -1,0 +1,12 @@
+"""sacrebleu's private names, by which a corpus is scored from its sentences' counts. `tests/metrics` pins them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def sentence_counts(metric: Any, completions: list[str], references: list[str]) -> list[list[float]]:
+    return list(metric._extract_corpus_statistics(completions, [references]))
+
+
+def score_of_counts(metric: Any, summed: Sequence[float]) -> float:
+    return float(metric._compute_score_from_stats(list(summed)).score)

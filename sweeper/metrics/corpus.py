@@ -1,0 +1,19 @@
+"""BLEU and chrF as sacrebleu gives them, from 0 to 100. Neither is a mean of its sentences' scores."""
+
+import functools
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from sweeper.metrics import compat
+from sweeper.metrics.words import has_han, spaced
+
+chrf_counts = functools.partial(compat.sentence_counts, CHRF())
+chrf = functools.partial(compat.score_of_counts, CHRF())
+bleu = functools.partial(compat.score_of_counts, BLEU())
+
+
+def bleu_counts(completions: list[str], references: list[str]) -> list[list[float]]:
+    """sacrebleu's default tokeniser would take a whole Chinese or Thai sentence for one word."""
+    is_chinese = 2 * sum(map(has_han, references)) > len(references)
+    texts = ([spaced(text) for text in side] for side in (completions, references))
+    return compat.sentence_counts(BLEU(tokenize="zh" if is_chinese else "13a", force=True), *texts)

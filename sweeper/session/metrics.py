@@ -1,0 +1,70 @@
+"""Readies a study's metrics, and tries each before anything trains."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sweeper.data.loss_sets import prepare_set
+from sweeper.data.models import ModelFiles
+from sweeper.data.notes import describe
+from sweeper.data.prepare import Prepared
+from sweeper.driver.kinds import Setup
+from sweeper.errors import InputError, ScorerFailed
+from sweeper.metrics.scoring import Scoring, extracted, fingerprint
+from sweeper.protocol.examples import Question
+from sweeper.protocol.folders import StudyFolder
+from sweeper.spec.settings import Spec
+from sweeper.store.records import StudyRecord
+from sweeper.wording import Say
+
+TRIED_ON = 4
+
+
+def with_data(setup: Setup, files: ModelFiles, stored: StudyRecord | None, trust_data: bool, say: Say) -> Setup:
+    """Adds the questions, and the tokens of each `loss` metric's set."""
+    spec, prepared, sets = setup.spec, Prepared(Path(str(setup.data_path))), {}
+    for name, measure in spec.measures_of("data").items():
+        before = stored.spec.metrics.get(name) if stored and trust_data and name in stored.loss_sets else None
+        own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name]) if stored and before else None
+        if not (own and before and before.data == measure.data and own.is_whole()):
+            own = prepare_set(spec, files, name)
+        for note in own.summary()["notes"]:
+            say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
+        sets[name] = own.path
+    questions = prepared.questions("eval", spec.seed, spec.most_answers)
+    split, limit = prepared.split("eval"), spec.sweep.generation.max_new_tokens
+    needed = [int(split.lengths[each.row]) - split[each.row].prompt_length for each in questions]
+    if spec.measures_of("answers") and (count := sum(length > limit for length in needed)) > len(needed) / 10:
+        say(
+            f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so such "
+            f"answers will be cut off. The longest has {max(needed)} tokens."
+        )
+    return dataclasses.replace(setup, questions=questions, loss_sets=sets)
+
+
+def tried(
+    spec: Spec, workdir: Path, questions: Sequence[Question], sets: Mapping[str, Path], say: Say
+) -> dict[str, str]:
+    """Each metric's fingerprint. A scorer is tried on a few references, or without questions, only loaded."""
+    found = {name: fingerprint(spec.measures[name], Prepared(path).summary()["digest"]) for name, path in sets.items()}
+    references = [question.reference for question in questions]
+    for name, measure in spec.measures_of("answers").items():
+        if measure.extract and references:
+            _check_pattern(name, measure.extract, references, say)
+        try:
+            runs = [references[:TRIED_ON]] if references and measure.scorer else []
+            found[name] = Scoring(questions, workdir).rows(name, measure, runs)[1]
+        except ScorerFailed as error:
+            raise InputError(str(error)) from None
+    return found
+
+
+def _check_pattern(name: str, pattern: str, references: list[str], say: Say) -> None:
+    missed = [text for text in references if extracted(pattern, text) is None]
+    if len(missed) == len(references):
+        raise InputError(
+            f"metrics.{name}.extract matches none of the references, such as {missed[0][-80:]!r}. It is applied to "
+            "answers and references alike. In YAML, write it in single quotes."
+        )
+    if missed:
+        say(f"metrics.{name}.extract does not match {len(missed)} of {len(references)} references, which count whole.")

@@ -1,0 +1,64 @@
+"""The `metrics` section: the ways to write it, and what cannot work."""
+
+import re
+
+from sweeper.errors import suggest
+from sweeper.spec.loading.document import Document
+from sweeper.spec.metrics import LOSS_METRICS, METRICS, RESERVED_NAMES
+from sweeper.spec.settings import Measure, Spec
+
+
+def settle(document: Document) -> None:
+    """A bare name means `{}`, but an empty value in `--set` removes the metric."""
+    as_mapping(document)
+    if isinstance(written := document.get("metrics"), dict):
+        removed = {name for name in written if written[name] is None and ("metrics", name) in document.overridden}
+        named = {
+            name: dict[str, object]() if entry is None else entry
+            for name, entry in written.items()
+            if name not in removed
+        }
+        document.values["metrics"] = {name: named[name] for name in named if named[name] or name not in LOSS_METRICS}
+
+
+def as_mapping(document: Document) -> None:
+    written = document.get("metrics")
+    names = [written] if isinstance(written, str) else written
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        document.values["metrics"] = {name: {} for name in names}
+
+
+def check(spec: Spec, document: Document) -> None:
+    for name, measure in spec.metrics.items():
+        if fault := _fault(name, measure):
+            raise document.error(("metrics", name), f"metrics.{name} {fault}")
+    metric, known = spec.sweep.metric, [*spec.metrics, *(name for name in METRICS if METRICS[name].needs != "data")]
+    if metric not in known:
+        hint = "Did you mean eval_loss?" if metric == "loss" else suggest(metric, known)
+        raise document.error(
+            ("sweep", "metric"), f"sweep.metric cannot be {metric}. {hint} Or define it under metrics."
+        )
+    own = spec.metrics[metric].direction if metric in spec.metrics else None
+    if own and spec.sweep.direction not in ("auto", own):
+        problem = f"sweep.direction is {spec.sweep.direction}, but metrics.{metric}.direction is {own}. Remove one."
+        raise document.error(("sweep", "direction"), problem)
+
+
+def _fault(name: str, measure: Measure) -> str | None:
+    kind, given = measure.kind or name, measure.model_dump(exclude_defaults=True)
+    if name in RESERVED_NAMES:
+        return "has a name that sweeper reports itself. Choose another."
+    if not re.fullmatch(r"[^\s\"'\\.*=\x00-\x1f]{1,64}", name):
+        return "needs a name of up to 64 characters, without spaces, quotes, dots, * or =."
+    if measure.scorer:
+        allowed, what = {"scorer", "timeout"}, "a scorer"
+    elif kind not in METRICS or kind in LOSS_METRICS:
+        hint = suggest(name, [each for each in METRICS if each not in LOSS_METRICS])
+        return f"is not a built-in metric. {hint} For a name of your own, add a kind or a scorer."
+    else:
+        allowed, what = {"kind", "data" if METRICS[kind].needs == "data" else "extract"}, kind
+    if others := sorted(set(given) - {*allowed, "direction"}):
+        return f"has {others[0]}, which has no effect on {what}. Remove it."
+    if "data" in allowed and measure.data is None:
+        return "needs data: the set to measure the loss on."
+    return None

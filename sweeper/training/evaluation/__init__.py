@@ -1,0 +1,1 @@
+"""What a model scores on the eval set, and what it answers."""

@@ -1,0 +1,57 @@
+"""A metric that is flat at zero early on must not mislead the search."""
+
+import math
+import statistics
+
+import pytest
+
+from benchmarks import replay
+from sweeper.search import scheduler
+from sweeper.search.trials import selected
+from sweeper.store.records import TrialRecord
+from tests.support.search import AT, made_up_task, prune_reason, spec_of, strict
+
+
+def solving(*points, number=0, state="complete"):
+    history = [{"progress": at, "solved": own, "eval_loss": loss} for at, (own, loss) in zip(AT, points, strict=False)]
+    return TrialRecord(number, {"x": number / 9}, state, history=history, progress=history[-1]["progress"])
+
+
+@pytest.mark.parametrize("pruner", ["median", "halving"])
+def test_at_zero_a_pruner_goes_by_the_loss_and_any_real_score_beats_a_flat_one(pruner):
+    spec = spec_of(metric="solved", direction="maximize", pruner=pruner)
+    others = [solving((0, loss), (0, loss), (0.2, 1), (0.4, 1), number=n) for n, loss in enumerate((2, 2.1, 2.2, 2.3))]
+
+    def reason(*point):
+        return prune_reason(spec, solving(point, number=4, state="running"), others)
+
+    assert reason(0, 1.9) is None and reason(0.1, 3) is None
+    assert "solved was still 0 with an eval_loss of 3" in reason(0, 3)
+    assert reason(0.01, 3), "one lucky answer is no score yet"
+    assert others[0].history[0]["solved"] == 0
+
+
+def regret(seed, gives_loss):
+    """Nothing is solved until the loss is within a quarter of the best."""
+    task, trials, context = made_up_task(seed, overfits=False), [], strict(parks=True)
+    spec = spec_of(task.space, seed, metric="solved", direction="maximize", budget=4)
+    while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
+        if not isinstance(chosen, int):
+            trials.append(TrialRecord(len(trials), chosen.params, optuna_attrs=chosen.optuna_attrs))
+        trial = trials[chosen if isinstance(chosen, int) else -1]
+        trial.state, trial.parked = "running", False
+        while trial.state == "running":
+            trial.progress, loss = AT[len(trial.history)], task.curve(trial.params)[len(trial.history)]
+            point = {"progress": trial.progress, "solved": math.ceil(max(0, 1.25 - loss / task.best) * 100) / 25}
+            trial.history.append(point | ({"eval_loss": loss} if gives_loss else {}))
+            stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
+            trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
+            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
+    assert replay.cost_of(trials) <= 4
+    return 1 - max(selected(spec, trial)["solved"] for trial in trials if trial.state == "complete")
+
+
+def test_auto_finds_a_better_winner_with_the_loss_than_by_the_flat_metric_alone():
+    with_loss, without = (statistics.fmean(regret(seed, gives) for seed in range(4)) for gives in (True, False))
+    print(with_loss, without)
+    assert with_loss < without and with_loss < 0.1
