@@ -113,19 +113,19 @@ class Generator:
             self.drops_rows = not self.in_step and self._has_plain_cache(model)
         inputs = self.collator.prompts(prompts)
         start = 1 if self.collator.decoder_start_id is not None else inputs["input_ids"].shape[1]
-        rows, found = np.arange(len(inputs["input_ids"])), dict[int, list[int]]()
+        rows, found, made = np.arange(len(inputs["input_ids"])), dict[int, list[int]](), 0
         while True:
-            made = inputs["input_ids"].shape[1] - start if "past_key_values" in inputs else 0
             output = self._generate(model, inputs, most - made, _FINISHED_SHARE if self.drops_rows else math.inf)
             tokens = output.sequences[:, start:].tolist()
             found |= zip(rows.tolist(), tokens, strict=True)
             going = [index for index, ids in enumerate(tokens) if len(ids) < most and self.wording.end(ids) is None]
             if not (going and self.drops_rows):
                 return [found[row] for row in range(len(prompts))]
-            rows, ids, mask, cache = rows[going], output.sequences[going], inputs["attention_mask"], _cache_of(output)
+            rows, ids, mask = rows[going], output.sequences[going], inputs["attention_mask"]
+            (name, cache), made = _cache_of(output), ids.shape[1] - start
             cache.batch_select_indices(torch.tensor(going))
             mask = torch.nn.functional.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
-            inputs = {"input_ids": ids, "attention_mask": mask, "past_key_values": cache}
+            inputs = {"input_ids": ids, "attention_mask": mask, name: cache}
 
     def _generate(self, model: Any, inputs: dict[str, Any], most: int, finished_share: float) -> Any:
         greedy = GenerationConfig(
@@ -151,10 +151,11 @@ class Generator:
         config = model.config
         if config.is_encoder_decoder or config.get_text_config() is not config or "auto_map" in vars(config):
             return False
-        cache = _cache_of(self._generate(model, self.collator.prompts([]), 1, math.inf))
+        _, cache = _cache_of(self._generate(model, self.collator.prompts([]), 1, math.inf))
         plain = transformers.DynamicLayer, transformers.cache_utils.DynamicSlidingWindowLayer
         return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
 
 
-def _cache_of(output: Any) -> Any:
-    return next((value for value in output.values() if isinstance(value, Cache)), None)
+def _cache_of(output: Any) -> tuple[str, Any]:
+    """With its name, which differs between versions of transformers."""
+    return next(((name, value) for name, value in output.items() if isinstance(value, Cache)), ("", None))
