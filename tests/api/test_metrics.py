@@ -11,6 +11,7 @@ import sacrebleu
 from pytest import approx
 
 import sweeper
+from sweeper.wording import printable
 from tests.results.test_report import MARKUP, opened
 from tests.support import reference, tiny
 from tests.support.commands import cli, cli_json, write_spec
@@ -115,6 +116,7 @@ def test_the_verdict_says_when_the_loss_disagrees_answers_are_cut_and_examples_a
     with study.store.change() as change:
         for trial in change.trials():
             trial.value = 0.5 if trial.number == by_loss else 0.6
+            trial.history = [point | {"share": trial.value} for point in trial.history]
             for place, point in change.evaluations(trial.number).items():
                 right = 9 if trial.number == by_loss else 11
                 point.examples.scores["share"] = [1.0] * right + [0.0] * (18 - right)
@@ -178,13 +180,13 @@ def test_confirm_export_and_wandb_follow_the_metric_and_its_rescoring(study):
     assert "started" not in again and study.verdict()["confirmation"]["finalists"][0]["scores"] == [
         2 * n for n in before
     ]
-    assert study.samples()[0]["outputs"][own].strip() in cli("export", "tiny", "out").stdout
+    assert printable(study.samples()[0]["outputs"][own].strip()) in cli("export", "tiny", "out").stdout
     cli("check", "out/sweep.yaml")
 
 
 @pytest.mark.integration
 def test_a_study_by_loss_keeps_a_few_answers_of_the_chosen_weights_and_can_take_a_metric_later(models):
-    train = {"learning_rate": 0.04, "epochs": 12, "lr_scheduler": "constant"}  # it overfits
+    train = {"learning_rate": 0.01, "epochs": 16, "lr_scheduler": "constant"}  # it overfits
     spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", rows()), train=train)
     spec |= {
         "sweep": {"generation": {"max_new_tokens": 6}, "pruner": "none", "trials": 1},

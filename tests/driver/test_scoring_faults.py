@@ -1,6 +1,5 @@
 """Kills while answers are generated or scored, and scorers that break or change while a study runs."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -67,12 +66,12 @@ def kill_everything(driver):
     wait_for(lambda: not workers())
 
 
-def test_a_kill_during_generation_or_scoring_loses_nothing(models):
+def test_a_kill_during_generation_or_scoring_loses_nothing(models, tmp_path_factory):
     spec = counting_spec(models, "if count == 3: time.sleep(600)")
-    Path("patch").mkdir()
-    Path("patch/sitecustomize.py").write_text(HOLDING)
+    patch = tmp_path_factory.mktemp("patch")  # beside the scorer, it would count as a part of it
+    (patch / "sitecustomize.py").write_text(HOLDING)
     Path("hold").touch()
-    with background("run", spec, PYTHONPATH=os.path.abspath("patch"), HOLD=os.path.abspath("hold")) as driver:  # noqa: PTH100
+    with background("run", spec, PYTHONPATH=str(patch), HOLD=str(Path("hold").absolute())) as driver:
         wait_for(Path("holding").exists)
         kill_everything(driver)
     assert steps_trained(1)[-1] == 63

@@ -72,6 +72,6 @@ def test_a_winner_that_is_worse_than_the_untuned_model_gets_that_warning_alone()
     study = sweeper.run(script_spec("sweeper.report_metrics(1, eval_loss=1 / x)", search={"x": [8, 16, 32]}))
     for untuned, words in ((0.04, "at the edge"), (0.03, "worse than the untuned model")):
         with study.store.change() as change:
-            change.save_baseline(Baseline({"eval_loss": untuned}, []))
+            change.save_baseline(Baseline({"eval_loss": untuned}, []), asked=0)
         (warning,) = study.verdict()["warnings"]
         assert words in warning

@@ -32,9 +32,9 @@ def test_at_zero_a_pruner_goes_by_the_loss_and_any_real_score_beats_a_flat_one(p
 
 
 def regret(seed, gives_loss):
-    """Nothing is solved until the loss is within a quarter of the best."""
+    """How far the winner's loss is above the best. Nothing is solved until that is under a tenth."""
     task, trials, context = made_up_task(seed, overfits=False), [], strict(parks=True)
-    spec = spec_of(task.space, seed, metric="solved", direction="maximize", budget=4)
+    spec = spec_of(task.space, seed, metric="solved", direction="maximize", budget=8)
     while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
         if not isinstance(chosen, int):
             trials.append(TrialRecord(len(trials), chosen.params, optuna_attrs=chosen.optuna_attrs))
@@ -42,16 +42,17 @@ def regret(seed, gives_loss):
         trial.state, trial.parked = "running", False
         while trial.state == "running":
             trial.progress, loss = AT[len(trial.history)], task.curve(trial.params)[len(trial.history)]
-            point = {"progress": trial.progress, "solved": math.ceil(max(0, 1.25 - loss / task.best) * 100) / 25}
+            point = {"progress": trial.progress, "solved": math.ceil(max(0, 1.1 - loss / task.best) * 100) / 25}
             trial.history.append(point | ({"eval_loss": loss} if gives_loss else {}))
             stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
             trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
             trial.parked, trial.parked_at = trial.state == "paused", trial.progress
-    assert replay.cost_of(trials) <= 4
-    return 1 - max(selected(spec, trial)["solved"] for trial in trials if trial.state == "complete")
+    assert replay.cost_of(trials) <= 8
+    complete = (trial for trial in trials if trial.state == "complete")
+    winner = max(complete, key=lambda trial: selected(spec, trial)["solved"])
+    return min(task.curve(winner.params)) / task.best - 1
 
 
 def test_auto_finds_a_better_winner_with_the_loss_than_by_the_flat_metric_alone():
     with_loss, without = (statistics.fmean(regret(seed, gives) for seed in range(4)) for gives in (True, False))
-    print(with_loss, without)
-    assert with_loss < without and with_loss < 0.1
+    assert with_loss < without / 2 and with_loss < 0.02
