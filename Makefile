@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
 LOWEST := .venv-lowest
 
-.PHONY: install demo test test-integration test-recipes test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
+.PHONY: install demo test test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -37,6 +37,9 @@ test-integration: install
 
 test-recipes: install
 	$(PYTEST) -n 2 -m recipes
+
+test-objectives: install
+	$(PYTEST) -n 2 -m objectives
 
 test-exports: install
 	$(PYTEST) -n 2 -m exports

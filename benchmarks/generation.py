@@ -54,7 +54,7 @@ def plain(model, tokenizer, prompts: list[list[int]], most: int, size: int) -> l
 
 def ours(model, wording: Wording, prompts: list[list[int]], most: int) -> list[list[int]]:
     collator = Collator(wording.tokenizer.pad_token_id, model.device)
-    at_once = batch_size_for(model, len(prompts[-1]) + most, spare_bytes=8 * 2**30)
+    at_once = batch_size_for(model, model.config.hidden_size, len(prompts[-1]) + most, spare_bytes=8 * 2**30)
     generator = Generator(collator, Ranks(model.device.type, 1), wording, most, at_once)
     found = generator.own_share(model, list(map(np.array, prompts)))
     return [found[index] for index in range(len(prompts))]

@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 import sweeper
-from tests.support import reference, tiny
+from tests.support import objectives, reference, tiny
 from tests.support.commands import ROOT, cli, events
 from tests.support.wandb_server import offline_runs
 from tests.training.test_strategies import allow_cpu_fsdp
@@ -276,3 +276,17 @@ def test_the_sql_scorers_run_a_query_and_let_it_do_nothing_else():
     schema, contents, meant = ([rows[0][name]] * 6 for name in ("schema", "contents", "query"))
     assert checks["valid_sql"](said, schema) == [True, True] + [False] * 4 and not Path("made.db").exists()
     assert checks["same_rows"](said, meant, schema, contents) == [True] + [False] * 5
+
+
+@pytest.mark.objectives
+@pytest.mark.parametrize("name", ["dpo", "orpo", "reward", "classification"])
+def test_each_objectives_recipe_in_its_own_dtype_and_with_activation_checkpointing(models, name):
+    rows = objectives.rows_for(name, 80)
+    for row in rows if name != "classification" else ():  # as UltraFeedback has them
+        asked = {"role": "user", "content": row["prompt"]}
+        row |= {side: [asked, {"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+    more = ["resources.activation_checkpointing=true", "data.eval=0.2", "sweep.generation.max_new_tokens=3"]
+    study = run_recipe(name, models("distilbert" if name == "classification" else "mistral"), rows, *more, ranks=1)
+    expected = objectives.scores(study, reference.reload(study, study.best()))["eval_loss"]
+    assert study.best().eval_loss == approx(expected, abs=1e-4 if study.spec.model.dtype == "fp32" else 0.03)
+    assert study.best().eval_loss != study.status()["baseline"]["eval_loss"] and study.best().activation_checkpointing

@@ -2,7 +2,8 @@
 
 import math
 
-from sweeper.data.architectures import quantization_settings
+from sweeper.data import adapters
+from sweeper.data.architectures import check_objective, quantization_settings
 from sweeper.data.models import at_hand
 from sweeper.session import metrics
 from sweeper.session.preflight import check_targets
@@ -16,7 +17,10 @@ def check(source: SpecSource, overrides: Overrides = (), storage: str | None = N
     spec, workdir = load_with_folder(source, overrides)
     metrics.tried(spec, workdir, [], {}, print)
     choose_url(storage, spec.storage, spec.output_dir)
+    if spec.model and spec.model.adapter and spec.model.adapter.startswith("/"):
+        adapters.locate(spec.model.adapter)
     if spec.model and (files := at_hand(spec.model)):
+        check_objective(spec, files.config)
         quantization_settings(spec, files.config)
         check_targets(spec, None, files)
     return spec

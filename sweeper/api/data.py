@@ -7,10 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from sweeper.data.pairs import SIDES
 from sweeper.data.prepare import Prepared
+from sweeper.data.tokens import Tokens
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder
-from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
+from sweeper.session.inputs import located, quiet_libraries, tokens_of
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
@@ -27,7 +29,7 @@ def prepare_data(
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
     stored = _begun_study(spec, storage)
     with quiet_libraries():
-        return tokens_of(spec, locate_model(spec, stored), stored, say)
+        return tokens_of(*located(spec, stored), stored, say)
 
 
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
@@ -40,17 +42,31 @@ def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
 
 
 def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:
-    """The first training examples, each as stretches of text that are or are not targets."""
+    """The first training examples, each as stretches of text that are or are not targets.
+
+    A pair's also have their `side`. A classifier's one target is its label.
+    """
     file = prepared.tokenizer / "tokenizer.json"
     if not file.exists():
         return
     tokenizer, split = Tokenizer.from_file(str(file)), prepared.split("train")
     for number in range(min(count, len(split))):
-        example, stretches, end, shown = split[number], [], 0, 0
-        for is_target, run in itertools.groupby(example.mask.tolist()):
-            end += len(list(run))
-            # Decoded from the start each time: alone, a stretch would lose its leading space.
-            text = tokenizer.decode(example.ids[:end].tolist(), skip_special_tokens=False)
-            stretches.append({"text": text[shown:], "target": is_target})
-            shown = len(text)
-        yield stretches
+        sequences = split.sequences(number)
+        if split.label_names:
+            text = tokenizer.decode(sequences[0].ids.tolist(), skip_special_tokens=False)
+            yield [{"text": text, "target": False}, {"text": split.label_names[split.labels[number]], "target": True}]
+        elif split.has_pairs:
+            sides = zip(SIDES, sequences, strict=True)
+            yield [stretch | {"side": side} for side, tokens in sides for stretch in _stretches(tokenizer, tokens)]
+        else:
+            yield list(_stretches(tokenizer, sequences[0]))
+
+
+def _stretches(tokenizer: Tokenizer, example: Tokens) -> Iterator[dict[str, Any]]:
+    end = shown = 0
+    for is_target, run in itertools.groupby(example.mask.tolist()):
+        end += len(list(run))
+        # Decoded from the start each time: alone, a stretch would lose its leading space.
+        text = tokenizer.decode(example.ids[:end].tolist(), skip_special_tokens=False)
+        yield {"text": text[shown:], "target": is_target}
+        shown = len(text)

@@ -8,12 +8,16 @@ import tempfile
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import regex
 
 from sweeper.errors import InputError
+from sweeper.spec.objectives import OBJECTIVES, SFT
 from sweeper.spec.reference import json_schema
+
+if TYPE_CHECKING:
+    from sweeper.data.models import ModelFiles
 
 _PACKAGED = files("sweeper") / "quickstart"
 _DATA, _SPEC, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
@@ -32,10 +36,10 @@ data:
   train: {data}   # {rows:,} rows, read as {row_format}
 {columns}{chat}  eval: {held_out}   # the share that is held out
   max_length: {max_length}   # {lengths}
-{samples}
+{samples}{objective}
 search:
   learning_rate: {{low: {low:.1g}, high: {high:.1g}, log: true}}   # around what suits a model of this width
-  weight_decay: {{low: 0.0, high: 0.1}}
+  {second}
   lora_r: [8, 16, 32]
   batch_size: {batches}   # examples in one optimiser step, over all devices
 
@@ -63,8 +67,6 @@ def write_fitted(
     from sweeper.data.prepare import warnings_of
     from sweeper.launchers.devices import GpusUnknown, visible_gpus
     from sweeper.search.auto.prior import prior_learning_rate
-    from sweeper.session.inputs import locate_model
-    from sweeper.spec import load_spec
 
     _refuse_to_overwrite(folder / _SPEC, None)
     is_hub = re.fullmatch(r"[\w-]+/[\w-]+", data) is not None and not glob.glob(data)  # noqa: PTH207
@@ -77,7 +79,8 @@ def write_fitted(
     most_train, most_eval = _MOST_EXAMPLES["gpu" if gpus else "cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
-        found = locate_model(load_spec(draft | {"data": {"train": source}}), None)
+        objective, found = _objective(draft | {"data": {"train": source}}, columns)
+        draft["train"], task = {"objective": objective}, OBJECTIVES[objective]
         limit = min(4096, found.config.get("n_positions") or found.config.get("max_position_embeddings") or 4096)
         draft["data"] = {"train": source, "columns": columns, "max_length": limit}
         summary = _summary_in_template(draft)
@@ -89,7 +92,7 @@ def write_fitted(
         draft["search"] = {"lora_r": [32], "batch_size": batches[-1:]}
         alone = plan(draft, [] if gpus else ["resources.devices=cpu"], longest=longest)
     fits = alone["extremes"][-1]["fits"] or len(gpus) < 2
-    rate = prior_learning_rate(found.hidden_size or 4096)
+    rate = prior_learning_rate(found.hidden_size or 4096) * task.learning_rate("lora") / SFT.learning_rate("lora")
     caps = {"train": (count, most_train), "eval": (summary["eval"]["examples"], most_eval)}
     relative = os.path.relpath(data, folder) if not is_hub else source
     text = _FITTED.format(
@@ -115,6 +118,10 @@ def write_fitted(
             for name, (have, most) in caps.items()
             if have > most
         ),
+        objective=f"\ntrain:\n  objective: {objective}   # by the columns\n" * (task is not SFT),
+        second="beta: {low: 0.02, high: 0.5, log: true}"
+        if "beta" in task.settings
+        else "weight_decay: {low: 0.0, high: 0.1}",
         low=rate / 6,
         high=rate * 6,
         batches=batches,
@@ -124,6 +131,23 @@ def write_fitted(
         strategy="ddp" if fits else "layers",
     )
     return _write(folder, {_SPEC: _SCHEMA_LINE + text})
+
+
+def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "ModelFiles"]:
+    """The one that the first row's columns suggest."""
+    from sweeper.data import architectures, formats, models
+    from sweeper.data.readers.sources import read_source
+    from sweeper.session.inputs import located, quiet_libraries
+    from sweeper.spec import load_spec
+
+    with quiet_libraries():
+        spec, found = located(load_spec(draft), None)
+        model, data = spec.with_settings({"data.columns": columns}).built_in()
+        parsers = [formats.RowParser(data, task=task) for task in OBJECTIVES.values()]
+        files = read_source(data.sources("train")[0], "train", lambda names: any(p.recognises(names) for p in parsers))
+        names = next((list(row.fields) for rows in files for row in rows), [])
+        models.load_tokenizer(model, found, generates=False)
+        return formats.objective_for(names, data, architectures.is_encoder(found.config)), found
 
 
 def _summary_in_template(draft: dict[str, Any]) -> dict[str, Any]:

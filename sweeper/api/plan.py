@@ -6,14 +6,15 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter, ValidationError
 
+from sweeper.data.architectures import check_objective
 from sweeper.data.models import ModelFiles
-from sweeper.data.prepare import prepare
+from sweeper.data.prepare import Prepared, prepare
 from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.search.purse import most_parked
-from sweeper.session.inputs import locate_model, quiet_libraries
+from sweeper.session.inputs import located, quiet_libraries
 from sweeper.session.preflight import with_dtype, with_quantization
 from sweeper.sizing.estimate import Estimator, checkpoint_bytes
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
@@ -38,11 +39,12 @@ def plan(
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
     with quiet_libraries():
-        files = locate_model(spec, None)
+        spec, files = located(spec, None)
+        check_objective(spec, files.config)
         spec = with_dtype(with_quantization(spec, None, files, lambda line: None), None, slots, files)
-        longest, share, note = (longest, 1.0, "as given") if longest else _lengths(spec, files)
+        longest, share, note, prepared = (longest, 1.0, "as given", None) if longest else _lengths(spec, files)
     points, slot, resources = extremes(spec.search), slots[0], spec.resources
-    shapes, quantization = model_shapes(spec, files.path, points), spec.built_in()[0].quantization
+    shapes, quantization = model_shapes(spec, files.path, points, prepared), spec.built_in()[0].quantization
     present = slot.gpus[0].memory_bytes if slot.gpus else psutil.virtual_memory().total // (slot.size * len(slots))
 
     def fitted(index: int, strategy: str, offload: str) -> dict[str, Any]:
@@ -96,11 +98,11 @@ def _slots(spec: Spec, count: int | None, memory: str | None) -> list[Slot]:
     return local.find_slots(spec.with_settings({"resources.devices": "gpu"}).resources, gpus=described)[0]
 
 
-def _lengths(spec: Spec, files: ModelFiles) -> tuple[int, float, str]:
-    """The longest example, the share of tokens that are targets, and where those come from."""
+def _lengths(spec: Spec, files: ModelFiles) -> tuple[int, float, str, Prepared | None]:
+    """The longest example, the share of tokens that are targets, where those come from, and the tokens."""
     try:
-        summary = prepare(spec, files).summary()
+        summary = (prepared := prepare(spec, files)).summary()
     except InputError as error:
-        return spec.built_in()[1].max_length, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}"
-    train = summary["train"]
-    return max(train["longest"], summary["eval"]["longest"]), train["target_tokens"] / train["tokens"], "in the data"
+        return spec.built_in()[1].max_length, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}", None
+    train, longest = summary["train"], max(summary[name]["longest"] for name in ("train", "eval"))
+    return longest, train["target_tokens"] / train["tokens"], "in the data", prepared

@@ -37,7 +37,7 @@ def score(
             f"{study.name} has no stored answers. New trials store them unless sweep.generation.samples is 0."
         )
     spec, workdir = _with_given_metrics(record, name, overrides)
-    if not spec.measures:
+    if spec.measures.keys() <= spec.measures_of("outputs").keys():
         raise InputError(
             "There is nothing to score. Add a metric to the spec and name its file, or add --set metrics.chrf={}"
         )

@@ -133,6 +133,8 @@ class Study:
             spec = reader.study.spec
             if not spec.kind.knows_training:
                 raise InputError("This study ran your own script, so sweeper has none of its answers.")
+            if spec.train.task.has_head and not spec.most_answers:
+                raise InputError("A reward model gives scores, and no answers.")
             trials = [*map(reader.trial, numbers)] or [self._winner(reader.study, reader.trials())]
             rows = answers.side_by_side(reader, trials)
         if silent := [trial for trial in trials if not rows or rows[0]["outputs"][str(trial.number)] is None]:
@@ -150,8 +152,10 @@ class Study:
         best, verdict = (self.best(), self.verdict()) if winner_of(seen.study, seen.trials) else (None, None)
         with self.store.read() as reader:
             said = answers.most_changed_first(reader, seen.trials[best.number]) if best else []
+            confusion = answers.confusion(reader, seen.trials[best.number]) if best else None
+        page = render(seen.study, seen.trials, best, verdict, said, confusion)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(render(seen.study, seen.trials, best, verdict, said), encoding="utf-8", errors="replace")
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
 
     def status(self) -> dict[str, Any]:
         seen = self.snapshot()

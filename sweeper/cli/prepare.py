@@ -1,5 +1,6 @@
 """Commands for before a study runs."""
 
+import itertools
 import json
 import shlex
 import sys
@@ -13,6 +14,8 @@ import sweeper
 from sweeper.cli import options
 from sweeper.cli.printing import print_json, print_plan, print_table, say
 from sweeper.wording import printable
+
+MOST_LABELS = 100
 
 
 @click.command()
@@ -77,12 +80,25 @@ def data(
     facts = ["examples", "tokens", "target_tokens", "shortest", "median", "longest"]
     rows = [[name, *(f"{summary[name][fact]:,}" for fact in facts)] for name in SPLITS if name in summary]
     print_table(["", *facts], rows)
+    if classes := summary["train"].get("classes"):
+        splits = [name for name in SPLITS if name in summary]
+        order = sorted(classes, key=lambda label: -classes[label])
+        say(
+            f"\n{len(order):,} labels"
+            + (f"; the {MOST_LABELS} commonest and rarest:" if len(order) > MOST_LABELS else ":")
+        )
+        order = order if len(order) <= MOST_LABELS else order[: MOST_LABELS // 2] + order[-MOST_LABELS // 2 :]
+        print_table(
+            ["label", *splits], ([label, *(summary[name]["classes"][label] for name in splits)] for label in order)
+        )
     for line in warnings_of(summary) + ([] if summary["overlap"] else ["No prompt is in both train and eval."]):
         say(line)
     for number, stretches in enumerate(shown):
         say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
-        texts = ((printable(stretch["text"]), stretch["target"]) for stretch in stretches)
-        click.echo("".join(click.style(f"⟦{text}⟧", fg="green") if target else text for text, target in texts))
+        for side, own in itertools.groupby(stretches, lambda stretch: stretch.get("side")):
+            texts = ((printable(stretch["text"]), stretch["target"]) for stretch in own)
+            marked = "".join(click.style(f"⟦{text}⟧", fg="green") if target else text for text, target in texts)
+            click.echo(f"{side}:\n{marked}" if side else marked)
 
 
 @click.command()

@@ -41,7 +41,7 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 def print_trials(study: "Study") -> None:
     trials, rows, spec = study.trials(), [], study.spec
-    others = [name for name in spec.metrics if name != spec.sweep.metric]
+    others = [name for name in (*spec.train.task.metrics, *spec.metrics) if name != spec.sweep.metric]
     names = list(trials[0].params) if trials else []
     for trial in trials:
         values, note = (value_text(trial.params[name]) for name in names), (trial.reason or "").partition("\n")[0]
@@ -78,15 +78,16 @@ def print_best(study: "Study", as_json: bool = False) -> None:
         return print_json(best.to_dict() | verdict)
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
     scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
-    scores |= {name: best.metrics.get(name) for name in study.spec.metrics}
+    scores |= {name: best.metrics.get(name) for name in (*study.spec.train.task.metrics, *study.spec.metrics)}
     if not study.spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
         del scores["perplexity"]
     untuned = {name: f"  (untuned: {score_text(value)})" for name, value in (verdict["baseline"] or {}).items()}
+    width = max(11, *map(len, scores))
     for name, value in scores.items():
         if value is not None:
-            say(f"  {name:<11} {score_text(value)}{untuned.get(name, '')}")
+            say(f"  {name:<{width}} {score_text(value)}{untuned.get(name, '')}")
     if best.weights:
-        say(f"  {'weights':<11} {best.weights}")
+        say(f"  {'weights':<{width}} {best.weights}")
     for line in [*sentences(study.record(), verdict, best.eval_loss), *verdict["warnings"]]:
         say(line)
 

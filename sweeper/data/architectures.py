@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from sweeper.errors import InputError
-from sweeper.spec.objectives import TrainingObjective
+from sweeper.spec.objectives import SFT, TrainingObjective
 from sweeper.spec.settings import Spec
 
 Config = Mapping[str, Any]
 
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+HEAD_MODULES = ("score", "classifier", "pre_classifier", "pooler", "head")  # at the top of a model that scores texts
+_SCORES_ITS_PADDING = ("xlnet", "fnet")
 # transformers can load these into 16 bits, given this class of config.
 DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
@@ -19,13 +21,34 @@ def model_class(objective: TrainingObjective, config: Config) -> str:
     """The name of transformers' auto class."""
     known = importlib.import_module("transformers.models.auto.modeling_auto")  # as an attribute, it would want torch
 
-    usual = f"AutoModelFor{objective.heads[bool(config.get('is_encoder_decoder'))]}"
+    usual = f"AutoModelFor{objective.head(bool(config.get('is_encoder_decoder')))}"
+    if objective.has_head:
+        return usual
     kind, own_code = config.get("model_type"), config.get("auto_map") or {}
     if config.get("is_encoder_decoder") or usual in own_code or kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return usual
     if kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return "AutoModelForImageTextToText"
     return "AutoModel" if "AutoModel" in own_code else usual
+
+
+def is_encoder(config: Config) -> bool:
+    known = importlib.import_module("transformers.models.auto.modeling_auto").MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return config.get("model_type") in known and not (config.get("is_decoder") or config.get("is_encoder_decoder"))
+
+
+def check_objective(spec: Spec, config: Config) -> None:
+    task, name = spec.train.task, spec.built_in()[0].name
+    if task is not SFT and config.get("is_encoder_decoder"):
+        raise InputError(f"{name} is an encoder-decoder, which takes only objective: sft, and not {task.name}.")
+    if task.has_head and config.get("model_type") in _SCORES_ITS_PADDING:
+        raise InputError(f"{name} would score a text differently in each batch, since it reads the padding.")
+
+
+def encoder_positions(config: Config) -> int | None:
+    """RoBERTa and its kin number their positions from 2."""
+    limit = config.get("max_position_embeddings")
+    return limit and limit - 2 * (config.get("pad_token_id") == 1)
 
 
 def overflows_in_fp16(config: Config) -> bool:

@@ -43,8 +43,12 @@ def for_unknown_format(fields: Mapping[str, Any]) -> str | None:
 def for_unread(name: str, value: Any, kind: str, columns: Mapping[str, str], named: Sequence[str]) -> str | None:
     """`columns` gives the format's roles, of which the spec has `named` some."""
     kept = {role: columns[role] for role in named}
-    if _says(name, _ID) or _says(name, _UNWANTED) or as_text(value) is None:
+    if name == "rejected":
+        return "To train on the preference, write under train: objective: dpo"
+    if _says(name, _ID) or _says(name, _UNWANTED) or as_text(value) is None or kind == "classification":
         return None
+    if kind == "text" and _says(name, "labels?|category|class|intent|sentiment"):
+        return "To train a classifier, write under train: objective: classification"
     if kind == "text":
         line = _line({"prompt": columns["text"], "completion": name})
         return f"If it is the answer to learn, write under data: {line}"

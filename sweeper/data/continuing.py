@@ -19,7 +19,7 @@ def tokens_for(spec: Spec, files: ModelFiles, stored: Spec, own: Prepared, say: 
     if origin is None or origin.scores != inputs.origin().scores:
         fresh = prepare(spec, files, inputs)
         found = fresh.summary()
-        if found["digest"] != summary["digest"] or found["trained_tokens"] == summary.get("trained_tokens"):
+        if fresh.digest() != own.digest() or found["trained_tokens"] == summary.get("trained_tokens"):
             return fresh
     elif summary.get("tokenising") != FORMAT:
         _compare(spec, files, inputs, own, say)
@@ -65,7 +65,8 @@ def _with_test(spec: Spec, files: ModelFiles, inputs: Inputs, own: Prepared) -> 
         rows = {name: count for name, count in summary["rows"].items() if name != "test"}
         notes = [note for note in summary["notes"] if note["source"] != "test"]
         if origin.test:
-            with Reader(spec, files) as reader:
+            with Reader(spec, files, inputs.adapter) as reader:
+                reader.label_names = own.split("train").label_names
                 reader.write_split("test", "test", reader.write_pool("test", into), into)
             rows, notes = rows | reader.rows, notes + reader.notes.listed()
         into.save_origin(origin)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sweeper.data import adapters
 from sweeper.data.readers import sources
 from sweeper.errors import InputError
+from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 
 FORMAT = 2  # goes up when the same inputs may give other tokens
@@ -29,7 +31,21 @@ class Inputs:
     def __init__(self, spec: Spec, commit: str) -> None:
         self.seed, self.commit = spec.seed, commit
         self.model, self.data = spec.built_in()
+        self.task = spec.train.task
         self._hashes = functools.cache(self._hash_files)
+
+    @functools.cached_property
+    def adapter(self) -> Path | None:
+        return adapters.locate(self.model.adapter) if self.model.adapter else None
+
+    @functools.cached_property
+    def adapter_digest(self) -> str | None:
+        return adapters.digest(self.adapter) if self.adapter else None
+
+    def _beyond_sft(self) -> list[Any]:
+        """DPO and ORPO share their tokens."""
+        found = [self.task.rows, self.task.has_head, self.adapter_digest]
+        return found if self.task is not SFT or self.adapter else []
 
     def _files(self, split: str) -> list[Path]:
         names = (source.hub if isinstance(source, HubSource) else source for source in self.data.sources(split))
@@ -55,7 +71,8 @@ class Inputs:
     def origin(self) -> Origin:
         data = self.data.model_dump(exclude_defaults=True, exclude=set(filter(self.data.sources, SPLITS)))
         model = self.model.model_dump(include=_SHAPING, exclude_defaults=True)
-        scores = _digest([self.seed, self.commit, model, data, self._content("train"), self._content("eval")])
+        contents = self._content("train"), self._content("eval")
+        scores = _digest([self.seed, self.commit, model, data, *contents, *self._beyond_sft()])
         return Origin(scores, _digest(self._content("test")) if self.data.sources("test") else None)
 
     def folder_name(self) -> str:
@@ -65,7 +82,7 @@ class Inputs:
 
     def origin_in_format_1(self, name: str, stored: Spec) -> Origin | None:
         """If format 1 made the folder `name` from these train and eval inputs, when they were where `stored` says."""
-        if any(
+        if self._beyond_sft() or any(
             section.model_dump(include=_SINCE_FORMAT_1, exclude_defaults=True) for section in (self.model, self.data)
         ):
             return None

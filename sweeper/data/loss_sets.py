@@ -1,26 +1,34 @@
 """The tokens of a set on which a `loss` metric is measured."""
 
 import json
+from pathlib import Path
 
 from sweeper import manifest
 from sweeper.data import splitting, tokens
+from sweeper.data.examples import Document, Example
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.formats import Document, Example, RowParser
+from sweeper.data.formats import RowParser
 from sweeper.data.models import ModelFiles
 from sweeper.data.prepare import Prepared, Reader, cached, check_length
 from sweeper.data.readers import sources
 from sweeper.errors import InputError
+from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Data, Spec
 
 
-def prepare_set(spec: Spec, files: ModelFiles, name: str) -> Prepared:
+def prepare_set(spec: Spec, files: ModelFiles, name: str, study: Prepared) -> Prepared:
     """Its one split is called `eval`."""
     source = spec.metrics[name].data
     data = spec.built_in()[1].model_copy(update={"train": source, "eval": source, "test": None})
-    own = spec.with_settings({"data": data})
+    own = spec.with_settings({"data": data, "train.objective": SFT.name})
+    plain = Inputs(own.with_settings({"model.adapter": None}), files.commit + study.summary().get("adapter", ""))
+    # The adapter itself may be gone by now.
+    tokenizer = study.tokenizer if spec.built_in()[0].adapter else None
     try:
         prepared = cached(
-            spec, f"loss-{Inputs(own, files.commit).folder_name()}", lambda into: _build(own, files, into)
+            spec,
+            f"loss-{plain.folder_name()}",
+            lambda into: _build(own, files, into, tokenizer),
         )
         check_length(files, prepared.summary()["longest"])
     except InputError as error:
@@ -28,9 +36,9 @@ def prepare_set(spec: Spec, files: ModelFiles, name: str) -> Prepared:
     return prepared
 
 
-def _build(spec: Spec, files: ModelFiles, into: Prepared) -> None:
+def _build(spec: Spec, files: ModelFiles, into: Prepared, tokenizer: Path | None) -> None:
     data = _settings_for(spec.built_in()[1])
-    with Reader(spec.with_settings({"data": data}), files) as reader:
+    with Reader(spec.with_settings({"data": data}), files, tokenizer) as reader:
         rows = splitting.sample(reader.write_pool("eval", into), data.max_eval_examples, spec.seed)
     tokens.write_split(into.path, "eval", "eval", rows)
     split = into.split("eval")

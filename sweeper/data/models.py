@@ -141,13 +141,19 @@ def read_tokenizer(folder: Path, model: Model) -> Any:
         raise InputError(f"Cannot load the tokenizer of {model.name}: {str(error).splitlines()[0]}{hint}") from None
 
 
-def load_tokenizer(model: Model, files: ModelFiles) -> Any:
-    """The model's own, with the spec's tokens and template."""
+def load_tokenizer(model: Model, files: ModelFiles, adapter: Path | None = None, generates: bool = True) -> Any:
+    """The adapter's if it has one, else the model's own, with the spec's tokens and template."""
     if not model.name.startswith("/"):
         _download(model, files, _SMALL_FILES)
-    tokenizer = read_tokenizer(files.path, model)
-    if tokenizer.eos_token is None or not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"{model.name} has no tokenizer with an end token. Is it a language model, saved with one?")
+    tokenizer = read_tokenizer(
+        adapter if adapter and (adapter / "tokenizer_config.json").exists() else files.path, model
+    )
+    has_end = tokenizer.eos_token or (tokenizer.sep_token and not generates)
+    if not has_end or not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        hint = " An encoder takes train.objective: classification or reward." * bool(tokenizer.sep_token)
+        raise InputError(
+            f"{model.name} has no tokenizer with an end token. Is it a language model, saved with one?{hint}"
+        )
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in model.added_tokens])
     if model.pad_token is not None and model.pad_token not in tokenizer.get_vocab():
         raise InputError(f"model.pad_token {model.pad_token} is not in the vocabulary. List it in model.added_tokens.")

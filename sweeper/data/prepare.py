@@ -11,15 +11,18 @@ import numpy as np
 from filelock import FileLock
 
 from sweeper import manifest
-from sweeper.data import architectures, models, questions, splitting, tokens
+from sweeper.data import adapters, architectures, models, questions, splitting, tokens
 from sweeper.data.chat import facts
+from sweeper.data.examples import Example
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
-from sweeper.data.formats import Example, RowParser
+from sweeper.data.formats import RowParser
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import Notes, describe
 from sweeper.data.readers import sources
 from sweeper.data.rows import Row
 from sweeper.data.tokenize import Encoder
+from sweeper.data.tokenize_pairs import encode_pairs
+from sweeper.data.tokenize_texts import TextEncoder
 from sweeper.errors import InputError
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import Folder, StudyFolder, entry, write_atomically
@@ -31,12 +34,21 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 class Prepared(Folder):
     tokenizer: Path = entry("tokenizer")
     summary_file: Path = entry("summary.json")
+    adapter: Path = entry("adapter")  # a copy of the one that the study goes on from
 
     def summary(self) -> dict[str, Any]:
         return dict(json.loads(self.summary_file.read_text(encoding="utf-8")))
 
+    def digest(self) -> str:
+        """Of the train and eval tokens, and of the adapter."""
+        return "+".join(filter(None, map(self.summary().get, ("digest", "adapter"))))
+
     def split(self, name: str) -> tokens.Split:
         return tokens.Split(self.path, name)
+
+    def reference(self, *settings: object) -> Path:
+        """The folder of the untuned model's log-probabilities, under the settings that shape them."""
+        return self.path / "-".join(["untuned", *map(str, settings)]).lower()
 
     def questions_file(self, name: str) -> Path:
         return self.path / f"{name}.questions.jsonl"
@@ -85,10 +97,11 @@ class Prepared(Folder):
 
 
 def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prepared:
+    architectures.check_objective(spec, files.config)
     inputs = inputs or Inputs(spec, files.commit)
 
     def build(into: Prepared) -> None:
-        with Reader(spec, files) as reader:
+        with Reader(spec, files, inputs.adapter) as reader:
             _build(reader, files, inputs, into)
 
     prepared = cached(spec, inputs.folder_name(), build)
@@ -116,13 +129,28 @@ def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared
 class Reader:
     """Reads a spec's sources into pools of tokens."""
 
-    def __init__(self, spec: Spec, files: ModelFiles) -> None:
+    def __init__(self, spec: Spec, files: ModelFiles, tokenizer: Path | None = None) -> None:
         self.spec, self.notes, self.rows = spec, Notes(), dict[str, int]()
         model, self.data = spec.built_in()
-        self.tokenizer = models.load_tokenizer(model, files)
-        self.parser = RowParser(self.data, self.notes)
+        self.task = task = spec.train.task
+        self.tokenizer = models.load_tokenizer(model, files, tokenizer, generates=not task.has_head)
+        self.parser = RowParser(self.data, self.notes, task)
         self.encoder = Encoder(self.tokenizer, model, self.data, files.encoder_decoder, self.notes)
         self.spools: dict[str, questions.Spool] = {}
+        self.is_encoder = task.has_head and architectures.is_encoder(files.config)
+        is_whole = self.is_encoder or task.rows == "labels"
+        limit = (architectures.encoder_positions if self.is_encoder else architectures.position_limit)(files.config)
+        self.texts = TextEncoder(self.encoder, limit, self.is_encoder) if is_whole else None
+        self.label_names: list[str] = []
+
+    def encode(self, batch: list[tuple[Row, Example]]) -> Iterator[tokens.Encoded]:
+        single = self.texts or self.encoder
+        if self.task.rows == "pairs":
+            return encode_pairs(self.encoder, single.encode_each, batch, self.task.has_head)
+        return single.encode(batch)
+
+    def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> np.ndarray | None:
+        return tokens.read_extras(into.path / pool)[rows] if self.task.rows == "labels" else None
 
     def __enter__(self) -> "Reader":
         return self
@@ -146,7 +174,13 @@ class Reader:
         return np.arange(count)
 
     def write_split(self, name: str, pool: str, rows: np.ndarray, into: Prepared) -> None:
-        tokens.write_split(into.path, name, pool, rows)
+        facts: dict[str, Any] = {"pairs": True} if self.task.rows == "pairs" else {}
+        if self.texts and (labels := self.labels(pool, rows, into)) is not None:
+            classes, names = self.texts.classes, self.label_names
+            classes.refuse_unseen(name, set(labels.tolist()), names, bool(self.data.max_train_examples))
+            numbers = {label: number for number, label in enumerate(names)}
+            facts = {"labels": names, "classes": [numbers.get(label, -1) for label in classes.numbers]}
+        tokens.write_split(into.path, name, pool, rows, **facts)
         if name != "train":
             markers = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
             self.spools[pool].write(into.questions_file(name), rows, self.spec.seed, filter(str.strip, markers))
@@ -161,9 +195,9 @@ class Reader:
                     batch.append((row, example))
                     size += sum(len(str(value)) for value in vars(example).values())
                     if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                        yield from self.encoder.encode(batch)
+                        yield from self.encode(batch)
                         batch, size = [], 0
-                yield from self.encoder.encode(batch)
+                yield from self.encode(batch)
             if self.rows[name] == before and len(self.data.sources(name)) > 1:
                 self.notes.warn(f"data.{name}: {getattr(source, 'hub', source)} has no rows.")
 
@@ -182,17 +216,43 @@ def _build(reader: Reader, files: ModelFiles, inputs: Inputs, into: Prepared) ->
     for name in ("eval", "test"):
         if isinstance(fraction := getattr(data, name), float):
             left = rows["train"]
-            kept, held = splitting.hold_out(keys[left], fraction * (len(keys) / len(left)), name)
+            share = fraction * (len(keys) / len(left))
+            kept, held = splitting.hold_out(keys[left], share, name, reader.labels("train", left, into))
             rows["train"], rows[name] = left[kept], left[held]
     for name, chosen in rows.items():
         most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
-        reader.write_split(name, pools[name], splitting.sample(chosen, most, spec.seed), into)
+        rows[name] = splitting.sample(chosen, most, spec.seed, reader.labels(pools[name], chosen, into))
+    if reader.texts and (trained := reader.labels("train", rows["train"], into)) is not None:
+        reader.label_names = reader.texts.classes.ordered(set(trained.tolist()), files.config, reader.notes)
+    for name, chosen in rows.items():
+        reader.write_split(name, pools[name], chosen, into)
+    head = _head_facts(reader, [into.split(name) for name in rows]) if reader.task.has_head else {}
     reader.tokenizer.save_pretrained(into.tokenizer)
     found = reader.parser.found
     summary = {"format": "+".join(sorted(found)), "encoder_decoder": files.encoder_decoder, "rows": reader.rows}
-    summary |= {"tokenising": FORMAT} | facts.gather(reader.encoder, files, found, has_template)
+    summary |= {"tokenising": FORMAT} | head | (found_facts := facts.gather(reader.encoder, files, found, has_template))
+    if inputs.adapter:
+        adapters.keep(inputs.adapter, into.adapter)
+        trained_tokens = sorted({*found_facts["trained_tokens"], *adapters.trained_tokens(inputs.adapter)})
+        summary |= {"adapter": inputs.adapter_digest, "trained_tokens": trained_tokens}
     into.save_origin(inputs.origin())
     into.save_summary(summary | {"notes": reader.notes.listed()})
+
+
+def _head_facts(reader: Reader, splits: list[tokens.Split]) -> dict[str, Any]:
+    """transformers reads a decoder's score at the last token that is not the pad token, so no text may end in that."""
+    tokenizer, last = reader.tokenizer, {token for split in splits for token in split.last_tokens()}
+    usable = [
+        token for token in (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id) if token is not None
+    ]
+    pad = next((token for token in usable if token not in last), None)
+    if pad not in (None, tokenizer.pad_token_id):
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+    if not reader.is_encoder:
+        tokenizer.padding_side = "right"  # a table of positions counts from the first token
+    filler = min(set(range(len(last) + 1)) - last) if pad is None else pad
+    facts = {"labels": reader.label_names, "pad_id": pad, "filler": filler, "encoder": reader.is_encoder}
+    return {"head": facts | {"token_types": bool(reader.texts and reader.texts.has_types)}}
 
 
 def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
@@ -200,12 +260,13 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
     facts: dict[str, Any] = {
         name: {
             "examples": len(split),
-            "tokens": int(split.lengths.sum()),
+            "tokens": int(split.sizes.sum()),
             "target_tokens": int(split.targets.sum()),
             "shortest": int(split.lengths.min()),
             "median": int(np.median(split.lengths)),
             "longest": int(split.lengths.max()),
         }
+        | ({"classes": _balance(split)} if split.label_names else {})
         for name, split in splits.items()
     }
     facts["overlap"] = int(np.isin(splits["eval"].keys(), splits["train"].keys()).sum())
@@ -215,6 +276,11 @@ def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
         facts["test"]["digest"] = splits["test"].digest().hex()[:16]
     facts["digest"] = hashlib.sha256(splits["train"].digest() + splits["eval"].digest()).hexdigest()[:16]
     return facts
+
+
+def _balance(split: tokens.Split) -> dict[str, int]:
+    counts = np.bincount(split.labels, minlength=len(split.label_names))
+    return dict(zip(split.label_names, counts.tolist(), strict=True))
 
 
 def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:

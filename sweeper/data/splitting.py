@@ -5,20 +5,42 @@ import numpy as np
 from sweeper.errors import InputError
 
 
-def hold_out(keys: np.ndarray, fraction: float, name: str) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(
+    keys: np.ndarray, fraction: float, name: str, labels: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and those held out. `keys` are seeded hashes of the prompts, so equal prompts are never parted."""
-    distinct, counts = np.unique(keys, return_counts=True)
+    distinct, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
     if len(distinct) < 2:
         raise InputError(
             f"data.train has only one distinct prompt, so nothing can be held out. Set data.{name} to a file."
         )
-    last = int(np.abs(np.cumsum(counts)[:-1] - fraction * len(keys)).argmin())
-    held = keys <= distinct[last]
+    order = np.arange(len(distinct) - 1)
+    if labels is not None:
+        before, after = _shares(labels[firsts], counts)
+        order = np.argsort(before + after, kind="stable")
+        if not len(order := order[after[order] < 1]):  # each label keeps a text to train on
+            raise InputError(
+                "No label has two distinct texts, so nothing can be held out. Is data.columns.label the right one?"
+            )
+    last = int(np.abs(np.cumsum(counts[order]) - fraction * len(keys)).argmin())
+    held = np.isin(keys, distinct[order[: last + 1]])
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def sample(rows: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+def _shares(labels: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How much of its label's rows come before each entry, and up to its end."""
+    order, totals = np.argsort(labels, kind="stable"), np.bincount(labels, counts)
+    through = np.empty(len(labels))
+    through[order] = np.cumsum(counts[order]) - (np.cumsum(totals) - totals)[labels[order]]
+    return (through - counts) / totals[labels], through / totals[labels]
+
+
+def sample(rows: np.ndarray, most: int | None, seed: int, labels: np.ndarray | None = None) -> np.ndarray:
+    """With the rows' `labels`, each has its share, and at least one row as far as `most` allows."""
     if most is None or len(rows) <= most:
         return rows
     # RandomState's streams are frozen; Generator's may change with NumPy, and the study's data with them.
-    return rows[np.sort(np.random.RandomState(seed).permutation(len(rows))[:most])]
+    order = np.random.RandomState(seed).permutation(len(rows))
+    if labels is not None:
+        order = order[np.argsort(_shares(labels[order], np.ones(len(rows)))[0], kind="stable")]
+    return rows[np.sort(order[:most])]

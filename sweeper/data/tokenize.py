@@ -9,7 +9,7 @@ from typing import Any
 from sweeper.data.chat import templates
 from sweeper.data.chat.render import ChatRenderer, Turn
 from sweeper.data.chat.templates import Unrenderable
-from sweeper.data.formats import Conversation, Document, Example, Pair
+from sweeper.data.examples import Conversation, Document, Example, Pair
 from sweeper.data.notes import Notes
 from sweeper.data.rows import Row
 from sweeper.data.tokens import Encoded
@@ -55,6 +55,7 @@ class Encoder:
         self.data = data
         self.encoder_decoder = encoder_decoder
         self.notes = notes
+        self.noted: dict[str, Row] = {}
         self.eos: int = tokenizer.eos_token_id
         self.bos = templates.leading_ids(tokenizer)
         self.newline = self.ids("\n")
@@ -85,10 +86,15 @@ class Encoder:
             size *= 2
         return text[:size]
 
-    def note(self, what: str, row: Row) -> None:
-        self.notes.count(what, row.place)
+    def note(self, what: str, row: Row, mend: str | None = None) -> None:
+        if self.noted.get(what) is not row:  # the two sides of a pair count once
+            self.notes.count(what, row.place, mend)
+        self.noted[what] = row
 
     def encode(self, batch: list[tuple[Row, Example]]) -> Iterator[Encoded]:
+        return itertools.chain.from_iterable(self.encode_each(batch))
+
+    def encode_each(self, batch: list[tuple[Row, Example]]) -> Iterator[list[Encoded]]:
         rendered = [(row, example, self.render(row, example)) for row, example in batch]
         texts = [text for _, _, item in rendered if item for text in item.texts]
         if self.data.too_long != "split":
@@ -98,14 +104,15 @@ class Encoder:
         for row, example, item in rendered:
             if item is None:
                 self.note(NO_TARGET, row)
+                yield []
                 continue
             parts = list(itertools.islice(found, len(item.texts)))
             if isinstance(example, Document):
-                yield from self.document(row, item, parts[0])
+                yield list(self.document(row, item, parts[0]))
             elif isinstance(example, Pair):
-                yield from self.pair(row, item, *parts)
+                yield list(self.pair(row, item, *parts))
             else:
-                yield from self.conversation(row, item, parts)
+                yield list(self.conversation(row, item, parts))
 
     def render(self, row: Row, example: Example) -> _Rendered | None:
         try:
@@ -131,6 +138,7 @@ class Encoder:
             second = example.completion if self.encoder_decoder else example.prompt + example.completion
             key = example.prompt or example.completion
             return _Rendered((example.prompt, second), key, example.completion) if example.completion.strip() else None
+        assert isinstance(example, Conversation)
         return self.render_conversation(row, example)
 
     def render_conversation(self, row: Row, example: Conversation) -> _Rendered | None:
@@ -200,7 +208,7 @@ class Encoder:
         self.has_bare_pairs = self.has_bare_pairs or self.given_markers.isdisjoint(prompt)
         if prompt and prompt[-1] not in self.added and not (item.texts[0][-1].isspace() or item.answer[0].isspace()):
             mend = "End the prompt with a space or a line break, as it will at inference, or set data.format: chat."
-            self.notes.count(RUN_TOGETHER, row.place, mend)
+            self.note(RUN_TOGETHER, row, mend)
         # After a long prompt, too little of the completion may have been tokenised with it.
         completion = _after(prompt, second) if len(prompt) <= data.max_length else None
         completion = self.closed(completion or self.continuation(item.answer), item.answer)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
+from sweeper.data.prepare import Prepared
 from sweeper.driver import crash
 from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError, RunError, redact
@@ -49,17 +50,23 @@ def run_tool(setup: Setup, task: dict[str, Any]) -> Evaluation:
     raise RunError(cause.message + mend)
 
 
-def inspect_model(spec: Spec, folder: Path, points: Sequence[Params]) -> dict[str, Any]:
+def inspect_model(
+    spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None
+) -> dict[str, Any]:
     """Builds the model without weights, and puts each point's adapters on it."""
-    asked = json.dumps({"spec": spec.model_dump(mode="json"), "folder": str(folder), "points": points})
+    model, summary = spec.built_in()[0], prepared.summary() if prepared else {}
+    more = points, summary.get("head"), str(prepared.adapter) if prepared and model.adapter else None
+    asked = json.dumps({"spec": spec.model_dump(mode="json"), "folder": str(folder), "more": more})
     found = dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", given=asked)))
+    if "unfit" in found:
+        raise InputError(f"The adapter {model.adapter} cannot be used with {model.name}: {found['unfit']}.")
     if "refused" in found:
-        raise InputError(f"PEFT cannot put these adapters on {spec.built_in()[0].name}: {found['refused']}")
+        raise InputError(f"PEFT cannot put these adapters on {model.name}: {found['refused']}")
     return found
 
 
-def model_shapes(spec: Spec, folder: Path, points: Sequence[Params]) -> list[Shape]:
-    return [Shape(**shape) for shape in inspect_model(spec, folder, points)["shapes"]]
+def model_shapes(spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None) -> list[Shape]:
+    return [Shape(**shape) for shape in inspect_model(spec, folder, points, prepared)["shapes"]]
 
 
 def torch_gpus() -> int:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sweeper.metrics import scorers
 from sweeper.protocol.examples import Examples, Question
 from sweeper.spec.metrics import METRICS
@@ -26,9 +28,15 @@ def total_of(kind: str | None) -> Total | None:
     return _function(name) if kind and (name := METRICS[kind].total) else None
 
 
+def tallied(kind: str | None, rows: Any) -> Any:
+    """The counts to be summed, where they are stored in a shorter form."""
+    return _function(name)(np.array(rows)) if kind and (name := METRICS[kind].tally) else rows
+
+
 def value_of(kind: str | None, rows: Sequence[Any]) -> float:
     """From what `Examples.rows` holds for the metric."""
     if total := total_of(kind):
+        rows = tallied(kind, rows)
         return total(
             [math.fsum(column) if all(map(math.isfinite, column)) else math.nan for column in zip(*rows, strict=True)]
         )

@@ -16,15 +16,15 @@ class Question(Keyed, keys="row group prompt reference columns"):
 
 
 @dataclass(frozen=True)
-class Examples(Keyed, keys="losses answers cut scores counts groups"):
+class Examples(Keyed, keys="losses answers cut scores counts groups labels"):
     losses: list[float] = field(default_factory=list)  # each eval example's summed negative log-likelihood
     answers: list[str] = field(default_factory=list)  # to the first so many questions
     cut: list[int] = field(default_factory=list)  # those answers that reached `max_new_tokens`
-    scores: dict[str, list[float]] = field(default_factory=dict)  # each answer's, by metric
+    scores: dict[str, list[float]] = field(default_factory=dict)  # each answer's, or each eval example's, by metric
     counts: dict[str, list[list[float]]] = field(default_factory=dict)  # to be summed, where a metric is no mean
-    groups: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # the untuned model's alone: of each other set's examples
+    # The untuned model's alone: the groups of each other set's examples, and a classifier's labels.
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, losses: list[float] | None, details: dict[str, Any] | None) -> "Examples":

@@ -40,6 +40,7 @@ def model_card(
     sources = (each.hub if isinstance(each, HubSource) else Path(each).name for each in data.sources("train"))
     trained_on = _text(", ".join(sources))
     header = {"library_name": "peft" if usage.is_adapter else "transformers", "tags": ["sweeper", spec.train.method]}
+    header |= {"pipeline_tag": "text-classification"} if usage.head else {}
     kind = "A LoRA adapter for" if usage.is_adapter else "A full fine-tune of"
     columns: dict[str, Any] = {"this model": scores, "untuned": study.baseline or {}}
     if merged:
@@ -47,7 +48,13 @@ def model_card(
         columns |= {"this model": merged.scores, "its adapter before merging": scores}
     train = TrialSettings.of(spec, trial.params).train.in_effect()
     settings = train | {"quantization": model.quantization, "dtype": model.dtype, "max_length": data.max_length}
-    shaping = {"template": data.template, "system": data.system, "chat_template_args": model.chat_template_args}
+    adapter = model.adapter and (Path(model.adapter).name if model.adapter.startswith("/") else model.adapter)
+    shaping = {
+        "adapter": adapter,
+        "template": data.template,
+        "system": data.system,
+        "chat_template_args": model.chat_template_args,
+    }
     settings |= {name: value for name, value in shaping.items() if value}
     judged = verdicts.sentences(study, verdict, trial.eval_loss) if verdict else []
     lines = [
@@ -62,7 +69,9 @@ def model_card(
     ]
     if usage.is_adapter and model.quantization != "none":
         lines.append(f"\nThe scores above hold with the base model in {model.quantization}, as it is loaded here.")
-    if usage.messages is None:
+    if usage.head and usage.head["pad_id"] is None:
+        lines.append("\nScore one text at a time. Its only pad token also ends a text, so a batch would be misread.")
+    if usage.messages is None and not usage.head:
         lines.append("\nWrite the question as the training rows have it, up to its last space or line break.")
     if chat.get("systems_vary"):
         lines.append("\nSome training rows had a system prompt of their own. Put one like it first in `messages`.")

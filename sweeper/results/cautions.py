@@ -14,12 +14,14 @@ from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import Dimension, Range, is_ordered
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import scores_of
 from sweeper.wording import score_text, value_text
 
 EDGE = 0.05  # of a range
 NOTICEABLE, MARKED = 0.01, 0.05  # of a score
 LATE_SHARE = 1 / 3  # of all its gain: most trials gain far less in their second half
 MORE_TRIALS = 8
+LESS_LIKELY = 0.1  # a rise in the loss per token: this share of it, and at least this much
 
 
 def about(
@@ -46,6 +48,13 @@ def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], wi
         lines.append(
             f"The winner is worse than the untuned model: {metric} {score_text(own)} against {score_text(untuned)}. "
             "Check the targets with sweeper data, and search lower learning rates."
+        )
+    before, after = (study.baseline or {}).get("eval_loss"), scores_of(winner).get("eval_loss")
+    if spec.train.task.needs_reference and before and after and after - before > LESS_LIKELY * max(before, 1):
+        lines.append(
+            "The winner's chosen answers became much less likely than under the untuned model: eval_loss "
+            f"{score_text(after)} against {score_text(before)}. It may win only by pushing the rejected ones down "
+            f"further. Read its answers with sweeper samples {argument}, and try a lower learning rate or another beta."
         )
     retried = {trial.retry_of for trial in trials}
     pruned = [trial for trial in trials if trial.state == "pruned" and trial.number not in retried]

@@ -8,7 +8,8 @@ from typing import Any
 
 from sweeper.data import architectures
 from sweeper.data.chat.facts import QUESTION
-from sweeper.data.formats import Pair, RowParser, columns_in
+from sweeper.data.examples import Pair
+from sweeper.data.formats import RowParser, columns_in
 from sweeper.data.rows import Row
 from sweeper.spec.settings import Data, Model, Spec
 
@@ -27,12 +28,15 @@ class Usage:
     messages: list[dict[str, Any]] | None  # for a chat
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
     config: dict[str, Any]  # the base model's, if it is at hand
+    head: dict[str, Any] | None = None  # of a model that scores texts
 
 
 def snippet(spec: Spec, usage: Usage) -> str:
     model, data = spec.built_in()
-    usual = f"AutoModelFor{spec.train.objective.heads[usage.encoder_decoder]}"
-    kind = architectures.model_class(spec.train.objective, usage.config) if usage.config else usual
+    if usage.head:
+        return _scoring(spec, usage)
+    usual = f"AutoModelFor{spec.train.task.head(usage.encoder_decoder)}"
+    kind = architectures.model_class(spec.train.task, usage.config) if usage.config else usual
     is_wrapped = usage.is_adapter and kind != usual  # PEFT has no auto class for it
     peft_kind = "PeftModel" if is_wrapped else kind.replace("Auto", "AutoPeft")
     trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]
@@ -69,6 +73,40 @@ def snippet(spec: Spec, usage: Usage) -> str:
     return "\n".join(lines)
 
 
+def _scoring(spec: Spec, usage: Usage) -> str:
+    """The folder holds a whole model: an adapter has no place for labels."""
+    (model, data), head = spec.built_in(), usage.head or {}
+    options = f"model=folder, dtype={_DTYPES[model.dtype]}{', trust_remote_code=True' * model.trust_remote_code}"
+    template = (data.template or {}).get("text" if head["labels"] else "prompt")
+    lines = [*["import jinja2"] * bool(template), "import torch", "from transformers import pipeline", ""]
+    lines += [f"folder = {usage.folder!r}", f'scorer = pipeline("text-classification", {options})', ""]
+    lines += _question(template, usage.row_format)
+    if head["labels"]:
+        pair = '  # for two texts: {"text": question, "text_pair": other}'
+        return "\n".join([*lines, f"print(scorer(question, truncation=True)){pair}"])
+    options = 'function_to_apply="none"'
+    if usage.messages is not None:
+        turns = f'[*{_with_question(usage.messages)}, {{"role": "assistant", "content": answer}}]'
+        text, options = (
+            f"scorer.tokenizer.apply_chat_template({turns}, tokenize=False)",
+            f"{options}, add_special_tokens=False",
+        )
+    elif head["encoder"]:
+        text, options = f'{{"text": {_prompt(data, usage, "")}, "text_pair": answer}}', f"{options}, truncation=True"
+    else:
+        text = f"{_prompt(data, usage, usage.opening or '')} + answer"
+        text += " + scorer.tokenizer.eos_token" * (data.add_special_tokens is not False)
+        options += ", add_special_tokens=False" * (usage.opening is not None)
+    return "\n".join(
+        [
+            *lines,
+            "answer = 'An answer to be scored.'",
+            f"text = {text}",
+            f'print(scorer([text], {options})[0]["score"])',
+        ]
+    )
+
+
 def _quantization(model: Model, dtype: str, stored_with: str | None) -> str:
     if stored_with in architectures.DEQUANTISERS:
         return f"{architectures.DEQUANTISERS[stored_with]}(dequantize=True)"
@@ -101,6 +139,11 @@ def _inputs(data: Data, usage: Usage) -> list[str]:
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
             ".to(model.device)",
         ]
+    prompt, bare = _prompt(data, usage, usage.opening or ""), usage.opening is not None
+    return [f'inputs = tokenizer({prompt}{", add_special_tokens=False" * bare}, return_tensors="pt").to(model.device)']
+
+
+def _prompt(data: Data, usage: Usage, opening: str) -> str:
     row = (
         {"instruction": QUESTION, "output": ""}
         if "alpaca" in usage.row_format
@@ -108,8 +151,7 @@ def _inputs(data: Data, usage: Usage) -> list[str]:
     )
     ((_, pair),) = RowParser(Data(train="unused", system=data.system)).examples([Row("", row)])
     assert isinstance(pair, Pair)
-    prompt, bare = _with_question((usage.opening or "") + pair.prompt), usage.opening is not None
-    return [f'inputs = tokenizer({prompt}{", add_special_tokens=False" * bare}, return_tensors="pt").to(model.device)']
+    return _with_question(opening + pair.prompt)
 
 
 def _with_question(value: Any) -> str:

@@ -34,7 +34,8 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     interval = list(own.gain_interval) if own else None
     if study.confirmation and not confirmed:
         warnings.append("A better trial has come since the finalists were confirmed. Run sweeper confirm again.")
-    if by_loss := _loss_winner(study, order, winner):
+    # Under a preference, the lowest loss is simply that of the trial that changed least.
+    if (by_loss := _loss_winner(study, order, winner)) and not spec.train.task.needs_reference:
         warnings.append(_disagreement(metric, winner, by_loss))
     if spec.measures_of("answers") and (examples := examples_of(reader, winner)).scores and examples.is_often_cut():
         whose = f"{len(examples.cut)} of the winner's {len(examples.answers)}"
@@ -85,7 +86,7 @@ def _disagreement(metric: str, winner: TrialRecord, other: TrialRecord) -> str:
 def _groups(reader: StudyReader) -> list[int]:
     """For each example that the objective is measured on, a number that it shares with those of the same prompt."""
     spec, untuned = reader.study.spec, reader.examples(BASELINE, 0.0)
-    if (measure := spec.measures.get(spec.sweep.metric)) is None:
+    if (measure := spec.measures.get(spec.sweep.metric)) is None or measure.needs == "outputs":
         return list(next(iter(reader.curve(BASELINE)), {}).get("groups") or ())
     if measure.needs == "data":
         return untuned.groups.get(spec.sweep.metric, [])
@@ -97,7 +98,7 @@ def _resampled(reader: StudyReader, order: Sequence[TrialRecord], groups: list[i
         return None
     import numpy as np
 
-    from sweeper.metrics.scoring import total_of
+    from sweeper.metrics.scoring import tallied, total_of
     from sweeper.results.statistics import compare, compare_scores
 
     spec, numbered = reader.study.spec, np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
@@ -108,7 +109,9 @@ def _resampled(reader: StudyReader, order: Sequence[TrialRecord], groups: list[i
     rows = [each.rows(spec.sweep.metric) for each in (untuned, *found)]
     if any(len(each or ()) != len(groups) for each in rows):  # format 1 kept no answers
         return None
-    return compare_scores(np.array(rows, float), numbered, total_of(measure.kind), -spec.objective.cost(1))
+    return compare_scores(
+        np.array(tallied(measure.kind, rows), float), numbered, total_of(measure.kind), -spec.objective.cost(1)
+    )
 
 
 def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -> list[str]:

@@ -26,6 +26,8 @@ def refuse_changes(stored: StudyRecord, spec: Spec, commit: str | None, digest: 
     changes = differences(stored.identity, identity_of(spec, commit, digest))
     if changes:
         lines = dict.fromkeys([*changes, *section_differences(stored.spec, spec)])
+        if any("+" in str(each) for each in (digest, stored.identity.get("the data's content"))):
+            lines["(After the + in the data's content come the adapter's weights.)"] = None
         raise IdentityChanged(
             f"This would change what defines the score of {stored.name}, so its trials could not be compared:\n  "
             + "\n  ".join(lines)

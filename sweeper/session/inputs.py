@@ -4,9 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from sweeper.data import continuing, models
+from sweeper.data import adapters, continuing, models
 from sweeper.data.prepare import Prepared, prepare
+from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
+from sweeper.spec.adapters import as_base_and_adapter
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
@@ -24,6 +26,22 @@ def tokens_of(
         return continuing.tokens_for(spec, files, stored.spec, own, say)
     continuing.say_if_outdated(spec, files, own, say)
     return own
+
+
+def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelFiles]:
+    """Only the Hub can tell that a name is an adapter's. The spec then names its base, and it as `model.adapter`."""
+    model, before = spec.built_in()[0], stored.spec.model if stored else None
+    if before and before.adapter == model.name and not model.adapter:
+        found = before.model_dump(include={"name", "revision", "adapter"})
+    else:
+        try:
+            return spec, locate_model(spec, stored)
+        except InputError:
+            if model.name.startswith("/") or not (folder := adapters.config_on_hub(model.name)):
+                raise
+        found = as_base_and_adapter(model, model.name, folder)
+    spec = spec.with_settings({f"model.{name}": value for name, value in found.items()})
+    return spec, locate_model(spec, stored)
 
 
 def locate_model(spec: Spec, stored: StudyRecord | None) -> models.ModelFiles:

@@ -27,13 +27,13 @@ def with_data(setup: Setup, files: ModelFiles, stored: StudyRecord | None, trust
         before = stored.spec.metrics.get(name) if stored and trust_data and name in stored.loss_sets else None
         own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name]) if stored and before else None
         if not (own and before and before.data == measure.data and own.is_whole()):
-            own = prepare_set(spec, files, name)
+            own = prepare_set(spec, files, name, prepared)
         for note in own.summary()["notes"]:
             say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
         sets[name] = own.path
     questions = prepared.questions("eval", spec.seed, spec.most_answers)
     split, limit = prepared.split("eval"), spec.sweep.generation.max_new_tokens
-    needed = [int(split.lengths[each.row]) - split[each.row].prompt_length for each in questions]
+    needed = [int(split.first_lengths[each.row]) - split[each.row].prompt_length for each in questions]
     if spec.measures_of("answers") and (count := sum(length > limit for length in needed)) > len(needed) / 10:
         say(
             f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so such "

@@ -9,7 +9,7 @@ from typing import Literal
 
 from sweeper import launchers
 from sweeper.data import architectures, models
-from sweeper.data.prepare import warnings_of
+from sweeper.data.prepare import Prepared, warnings_of
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.script import ScriptSetup
@@ -19,7 +19,7 @@ from sweeper.launchers import devices
 from sweeper.launchers.devices import Slot
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
-from sweeper.session.inputs import locate_model, quiet_libraries, tokens_of
+from sweeper.session.inputs import located, quiet_libraries, tokens_of
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec, target_patterns
 from sweeper.spec.space import Range, extremes
@@ -48,7 +48,7 @@ def set_up(
     if purpose == "train":
         _check_machine(spec, slots)
     with quiet_libraries():
-        files = locate_model(spec, stored)
+        spec, files = located(spec, stored)
         spec = with_quantization(spec, stored, files, say)
         check_targets(spec, stored, files)
         if purpose == "train":
@@ -62,18 +62,18 @@ def set_up(
         prepared = tokens_of(spec, files, stored, say, trust_data)
         summary = prepared.summary()
         if stored is not None:
-            refuse_changes(stored, spec, files.commit, summary["digest"])
+            refuse_changes(stored, spec, files.commit, prepared.digest())
         say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
         for line in warnings_of(summary):
             say(line)
-        shape = _largest_shape(spec, files, slots) if purpose == "train" else None
+        shape = _largest_shape(spec, files, slots, prepared, stored is None) if purpose == "train" else None
         longest, train = max(summary[split]["longest"] for split in ("train", "eval")), summary["train"]
         common = (
             spec,
             workdir,
             slots,
             prepared.path,
-            summary["digest"],
+            prepared.digest(),
             files.commit,
             files.hidden_size,
             train["examples"],
@@ -151,11 +151,17 @@ def with_quantization(spec: Spec, stored: StudyRecord | None, files: models.Mode
     return spec.with_settings({name: known.get(name, value) for name, value in dictated.items()})
 
 
-def _largest_shape(spec: Spec, files: models.ModelFiles, slots: list[Slot]) -> Shape | None:
+def _largest_shape(
+    spec: Spec, files: models.ModelFiles, slots: list[Slot], prepared: Prepared, is_new: bool
+) -> Shape | None:
     """For a GPU's first micro-batch. PEFT is asked too where it may refuse: adapters on experts have few options."""
     points = extremes(spec.search)[-1:]
     train = TrialSettings.of(spec, points[0]).train
     may_refuse = architectures.has_experts(files.config) and (train.lora_dropout or train.use_dora)
+    adapter, shape = spec.built_in()[0].adapter, None
     with contextlib.suppress(RunError):  # a model's own code may not build without weights, and still train
-        return model_shapes(spec, files.path, points)[0] if may_refuse or slots[0].gpus else None
-    return None
+        if may_refuse or slots[0].gpus or (adapter and is_new):
+            (shape,) = model_shapes(spec, files.path, points, prepared)
+    if adapter and shape and shape.adapts_experts:
+        raise InputError(f"Adapters on experts cannot be joined with {adapter}. Name other layers in target_modules.")
+    return shape

@@ -36,6 +36,6 @@ def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> 
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
         if given and given.test not in (None, spec.data.test):
             spec = spec.with_settings({"data.test": given.test})
-    shaping: Any = {"data": True, "model": {"pad_token", "chat_template", "chat_template_args"}}
+    shaping: Any = {"data": True, "model": {"adapter", "pad_token", "chat_template", "chat_template_args"}}
     same_data = spec.model_dump(include=shaping) == stored.model_dump(include=shaping)
-    return spec, same_data
+    return spec, same_data and spec.train.objective == stored.train.objective

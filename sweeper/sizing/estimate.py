@@ -109,7 +109,8 @@ class Estimator:
 
     def activations(self, layout: Layout, share_of_layers: float) -> float:
         shape, model, checkpointing = self.shape, self.settings.model, layout.activation_checkpointing
-        width, tokens = BYTES[model.dtype], layout.micro_batch_size * self.longest
+        task = self.settings.task
+        width, tokens = BYTES[model.dtype], layout.micro_batch_size * self.longest * task.sequences
         # For each token and layer: two norms' 32-bit inputs, the inputs of attention and the adapters, and the MLP's.
         layer = 8 * shape.hidden + width * (7 * shape.hidden + (6 if shape.unfused_activation else 4) * shape.widest)
         on_cpu = not self.on_gpu and (model.dtype == "bf16" or shape.attention_dropout)
@@ -120,7 +121,7 @@ class Estimator:
         if model.quantization == "int8" and checkpointing:  # it holds each layer's input all the same
             kept += shape.linear_inputs * width
         kept *= share_of_layers / (2 if shape.encoder_decoder else 1)  # a token passes through one of the two stacks
-        targets = min(tokens * self.target_share, ladder.logit_rows(shape.vocabulary, self.on_gpu))
+        targets = min(tokens * task.logit_share(self.target_share), ladder.logit_rows(shape.vocabulary, self.on_gpu))
         logits = targets * shape.vocabulary * (4 if width == 4 else 6)  # 16-bit ones get a 32-bit copy
         # PEFT adds an adapter to the experts' weights in a copy, which the backward pass needs, and has a gradient for.
         copied = 2 / shape.layers + (0 if checkpointing else share_of_layers)

@@ -14,7 +14,7 @@ def first_rung(settings: TrialSettings, on_gpu: bool, ranks: int, longest: int) 
     """The micro-batch size, and whether activations are checkpointed."""
     size = settings.resources.micro_batch_size
     if size == "auto":
-        size = max(1, (_GPU_TOKENS if on_gpu else _CPU_TOKENS) // longest)
+        size = max(1, (_GPU_TOKENS if on_gpu else _CPU_TOKENS) // (longest * settings.task.sequences))
     return min(size, math.ceil(settings.train.batch_size / ranks)), settings.resources.activation_checkpointing is True
 
 

@@ -15,11 +15,13 @@ class Metric:
     """Its functions are in `sweeper.metrics`, as `module:name`."""
 
     direction: Literal["minimize", "maximize"]
-    needs: Literal["losses", "answers", "data"]  # the eval set's losses, generated answers, or a set of its own
+    # The eval set's losses, generated answers, a set of its own, or what a training objective finds for each example.
+    needs: Literal["losses", "answers", "data", "outputs"]
     # Takes `completions` and `references`. Gives a score for each or, beside `total`, a row of counts.
     each: str | None = None
     # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
     total: str | None = None
+    tally: str | None = None  # makes those counts of rows that are stored in a shorter form
 
 
 METRICS = {
@@ -34,8 +36,13 @@ METRICS = {
     "bleu": Metric("maximize", "answers", "corpus:bleu_counts", "corpus:bleu"),
     "chrf": Metric("maximize", "answers", "corpus:chrf_counts", "corpus:chrf"),
     "json_valid": Metric("maximize", "answers", "text:json_valid"),
+    "preference_accuracy": Metric("maximize", "outputs"),
+    "preference_margin": Metric("maximize", "outputs"),
+    "accuracy": Metric("maximize", "outputs"),
+    "macro_f1": Metric("maximize", "outputs", total="labels:macro_f1", tally="labels:tallies"),
 }
 LOSS_METRICS = tuple(name for name, metric in METRICS.items() if metric.needs == "losses")
+KINDS = tuple(name for name, metric in METRICS.items() if metric.needs in ("answers", "data"))  # for `metrics`
 # An objective among these that is not under `metrics` brings the others along.
 REPORTED_TOGETHER = ("rouge1", "rouge2", "rougeL", "exact_match")
 # These stand beside the metrics in a curve's points and in a run's summary.

@@ -12,8 +12,8 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Json
 from sweeper.spec.budget import Budget
 from sweeper.spec.classes import ByClass
 from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
-from sweeper.spec.metrics import LOSS_METRICS, METRICS, REPORTED_TOGETHER, Objective
-from sweeper.spec.objectives import SFT, TrainingObjective
+from sweeper.spec.metrics import KINDS, LOSS_METRICS, METRICS, REPORTED_TOGETHER, Objective
+from sweeper.spec.objectives import FORMATS, OBJECTIVES, OWN_SETTINGS, SFT, TrainingObjective
 from sweeper.spec.space import Space, space_size
 from sweeper.spec.strategies import STRATEGIES, Strategy
 from sweeper.spec.values import (
@@ -47,6 +47,9 @@ class Model(Section):
     """Hub id or folder. Causal or encoder-decoder is detected."""
     revision: Text | None = None
     """Branch, tag or commit. The commit is pinned when the study is created."""
+    adapter: Text | None = None
+    """A LoRA folder or Hub id to [go on from](objectives.md#going-on-from-an-adapter). One given as `name` means
+    the same."""
     quantization: Literal["auto", "nf4", "fp4", "int8", "none"] = "auto"
     """`auto` is `nf4` for LoRA and `none` for full tuning. A checkpoint that is already quantised overrules it."""
     double_quant: bool = True
@@ -93,8 +96,11 @@ Sources = Annotated[
 ]
 HeldOut = Annotated[_Hub | _Path | Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")], Discriminator(_source_kind)]
 Role = Literal[
-    "text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system", "tools", "keep"
-]
+    "text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system", "tools", "keep",
+    "chosen", "rejected", "text_pair", "label",
+]  # fmt: skip
+TemplateRole = Literal["text", "prompt", "completion", "chosen", "rejected", "text_pair", "label"]
+_FORMATS = tuple(dict.fromkeys(name for names in FORMATS.values() for name in names))
 
 
 def _codec(name: str) -> str:
@@ -112,11 +118,11 @@ class Data(Section):
     """One source, or the fraction of `train` to hold out. Equal prompts stay on one side."""
     test: HeldOut | None = None
     """As `eval`. Never used to choose: `sweeper confirm` scores its final choice on it."""
-    format: Literal[("auto", *SFT.formats)] = "auto"  # type: ignore[valid-type]
+    format: Literal[("auto", *_FORMATS)] = "auto"  # type: ignore[valid-type]
     """The rows' format. `chat` on prompt and completion columns makes each row a two-turn conversation."""
     columns: dict[Role, Text] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
-    template: dict[Literal["text", "prompt", "completion"], Text] | None = None
+    template: dict[TemplateRole, Text] | None = None
     """Jinja over a row's columns, such as `{prompt: "{{ task }}: {{ source }}", completion: "{{ target }}"}`."""
     system: Text | None = None
     """A system prompt for the rows that have none."""
@@ -127,7 +133,7 @@ class Data(Section):
     add_special_tokens: AutoSwitch = "auto"
     """`auto` adds BOS and EOS where the text lacks them; `true` always adds them; `false` never does."""
     max_length: Annotated[Whole, Field(ge=2)] = 1024
-    """Tokens in an example. For an encoder-decoder, on each side."""
+    """Tokens in an example. For a preference pair or an encoder-decoder, on each side."""
     max_prompt_length: Count | None = None
     """Tokens in a prompt."""
     max_completion_length: Count | None = None
@@ -173,10 +179,13 @@ def alpha_of(lora_alpha: float | str, rank: int) -> float:
 
 
 class Train(Section):
+    objective: Literal[tuple(OBJECTIVES)] = SFT.name  # type: ignore[valid-type]
+    """What the model is [trained for](objectives.md). It cannot be searched."""
     method: Literal["lora", "full"] = "lora"
-    """Train adapters, or every weight. The only `train` setting that cannot be searched."""
+    """Train adapters, or every weight. It cannot be searched."""
     learning_rate: Positive = 3e-4
-    """The schedule's peak. For full tuning the default is a tenth of this."""
+    """The schedule's peak. For full tuning the default is a tenth of this, and [each objective](objectives.md) has
+    its own."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
     """Not applied to biases and norms."""
     batch_size: Count = 16
@@ -212,13 +221,18 @@ class Train(Section):
     """The share of the steps that warm up, rounded up, but never all of them."""
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """0 turns clipping off."""
+    beta: Positive = 0.1
+    """For `dpo`, how closely to keep to the untuned model. For `orpo`, the weight of the odds ratio."""
+    dpo_loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """As TRL names it."""
 
     @property
-    def objective(self) -> TrainingObjective:
-        return SFT
+    def task(self) -> TrainingObjective:
+        return OBJECTIVES[self.objective]
 
     def in_effect(self) -> dict[str, Any]:
-        return self.model_dump(exclude=set(LORA_SETTINGS if self.method == "full" else ()))
+        unused = {*OWN_SETTINGS, *(LORA_SETTINGS if self.method == "full" else ())} - {*self.task.settings}
+        return self.model_dump(exclude=unused)
 
     @property
     def alpha(self) -> float:
@@ -240,7 +254,7 @@ def _own_set(value: Any) -> Any:
 
 
 class Measure(Section):
-    kind: Literal[tuple(name for name in METRICS if name not in LOSS_METRICS)] | None = None  # type: ignore[valid-type]
+    kind: Literal[KINDS] | None = None  # type: ignore[valid-type]
     """The built-in metric, if the name is your own: see [Metrics](metrics.md)."""
     extract: Annotated[Text, AfterValidator(_expression)] | None = None
     """A regular expression. Only its last match, or that match's group, is compared, in answer and reference."""
@@ -290,7 +304,7 @@ class Sweep(Section):
     counts only if it is written."""
     metric: Text = SFT.default_metric
     """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
-    reports."""
+    reports. For `dpo` and `orpo` the default is `preference_accuracy`."""
     direction: Literal["auto", "minimize", "maximize"] = "auto"
     """`auto` is the metric's own. For a script's, it goes by the name."""
     sampler: Sampler = "auto"
@@ -472,7 +486,7 @@ class Spec(Section):
     @property
     def measures(self) -> dict[str, Measure]:
         """All that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
-        metric, named = self.sweep.metric, dict(self.metrics)
+        metric, named = self.sweep.metric, dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics
         if self.kind.knows_training and metric not in (*named, *LOSS_METRICS):
             named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
         kinds = {name: None if each.scorer else each.kind or name for name, each in named.items()}
@@ -484,8 +498,10 @@ class Spec(Section):
     @property
     def most_answers(self) -> int:
         """How many questions a model is asked."""
-        limits = self.sweep.generation
-        return limits.max_examples if self.measures_of("answers") else limits.samples * self.kind.knows_training
+        limits, task = self.sweep.generation, self.train.task
+        if self.measures_of("answers") or task.rows == "labels":  # a prediction costs nothing more
+            return limits.max_examples
+        return limits.samples if self.kind.knows_training and not task.has_head else 0
 
     @property
     def kind(self) -> TrialKind:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeper.spec.metrics import Objective
+from sweeper.spec.objectives import TrainingObjective
 from sweeper.spec.settings import Measure, Model, Resources, Spec, Sweep, Train
 from sweeper.spec.strategies import STRATEGIES, Strategy
 
@@ -33,6 +34,10 @@ class TrialSettings:
         return replace(
             self, model=self.model.model_copy(update=model), strategy=STRATEGIES["layers"], trains_base=False
         )
+
+    @property
+    def task(self) -> TrainingObjective:
+        return self.train.task
 
     @property
     def trained_dtype(self) -> str:

@@ -1,6 +1,8 @@
 """Stored answers as every view shows them: side by side, a row for each question."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -14,6 +16,21 @@ Row = dict[str, Any]  # prompt, reference, untuned, and by trial number: outputs
 _COMPARED = 300  # characters; the comparison's cost grows with their square
 
 
+@dataclass(frozen=True)
+class Confusion:
+    labels: list[str]
+    counts: Counter[tuple[int, int]]  # by the numbers of the label and of the prediction
+
+    def shown(self, most: int) -> list[int]:
+        """The labels' numbers. Of too many, those in most mistakes."""
+        mistakes = Counter(each for pair in self.counts.elements() if pair[0] != pair[1] for each in pair)
+        return sorted(sorted(range(len(self.labels)), key=lambda number: -mistakes[number])[:most])
+
+    def commonest_mistakes(self, most: int) -> list[tuple[str, str, int]]:
+        wrong = ((label, said, count) for (label, said), count in self.counts.most_common() if label != said)
+        return [(self.labels[label], self.labels[said], count) for label, said, count in wrong][:most]
+
+
 def examples_of(reader: StudyReader, trial: TrialRecord) -> Examples:
     """At the evaluation that gave its score, or else at its latest."""
     latest = trial.history[-1]["progress"] if trial.history else None
@@ -24,10 +41,14 @@ def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row
     """The questions that any of `trials` has answered. A missing answer is None."""
     untuned, found = reader.examples(BASELINE, 0.0), {str(trial.number): examples_of(reader, trial) for trial in trials}
     targets = next(iter(reader.curve(BASELINE)), {}).get("targets")
-    rows = []
+    rows, of_examples = [], reader.study.spec.measures_of("outputs")
     for index, question in enumerate(reader.questions()[: max(len(each.answers) for each in found.values())]):
         scores = {
-            number: {name: own[index] for name, own in each.scores.items() if index < len(own)}
+            number: {
+                name: own[question.row if name in of_examples else index]
+                for name, own in each.scores.items()
+                if index < len(own)
+            }
             | ({"eval_loss": each.losses[question.row] / targets[question.row]} if targets and each.answers else {})
             for number, each in found.items()
         }
@@ -39,6 +60,13 @@ def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row
 
 def _answer(examples: Examples, index: int) -> str | None:
     return examples.answers[index] if index < len(examples.answers) else None
+
+
+def confusion(reader: StudyReader, trial: TrialRecord) -> Confusion | None:
+    """Of a classifier, on the whole eval set."""
+    names = reader.examples(BASELINE, 0.0).labels
+    found = examples_of(reader, trial).counts.get("macro_f1", ()) if names else ()
+    return Confusion(names, Counter((int(label), int(said)) for label, said in found)) if found else None
 
 
 def worst_first(rows: Sequence[Row], objective: Objective, number: int) -> list[Row]:

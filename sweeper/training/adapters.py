@@ -1,6 +1,7 @@
 """Chooses what trains: LoRA adapters or the weights themselves, and in a multimodal model those of the text alone."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def text_part(base: Any) -> str:
     own = [
         name for name, module in base.named_modules() if module in (base.get_decoder(), base.get_output_embeddings())
     ]
+    own += getattr(base, "head_modules", [])
     return ".*" if "" in own else rf"({'|'.join(map(re.escape, own))})(\..*)?"
 
 
@@ -36,16 +38,23 @@ def _excluded(base: Any, train: Train) -> str | None:
     return "|".join(dict.fromkeys(patterns)) or None
 
 
-def make_trainable(base: Any, trial: TrialSettings, rows: list[int], commit: str | None, exclude: bool = True) -> Any:
-    """The tokens `rows` train too. Without `exclude`, every layer does, as in the checkpoints of format 1."""
-    train = trial.train
+def make_trainable(
+    base: Any,
+    trial: TrialSettings,
+    rows: list[int],
+    commit: str | None,
+    exclude: bool = True,
+    whole: Sequence[str] = (),
+) -> Any:
+    """The tokens `rows` train too, and the modules `whole`. Without `exclude`, every layer does, as in format 1."""
+    train, whole = trial.train, list(dict.fromkeys([*getattr(base, "head_modules", ()), *whole]))
     if trial.trains_base:
         text = re.compile(text_part(base) if exclude else ".*")
         for name, parameter in base.named_parameters():
             parameter.requires_grad &= text.fullmatch(name) is not None
         return base
     config = LoraConfig(
-        task_type=train.objective.peft_tasks[base.config.is_encoder_decoder],
+        task_type=trial.task.peft_task(base.config.is_encoder_decoder),
         revision=commit,
         r=train.lora_r,
         lora_alpha=train.alpha,
@@ -55,13 +64,17 @@ def make_trainable(base: Any, trial: TrialSettings, rows: list[int], commit: str
         use_rslora=train.use_rslora,
         use_dora=train.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        trainable_token_indices=_token_rows(base, rows, train),
+        trainable_token_indices=_token_rows(base, rows, train, whole),
+        modules_to_save=whole or None,
     )
     if trial.strategy.zero_stage == 3:
         compat.read_token_rows_with(_gathered_rows)
     set_seed(trial.seed)
     tuned = get_peft_model(base, config, autocast_adapter_dtype=trial.trained_dtype == "fp32")
     compat.fill_empty_token_rows(tuned)
+    for parameter in tuned.parameters() if whole and trial.trained_dtype == "fp32" else ():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
     return tuned
 
 
@@ -70,7 +83,7 @@ def _gathered_rows(weight: Any, rows: list[int]) -> torch.Tensor:
         return weight[rows].clone()
 
 
-def _token_rows(base: Any, ids: list[int], train: Train) -> dict[str, list[int]] | None:
+def _token_rows(base: Any, ids: list[int], train: Train, whole: Sequence[str]) -> dict[str, list[int]] | None:
     """Only these tokens' rows train: in the output layer too, unless it shares the input's.
 
     PEFT cannot do that in a layer that has an adapter, which then learns the tokens by itself.
@@ -82,6 +95,7 @@ def _token_rows(base: Any, ids: list[int], train: Train) -> dict[str, list[int]]
     names = {layer: name for name, layer in base.named_modules() if layer in (embeddings, head)}
     patterns = target_patterns(wanted).values() if wanted != "all-linear" else ()
     free = [layer for layer, name in names.items() if not any(re.fullmatch(pattern, name) for pattern in patterns)]
+    free = [layer for layer in free if not names[layer].endswith(tuple(whole))]
     if head is not None and head.weight is embeddings.weight and embeddings in free:
         free = [embeddings] if head in free else []
     return {names[layer]: ids for layer in free} or None

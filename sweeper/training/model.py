@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,29 @@ from sweeper.data import architectures
 from sweeper.errors import RunError
 from sweeper.spec.settings import Model
 from sweeper.spec.trial import TrialSettings
-from sweeper.training import compat
+from sweeper.training import compat, heads
 from sweeper.training.ranks import Ranks
 from sweeper.training.sharding import gathered
 from sweeper.training.speed.attention import take_over_sdpa
 
+Head = Mapping[str, Any] | None  # what the prepared data says of it, for a model that scores texts
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def _config_and_class(trial: TrialSettings, path: Path) -> tuple[Any, Any]:
+def _config_and_class(trial: TrialSettings, path: Path, head: Head) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(path, trust_remote_code=trial.model.trust_remote_code)
-    return config, getattr(transformers, architectures.model_class(trial.train.objective, config.to_dict()))
+    if head:
+        heads.configure(config, head)
+    return config, getattr(transformers, architectures.model_class(trial.task, config.to_dict()))
 
 
-def build_empty(trial: TrialSettings, path: Path, **options: Any) -> Any:
+def build_empty(trial: TrialSettings, path: Path, head: Head = None, **options: Any) -> Any:
     """The model's layers without its weights. Call it where parameters are made on the meta device."""
-    config, kind = _config_and_class(trial, path)
-    return kind.from_config(config, trust_remote_code=trial.model.trust_remote_code, **options)
+    config, kind = _config_and_class(trial, path, head)
+    model = kind.from_config(config, trust_remote_code=trial.model.trust_remote_code, **options)
+    if trial.task.has_head:
+        heads.mark(model, path)
+    return model
 
 
 def is_loaded_once(trial: TrialSettings) -> bool:
@@ -39,27 +46,37 @@ def is_loaded_once(trial: TrialSettings) -> bool:
     return trial.strategy.is_fsdp and trial.model.quantization == "none"
 
 
-def load_base(trial: TrialSettings, path: Path, rows: list[int], ranks: Ranks, on_host: bool = False) -> Any:
+def load_base(
+    trial: TrialSettings, path: Path, rows: list[int], ranks: Ranks, on_host: bool = False, head: Head = None
+) -> Any:
     """The embeddings grow to hold the tokens `rows`."""
     settings, strategy, dtype = trial.model, trial.strategy, DTYPES[trial.base_dtype]
-    device, (config, kind) = torch.device("cpu") if on_host else ranks.device, _config_and_class(trial, path)
+    device, (config, kind) = torch.device("cpu") if on_host else ranks.device, _config_and_class(trial, path, head)
     options = {"dtype": dtype, "attn_implementation": _attention(settings, config, device)}
     take_over_sdpa()
     set_seed(trial.study_seed)
     if is_loaded_once(trial) and ranks.rank > 0:
         with init_empty_weights(include_buffers=False):  # some buffers are computed, and never sent
-            model = build_empty(trial, path, **options)
+            model = build_empty(trial, path, head, **options)
         model.tie_weights()
     else:
-        options |= _quantization(trial, config.to_dict(), dtype) | placement(trial, device)
-        model = kind.from_pretrained(path, trust_remote_code=settings.trust_remote_code, **options)
+        skipped = heads.unquantised(path) if head else None
+        options |= _quantization(trial, config.to_dict(), dtype, skipped) | placement(trial, device)
+        options |= {"config": config, "ignore_mismatched_sizes": True} if head else {}
+        options |= {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
+        model, loading = kind.from_pretrained(path, **options)
+        if head:
+            heads.mark(model, path)
+            heads.seed(model, loading, trial.study_seed, partitioned=strategy.zero_stage == 3)
+    if head:
+        model.config.get_text_config().pad_token_id = head["pad_id"]
     for module in model.modules():
         if isinstance(module, Linear4bit):  # a checkpoint that is already quantised brings a type of its own
             module.compute_dtype = dtype
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # int8 would log each cast
     compat.forbid_repacking(model)
     if max(rows, default=0) >= model.config.get_text_config().vocab_size:
-        _grow_embeddings(model, max(rows) + 1, partitioned=strategy.zero_stage == 3)
+        grow_embeddings(model, max(rows) + 1, partitioned=strategy.zero_stage == 3)
     model.name_or_path = model.config.name_or_path = settings.name
     return model
 
@@ -72,16 +89,19 @@ def placement(trial: TrialSettings, device: torch.device) -> dict[str, Any]:
     return {"device_map": {"": device}} if is_whole else {}
 
 
-def _quantization(trial: TrialSettings, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def _quantization(
+    trial: TrialSettings, config: dict[str, Any], dtype: torch.dtype, skipped: list[str] | None = None
+) -> dict[str, Any]:
     settings, method = trial.model, architectures.quantized_with(config)
     if method in architectures.DEQUANTISERS:
         return {"quantization_config": getattr(transformers, architectures.DEQUANTISERS[method])(dequantize=True)}
     if method or settings.quantization == "none":
         return {}
     if settings.quantization == "int8":
-        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)}
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True,
+        llm_int8_skip_modules=skipped,
         bnb_4bit_quant_type=settings.quantization,
         bnb_4bit_use_double_quant=settings.double_quant,
         bnb_4bit_compute_dtype=dtype,
@@ -107,7 +127,22 @@ def rotary_border(model: Any) -> int | None:
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
-def _grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
+def turn_off_dropout(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
+
+
+def untie(model: Any) -> None:
+    """Gives the output layer a weight of its own."""
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def grow_embeddings(model: Any, size: int, partitioned: bool) -> None:
     """New rows start at the mean of the old ones: no randomness, so every strategy starts alike."""
     old = model.config.get_text_config().vocab_size
     model.resize_token_embeddings(size, mean_resizing=False)

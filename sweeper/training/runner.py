@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
@@ -21,11 +22,14 @@ from sweeper.spec.trial import TrialSettings
 from sweeper.training import adapters, compat, memory, model, sharding
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import StepSchedule
+from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
 from sweeper.training.evaluation.generation import Generator, Wording, batch_size_for
-from sweeper.training.objectives import loss_of
+from sweeper.training.evaluation.reference import Reference
+from sweeper.training.failures import DamagedCheckpoint
+from sweeper.training.objectives import Loss, loss_of
 from sweeper.training.ranks import Ranks
-from sweeper.training.saving import TrialState, check_checkpoint
+from sweeper.training.saving import Snapshot, TrialState, check_checkpoint
 from sweeper.training.speed import cpu, layers, logits
 from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 from sweeper.training.speed.profiling import Profiling
@@ -47,7 +51,9 @@ class TrialRunner:
         if self.ranks.device.type == "cuda" and self.model.dtype != "fp32":
             torch.set_float32_matmul_precision("high")  # tf32; fp32 studies keep their promised precision
         prepared = Prepared(Path(request.data_path))
-        self.causal = not prepared.summary()["encoder_decoder"]
+        self.causal, self.head = not prepared.summary()["encoder_decoder"], prepared.summary().get("head", {})
+        self.adapter = prepared.adapter if self.model.adapter else None
+        self.reference = Reference(prepared, TrialSettings.of(self.spec, {}), self.ranks)
         self.train_split = prepared.split("train")
         self.eval_data = EvalData.of(request, "eval", self.spec.seed, self.spec.most_answers)
         self.tokenizer = AutoTokenizer.from_pretrained(
@@ -72,10 +78,11 @@ class TrialRunner:
         # The libraries stay for good; sparing the collector from walking them saves a second a trial.
         gc.freeze()
         gc.enable()
-        self.base = model.load_base(settings, self.model_path, self.token_rows, self.ranks)
+        self.base = model.load_base(settings, self.model_path, self.token_rows, self.ranks, head=self.head)
         if {"cpu", "disk"} & {*getattr(self.base, "hf_device_map", {}).values()} and self.ranks.device.type != "cpu":
             raise MemoryError("the model's layers do not fit on the trial's GPUs")
-        self.original = compat.BaseLayers(self.base)
+        if not loss_of(settings.train).keeps_dropout:
+            model.turn_off_dropout(self.base)
         start = None if self.causal else self.base.generation_config.decoder_start_token_id
         self.collator = Collator(
             self.tokenizer.pad_token_id,
@@ -88,9 +95,13 @@ class TrialRunner:
         resources, device = settings.resources, self.ranks.device
         self.spare_bytes = ladder.spare_bytes(resources, memory.device_bytes(device), device.type != "cpu", is_short)
         layers.unpack_once(self.base, settings.model, self.spare_bytes)
+        self.earlier = EarlierAdapter(self.adapter, self.base) if self.adapter else None
+        if self.earlier:
+            self.earlier.apply(settings, device)
+        self.original = compat.BaseLayers(self.base)
         if device.type == "cpu" and self.spare_bytes:
             cpu.keep_freed_memory()
-        self.is_probed = False
+        self.is_probed = settings.task.has_head  # it has no logits to narrow, and is never packed
 
     def probe(self, trainer: Any) -> None:
         """Tries which shortcuts the model allows: once for each worker, and only when a sharded one can run."""
@@ -124,19 +135,22 @@ class TrialRunner:
         state = TrialState.load(checkpoint) if checkpoint else TrialState(excludes_layers=True)
         state.best_weights = best or state.best_weights
         commit = None if self.model.name.startswith("/") else self.model_path.name
-        tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.excludes_layers)
+        whole = self.earlier.whole_modules if self.earlier else []
+        tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.excludes_layers, whole)
+        loss = loss_of(settings.train, self.head, self.reference.values)
+        measure_untuned = self.untuned_measure(settings, schedule, loss, tuned if checkpoint else None)
         if settings.strategy.is_whole:
             layers.fuse_adapters(tuned)
         if request.activation_checkpointing:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
         ample = 0 if request.measure_peak else 5 * self.spare_bytes  # half of a GPU
-        feed = Feed(schedule, self.train_split, self.collator, self.ranks, request.micro_batch_size, None, ample)
-        trainer = ScheduledTrainer(tuned, arguments, self.tokenizer, feed, loss_of(settings))
+        feed = Feed(schedule, self.train_split, self.collator, loss, self.ranks, request.micro_batch_size, None, ample)
+        trainer = ScheduledTrainer(tuned, arguments, self.tokenizer, feed)
         pace = functools.partial(self.scored_at_once, request), trainer.accelerator.autocast
         evaluator = Evaluator(
-            settings, request, channel.folder, self.eval_data, self.generator(request, channel), *pace
+            settings, request, channel.folder, self.eval_data, self.generator(request, channel), loss, *pace
         )
-        callback = TrialCallback(request, channel, trainer, evaluator, state, self.probe)
+        callback = TrialCallback(request, channel, trainer, evaluator, state, self.probe, measure_untuned, self.earlier)
         size = (request.micro_batch_size, callback.trainable)
         is_proven = any(size[0] <= examples and size[1] <= trainable for examples, trainable in self.proven)
         if settings.resources.micro_batch_size == "auto" and not is_proven:
@@ -151,6 +165,32 @@ class TrialRunner:
         assert callback.ending is not None
         return callback.ending
 
+    def untuned_measure(self, settings: TrialSettings, schedule: StepSchedule, loss: Loss, resumed: Any) -> Any:
+        """What completes the reference, once the model can run. `resumed` is about to load a checkpoint."""
+        asked = [(self.eval_data.split, np.arange(len(self.eval_data.split)))] * settings.task.needs_reference
+        if loss.trains_on_reference:
+            steps = range(min(schedule.steps, schedule.steps_per_epoch))
+            asked.append((self.train_split, np.concatenate([schedule.rows(step) for step in steps])))
+        asked = [each for each in asked if self.reference.missing(*each)]
+        if asked and resumed and settings.strategy.is_sharded:
+            raise DamagedCheckpoint("the untuned model's log-probabilities are gone from its tokens")
+        fresh = Snapshot(resumed if asked else None)
+
+        def measure(evaluator: Evaluator, trainer: Any, goes_on: Callable[[], bool]) -> bool:
+            if not asked:
+                return True
+            trainer.model_wrapped.eval()
+            outputs = functools.partial(evaluator.outputs, trainer.model, trainer.model_wrapped)
+            with fresh.in_place():
+                is_done = all(
+                    self.reference.fill(*each, functools.partial(outputs, each[0]), goes_on) for each in asked
+                )
+            fresh.parameters, fresh.values = [], []
+            sharding.reshard(trainer.model)
+            return is_done
+
+        return measure
+
     def at_once(self, request: Request, fitting: int) -> int:
         """Without gradients more examples fit than in training, and more at once is faster."""
         # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
@@ -160,12 +200,15 @@ class TrialRunner:
         return max(request.micro_batch_size, self.ranks.least(fitting) * is_auto)
 
     def scored_at_once(self, request: Request, split: Split) -> int:
-        logit_bytes = int(split.lengths.max()) * max(len(self.tokenizer), 32_000) * 24
+        width = 8 * self.collator.hidden_size if self.head else max(len(self.tokenizer), 32_000)
+        logit_bytes = int(split.sizes.max()) * width * 24
         return self.at_once(request, self.spare_bytes // logit_bytes)
 
     def generator(self, request: Request, channel: Channel) -> Generator:
         most, split = self.spec.sweep.generation.max_new_tokens, self.eval_data.split
         longest = max((split[question.row].prompt_length for question in self.eval_data.questions), default=0)
-        size = self.at_once(request, batch_size_for(self.base, longest + most, self.spare_bytes))
+        size = self.at_once(
+            request, batch_size_for(self.base, self.collator.hidden_size, longest + most, self.spare_bytes)
+        )
         in_step = self.spec.resources.parallelism.shards_weights and self.ranks.size > 1
         return Generator(self.collator, self.ranks, self.wording, most, size, in_step, channel.pulse)

@@ -28,6 +28,7 @@ class Feed:
     schedule: StepSchedule
     split: Split
     collator: Collator
+    loss: Loss
     ranks: Ranks
     micro_batch_size: int
     probe_at: int | None  # the step before which the longest micro-batch is tried
@@ -37,19 +38,19 @@ class Feed:
     probe_seconds: float = 0.0
 
     def batch(self, rows: np.ndarray) -> Batch:
-        batch = self.collator([self.split[row] for row in rows])
+        batch = self.loss.batch(self.collator, self.split, rows, training=True)
         self.raw_tokens += batch.raw_tokens
         self.passes += 1
         return batch
 
-    def longest(self) -> Batch:
+    def longest(self) -> tuple[Batch, np.ndarray]:
         """It shares no tokens: the longest examples may begin alike where later ones do not."""
         rows = np.argsort(-self.split.lengths)[: self.micro_batch_size]
-        return replace(self.collator, sharing=False)([self.split[row] for row in rows])
+        return self.loss.batch(replace(self.collator, sharing=False), self.split, rows, training=True), rows
 
     def clearly_fits(self) -> bool:
         """Even if all memory so far were to grow with the square of a micro-batch's tokens. Every rank must ask."""
-        growth = max(1.0, self.micro_batch_size * int(self.split.lengths.max()) * self.passes / self.raw_tokens)
+        growth = max(1.0, self.micro_batch_size * int(self.split.sizes.max()) * self.passes / self.raw_tokens)
         fits = memory.peak_bytes(self.ranks.device) * growth**2 < self.ample_bytes
         return bool(self.ranks.least(fits))
 
@@ -60,10 +61,10 @@ class ScheduledTrainer(compat.Trainer):
     Its own accumulation needs every step to be the same size, and its sharding repeats examples to even out ranks.
     """
 
-    def __init__(self, model: Any, arguments: TrainingArguments, tokenizer: Any, feed: Feed, loss: Loss) -> None:
+    def __init__(self, model: Any, arguments: TrainingArguments, tokenizer: Any, feed: Feed) -> None:
         steps = range(feed.schedule.steps)
         super().__init__(model=model, args=arguments, train_dataset=steps, processing_class=tokenizer)
-        self.feed, self.loss, self.has_stepped = feed, loss, False
+        self.feed, self.has_stepped = feed, False
         self.remove_callback(PrinterCallback)
 
     def get_train_dataloader(self) -> Any:
@@ -77,23 +78,26 @@ class ScheduledTrainer(compat.Trainer):
         if step == feed.probe_at and not feed.clearly_fits():
             # With weight 0 it adds nothing to the gradients, but needs all the memory that any later step will.
             began = time.monotonic()
-            self.backward(model, feed.longest(), 0.0, last=False).item()
+            self.backward(model, *feed.longest(), None, last=False).item()
             feed.probe_seconds = time.monotonic() - began
         # Seeded by the step, so that dropout does not depend on evaluations or on where a trial was resumed.
         torch.manual_seed(int(np.random.SeedSequence([feed.schedule.seed, step, feed.ranks.rank]).generate_state(1)[0]))
         rows = feed.schedule.rows(step)
-        weight = feed.ranks.size / self.loss.count(feed.split, rows)  # the ranks' gradients are averaged
         layout = feed.ranks.rank, feed.ranks.size, feed.micro_batch_size
         parts = deal(rows, feed.split.lengths, *layout, feed.collator.rotary_border)
-        losses = [self.backward(model, feed.batch(part), weight, last=part is parts[-1]) for part in parts]
+        losses = [self.backward(model, feed.batch(part), part, rows, last=part is parts[-1]) for part in parts]
         return torch.stack(losses).sum()
 
-    def backward(self, model: Any, batch: Batch, weight: float, last: bool) -> torch.Tensor:
+    def backward(self, model: Any, batch: Batch, rows: np.ndarray, step: np.ndarray | None, last: bool) -> torch.Tensor:
+        """`rows` are a part of the `step`, or only a trial of the memory."""
+        feed = self.feed
         self.sync_gradients(last)
         # Only DDP may skip the exchange: a sharded model that skipped it would hold whole gradients.
         skips = not last and isinstance(model, torch.nn.parallel.DistributedDataParallel)
         with model.no_sync() if skips else contextlib.nullcontext():
-            loss = self.loss.losses(model, self.model.get_output_embeddings(), batch).sum() * weight
+            outputs = feed.loss.outputs(model, self.model, batch)
+            share = 0 * outputs.sum() if step is None else feed.loss.share(outputs, feed.split, rows, step)
+            loss = share.float() * feed.ranks.size  # the ranks' gradients are averaged
             self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.args.deepspeed else {}))
         return loss.detach()
 

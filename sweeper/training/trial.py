@@ -17,7 +17,7 @@ from sweeper.errors import ScorerChanged, ScorerFailed
 from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import CheckpointFolder
 from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Samples, Started, TrainStep
-from sweeper.training import compat, memory, saving, sharding
+from sweeper.training import chaining, compat, memory, saving, sharding
 from sweeper.training.evaluation.evaluator import Evaluator
 from sweeper.training.saving import TrialState
 
@@ -50,6 +50,8 @@ class TrialCallback(TrainerCallback):
     evaluator: Evaluator
     state: TrialState
     once_wrapped: Callable[[Any], None]  # is given the trainer, before the first step
+    measure_untuned: Callable[[Evaluator, Any, Callable[[], bool]], bool]  # False if it was told to stop
+    earlier: chaining.EarlierAdapter | None
 
     def __post_init__(self) -> None:
         self.settings, self.ranks = self.evaluator.settings, self.evaluator.ranks
@@ -84,6 +86,9 @@ class TrialCallback(TrainerCallback):
         wrapper = sharding.confirm(self.trainer.model_wrapped, strategy, world_size, self.request.world_size)
         compat.allow_accumulation(self.trainer.model_wrapped)
         self.channel.send(Started(world_size, wrapper, bool(self.feed.collator.packing), self.trainable, strategy.name))
+        if not self.measure_untuned(self.evaluator, self.trainer, self.goes_on):
+            self.ending = Finished("paused")
+            raise Ended
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
             self.channel.send(self.baseline())
         self.last_checkpoint = time.monotonic()
@@ -92,8 +97,12 @@ class TrialCallback(TrainerCallback):
             if self.ending is not None:
                 raise Ended
 
+    def goes_on(self) -> bool:
+        self.channel.pulse()
+        return self.next_order() not in (Order.PAUSE, Order.STOP)
+
     def baseline(self) -> Baseline:
-        data, (metrics, examples) = self.evaluator.data, self.evaluate()
+        data, (metrics, examples) = self.evaluator.data, self.evaluate(untuned=True)
         details = examples.details() | (self.samples() if self.evaluator.only_samples else {})
         groups, *others = (
             np.unique(split.keys(), return_inverse=True)[1].tolist() for split in (data.split, *data.sets.values())
@@ -143,7 +152,7 @@ class TrialCallback(TrainerCallback):
         schedule = self.feed.schedule
         self.training_seconds += time.monotonic() - self.step_started - self.feed.probe_seconds
         self.feed.probe_seconds = 0.0
-        self.tokens += int(self.feed.split.lengths[schedule.rows(step - 1)].sum())
+        self.tokens += int(self.feed.split.sizes[schedule.rows(step - 1)].sum())
         memory.check_cap(self.ranks.device, self.settings.resources.max_memory)
         order, raw, peak = zip(
             *self.ranks.gather(self.next_order(), self.feed.raw_tokens, memory.peak_bytes(self.ranks.device)),
@@ -180,15 +189,14 @@ class TrialCallback(TrainerCallback):
             return f"the training loss became {loss}"
         state = self.state
         state.first_loss = loss if state.first_loss is None else state.first_loss
-        # One batch's loss is noisy, so it must also be worse than guessing, and stay so.
-        limit = max(2 * state.first_loss, math.log(len(self.trainer.processing_class)))
+        limit = self.feed.loss.limit(state.first_loss, len(self.trainer.processing_class))
         state.exploded_steps = state.exploded_steps + 1 if loss > limit else 0
         if state.exploded_steps >= EXPLODED_STEPS:
             return f"the training loss exploded from {state.first_loss:.3g} to {loss:.3g}"
         return None
 
-    def evaluate(self, kept: Path | None = None) -> tuple[dict[str, float], Examples]:
-        found = self.evaluator.evaluate(self.trainer.model, self.trainer.model_wrapped, kept)
+    def evaluate(self, kept: Path | None = None, untuned: bool = False) -> tuple[dict[str, float], Examples]:
+        found = self.evaluator.evaluate(self.trainer.model, self.trainer.model_wrapped, kept, untuned)
         sharding.reshard(self.trainer.model)
         return found
 
@@ -204,7 +212,7 @@ class TrialCallback(TrainerCallback):
         own = CheckpointFolder(self.folder.trial.path / (self.checkpoint or ""))
         metrics, examples = self.evaluate(own.answers if self.checkpoint_step == step else None)
         print(f"evaluation at {schedule.progress(step):.0%}: {metrics}", flush=True)
-        targets, seconds = self.evaluator.targets(self.evaluator.data.split), time.monotonic() - began
+        targets, seconds = int(self.evaluator.data.split.targets.sum()), time.monotonic() - began
         report = Evaluation(
             schedule.progress(step), metrics, schedule.seen(step), targets, examples.losses, seconds, examples.details()
         )
@@ -230,8 +238,11 @@ class TrialCallback(TrainerCallback):
         self.save_held()
         at = None if self.best_step is None else self.feed.schedule.progress(self.best_step)
         if self.evaluator.only_samples and self.holds_weights and at is not None:
-            if self.best_step != self.state.step:
-                self.trainer.load_adapter(str(self.folder.trial.path / str(self.state.best_weights)))
+            best = self.folder.trial.path / str(self.state.best_weights)
+            if self.best_step != self.state.step and self.earlier:
+                chaining.load_own_part(self.trainer.model, best)
+            elif self.best_step != self.state.step:
+                self.trainer.load_adapter(str(best))
             self.channel.send(Samples(at, self.samples()))
         return Finished("complete", self.state.best_weights, selected_at=at)
 
@@ -248,6 +259,8 @@ class TrialCallback(TrainerCallback):
         def finish() -> None:
             (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may also hold a Hub token
             saving.check_whole(partial, self.trainable)
+            if self.earlier and not self.settings.trains_base:
+                self.earlier.join(partial)
             saving.publish(partial, final)
 
         self.on_first_rank(finish)

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from sweeper import InputError
 from sweeper.data import rows
-from sweeper.data.formats import Conversation, Document, Pair, RowParser
+from sweeper.data.examples import Conversation, Document, Pair
+from sweeper.data.formats import RowParser
 from sweeper.data.notes import Notes, describe
 from sweeper.data.readers import json_files, sources
 from sweeper.spec.settings import Data, HubSource

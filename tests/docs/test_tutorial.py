@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import sweeper
 from tests.data.test_conversations import tokenised
 from tests.support import templates
 from tests.support.commands import ROOT
@@ -18,10 +19,24 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)```\n", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
+def follow(page):
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.check_output(["bash", "-euc", "".join(blocks(page, "sh"))], env=variables, text=True)
+
+
+@pytest.mark.objectives
+def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_prefers_the_polite_answer():
+    said = follow("tutorial-preferences.md")
+    second = sweeper.open_study("preferences")
+    assert {row["untuned"] for row in second.samples()} == {"Wait."}
+    assert set(second.best().params) == {"learning_rate", "beta"} and second.best().value > 0.9
+    assert re.fullmatch(r"output +\| Order \d+ is on its way\.", said.splitlines()[-1])
+    assert Path("model/model.safetensors").exists()
+
+
 @pytest.mark.recipes
 def test_the_tutorial_goes_from_a_csv_file_to_a_model_that_answers():
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    said = subprocess.check_output(["bash", "-euc", "".join(blocks("tutorial.md", "sh"))], env=variables, text=True)
+    said = follow("tutorial.md")
     assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
     answer = said.splitlines()[-1]
     assert answer == "Order 207 is on its way." and (ROOT / "docs/tutorial.md").read_text().endswith(f"{answer}\n```\n")

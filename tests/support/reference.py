@@ -32,6 +32,15 @@ def load_base(spec, path=None, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=spec.model.trust_remote_code)
     kind = "ForSeq2SeqLM" if config.is_encoder_decoder else "ForCausalLM"
     kind = {"mistral3": "ForImageTextToText", "own": ""}.get(config.model_type, kind)
+    if spec.train.objective in ("reward", "classification"):
+        kind, options["num_labels"] = "ForSequenceClassification", 1 if spec.train.objective == "reward" else 3
+        if "quantization_config" in options:
+            options["quantization_config"].llm_int8_skip_modules = [
+                "score",
+                "classifier",
+                "pre_classifier",
+                "bert.pooler",
+            ]
     if hasattr(config, "quantization_config"):
         options.pop("quantization_config", None)
     model = getattr(transformers, f"AutoModel{kind}").from_pretrained(path, **options)
@@ -47,8 +56,10 @@ def reload(study, trial, device="cpu"):
     if study.spec.train.method == "full":
         return load_base(study.spec, trial.weights, device)
     base = load_base(study.spec, device=device)
-    if study.spec.model.added_tokens:
-        base.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(trial.weights)))
+    if (
+        size := len(transformers.AutoTokenizer.from_pretrained(trial.weights))
+    ) > base.config.get_text_config().vocab_size:
+        base.resize_token_embeddings(size)
     return peft.PeftModel.from_pretrained(base, trial.weights)
 
 

@@ -19,6 +19,21 @@ def pairs(count, seed=0, longest=9):
     return [{"prompt": f"Say {prompt}:", "completion": " " + prompt.split(" ", 1)[1]} for prompt in prompts]
 
 
+def preferences(count, seed=0):
+    """The chosen answer repeats the prompt's words."""
+    rng = random.Random(seed + 1)
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f" {sentence(rng, 1, 5)} owl owl"}
+        for row in pairs(count, seed)
+    ]
+
+
+def labelled(count, seed=0):
+    """The label is the animal that the text ends with."""
+    rng, animals = random.Random(seed), ["fox", "owl", "cat"]
+    return [{"text": f"{n} {sentence(rng)} {animals[n % 3]}", "label": animals[n % 3]} for n in range(count)]
+
+
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(Path(path).absolute())
@@ -46,6 +61,8 @@ def build_model(kind, folder, **changes):
     import torch
     import transformers
 
+    if "bert" in kind:
+        return build_encoder(kind, folder)
     tokenizer = build_tokenizer(kind)
     # Weights larger than usual: near zero every token has the same loss, and no mistake would show.
     llama = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -64,6 +81,32 @@ def build_model(kind, folder, **changes):
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
     auto.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def build_encoder(kind, folder):
+    """As a masked language model is published: BERT's has no pooler, and none has a head for labels."""
+    import torch
+    import transformers
+    from tokenizers import processors
+
+    core = build_tokenizer("gpt2").backend_tokenizer
+    core.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", pair="<s> $A </s> $B:1 </s>:1", special_tokens=[("<s>", 2), ("</s>", 1)]
+    )
+    names = ["input_ids", *["token_type_ids"] * (kind == "bert"), "attention_mask"]
+    tokens = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "model_input_names": names}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=48, **tokens)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    if kind == "distilbert":
+        sizes = {"dim": 64, "hidden_dim": 64, "n_layers": 2, "n_heads": 4}
+        sizes |= dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0.0)
+    sizes |= {"vocab_size": len(tokenizer), "pad_token_id": 0, "max_position_embeddings": 50, "initializer_range": 0.1}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -94,3 +94,15 @@ def test_running_out_of_memory_halves_the_batch_until_it_fits():
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
         batched(model, PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "shares"),
+    [("llama", {}, True), ("mistral", {"sliding_window": 4}, False), ("bloom", {}, False)],
+)
+def test_a_beginning_that_the_prompts_share_is_computed_once_where_that_changes_no_answer(kind, changes, shares):
+    model, tokens = tiny.in_memory(kind, **changes).eval(), []
+    prompts = [np.append(np.arange(40, 80), ids) for ids in PROMPTS]
+    expected = alone(model, prompts, lambda ids: 12)
+    model.get_input_embeddings().register_forward_hook(lambda layer, given, _: tokens.append(given[0].numel()))
+    assert batched(model, prompts, at_once=20) == expected and (sum(tokens) < 20 * 40) == shares

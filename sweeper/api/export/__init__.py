@@ -17,6 +17,7 @@ from sweeper.session.preflight import set_up
 from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written
 from sweeper.spec.loading.document import to_yaml
+from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Resources
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import require_study
@@ -44,6 +45,7 @@ def export(
     spec = record.spec
     if merge and spec.train.method == "full":
         raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
+    merge = merge or (spec.train.task.has_head and spec.train.method == "lora")  # `pipeline` needs the labels' config
     unsent, asked = folder / _UNSENT_FILE, [record.uid, chosen.number, merge]
     earlier = json.loads(unsent.read_text()) if push_to_hub and unsent.is_file() else {}
     if earlier.get("asked") != asked and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -110,7 +112,10 @@ def _results_of_weights(study: Study, trial: Trial) -> tuple[dict[str, Any], lis
         trial = next(run for run in study.trials() if run.weights == trial.weights)
     with study.store.read() as reader:
         answers = reader.examples(trial.number, trial.selected_at).answers
-    return {"eval_loss": trial.eval_loss, "perplexity": trial.perplexity, **trial.metrics}, answers
+    losses = {"eval_loss": trial.eval_loss} | (
+        {} if study.spec.train.task.has_head else {"perplexity": trial.perplexity}
+    )
+    return losses | trial.metrics, answers
 
 
 def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dict[str, Any], into: Path) -> Merged:
@@ -120,9 +125,11 @@ def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dic
     here = here.with_settings({"resources": Resources.model_validate(anywhere)})
     setup = set_up(here, Path(record.workdir), record, lambda line: print(line, file=sys.stderr), True, "merge")
     task, base = {"weights": str(weights), "split": "eval"}, "original"
-    if "quantization_config" in locate_model(here, record).config:
+    is_quantised = here.built_in()[0].quantization != "none"
+    # A preference is measured against the quantised model, and a head should keep the very scores that it had.
+    if "quantization_config" in locate_model(here, record).config or (is_quantised and here.train.task is not SFT):
         base = "dequantised"
-    elif here.built_in()[0].quantization != "none":
+    elif is_quantised:
         # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
         exact = run_tool(setup, task | {"quantization": "none"}).metrics
         if here.objective.rank(exact) < here.objective.rank(scores):

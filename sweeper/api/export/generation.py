@@ -33,6 +33,11 @@ def finish(folder: Path, record: StudyRecord, name: str) -> tuple[Usage, dict[st
     model, data = record.spec.built_in()
     prepared = Prepared(record.folder.data / (record.data or ""))
     summary: dict[str, Any] = prepared.summary() if prepared.summary_file.exists() else {"format": data.format}
+    if head := summary.get("head"):
+        with quiet_libraries():
+            opening = _opening(models.read_tokenizer(folder, model), data.add_special_tokens is not False, False)
+        said = summary.get("chat", {})
+        return Usage(name, False, False, summary["format"], [], said.get("messages"), opening, {}, head), said
     generation, encoder_decoder = dict[str, Any](), bool(summary.get("encoder_decoder"))
     base_config: dict[str, Any] = {}
     with quiet_libraries():
@@ -56,7 +61,12 @@ def finish(folder: Path, record: StudyRecord, name: str) -> tuple[Usage, dict[st
     if chat is None and "chat" in summary["format"]:  # format 1 added BOS and the date outside the template
         templates.settle(tokenizer, {}, data.add_special_tokens)
         chat = {"messages": [{"role": "user", "content": QUESTION}]}
-    if summary["format"] == "chat" and stops[0] not in known and "eos_token" not in templates.source_of(tokenizer):
+    if (
+        summary["format"] in ("chat", "preference")
+        and chat
+        and stops[0] not in known
+        and "eos_token" not in templates.source_of(tokenizer)
+    ):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])  # for programs that look only there
     if chat:
         tokenizer.save_pretrained(folder)

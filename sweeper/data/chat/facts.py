@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sweeper.data.chat import templates
-from sweeper.data.formats import Conversation
+from sweeper.data.examples import Conversation
 from sweeper.data.models import ModelFiles
 from sweeper.data.tokenize import Encoder
 

@@ -15,6 +15,7 @@ from sweeper.spec import chat_templates
 _FIXED_DATE = datetime.date(2025, 1, 1)
 _DATE_MACRO = "{%- macro strftime_now(format) -%}"
 _MARKER = re.compile(r"""<[|｜][^<>\s'"]+>|<[^<>\s'"]+[|｜]>|<(?:start|end)_of_\w+>""")  # noqa: RUF001
+_OPENING = re.compile(r"\{\{- \('([^']*)'\) \}\}")
 _QUESTION, _ANSWER = {"role": "user", "content": "Q7319"}, {"role": "assistant", "content": "A7319"}
 
 
@@ -51,6 +52,7 @@ def leading_ids(tokenizer: Any) -> list[int]:
 def settle(tokenizer: Any, values: Mapping[str, Any], bos: bool | str) -> str:
     """Returns the text that the template now prints first: BOS where `bos` is true, or is `auto` and it had none."""
     tokenizer.chat_template = tokenizer.chat_template or chat_templates.named("plain")
+    settled = _OPENING.match(source_of(tokenizer))  # by an earlier study, whose held-out prompts must stay the same
     _rewrite(tokenizer, lambda source: _defaults(values) + _fixed_date(source, values) + source)
     opening = ""
     # One that fails here takes its content in parts, or is refused with the first conversation.
@@ -58,8 +60,8 @@ def settle(tokenizer: Any, values: Mapping[str, Any], bos: bool | str) -> str:
         _add_generation_prompt(tokenizer)
     with contextlib.suppress(Unrenderable):
         opening = _opening(tokenizer, always=bos is True) if bos else ""
-    _rewrite(tokenizer, lambda source: f"{{{{- {opening!r} }}}}{source}" if opening else source)
-    return opening
+    _rewrite(tokenizer, lambda source: f"{{{{- ({opening!r}) }}}}{source}" if opening else source)
+    return opening or (settled[1] if settled else "")
 
 
 def _rewrite(tokenizer: Any, change: Callable[[str], str]) -> None:

@@ -9,11 +9,11 @@ import jinja2
 from sweeper import wording
 from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
-from sweeper.store.answers import Row
+from sweeper.store.answers import Confusion, Row
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import Trial, count_states, ranked, scores_of
 
-MOST_ANSWERS = 100
+MOST_ANSWERS = MOST_CLASSES = 100
 
 
 def render(
@@ -22,6 +22,7 @@ def render(
     best: Trial | None,
     verdict: dict[str, Any] | None,
     answers: Sequence[Row] = (),
+    confusion: Confusion | None = None,
 ) -> str:
     spec, order = study.spec, ranked(study.spec, trials)
     untuned = (study.baseline or {}).get(spec.sweep.metric)
@@ -47,6 +48,8 @@ def render(
         importance=figures.importance(),
         timeline=figures.timeline() if any(trial.spans for trial in trials) else None,
         answers=answers[:MOST_ANSWERS],
+        confusion=confusion,
+        classes=confusion.shown(MOST_CLASSES) if confusion else [],
         answered=len(answers),
         failures=[trial for trial in trials if trial.error],
         others=[name for name in spec.measures if name != spec.sweep.metric],

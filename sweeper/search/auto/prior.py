@@ -4,6 +4,7 @@ import math
 
 from sweeper.protocol.messages import Params
 from sweeper.search.trials import Context
+from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Spec, Train, alpha_of
 
 WIDTH = 1.5  # in the log of the learning rate: this far from the best, a trial is clearly worse
@@ -20,8 +21,9 @@ def best_learning_rate(train: Train, point: Params, hidden_size: int, examples: 
     value = vars(train) | point
     length = value["epochs"] * (examples or TYPICAL_EXAMPLES) / TYPICAL_EXAMPLES
     rate: float = prior_learning_rate(hidden_size) * (value["batch_size"] / 16) ** 0.5 * length**-0.2
+    rate *= train.task.learning_rate(train.method) / SFT.learning_rate("lora")
     if train.method == "full":
-        return rate / 10
+        return rate
     alpha = alpha_of(value["lora_alpha"], value["lora_r"]) * (math.sqrt(value["lora_r"]) if value["use_rslora"] else 1)
     return rate * math.sqrt(32 / alpha)
 

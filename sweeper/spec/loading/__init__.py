@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweeper.spec import chat_templates
+from sweeper.spec import adapters, chat_templates
 from sweeper.spec.loading import document as documents
-from sweeper.spec.loading import launch_config, metrics, rules
+from sweeper.spec.loading import launch_config, metrics, objectives, rules
 from sweeper.spec.loading.diagnostics import SECTIONS, explain
 from sweeper.spec.loading.document import Document
 from sweeper.spec.metrics import direction_of
@@ -36,6 +36,7 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
     if document.get("study") is None:
         document.values["study"] = "sweep" if isinstance(source, Mapping) else Path(source).stem
     launch_config.apply(document)
+    objectives.settle(document)
     _settle_ranges(document)
     written = _validate(document)
     rules.check(written, document)
@@ -68,6 +69,8 @@ def as_written(spec: Spec) -> dict[str, Any]:
     if spec.kind.knows_training:
         train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
         values["train"] = {name: value for name, value in train.items() if name not in spec.search}
+        if spec.sweep.metric != spec.train.task.default_metric:
+            values.setdefault("sweep", {})["metric"] = spec.sweep.metric
     return values
 
 
@@ -119,8 +122,8 @@ def _settle_defaults(spec: Spec, document: Document) -> None:
         return
     if spec.built_in()[0].quantization == "auto":
         values["model"]["quantization"] = "nf4" if spec.train.method == "lora" else "none"
-    if spec.train.method == "full":
-        values["train"].setdefault("learning_rate", 3e-5)
+    if (rate := spec.train.task.learning_rate(spec.train.method)) != spec.train.learning_rate:
+        values["train"].setdefault("learning_rate", rate)
     for name, dimension in spec.search.items():
         if isinstance(dimension, list):  # "1e-4" in quotes and 1e-4 are the same choice
             values["search"][name] = [getattr(Train.model_validate({name: choice}), name) for choice in dimension]
@@ -150,9 +153,12 @@ def _settle_paths(spec: Spec, document: Document) -> None:
         # One that the file names stays relative, so that it follows a project that is moved.
         if measure.scorer and document.is_overridden(("metrics", name, "scorer")):
             values["metrics"][name]["scorer"] = measure.scorer_from(Path.cwd())
-    folder = absolute(model.name, "model", "name")
-    if model.name.startswith((".", "/", "~")) or folder.is_dir():
-        values["model"]["name"] = str(folder)
+    for name in ("name", "adapter"):
+        if (given := getattr(model, name)) is not None:
+            folder = absolute(given, "model", name)
+            values["model"][name] = str(folder) if given.startswith((".", "/", "~")) or folder.is_dir() else given
+    if adapters.is_adapter(folder := Path(values["model"]["name"])):
+        values["model"] |= adapters.as_base_and_adapter(model, str(folder), folder)
     if (template := model.chat_template) and "{" not in template:
         path = absolute(template, "model", "chat_template")
         if path.is_file():

@@ -4,7 +4,8 @@ import re
 
 from sweeper.errors import suggest
 from sweeper.spec.loading.document import Document
-from sweeper.spec.metrics import LOSS_METRICS, METRICS, RESERVED_NAMES
+from sweeper.spec.metrics import KINDS, LOSS_METRICS, METRICS, RESERVED_NAMES
+from sweeper.spec.objectives import OBJECTIVES, SFT
 from sweeper.spec.settings import Measure, Spec
 
 
@@ -18,7 +19,8 @@ def settle(document: Document) -> None:
             for name, entry in written.items()
             if name not in removed
         }
-        document.values["metrics"] = {name: named[name] for name in named if named[name] or name not in LOSS_METRICS}
+        always = *LOSS_METRICS, *OBJECTIVES.get(str(document.get("train", "objective")), SFT).metrics
+        document.values["metrics"] = {name: named[name] for name in named if named[name] or name not in always}
 
 
 def as_mapping(document: Document) -> None:
@@ -32,7 +34,8 @@ def check(spec: Spec, document: Document) -> None:
     for name, measure in spec.metrics.items():
         if fault := _fault(name, measure):
             raise document.error(("metrics", name), f"metrics.{name} {fault}")
-    metric, known = spec.sweep.metric, [*spec.metrics, *(name for name in METRICS if METRICS[name].needs != "data")]
+    metric, usual = spec.sweep.metric, (name for name in METRICS if METRICS[name].needs in ("losses", "answers"))
+    known = [*spec.metrics, *spec.train.task.metrics, *usual]
     if metric not in known:
         hint = "Did you mean eval_loss?" if metric == "loss" else suggest(metric, known)
         raise document.error(
@@ -52,8 +55,8 @@ def _fault(name: str, measure: Measure) -> str | None:
         return "needs a name of up to 64 characters, without spaces, quotes, dots, * or =."
     if measure.scorer:
         allowed, what = {"scorer", "timeout"}, "a scorer"
-    elif kind not in METRICS or kind in LOSS_METRICS:
-        hint = suggest(name, [each for each in METRICS if each not in LOSS_METRICS])
+    elif kind not in KINDS:
+        hint = suggest(name, KINDS)
         return f"is not a built-in metric. {hint} For a name of your own, add a kind or a scorer."
     else:
         allowed, what = {"kind", "data" if METRICS[kind].needs == "data" else "extract"}, kind

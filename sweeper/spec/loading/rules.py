@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from sweeper.errors import suggest
 from sweeper.spec import classes
-from sweeper.spec.loading import metrics
+from sweeper.spec.adapters import ADAPTER_CONFIG
+from sweeper.spec.loading import metrics, objectives
 from sweeper.spec.loading.diagnostics import problem, unknown_setting
 from sweeper.spec.loading.document import Document, Key, dotted
 from sweeper.spec.settings import LORA_SETTINGS, SPLITS, Data, Spec, Train
@@ -68,6 +69,8 @@ def check_inputs(spec: Spec, document: Document) -> None:
     model, data = spec.built_in()
     if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
         raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
+    if (adapter := model.adapter) and adapter.startswith("/") and not Path(adapter, ADAPTER_CONFIG).is_file():
+        raise document.error(("model", "adapter"), f"{adapter} is not an adapter's folder: it has no {ADAPTER_CONFIG}.")
     sources: list[tuple[Key, Any]] = [(("data", split), each) for split in SPLITS for each in data.sources(split)]
     for key, source in sources + [(("metrics", name, "data"), each.data) for name, each in spec.metrics.items()]:
         if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
@@ -120,9 +123,11 @@ def _check_built_in(spec: Spec, document: Document) -> None:
         raise document.error((missing.split(".")[0],), f"{missing} is required, unless command names your own script.")
     if spec.resumable:
         raise document.error(("resumable",), "resumable is for your own script. The built-in trainer always resumes.")
+    objectives.check(spec, document)
     metrics.check(spec, document)
     _check_search(spec, document)
-    _check_data(spec, spec.data, document)
+    if spec.train.task.rows != "labels":
+        _check_data(spec, spec.data, document)
     if spec.train.method == "full":
         if spec.model.quantization not in ("auto", "none"):
             raise document.error(
@@ -137,11 +142,11 @@ def _check_built_in(spec: Spec, document: Document) -> None:
 
 
 def _check_search(spec: Spec, document: Document) -> None:
-    searchable = [name for name in Train.model_fields if name != "method"]
+    searchable = [name for name in Train.model_fields if name not in ("method", "objective")]
     for name, dimension in spec.search.items():
         key: Key = ("search", name)
-        if name == "method":
-            raise document.error(key, "method cannot be searched. Run one study for each method.")
+        if name in ("method", "objective"):
+            raise document.error(key, f"{name} cannot be searched. Run one study for each {name}.")
         if name not in searchable:
             raise document.error(key, unknown_setting(key, searchable))
         if name in spec.train.model_fields_set:

@@ -56,7 +56,7 @@ class Collator:
         if self.decoder_start_id is not None:
             sources = [row.ids[: row.prompt_length] for row in rows]
             decoder = [np.append(self.decoder_start_id, row.ids[row.prompt_length : -1]) for row in rows]
-            inputs = self._padded(sources) | {"decoder_input_ids": self._stack(decoder, self.pad_id)}
+            inputs = self.padded(sources) | {"decoder_input_ids": self.stack(decoder, self.pad_id)}
             following = _pad([label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)], IGNORED)
             raw = inputs["input_ids"].numel() + following.size
         else:
@@ -64,19 +64,19 @@ class Collator:
             sequences = [row.ids if self.rotary_border else row.ids[:-1] for row in rows]
             following = _pad([label[1:] for label in labels], IGNORED, max(map(len, sequences)))
             if (packed := self._packed(sequences)) is None:
-                inputs, raw = self._padded(sequences), len(rows) * max(lengths)
+                inputs, raw = self.padded(sequences), len(rows) * max(lengths)
                 if (
                     self.attention == "sdpa"
                 ):  # no target sees the padding after it, and the fastest kernel takes no mask
                     del inputs["attention_mask"]
             else:  # examples stay apart only with their own positions, no attention mask and no cache
-                inputs, raw = {"input_ids": self._tensor(packed.ids[None])}, sum(lengths)
-                inputs["position_ids"] = self._tensor(packed.positions[None])
+                inputs, raw = {"input_ids": self.tensor(packed.ids[None])}, sum(lengths)
+                inputs["position_ids"] = self.tensor(packed.positions[None])
                 if self.attention == "sdpa":
-                    blocks = Blocks(self._tensor(packed.sources), self._tensor(packed.places))
+                    blocks = Blocks(self.tensor(packed.sources), self.tensor(packed.places))
         places = np.flatnonzero(following != IGNORED) if examples else np.zeros(1, int)
         positions = places if packed is None else packed.sources.ravel()[places]
-        tensors = map(self._tensor, (positions, following.ravel()[places], places // following.shape[1]))
+        tensors = map(self.tensor, (positions, following.ravel()[places], places // following.shape[1]))
         return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw, blocks, self.logits)  # type: ignore[call-arg]
 
     def _packed(self, sequences: list[np.ndarray]) -> Row | None:
@@ -93,22 +93,22 @@ class Collator:
         rest = 4 * self.hidden_size
         return row if total * (rest + total) < padded * (rest + len(sequences[0])) else None
 
-    def _padded(self, sequences: list[np.ndarray]) -> dict[str, Any]:
+    def padded(self, sequences: list[np.ndarray]) -> dict[str, Any]:
         # The mask comes from the lengths, never from the pad token, which may also be EOS.
-        mask = self._stack([np.ones(len(sequence)) for sequence in sequences], 0)
-        return {"input_ids": self._stack(sequences, self.pad_id), "attention_mask": mask}
+        mask = self.stack([np.ones(len(sequence)) for sequence in sequences], 0)
+        return {"input_ids": self.stack(sequences, self.pad_id), "attention_mask": mask}
 
     def prompts(self, prompts: Sequence[np.ndarray]) -> dict[str, Any]:
         """Inputs for `generate`: a causal model's are padded on the left."""
         prompts = [ids if len(ids) else np.full(1, self.pad_id) for ids in prompts] or [np.full(1, self.pad_id)]
         if self.decoder_start_id is not None:
-            return self._padded(prompts)
-        return {name: tensor.flip(1) for name, tensor in self._padded([ids[::-1] for ids in prompts]).items()}
+            return self.padded(prompts)
+        return {name: tensor.flip(1) for name, tensor in self.padded([ids[::-1] for ids in prompts]).items()}
 
-    def _stack(self, sequences: list[np.ndarray], fill: int) -> torch.Tensor:
-        return self._tensor(_pad(sequences, fill))
+    def stack(self, sequences: list[np.ndarray], fill: int) -> torch.Tensor:
+        return self.tensor(_pad(sequences, fill))
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(self.device)
 
 

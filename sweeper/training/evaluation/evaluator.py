@@ -27,7 +27,8 @@ from sweeper.spec.trial import TrialSettings
 from sweeper.training import failures
 from sweeper.training.batching.schedule import deal
 from sweeper.training.evaluation.generation import Generator
-from sweeper.training.objectives import loss_of
+from sweeper.training.objectives import Loss
+from sweeper.training.objectives.sft import Sft
 
 Scores = dict[str, float]
 _SCORER_ERRORS = {"failed": ScorerFailed, "changed": ScorerChanged}
@@ -53,6 +54,7 @@ class Evaluator:
     folder: AttemptFolder
     data: EvalData
     generator: Generator
+    loss: Loss
     scored_at_once: Callable[[Split], int] = lambda split: 1
     autocast: Callable[[], Any] = contextlib.nullcontext
 
@@ -61,45 +63,51 @@ class Evaluator:
         self.on_answers = {name: each for name, each in self.settings.measures.items() if each.needs == "answers"}
         self.scorings = 0
 
-    def targets(self, split: Split) -> int:
-        return loss_of(self.settings).count(split, slice(None))
-
     @torch.no_grad()
-    def evaluate(self, model: Any, wrapped: Any, kept: Path | None = None) -> tuple[Scores, Examples]:
+    def evaluate(
+        self, model: Any, wrapped: Any, kept: Path | None = None, untuned: bool = False
+    ) -> tuple[Scores, Examples]:
         """`wrapped` is the model as its strategy runs it. The file `kept` spares generating again after a kill."""
         wrapped.eval()
-        examples = Examples(self.example_losses(wrapped, model.get_output_embeddings(), self.data.split))
-        summed = [[loss, 0] for loss in examples.losses] + [[0, self.targets(self.data.split)]]
-        metrics = {name: value_of(name, summed) for name in LOSS_METRICS}
+        split, known = self.data.split, self.loss.reference.get(self.data.split.name) if untuned else None
+        examples = self.loss.scored(self.outputs(model, wrapped, split) if known is None else known, split)
+        summed = [[loss, 0] for loss in examples.losses] + [[0, int(split.targets.sum())]]
+        metrics = {name: value_of(name, summed) for name in LOSS_METRICS[: 1 if self.settings.task.has_head else None]}
         if not math.isfinite(metrics["eval_loss"]):
             return metrics, examples
         for name, split in self.data.sets.items():
-            losses = self.example_losses(wrapped, model.get_output_embeddings(), split)
+            losses = self.outputs(model, wrapped, split, loss=Sft(self.settings.train))[:, 0].tolist()
             rows = [[loss, int(count)] for loss, count in zip(losses, split.targets, strict=True)]
             examples = with_rows(examples, name, self.settings.measures[name], rows)
-        if self.on_answers:
+        if names := self.data.split.label_names:
+            said = [names[int(examples.counts["macro_f1"][each.row][1])] for each in self.data.questions]
+            examples = dataclasses.replace(examples, answers=said, labels=names if untuned else [])
+        elif self.on_answers:
             answered = self.answered(model, kept)
-            examples = self.scored(dataclasses.replace(examples, answers=answered.answers, cut=answered.cut))
+            examples = dataclasses.replace(examples, answers=answered.answers, cut=answered.cut)
+        examples = self.scored(examples) if self.on_answers else examples
         measures = self.settings.measures.items()
         return metrics | {
             name: value_of(each.kind, own) for name, each in measures if (own := examples.rows(name))
         }, examples
 
-    def example_losses(self, model: Any, head: Any, split: Split) -> list[float]:
-        """Trainer's own figure is a mean of batch means."""
-        losses = torch.zeros(len(split), dtype=torch.float64, device=self.ranks.device)
+    @torch.no_grad()
+    def outputs(
+        self, model: Any, wrapped: Any, split: Split, rows: np.ndarray | None = None, loss: Loss | None = None
+    ) -> np.ndarray:
+        """For each example, or for each of `rows`. Trainer's own figure is a mean of batch means."""
+        loss, rows = loss or self.loss, np.arange(len(split)) if rows is None else rows
+        found = torch.zeros(len(rows), loss.width, dtype=torch.float64, device=self.ranks.device)
         layout = self.ranks.rank, self.ranks.size, self.scored_at_once(split), self.collator.rotary_border
-        for rows in deal(np.arange(len(split)), split.lengths, *layout):
-            batch = self.collator([split[row] for row in rows])
-            found = loss_of(self.settings).losses(model, head, batch).double()
-            if len(rows):
-                losses.index_add_(0, torch.tensor(rows, device=losses.device)[batch.owners], found)
+        for part in deal(np.arange(len(rows)), split.lengths[rows], *layout):
+            batch = loss.batch(self.collator, split, rows[part], training=False)
+            found[part] = loss.outputs(wrapped, model, batch).to(found.device)
             self.alive()
-        return list(self.ranks.total(losses).tolist())
+        return np.asarray(self.ranks.total(found).cpu().numpy())
 
     @property
     def only_samples(self) -> bool:
-        return bool(self.data.questions) and not self.on_answers
+        return bool(self.data.questions) and not (self.on_answers or self.settings.task.has_head)
 
     def samples(self, model: Any) -> Examples:
         """No score rests on them, so a model that cannot generate still trains."""

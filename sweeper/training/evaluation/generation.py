@@ -19,6 +19,7 @@ from sweeper.training.batching.schedule import deal
 from sweeper.training.ranks import Ranks
 
 _MOST_ON_GPU, _MOST_ON_CPU = 256, 64
+_LEAST_SHARED = 8  # tokens; fewer are not worth a pass of their own
 _FINISHED_SHARE = 1 / 8  # of a batch: then its finished rows are dropped, which costs a copy of the cache
 
 
@@ -38,10 +39,10 @@ class Wording:
         return str(self.tokenizer.decode(ids[: self.end(ids)]).rpartition(self.lead)[2])
 
 
-def batch_size_for(model: Any, tokens: int, spare_bytes: int) -> int:
+def batch_size_for(model: Any, width: int, tokens: int, spare_bytes: int) -> int:
     """By the keys and values of a row with so many tokens, and the activations of its prompt."""
     config, weight = model.config.get_text_config(), model.get_input_embeddings().weight
-    width, heads = model.get_input_embeddings().embedding_dim, getattr(config, "num_attention_heads", None) or 1
+    heads = getattr(config, "num_attention_heads", None) or 1
     shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
     row_bytes = tokens * width * (2 * getattr(config, "num_hidden_layers", 32) * shared + 24) * weight.element_size()
     return min(int(spare_bytes // row_bytes), _MOST_ON_CPU if weight.is_cpu else _MOST_ON_GPU)
@@ -70,6 +71,7 @@ class Generator:
     in_step: bool = False  # the weights are sharded, so every rank must make each forward pass
     alive: Callable[[], None] = lambda: None
     drops_rows: bool | None = None  # whether this model's finished rows can leave its cache; None until it has run
+    shares_beginnings: bool = False  # whether padding may stand in the middle of its prompts
 
     def own_share(self, model: Any, prompts: Sequence[np.ndarray]) -> dict[int, list[int]]:
         """This rank's generated tokens, by the prompt's index."""
@@ -111,7 +113,7 @@ class Generator:
         """`generate` would go on computing a finished row until the longest answer ends."""
         if self.drops_rows is None and len(prompts) > 1:
             self.drops_rows = not self.in_step and self._has_plain_cache(model)
-        inputs = self.collator.prompts(prompts)
+        inputs = self._inputs(model, prompts)
         start = 1 if self.collator.decoder_start_id is not None else inputs["input_ids"].shape[1]
         rows, found, made = np.arange(len(inputs["input_ids"])), dict[int, list[int]](), 0
         while True:
@@ -126,6 +128,20 @@ class Generator:
             cache.batch_select_indices(torch.tensor(going))
             mask = torch.nn.functional.pad(mask[going], (0, ids.shape[1] - mask.shape[1]), value=1)
             inputs = {"input_ids": ids, "attention_mask": mask, name: cache}
+
+    def _inputs(self, model: Any, prompts: list[np.ndarray]) -> dict[str, Any]:
+        """What all the prompts begin with, such as a system prompt, is computed once. The padding comes after it."""
+        shortest = min(map(len, prompts), default=0) - 1
+        if not (self.shares_beginnings and len(prompts) > 1 and shortest >= _LEAST_SHARED):
+            return self.collator.prompts(prompts)
+        alike = (np.stack([ids[:shortest] for ids in prompts]) == prompts[0][:shortest]).all(0)
+        if (shared := int(np.logical_and.accumulate(alike).sum())) < _LEAST_SHARED:
+            return self.collator.prompts(prompts)
+        start, rests = self.collator.prompts([prompts[0][:shared]]), [ids[shared:] for ids in prompts]
+        name, cache = _cache_of(self._generate(model, start, 1, math.inf))
+        cache.batch_repeat_interleave(len(prompts))
+        parts = self.collator.prompts(rests).items()
+        return {key: torch.cat([start[key].expand(len(rest), -1), rest], 1) for key, rest in parts} | {name: cache}
 
     def _generate(self, model: Any, inputs: dict[str, Any], most: int, finished_share: float) -> Any:
         greedy = GenerationConfig(
@@ -153,7 +169,11 @@ class Generator:
             return False
         _, cache = _cache_of(self._generate(model, self.collator.prompts([]), 1, math.inf))
         plain = transformers.DynamicLayer, transformers.cache_utils.DynamicSlidingWindowLayer
-        return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
+        kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+        # A window, or a bias by distance, would count the padding.
+        is_rotary = getattr(config, "rope_parameters", None) and not getattr(config, "alibi", False)
+        self.shares_beginnings = bool(is_rotary) and kinds == {plain[0]} and not self.collator.rotary_border
+        return kinds <= {*plain}
 
 
 def _cache_of(output: Any) -> tuple[str, Any]:

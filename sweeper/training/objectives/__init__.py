@@ -1,23 +1,51 @@
-"""One module for each training objective in `spec/objectives.py`. Training and evaluation share its loss."""
+"""One module for each training objective in `spec/objectives.py`. Training and evaluation share its `Loss`."""
 
+import abc
 import importlib
-from typing import Any, Protocol
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
 from sweeper.data.tokens import Split
-from sweeper.spec.trial import TrialSettings
-from sweeper.training.batching.collator import Batch
+from sweeper.protocol.examples import Examples
+from sweeper.spec.settings import Train
+from sweeper.training.batching.collator import Batch, Collator
 
 
-class Loss(Protocol):
-    def losses(self, model: Any, head: Any, batch: Batch) -> torch.Tensor:
-        """One for each of the batch's targets."""
+@dataclass
+class Loss(abc.ABC):
+    train: Train
+    head: Mapping[str, Any] = field(default_factory=dict)  # the prepared data's facts about it
+    reference: Mapping[str, np.ndarray] = field(default_factory=dict)  # the untuned model's `outputs`, by split
 
-    def count(self, split: Split, rows: np.ndarray | slice) -> int:
-        """How many those examples have: what their summed loss is divided by."""
+    width = 1  # of `outputs`
+    keeps_dropout = True  # the model's own. It would blur the comparison within a pair
+    trains_on_reference = False
+
+    @abc.abstractmethod
+    def batch(self, collator: Collator, split: Split, rows: np.ndarray, training: bool) -> Batch: ...
+
+    @abc.abstractmethod
+    def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
+        """A row of numbers for each example. `wrapped` is the model as its strategy runs it."""
+
+    @abc.abstractmethod
+    def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
+        """What those `rows` add to the loss of the `step` that they are a part of."""
+
+    @abc.abstractmethod
+    def scored(self, outputs: np.ndarray, split: Split) -> Examples:
+        """From the outputs for a whole split."""
+
+    def limit(self, first: float, vocabulary: int) -> float:
+        """A training loss that stays above this has exploded. A batch's is noisy, so it is above a guess's."""
+        return max(2 * first, math.log(vocabulary))
 
 
-def loss_of(settings: TrialSettings) -> Loss:
-    return importlib.import_module(settings.train.objective.module)
+def loss_of(train: Train, *facts: Any) -> Loss:
+    kind: type[Loss] = importlib.import_module(f"{__name__}.{train.objective}").LOSS
+    return kind(train, *facts)

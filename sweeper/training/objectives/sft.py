@@ -9,8 +9,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sweeper.data.tokens import IGNORED, Split
+from sweeper.protocol.examples import Examples
 from sweeper.training import compat
-from sweeper.training.batching.collator import Batch
+from sweeper.training.batching.collator import Batch, Collator
+from sweeper.training.objectives import Loss
 from sweeper.training.speed import cpu
 from sweeper.training.speed.attention import by_example
 
@@ -34,8 +36,28 @@ class _CrossEntropy(torch.autograd.Function):
         return odds.mul_(weights / totals).scatter_add_(1, targets, -weights), None
 
 
-def count(split: Split, rows: np.ndarray | slice) -> int:
-    return int(split.targets[rows].sum())
+class Sft(Loss):
+    def batch(self, collator: Collator, split: Split, rows: np.ndarray, training: bool) -> Batch:
+        return collator([split[row] for row in rows])
+
+    def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
+        return summed(wrapped, model, batch, self.width)
+
+    def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
+        return outputs.sum() / int(split.targets[step].sum())
+
+    def scored(self, outputs: np.ndarray, split: Split) -> Examples:
+        return Examples(outputs[:, 0].tolist())
+
+
+LOSS = Sft
+
+
+def summed(wrapped: Any, model: Any, batch: Batch, width: int) -> torch.Tensor:
+    """The targets' losses, added up by their owners, in a row of that `width` for each example."""
+    found = losses(wrapped, model.get_output_embeddings(), batch).double()
+    sums = found.new_zeros(max(batch.examples, 1) * width).index_add(0, batch.owners, found)
+    return sums.view(-1, width)[: batch.examples]
 
 
 def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:

@@ -35,10 +35,10 @@ def fuse_adapters(model: Any) -> None:
             (name,) = layer.active_adapters
             down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
             dropout = None if isinstance(dropout, torch.nn.Identity) else dropout
-            layer.forward = functools.partial(_adapted, layer.base_layer, down, up, dropout, layer.scaling[name])
+            layer.forward = functools.partial(adapted, layer.base_layer, down, up, dropout, layer.scaling[name])
 
 
-def _adapted(base: Any, down: Any, up: Any, dropout: Any, scaling: float, inputs: torch.Tensor) -> torch.Tensor:
+def adapted(base: Any, down: Any, up: Any, dropout: Any, scaling: float, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     output = base(rows)
     low = linear(rows if dropout is None else dropout(rows), down.weight.to(rows.dtype)).to(output.dtype)

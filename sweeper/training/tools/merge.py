@@ -9,13 +9,15 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
+from sweeper.training.model import untie
+
 
 def dequantised(model: Any) -> Any:
     """A plain model with the weights that the quantised one computes with."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear4bit | Linear8bitLt)}
     if not layers:
         return model
-    config, generation = copy.deepcopy(model.config), model.generation_config
+    config, generation = copy.deepcopy(model.config), getattr(model, "generation_config", None)
     vars(config).pop("quantization_config")
     with torch.device("meta"):
         plain = type(model)(config)
@@ -35,6 +37,5 @@ def merged(base: Any, weights: str) -> Any:
     adapted = (layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer))
     if head is not None and head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
         # The adapter changes one of the two, but merging it into the weight that they share would change both.
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+        untie(base)
     return model.merge_and_unload(safe_merge=True)

@@ -1,9 +1,11 @@
 """Work on saved weights, in one process: scoring them on a split, and merging them into their base model."""
 
+import functools
 import gc
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from peft import PeftModel
 from transformers import AutoTokenizer
 
@@ -15,9 +17,12 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import saving
 from sweeper.training.batching.collator import Collator
+from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
 from sweeper.training.evaluation.generation import Generator, Wording
+from sweeper.training.evaluation.reference import Reference
 from sweeper.training.model import load_base, rotary_border
+from sweeper.training.objectives import loss_of
 from sweeper.training.ranks import Ranks
 from sweeper.training.speed import logits
 from sweeper.training.tools import merge
@@ -32,12 +37,37 @@ def run(request: Request, folder: AttemptFolder) -> None:
     trial, ranks = TrialSettings.of(spec, {}), Ranks(request.device, 1)
     settings, prepared, weights = trial.model, Prepared(Path(request.data_path)), Path(request.tool["weights"])
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
-    rows = prepared.trained_tokens(tokenizer, settings.added_tokens)
+    rows, head = prepared.trained_tokens(tokenizer, settings.added_tokens), prepared.summary().get("head", {})
+    data, reference = (
+        EvalData.of(request, request.tool["split"], spec.seed, spec.most_answers),
+        Reference(prepared, trial, ranks),
+    )
+    loss = loss_of(trial.train, head, reference.values)
 
     def load(path: Path, on_host: bool = False, **changes: Any) -> Any:
-        return load_base(trial.for_inference(**changes), path, rows, ranks, on_host)
+        return load_base(trial.for_inference(**changes), path, rows, ranks, on_host, head)
+
+    def evaluator_for(model: Any, at_once: int) -> Evaluator:
+        start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+        collator = Collator(tokenizer.pad_token_id, ranks.device, start, rotary_border=rotary_border(model.eval()))
+        collator.logits = logits.probe(model, model, collator)
+        most = spec.sweep.generation.max_new_tokens
+        generator = Generator(collator, ranks, Wording(prepared, tokenizer), most, at_once)
+        scored = at_once if head else 1
+        return Evaluator(trial.for_inference(), request, folder, data, generator, loss, lambda split: scored)
+
+    def complete_reference() -> None:
+        """With the untuned model alone in memory."""
+        untuned = load(base_path)
+        if settings.adapter:
+            EarlierAdapter(prepared.adapter, untuned).apply(trial.for_inference(), ranks.device)
+        compute = functools.partial(evaluator_for(untuned, 1).outputs, untuned, untuned, data.split)
+        reference.fill(data.split, np.arange(len(data.split)), compute, lambda: True)
 
     base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
+    if trial.task.needs_reference and reference.missing(data.split, np.arange(len(data.split))):
+        complete_reference()
+        gc.collect()
     if into := request.tool.get("into"):
         base = load(base_path, on_host=True, quantization=quantization, attention="eager")
         merged = merge.merged(merge.dequantised(base), str(weights))
@@ -52,13 +82,7 @@ def run(request: Request, folder: AttemptFolder) -> None:
         model = load(weights)
     else:
         model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
-    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    collator = Collator(tokenizer.pad_token_id, ranks.device, start)
-    collator.logits, collator.rotary_border = logits.probe(model.eval(), model, collator), rotary_border(model)
-    size = 1 if quantization == "int8" and not into else GENERATED_AT_ONCE
-    generator = Generator(collator, ranks, Wording(prepared, tokenizer), spec.sweep.generation.max_new_tokens, size)
-    data = EvalData.of(request, request.tool["split"], spec.seed, spec.most_answers)
-    evaluator = Evaluator(trial.for_inference(), request, folder, data, generator)
+    evaluator = evaluator_for(model, 1 if quantization == "int8" and not into else GENERATED_AT_ONCE)
     metrics, examples = evaluator.evaluate(model, model)
     examples = evaluator.samples(model) if into and evaluator.only_samples else examples
     channel = Channel(folder, speaks=True)

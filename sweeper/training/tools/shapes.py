@@ -8,21 +8,25 @@ from typing import Any
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
+from safetensors import SafetensorError
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.protocol.messages import Params
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import adapters, compat, model
+from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.saving import count_trainable
 
 _ADAPTABLE = (torch.nn.Linear, Conv1D, torch.nn.Embedding)
 
 
-def inspect(spec: Spec, folder: Path, points: list[Params]) -> dict[str, Any]:
+def inspect(
+    spec: Spec, folder: Path, points: list[Params], head: model.Head = None, adapter: str | None = None
+) -> dict[str, Any]:
     def build() -> Any:
         with torch.device("meta"):
-            return model.build_empty(TrialSettings.of(spec, {}), folder)
+            return model.build_empty(TrialSettings.of(spec, {}), folder, head)
 
     base = build()
     text = re.compile(adapters.text_part(base))
@@ -35,10 +39,14 @@ def inspect(spec: Spec, folder: Path, points: list[Params]) -> dict[str, Any]:
         "shapes": [],
     }
     sizes = _sizes(base, modules)
+    try:
+        whole = EarlierAdapter(Path(adapter), base).whole_modules if adapter else []
+    except (ValueError, SafetensorError) as error:
+        return {"unfit": str(error)}
     for point in points:
         try:
             with torch.device("meta"):
-                tuned = adapters.make_trainable(build(), TrialSettings.of(spec, point), [], None)
+                tuned = adapters.make_trainable(build(), TrialSettings.of(spec, point), [], None, whole=whole)
         except ValueError as error:
             return {"refused": str(error).splitlines()[0]}
         on_experts = any(isinstance(module, ParamWrapper) for module in tuned.modules())
@@ -54,10 +62,11 @@ def _experts(module: Any) -> list[torch.Tensor]:
 def _sizes(base: Any, text_modules: dict[str, Any]) -> dict[str, Any]:
     head, config, text = base.get_output_embeddings(), base.config, base.config.get_text_config()
     vocabulary, hidden = base.get_input_embeddings().weight.shape
+    scoring = tuple(getattr(base, "head_modules", ()))
     linears = {
         name: list(module.weight.shape)[:: 1 if isinstance(module, Conv1D) else -1]  # its inputs and its outputs
         for name, module in base.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and not name.startswith(scoring)
     }
     used = [size for name, size in linears.items() if name in text_modules and size[1] != vocabulary]
     experts = [each for module in text_modules.values() for each in _experts(module)]
@@ -83,4 +92,4 @@ def _sizes(base: Any, text_modules: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     asked = json.load(sys.stdin)
-    print(json.dumps(inspect(Spec.model_validate(asked["spec"]), Path(asked["folder"]), asked["points"])))
+    print(json.dumps(inspect(Spec.model_validate(asked["spec"]), Path(asked["folder"]), *asked["more"])))

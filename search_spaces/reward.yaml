@@ -1,0 +1,19 @@
+# A reward model, which gives a conversation one score. An encoder takes the same spec.
+model:
+  name: Qwen/Qwen2.5-0.5B-Instruct
+
+data:
+  train: {hub: HuggingFaceH4/ultrafeedback_binarized, split: "train_prefs[:20000]"}
+  eval: 0.05
+  too_long: drop   # the score is read at the last token, so a cut answer would be judged by its beginning
+
+train:
+  objective: reward
+
+search:
+  learning_rate: {low: 2e-5, high: 1e-3, log: true}
+  lora_r: [8, 16, 32]
+  batch_size: [16, 32, 64]
+
+sweep:
+  budget: 6

@@ -1,0 +1,26 @@
+"""Direct preference optimisation, against the untuned model's stored log-probabilities."""
+
+import numpy as np
+import torch
+from torch.nn.functional import softplus
+
+from sweeper.data.tokens import Split
+from sweeper.training.objectives.preference import CHOSEN, PROMPT, REJECTED, PreferenceLoss, answer_lengths
+
+
+class Dpo(PreferenceLoss):
+    trains_on_reference = True
+
+    def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
+        gains, beta = (outputs.new_tensor(self.reference[split.name][rows]) - outputs)[:, :PROMPT], self.train.beta
+        if self.train.dpo_loss == "ipo":  # per token, as in TRL
+            gains = gains / answer_lengths(split, rows, gains)
+            return (gains[:, CHOSEN] - gains[:, REJECTED] - 1 / (2 * beta)).square().sum() / len(step)
+        return softplus(beta * (gains[:, REJECTED] - gains[:, CHOSEN])).sum() / len(step)
+
+    def limit(self, first: float, vocabulary: int) -> float:
+        """It starts at log 2, or IPO's at 1 / (2 beta)^2. A small batch can have a few times that, and recover."""
+        return max(10 * first, 5)
+
+
+LOSS = Dpo
