@@ -232,14 +232,15 @@ def test_a_causal_models_generated_text_is_scored_as_it_is_one_example_at_a_time
     assert 0 < study.best().value == approx(sum(scores) / len(scores))
 
 
-def chat_answers(study, shown):
+def chat_answers(study, shown, trial=None):
     """The rendered prompt already holds its special tokens."""
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(study.best().weights)
+    trial = trial or study.best()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trial.weights)
     prompts = [tokenizer(row["prompt"], add_special_tokens=False)["input_ids"] for row in shown]
     most = study.spec.sweep.generation.max_new_tokens
-    return reference.answers(reference.reload(study, study.best()), tokenizer, prompts, most)
+    return reference.answers(reference.reload(study, trial), tokenizer, prompts, most)
 
 
 @pytest.mark.recipes

@@ -47,7 +47,8 @@ def smoke(
         with child.change() as change:
             for point in reversed(extremes(spec.search)):
                 train = TrialSettings.of(spec, point).train
-                change.add(point, overrides={"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])})
+                short = {"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])}
+                change.add(point, overrides={"max_steps": min(train.max_steps, STEPS)} if train.max_steps else short)
         runs = run_child(child, child_setup, screen)
     saved = [StudyFolder(folder).trial(run.number).weights for run in runs]
     weights = max(sum(file.stat().st_size for file in path.glob("*")) for path in saved)
@@ -57,7 +58,9 @@ def smoke(
     if not (done := [run for run in runs if run.state == "complete"]):
         raise RunError("No smoke run reached its end, so nothing can be projected. Lower the learning rates.")
     each = statistics.fmean(
-        TrialSettings.of(spec, run.params).train.epochs * data["tokens"] / (run.latest["tokens_per_second"] or 1)
+        TrialSettings.of(spec, run.params).train.epochs_of(data["examples"])
+        * data["tokens"]
+        / (run.latest["tokens_per_second"] or 1)
         + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
         for run in done
     )

@@ -10,6 +10,7 @@ from sweeper.data.rows import as_switch, as_text
 _ID = r"ids?|idx|index|uuid|key|no|number|unnamed|split|date|time(stamp)?|url"
 _PROMPT = r"prompts?|questions?|q|inputs?|in|instructions?|quer(y|ies)|problems?|source|src|requests?|articles?"
 _ANSWER = r"completions?|answers?|a|outputs?|out|responses?|targets?|tgt|chosen|solutions?|summary|reply|labels?"
+_LABEL = r"labels?|category|class|intent|sentiment|topic"
 _UNWANTED = r"rejected|wrong|incorrect|negative|bad|non"
 _REASONING = r"reasoning|thinking|thoughts?|cot|rationale"
 
@@ -47,11 +48,10 @@ def for_unread(name: str, value: Any, kind: str, columns: Mapping[str, str], nam
         return "To train on the preference, write under train: objective: dpo"
     if _says(name, _ID) or _says(name, _UNWANTED) or as_text(value) is None or kind == "classification":
         return None
-    if kind == "text" and _says(name, "labels?|category|class|intent|sentiment"):
-        return "To train a classifier, write under train: objective: classification"
     if kind == "text":
         line = _line({"prompt": columns["text"], "completion": name})
-        return f"If it is the answer to learn, write under data: {line}"
+        other = "\n  For a classifier, write under train: objective: classification" * _says(name, _LABEL)
+        return f"If it is the answer to learn, write under data: {line}{other}"
     if as_switch(value) is not None:
         return f"To train only on the rows where it is true, write under data: {_line(kept | {'keep': name})}"
     if kind == "completion" and _says(name, _REASONING):

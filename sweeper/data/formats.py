@@ -153,7 +153,8 @@ class RowParser(Reading):
         if found and rows != self.task.rows and found[0] != "text" and not self.named:
             what = {"pairs": "a preference pair", "labels": "a labelled text", "completions": "one answer"}[rows]
             others = f" (or {' or '.join(each.name for each in takers[1:])})" * (len(takers) > 1)
-            alone = "\n  To learn only the chosen answers, name their column in data.columns as the completion."
+            line = column_hints.for_unknown_format(row.fields) or "columns: {completion: chosen}"
+            alone = f"\n  To learn only the chosen answers, write under data: {line}"
             raise row.error(
                 f"this row holds {what}, which objective: {self.task.name} does not take. "
                 f"Write under train: objective: {takers[0].name}{others}"

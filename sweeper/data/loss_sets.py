@@ -16,14 +16,13 @@ from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Data, Spec
 
 
-def prepare_set(spec: Spec, files: ModelFiles, name: str, study: Prepared) -> Prepared:
-    """Its one split is called `eval`."""
+def prepare_set(spec: Spec, files: ModelFiles, name: str, chained: Prepared | None) -> Prepared:
+    """Its one split is called `eval`. `chained` are the tokens of a study with an adapter, which may be gone by now."""
     source = spec.metrics[name].data
     data = spec.built_in()[1].model_copy(update={"train": source, "eval": source, "test": None})
     own = spec.with_settings({"data": data, "train.objective": SFT.name})
-    plain = Inputs(own.with_settings({"model.adapter": None}), files.commit + study.summary().get("adapter", ""))
-    # The adapter itself may be gone by now.
-    tokenizer = study.tokenizer if spec.built_in()[0].adapter else None
+    adapter, tokenizer = (chained.summary()["adapter"], chained.tokenizer) if chained else ("", None)
+    plain = Inputs(own.with_settings({"model.adapter": None}), files.commit + adapter)
     try:
         prepared = cached(
             spec,

@@ -116,7 +116,7 @@ def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> 
         return []
     change = " to ".join(score_text(objective.score(cost)) for cost in (halfway, last))
     line = f"The winner was still improving at its end ({change})."
-    if not spec.kind.knows_training or "epochs" in spec.search:
+    if not spec.kind.knows_training or {"epochs", "max_steps"} & {*spec.search} or spec.train.max_steps:
         return [line]
     name, epochs = shlex.quote(f"study={study.name[:70]}-longer"), value_text(2 * spec.train.epochs)
     return [

@@ -3,6 +3,7 @@
 A card may be published, so it quotes no row of the data.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,9 @@ def snippet(spec: Spec, usage: Usage) -> str:
     peft_kind = "PeftModel" if is_wrapped else kind.replace("Auto", "AutoPeft")
     trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]
     quantization = _quantization(model, dtype, architectures.quantized_with(usage.config)) if usage.is_adapter else ""
+    if quantization.startswith("BitsAndBytes") and (whole := spec.train.modules_to_save):
+        skipped = [rf"(.*\.)?{re.escape(name)}($|\.)" for name in dict.fromkeys(["lm_head", *whole])]
+        quantization = f"{quantization[:-1].rstrip()}, llm_int8_skip_modules={skipped})"
     names = [*[kind] * (is_wrapped or not usage.is_adapter), "AutoTokenizer", *quantization.split("(")[:1]]
     options = f'dtype={dtype}, device_map="auto"{", quantization_config=quantization" * bool(quantization)}{trust}'
     loading = [f"model = {peft_kind if usage.is_adapter else kind}.from_pretrained(folder, {options})"]

@@ -15,7 +15,7 @@ RATION, LEAST_RATION = 0.195, 3.0
 
 def is_rationed(spec: Spec) -> bool:
     """With epochs searched, the same fraction is not the same amount of data."""
-    return spec.sweep.pruner == "auto" and bool(spec.search) and "epochs" not in spec.search
+    return spec.sweep.pruner == "auto" and bool(spec.search) and not {"epochs", "max_steps"} & {*spec.search}
 
 
 def most_parked(spec: Spec) -> int:

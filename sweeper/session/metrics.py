@@ -27,7 +27,7 @@ def with_data(setup: Setup, files: ModelFiles, stored: StudyRecord | None, trust
         before = stored.spec.metrics.get(name) if stored and trust_data and name in stored.loss_sets else None
         own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name]) if stored and before else None
         if not (own and before and before.data == measure.data and own.is_whole()):
-            own = prepare_set(spec, files, name, prepared)
+            own = prepare_set(spec, files, name, prepared if spec.built_in()[0].adapter else None)
         for note in own.summary()["notes"]:
             say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
         sets[name] = own.path

@@ -119,9 +119,13 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFil
         return {entry for choice in choices for entry in target_patterns(choice).items()}
 
     known = {*target_patterns("all-linear").items(), *(patterns(stored.spec) if stored else ())}
-    if unchecked := sorted(patterns(spec) - known):
+    whole = [] if stored else spec.train.modules_to_save
+    if (unchecked := sorted(patterns(spec) - known)) or whole:
         shape = inspect_model(spec, files.path, [])
         layers = ", ".join(sorted({path.rpartition(".")[2] for path in shape["adaptable"]}))
+        for name in whole:
+            if not any(f".{path}".endswith(f".{name}") for path in (*shape["adaptable"], *shape["blocks"])):
+                raise InputError(f"modules_to_save: {name} is no layer of this model. Its layers are: {layers}.")
         for name, pattern in unchecked:
             if not any(re.fullmatch(pattern, path) for path in shape["adaptable"]):
                 raise InputError(f"target_modules: {name} matches no layer of this model. Its layers are: {layers}.")

@@ -3,7 +3,13 @@
 import json
 from typing import Any
 
-from sweeper.spec.settings import Spec
+from sweeper.spec.settings import Spec, Train
+
+# What a study that is older than these settings has trained with.
+_SINCE_FORMAT_1 = {
+    f"train.{name}": Train.model_fields[name].default
+    for name in ("objective", "max_steps", "modules_to_save", "neftune_noise_alpha")
+}
 
 
 def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
@@ -23,7 +29,8 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
 
 
 def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    """A name on one side only is a setting that moved to or from `search`, or is newer than the study."""
+    """A name on one side only is a setting that moved to or from `search`."""
+    stored = _SINCE_FORMAT_1 | stored if "train.method" in stored and "train.objective" not in stored else stored
     return [
         f"{name}: {json.dumps(stored[name], ensure_ascii=False)} -> {json.dumps(given[name], ensure_ascii=False)}"
         for name in stored

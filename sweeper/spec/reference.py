@@ -30,6 +30,7 @@ _ALSO_TEXT = (
     "stall_timeout",
     "max_memory",
     "added_tokens",
+    "modules_to_save",
     "tags",
     "learn_from",
     "time",

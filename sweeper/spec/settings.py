@@ -32,7 +32,7 @@ from sweeper.spec.values import (
 )
 
 SPLITS = ("train", "eval", "test")
-LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "use_rslora", "use_dora")
+LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
 
 
 def _template_values(values: dict[str, Any]) -> dict[str, Any]:
@@ -192,6 +192,8 @@ class Train(Section):
     """Examples in one optimiser step, over all ranks."""
     epochs: Positive = 1.0
     """May be fractional."""
+    max_steps: Count | None = None
+    """Optimiser steps, in place of `epochs`."""
     lora_r: Count = 16
     """The adapters' rank."""
     lora_alpha: Annotated[
@@ -207,6 +209,8 @@ class Train(Section):
         AfterValidator(_pattern),
     ] = "all-linear"
     """`all-linear`, a list of names, or a regular expression that matches whole module paths."""
+    modules_to_save: Texts = Field(default=[])
+    """Layers that train whole beside the adapters, such as `[embed_tokens, lm_head]`. They are not quantised."""
     use_rslora: bool = False
     """Scale by alpha over the square root of the rank."""
     use_dora: bool = False
@@ -221,6 +225,9 @@ class Train(Section):
     """The share of the steps that warm up, rounded up, but never all of them."""
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """0 turns clipping off."""
+    neftune_noise_alpha: Annotated[Number, Field(ge=0)] | None = None
+    """NEFTune's noise on the embeddings, such as 5. Its size depends on a padded batch's length, so such a trial is
+    not packed, and its weights depend on the layout."""
     beta: Positive = 0.1
     """For `dpo`, how closely to keep to the untuned model. For `orpo`, the weight of the odds ratio."""
     dpo_loss: Literal["sigmoid", "ipo"] = "sigmoid"
@@ -229,6 +236,9 @@ class Train(Section):
     @property
     def task(self) -> TrainingObjective:
         return OBJECTIVES[self.objective]
+
+    def epochs_of(self, examples: int) -> float:
+        return self.max_steps / math.ceil(examples / self.batch_size) if self.max_steps else self.epochs
 
     def in_effect(self) -> dict[str, Any]:
         unused = {*OWN_SETTINGS, *(LORA_SETTINGS if self.method == "full" else ())} - {*self.task.settings}

@@ -47,7 +47,10 @@ def make_trainable(
     whole: Sequence[str] = (),
 ) -> Any:
     """The tokens `rows` train too, and the modules `whole`. Without `exclude`, every layer does, as in format 1."""
-    train, whole = trial.train, list(dict.fromkeys([*getattr(base, "head_modules", ()), *whole]))
+    train, whole = (
+        trial.train,
+        list(dict.fromkeys([*getattr(base, "head_modules", ()), *whole, *trial.train.modules_to_save])),
+    )
     if trial.trains_base:
         text = re.compile(text_part(base) if exclude else ".*")
         for name, parameter in base.named_parameters():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ def load_base(
         model.tie_weights()
     else:
         skipped = heads.unquantised(path) if head else None
+        if whole := trial.train.modules_to_save:  # a list of our own replaces transformers', which is the output layer
+            skipped = [*(skipped or ["lm_head"]), *(rf"(.*\.)?{re.escape(name)}($|\.)" for name in whole)]
         options |= _quantization(trial, config.to_dict(), dtype, skipped) | placement(trial, device)
         options |= {"config": config, "ignore_mismatched_sizes": True} if head else {}
         options |= {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}

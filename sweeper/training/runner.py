@@ -120,7 +120,8 @@ class TrialRunner:
 
     def train(self, request: Request, channel: Channel) -> Finished:
         settings, trial = TrialSettings.of(self.spec, request.params, request.seed), channel.folder.trial
-        schedule = StepSchedule(len(self.train_split), settings.train.batch_size, settings.train.epochs, settings.seed)
+        train = settings.train
+        schedule = StepSchedule(len(self.train_split), train.batch_size, train.epochs, settings.seed, train.max_steps)
         checkpoint = trial.path / request.checkpoint if request.checkpoint else None
         best = (request.saved or {}).get("weights")
         if checkpoint:

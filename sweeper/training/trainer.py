@@ -38,15 +38,19 @@ class Feed:
     probe_seconds: float = 0.0
 
     def batch(self, rows: np.ndarray) -> Batch:
-        batch = self.loss.batch(self.collator, self.split, rows, training=True)
+        collator = replace(self.collator, packing=False) if self.loss.train.neftune_noise_alpha else self.collator
+        batch = self.loss.batch(collator, self.split, rows, training=True)
         self.raw_tokens += batch.raw_tokens
         self.passes += 1
         return batch
 
     def longest(self) -> tuple[Batch, np.ndarray]:
         """It shares no tokens: the longest examples may begin alike where later ones do not."""
+        packing = False if self.loss.train.neftune_noise_alpha else self.collator.packing
         rows = np.argsort(-self.split.lengths)[: self.micro_batch_size]
-        return self.loss.batch(replace(self.collator, sharing=False), self.split, rows, training=True), rows
+        return self.loss.batch(
+            replace(self.collator, sharing=False, packing=packing), self.split, rows, training=True
+        ), rows
 
     def clearly_fits(self) -> bool:
         """Even if all memory so far were to grow with the square of a micro-batch's tokens. Every rank must ask."""
@@ -118,6 +122,7 @@ def build_arguments(settings: TrialSettings, steps: int, ranks: Ranks, folder: s
         lr_scheduler_type=train.lr_scheduler,
         warmup_steps=min(math.ceil(round(train.warmup_ratio * steps, 9)), steps - 1),
         max_grad_norm=train.max_grad_norm,
+        neftune_noise_alpha=train.neftune_noise_alpha or None,
         ignore_data_skip=True,  # the step number alone says which examples come next
         logging_steps=1,
         logging_nan_inf_filter=False,

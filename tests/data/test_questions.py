@@ -70,7 +70,7 @@ def test_a_loss_set_is_read_like_the_studys_rows_or_else_by_its_own_format(model
         spec = load_spec(
             tiny.spec_for(models("mistral"), path, data=data, metrics={"a": {"kind": "loss", "data": path}})
         )
-        split = prepare_set(spec, locate_model(spec, None), "a").split("eval")
+        split = prepare_set(spec, locate_model(spec, None), "a", None).split("eval")
         return tiny.build_tokenizer("mistral").decode(
             [id for each in map(split.__getitem__, range(len(split))) for id in each.ids[each.mask]]
         )

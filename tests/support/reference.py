@@ -28,6 +28,8 @@ def load_base(spec, path=None, device="cpu"):
             bnb_4bit_use_double_quant=spec.model.double_quant,
             bnb_4bit_compute_dtype=dtype,
         )
+        if spec.train.modules_to_save:
+            options["quantization_config"].llm_int8_skip_modules = ["lm_head", *spec.train.modules_to_save]
     options["trust_remote_code"] = spec.model.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=spec.model.trust_remote_code)
     kind = "ForSeq2SeqLM" if config.is_encoder_decoder else "ForCausalLM"
@@ -114,6 +116,7 @@ def train(study, params, seed=None, device="cpu"):
             target_modules=settings.target_modules,
             use_rslora=settings.use_rslora,
             use_dora=settings.use_dora,
+            modules_to_save=settings.modules_to_save or None,
         )
         model = peft.get_peft_model(model, config)
     steps, left, epoch = [], round(len(examples) * settings.epochs), 0

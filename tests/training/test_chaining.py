@@ -10,6 +10,7 @@ from pytest import approx
 import sweeper
 from tests.support import objectives, reference, tiny
 from tests.support.commands import cli, cli_json, write_spec
+from tests.test_recipes import chat_answers
 from tests.training.test_strategies import allow_cpu_fsdp
 
 pytestmark = pytest.mark.objectives
@@ -36,7 +37,7 @@ def test_dpo_starts_at_the_supervised_winners_score_and_needs_its_folder_no_more
         "search": {"lora_r": [2, 6]},
         "train": {"target_modules": ["q_proj", "v_proj"]},
     }
-    sweep = {"trials": 1, "select": "best", "metric": "eval_loss"}
+    sweep = {"trials": 1, "select": "best", "metric": "eval_loss", "evaluate_at": [0.5]}
     study = sweeper.run(write_spec(objectives.spec_for("./winner", "dpo", ROWS, sweep=sweep, **sections)))
     assert study.spec.model.name == supervised.spec.model.name
     assert study.status()["baseline"]["eval_loss"] == approx(supervised.best().value, abs=1e-5)
@@ -50,6 +51,7 @@ def test_dpo_starts_at_the_supervised_winners_score_and_needs_its_folder_no_more
     for trial in study.trials():
         model, shown = reference.reload(study, trial), study.samples(trial.number)
         assert objectives.stored_scores(trial) == approx(objectives.scores(study, model, untuned), rel=1e-4, abs=1e-4)
+        assert [row["outputs"][str(trial.number)] for row in shown] == chat_answers(study, shown, trial)
         assert shown[0]["untuned"] == supervised.samples()[0]["outputs"]["0"]
     done = cli_json("export", "tiny", "merged", "--merge")
     assert done["merged_eval_loss"] == approx(done["eval_loss"], abs=1e-4)

@@ -61,6 +61,10 @@ def test_losses_gradients_and_scores_are_the_librarys_with_an_uneven_last_step(m
         assert max(weights[name].abs().max() for name in weights if "lora_B" in name) / 0.02 > 1e-2
         assert_has_its_scores(study, trial)
     if objective == "dpo":
+        with study.store.change() as change:
+            change.study.baseline["eval_loss"] = study.best().eval_loss / 1.2
+            change.save_study()
+        assert "chosen answers became much less likely" in study.verdict()["warnings"][0]
         assert study.status()["baseline"]["preference_accuracy"] == 0.5 and study.best().packing
         assert [study.logs(number).count("computed the untuned") for number in (0, 1)] == [2, 0]
 
@@ -95,6 +99,18 @@ def test_a_parked_dpo_trial_goes_on_though_the_reference_is_lost_and_is_confirme
     done = cli_json("export", "tiny", "merged", "--merge")
     assert done["merged_value"] == done["value"] and done["merged_into"] == "dequantised" and len(done["samples"]) == 3
     cli("check", "merged/sweep.yaml")
+
+
+@pytest.mark.faults
+def test_a_dpo_trial_that_runs_out_of_memory_keeps_its_pairs_whole_and_its_scores():
+    base = tiny.build_model("mistral", Path("base").absolute(), intermediate_size=8192)
+    rows = [row | {"chosen": row["chosen"] + " red fox" * 60} for row in tiny.preferences(24)]
+    sections = {"train": {"batch_size": 8, "learning_rate": 1e-4}, "sweep": {"evaluate_at": [1]}}
+    spec = objectives.spec_for(base, "dpo", rows, resources={"packing": False}, **sections)
+    free = sweeper.run(spec, overrides=["study=free", "resources.max_memory=999GiB"]).best()
+    capped = sweeper.run(spec, overrides=[f"resources.max_memory={free.peak_memory_bytes - 200 * 2**20}"]).best()
+    assert capped.attempts > 1 and capped.micro_batch_size < free.micro_batch_size
+    assert objectives.stored_scores(capped) == approx(objectives.stored_scores(free), rel=1e-4)
 
 
 @SLOW

@@ -192,3 +192,22 @@ def test_a_trial_is_not_pruned_before_it_has_taken_a_real_step(models):
     first, *others = sweeper.run(tiny.spec_for(models("mistral"), rows, search=search, sweep=sweep)).trials()
     assert all(trial.history[0]["eval_loss"] > first.history[0]["eval_loss"] for trial in others)
     assert all(len(trial.history) > 1 for trial in others)
+
+
+@pytest.mark.integration
+def test_max_steps_whole_modules_and_neftune_are_as_in_transformers_and_peft(models):
+    from safetensors.torch import load_file
+
+    train = {"max_steps": 7, "modules_to_save": ["lm_head", "o_proj"]}
+    study = run_points(models("mistral"), [{"neftune_noise_alpha": alpha} for alpha in (50.0, 0.0)], train=train)
+    noisy, plain = study.trials()
+    steps = [event["examples"] for event in events("sweeps/tiny/trials/1") if event["type"] == "step"]
+    assert steps == [7, 14, 21, 28, 29, 36, 43] and abs(noisy.eval_loss - plain.eval_loss) > 1e-3
+    assert plain.eval_loss == approx(reference.trained_score(study, {"epochs": 43 / 29}), abs=1e-4)
+    assert noisy.eval_loss == approx(reference.reloaded_score(study, noisy), abs=1e-4)
+    whole = {
+        name.split(".")[-2] for name in load_file(f"{plain.weights}/adapter_model.safetensors") if "lora" not in name
+    }
+    assert whole == {"lm_head", "o_proj"}
+    with pytest.raises(sweeper.InputError, match="unequal data"):
+        run_points(models("mistral"), [{"batch_size": 2}, {"batch_size": 4}], train=train)

@@ -19,7 +19,8 @@ def prior_learning_rate(hidden_size: int) -> float:
 def best_learning_rate(train: Train, point: Params, hidden_size: int, examples: int | None) -> float:
     """It grows as the root of the batch, and falls as the root of alpha, and slowly with the run's length."""
     value = vars(train) | point
-    length = value["epochs"] * (examples or TYPICAL_EXAMPLES) / TYPICAL_EXAMPLES
+    seen = (value["max_steps"] or 0) * value["batch_size"] or value["epochs"] * (examples or TYPICAL_EXAMPLES)
+    length = seen / TYPICAL_EXAMPLES
     rate: float = prior_learning_rate(hidden_size) * (value["batch_size"] / 16) ** 0.5 * length**-0.2
     rate *= train.task.learning_rate(train.method) / SFT.learning_rate("lora")
     if train.method == "full":

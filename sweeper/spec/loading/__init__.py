@@ -98,7 +98,7 @@ def _settle_ranges(document: Document) -> None:
     for name, dimension in search.items() if isinstance(search, dict) else ():
         if isinstance(dimension, dict) and dimension.get("integer") is None:
             if name in Train.model_fields and name != "lora_alpha":
-                dimension["integer"] = Train.model_fields[name].annotation is int
+                dimension["integer"] = Train.model_fields[name].annotation is int or name == "max_steps"
             else:
                 dimension["integer"] = all(
                     isinstance(dimension.get(part) or 0, int) for part in ("low", "high", "step")

@@ -138,7 +138,20 @@ def _check_built_in(spec: Spec, document: Document) -> None:
             for name in LORA_SETTINGS:
                 if document.get(section, name) is not None:
                     raise document.error((section, name), f"{name} has no effect with method: full. Remove it.")
+    _check_length(spec, document)
     _check_sharding(spec, document)
+
+
+def _check_length(spec: Spec, document: Document) -> None:
+    section = "search" if "max_steps" in spec.search else "train"
+    if section == "search" or spec.train.max_steps:
+        if size_of(spec.search.get("batch_size", [1])) > 1:
+            raise document.error(
+                (section, "max_steps"),
+                "max_steps beside a searched batch_size would give trials unequal data. Use epochs, or fix batch_size.",
+            )
+        if "epochs" in spec.search or spec.train.epochs != 1:
+            raise document.error((section, "max_steps"), "max_steps replaces epochs. Remove one.")
 
 
 def _check_search(spec: Spec, document: Document) -> None:
@@ -147,6 +160,8 @@ def _check_search(spec: Spec, document: Document) -> None:
         key: Key = ("search", name)
         if name in ("method", "objective"):
             raise document.error(key, f"{name} cannot be searched. Run one study for each {name}.")
+        if name == "modules_to_save":
+            raise document.error(key, "modules_to_save decides what is quantised, so it cannot be searched.")
         if name not in searchable:
             raise document.error(key, unknown_setting(key, searchable))
         if name in spec.train.model_fields_set:

@@ -16,9 +16,13 @@ class StepSchedule:
     batch_size: int
     epochs: float
     seed: int
+    max_steps: int | None = None  # in place of the epochs
 
     @property
     def total(self) -> int:
+        if self.max_steps:
+            epochs, steps = divmod(self.max_steps, self.steps_per_epoch)
+            return epochs * self.examples + steps * self.batch_size
         return max(1, round(self.examples * self.epochs))
 
     @property
