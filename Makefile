@@ -10,7 +10,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[deepspeed,postgres,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dashboard,deepspeed,postgres,dev]"
 	touch $@
 
 $(LOWEST)/bin/uv:
@@ -22,7 +22,7 @@ $(LOWEST)/.installed: pyproject.toml constraints.txt | $(LOWEST)/bin/uv
 	grep -oE '"[][[:alnum:]._-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(LOWEST)/pins.txt
 	grep -E '^(hypothesis|jsonschema|playwright|pytest)==' constraints.txt >> $(LOWEST)/pins.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/pins.txt \
-		--build-constraint $(LOWEST)/pins.txt --editable ".[deepspeed,mysql,postgres]" \
+		--build-constraint $(LOWEST)/pins.txt --editable ".[dashboard,deepspeed,mysql,postgres]" \
 		hypothesis jsonschema playwright pytest
 	touch $@
 

@@ -15,6 +15,7 @@ _HOMES = {
     "confirm": "sweeper.api.confirm",
     "score": "sweeper.api.score",
     "export": "sweeper.api.export",
+    "compare": "sweeper.api.compare",
     "open_study": "sweeper.api.study",
     "Study": "sweeper.api.study",
     "params": "sweeper.client.script",

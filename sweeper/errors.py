@@ -18,6 +18,10 @@ class SweeperError(Exception):
 
     exit_code = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows of it."""
+        return [f"{type(self).__name__}: {redact(str(self))}"]
+
 
 class InputError(SweeperError):
     """The spec, the data or an argument is wrong."""

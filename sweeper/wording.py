@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Say = Callable[[str], None]
@@ -28,6 +28,11 @@ def score_text(value: float | None) -> str:
 
 def params_text(params: dict[str, Any]) -> str:
     return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
+
+
+def names_text(names: Sequence[str]) -> str:
+    """Models or data, with local ones by their last part."""
+    return ", ".join(name.rpartition("/")[2] if name.startswith("/") else name for name in names) or "-"
 
 
 def duration_text(seconds: float | None) -> str:

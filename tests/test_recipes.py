@@ -260,7 +260,7 @@ def test_text_to_sql(models):
     study = run_recipe("text_to_sql", models("mistral"), None, *small, ranks=1)
     shown, scores = study.samples(), study.best().metrics
     assert [row["outputs"]["0"] for row in shown] == chat_answers(study, shown)
-    assert set(scores) == {"same_rows", "valid_sql", "general_loss"}
+    assert set(scores) == {"same_rows", "valid_sql", "general_loss", "bits_per_byte"}
     lines, tokenizer = (ROOT / "search_spaces/samples/general.txt").read_text(), tiny.build_tokenizer("mistral")
     texts = [[*tokenizer(line)["input_ids"], 1] for line in lines.splitlines()]
     general = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in texts]

@@ -1,12 +1,16 @@
 """`check`: validates a spec, without network or GPU."""
 
 import math
+from pathlib import Path
 
 from sweeper.data import adapters
 from sweeper.data.architectures import check_objective, quantization_settings
 from sweeper.data.models import at_hand
 from sweeper.session import metrics
+from sweeper.session.inputs import quiet_libraries
 from sweeper.session.preflight import check_targets
+from sweeper.session.variants import refuse_per_token
+from sweeper.spec.adapters import is_adapter
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import describe
@@ -17,12 +21,18 @@ def check(source: SpecSource, overrides: Overrides = (), storage: str | None = N
     spec, workdir = load_with_folder(source, overrides)
     metrics.tried(spec, workdir, [], {}, print)
     choose_url(storage, spec.storage, spec.output_dir)
-    if spec.model and spec.model.adapter and spec.model.adapter.startswith("/"):
-        adapters.locate(spec.model.adapter)
-    if spec.model and (files := at_hand(spec.model)):
-        check_objective(spec, files.config)
-        quantization_settings(spec, files.config)
-        check_targets(spec, None, files)
+    found = []
+    for own in map(spec.of, spec.variants if spec.model else ()):
+        model = own.built_in()[0]
+        if model.adapter and model.adapter.startswith("/"):
+            adapters.locate(model.adapter)
+        if not is_adapter(Path(model.name)) and (files := at_hand(model)):
+            check_objective(own, files.config)
+            quantization_settings(own, files.config)
+            check_targets(own, None, files)
+            found += [(own, files)] * any(files.path.glob("token*"))
+    with quiet_libraries():
+        refuse_per_token(spec, found)
     return spec
 
 
@@ -33,5 +43,7 @@ def summary(spec: Spec) -> str:
         limits.append(
             f"{budget} of device time" if isinstance(budget, str) else f"{budget:g} full trials' worth of training"
         )
-    searched = "".join(f"\n  {name}: {describe(dimension)}" for name, dimension in spec.search.items())
-    return f"{' or '.join(limits)} to {spec.sweep.direction} {spec.sweep.metric}.{searched}"
+    aims = " and ".join(f"{each.direction} {each.metric}" for each in spec.objectives)
+    searched = "".join(f"\n  {name}: {describe(dimension)}" for name, dimension in spec.space.items())
+    searched += "".join(f"\n  variant {each.label}" for each in spec.variants if each.values)
+    return f"{' or '.join(limits)} to {aims}.{searched}"

@@ -17,7 +17,7 @@ from sweeper.session.studies import open_for_run
 from sweeper.spec.loading import Overrides, SpecSource
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
-from sweeper.store.views import ranked
+from sweeper.store.views import contenders
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb.link import WandbLink, is_disabled
 
@@ -50,14 +50,17 @@ def confirm(
         setup = open_for_run(
             spec, workdir, database, None, screen.say, same_data, remembered=remembered, searches=False
         )[1]
-        finalists = ranked(spec, study.snapshot().trials)[:top]
+        seen = study.snapshot()
+        finalists = [trial for trial in contenders(seen.study, seen.trials) if trial.variant not in seen.study.faults][
+            :top
+        ]
         child, child_setup = open_child(database, setup, "confirm", record.uid)
         wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]
         with child.change() as change:
             have = {(run.stands_for, run.seed) for run in change.trials() if run.is_open or run.state in _COUNTED}
             for trial, seed in wanted:
                 if (trial.number, seed) not in have:
-                    change.add(trial.params, stands_for=trial.number, seed=seed)
+                    change.add(trial.params, stands_for=trial.number, seed=seed, variant=trial.variant)
         screen.say(f"Retraining {confirmation.trials_text([trial.number for trial in finalists])} on {seeds} seeds.")
         with control.serving(database):
             ended = [run for run in run_child(child, child_setup, screen) if run.state in _COUNTED]
@@ -67,6 +70,7 @@ def confirm(
         result = confirmation.conclude(spec, runs)
         if spec.kind.keeps_weights:
             result["weights"] = _keep_weights(study, child.name, runs, result["choice"])
+            setup = setup.of(seen.trials[result["choice"]].variant)
             summary = Prepared(setup.data_path or Path()).summary()
             if "test" in summary and result["weights"]:
                 result["tested"] = [result["weights"], summary["test"]["digest"]]

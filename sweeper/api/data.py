@@ -13,6 +13,7 @@ from sweeper.data.tokens import Tokens
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
+from sweeper.session.variants import Variants
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
@@ -24,12 +25,24 @@ from sweeper.wording import Say
 def prepare_data(
     source: SpecSource, overrides: Overrides = (), storage: str | None = None, say: Say = lambda line: None
 ) -> Prepared:
+    return next(iter(prepare_variants(source, overrides, storage, say).values()))
+
+
+def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | None, say: Say) -> dict[str, Prepared]:
+    """By each variant's label, which is empty in a study without any."""
     spec = load_spec(source, overrides)
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
     stored = _begun_study(spec, storage)
     with quiet_libraries():
-        return tokens_of(*located(spec, stored), stored, say)
+        if not spec.has_variants:
+            return {"": tokens_of(*located(spec, stored), stored, say)}
+        variants, prepared = Variants(spec, stored, say), {}
+        found, rows = variants.on_same_rows()
+        for key in (key for key in found if key not in variants.removed):
+            with variants.tolerated(key):
+                prepared[variants.labels[key]] = tokens_of(*found[key], variants.record(key), say, rows=rows)
+        return prepared
 
 
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:

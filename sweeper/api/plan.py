@@ -16,6 +16,7 @@ from sweeper.launchers.devices import Gpu, Slot
 from sweeper.search.purse import most_parked
 from sweeper.session.inputs import located, quiet_libraries
 from sweeper.session.preflight import with_dtype, with_quantization
+from sweeper.session.variants import Variants
 from sweeper.sizing.estimate import Estimator, checkpoint_bytes
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
@@ -33,17 +34,31 @@ def plan(
     gpu_memory: str | None = None,
     longest: int | None = None,
 ) -> dict[str, Any]:
-    """`gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read."""
+    """`gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read.
+
+    Of a study with variants, it is the first one's plan, with all of theirs under `variants`.
+    """
     spec = load_with_folder(source, overrides, inputs=longest is None)[0]
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
+    if not spec.has_variants:
+        return _plan(spec, slots, longest)
+    variants, plans = Variants(spec, None, lambda line: None), []
+    for key, own in variants.specs.items():
+        with variants.tolerated(key):
+            plans.append(_plan(own, slots, longest) | {"variant": variants.labels[key]})
+    left_out = ({"variant": variants.labels[key], "fault": why} for key, why in variants.faults.items())
+    return plans[0] | {"variants": [*plans, *left_out]}
+
+
+def _plan(spec: Spec, slots: list[Slot], longest: int | None) -> dict[str, Any]:
     with quiet_libraries():
         spec, files = located(spec, None)
         check_objective(spec, files.config)
         spec = with_dtype(with_quantization(spec, None, files, lambda line: None), None, slots, files)
         longest, share, note, prepared = (longest, 1.0, "as given", None) if longest else _lengths(spec, files)
-    points, slot, resources = extremes(spec.search), slots[0], spec.resources
+    points, slot, resources = extremes(spec.space), slots[0], spec.resources
     shapes, quantization = model_shapes(spec, files.path, points, prepared), spec.built_in()[0].quantization
     present = slot.gpus[0].memory_bytes if slot.gpus else psutil.virtual_memory().total // (slot.size * len(slots))
 

@@ -29,10 +29,12 @@ def score(
     study = open_study(name, storage, overrides=overrides)
     study.store.database.refuse_if_held()
     with study.store.read() as reader:
-        record, questions = reader.study, reader.questions()
+        record = reader.study
+        first = reader.of(next((key for key, own in record.variants.items() if own.get("baseline")), ""))
+        questions = first.questions()
     if not record.spec.kind.knows_training:
         raise InputError("This study ran your own script, so sweeper has no answers to score.")
-    if not questions or record.baseline is None:
+    if not questions or first.study.baseline is None:
         raise InputError(
             f"{study.name} has no stored answers. New trials store them unless sweep.generation.samples is 0."
         )
@@ -51,7 +53,7 @@ def score(
             None,
             everything,
         )
-        for metric in spec.measures_of("data").keys() - record.loss_sets.keys():
+        for metric in spec.measures_of("data").keys() - first.study.loss_sets.keys():
             screen.say(f"{metric} is a loss, which takes a model. Only the trials that run from now on will have it.")
         with study.store.change() as change:
             change.study.settings["metrics"] = spec.model_dump(mode="json")["metrics"]
@@ -59,7 +61,11 @@ def score(
             change.save_study()
         if any(each["evaluations"] for each in done.values()) and not is_disabled(change.study):
             WandbLink(study.store.database, change.study, screen.say).close(patience=25)
-    return {"metrics": done, "baseline": change.study.baseline, "trials": [trial.to_dict() for trial in study.trials()]}
+    return {
+        "metrics": done,
+        "baseline": study.status()["baseline"],
+        "trials": [trial.to_dict() for trial in study.trials()],
+    }
 
 
 def _with_given_metrics(record: StudyRecord, name: SpecSource | Study, overrides: Overrides) -> tuple[Spec, Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from sweeper.data.prepare import Prepared
 from sweeper.driver import disk
+from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.purse import most_parked
@@ -16,8 +17,8 @@ from sweeper.session.preflight import set_up
 from sweeper.spec.budget import Ledger, checked_budget
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes
-from sweeper.spec.trial import TrialSettings
 from sweeper.store.database import Database, choose_url
+from sweeper.store.records import TrialRecord
 from sweeper.tracking.terminal import Screen
 
 STEPS = 4
@@ -40,13 +41,15 @@ def smoke(
     folder = StudyFolder(spec.folder).smoke
     with Screen(None if quiet else sys.stdout, noun="Smoke run") as screen:
         setup = set_up(spec, workdir, None, screen.say, trust_data=False)
-        data = Prepared(setup.data_path or folder).summary()["train"]
+        if isinstance(setup, VariantsSetup) and setup.faults:
+            raise RunError(f"The smoke run did not pass: {next(iter(setup.faults.values()))}")
+        sizes = {key: Prepared(part.data_path or folder).summary()["train"] for key, part in setup.parts.items()}
         shutil.rmtree(folder, ignore_errors=True)
         database = Database(choose_url(str(folder / "smoke.db")))
         child, child_setup = open_child(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
         with child.change() as change:
-            for point in reversed(extremes(spec.search)):
-                train = TrialSettings.of(spec, point).train
+            for key, point in ((each.key, point) for each in spec.variants for point in reversed(extremes(each.space))):
+                train, data = setup.of(key).spec.train_with(point), sizes[key]
                 short = {"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])}
                 change.add(point, overrides={"max_steps": min(train.max_steps, STEPS)} if train.max_steps else short)
         runs = run_child(child, child_setup, screen)
@@ -57,15 +60,21 @@ def smoke(
         raise RunError(f"The smoke run did not pass: {broken[0].error}")
     if not (done := [run for run in runs if run.state == "complete"]):
         raise RunError("No smoke run reached its end, so nothing can be projected. Lower the learning rates.")
-    each = statistics.fmean(
-        TrialSettings.of(spec, run.params).train.epochs_of(data["examples"])
-        * data["tokens"]
-        / (run.latest["tokens_per_second"] or 1)
-        + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
-        for run in done
+
+    def seconds(run: TrialRecord) -> float:
+        data, train = sizes[run.variant], setup.of(run.variant).spec.train_with(run.params)
+        training = train.epochs_of(data["examples"]) * data["tokens"] / (run.latest["tokens_per_second"] or 1)
+        return float(training + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0))
+
+    each = statistics.fmean(map(seconds, done))
+    # A budget's full trial is one of the costliest variant.
+    costliest = max(
+        statistics.fmean(seconds(run) for run in done if run.variant == key) for key in {run.variant for run in done}
     )
     ledger, slot = Ledger(spec.sweep.budget, []), setup.slots[0]
-    afforded = (ledger.total or math.inf) * (3600 / each / slot.device_count if ledger.counts_time else 1)
+    afforded = (ledger.total or math.inf) * (
+        3600 / each / slot.device_count if ledger.counts_time else costliest / each
+    )
     count = max(1, int(min(spec.most_trials, afforded)))
     at_once = min(count, len(setup.slots))
     return {

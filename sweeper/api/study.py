@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,19 @@ from sweeper.store.studies import (
     owner_of,
     require_study,
 )
-from sweeper.store.views import Trial, count_states, is_finished, planned, seconds_left, spending, view_of, winner_of
+from sweeper.store.views import (
+    Trial,
+    count_states,
+    is_finished,
+    names_of,
+    past_limit,
+    planned,
+    ranked,
+    seconds_left,
+    spending,
+    view_of,
+    winner_of,
+)
 from sweeper.tracking.wandb.link import WandbLink
 
 
@@ -97,35 +109,55 @@ class Study:
 
     def trials(self) -> list[Trial]:
         seen = self.snapshot()
-        folder = seen.study.folder
-        return [view_of(trial, folder) for trial in seen.trials]
+        return [view_of(trial, seen.study) for trial in seen.trials]
 
     def trial(self, number: int) -> Trial:
         with self.store.read() as reader:
-            return view_of(reader.trial(number), reader.study.folder)
+            return view_of(reader.trial(number), reader.study)
 
-    def best(self) -> Trial:
-        """The complete trial with the best score, or the one that `confirm` chose."""
-        seen = self.snapshot()
-        view = view_of(self._winner(seen.study, seen.trials), seen.study.folder)
+    def best(self, prefer: str | None = None) -> Trial:
+        """The complete trial with the best score, or the one that `confirm` chose. Or of those tied with it, the best
+        on `prefer`: a metric, `seconds`, `parameters` or `trainable_parameters`."""
+        tied, seen = self._tied(prefer), self.snapshot()
+        view = view_of(self._winner(seen.study, seen.trials, prefer, tied), seen.study)
         retrained = (seen.study.confirmation or {}).get("weights")
         if view.weights is None and retrained and (seen.study.confirmation or {})["choice"] == view.number:
             path = seen.study.folder.path / retrained
             return dataclasses.replace(view, weights=str(path) if path.exists() else None)
         return view
 
-    def _winner(self, study: StudyRecord, trials: list[TrialRecord]) -> TrialRecord:
+    def _winner(
+        self, study: StudyRecord, trials: list[TrialRecord], prefer: str | None = None, tied: Sequence[int] = ()
+    ) -> TrialRecord:
         if (winner := winner_of(study, trials)) is None:
+            for trial in ranked(study.spec, trials)[:1]:
+                raise RunError(
+                    f"Every complete trial of {self.name} is past a limit. The best is trial {trial.number}: "
+                    f"{past_limit(study, trial)}. Loosen sweep.limits, or search lower learning rates."
+                )
             raise RunError(f"No trial of {self.name} is complete yet. See: sweeper trials {self.argument}")
-        return winner
+        if prefer is None:
+            return winner
+        from sweeper.results.alternatives import preferred
 
-    def verdict(self) -> dict[str, Any]:
+        return preferred(study, [winner, *(trials[number] for number in tied)], prefer)
+
+    def _tied(self, prefer: str | None) -> list[int]:
+        if (tied := [] if prefer is None else self.verdict()["tied"]) is None:
+            raise InputError(
+                "--prefer chooses among tied trials, and ties are not known here: they take the built-in trainer and "
+                "ten distinct eval prompts, or sweeper confirm."
+            )
+        return tied
+
+    def verdict(self, prefer: str | None = None) -> dict[str, Any]:
         """The winner's gain over the untuned model, the trials tied with it, and what to beware of."""
         from sweeper.results.verdict import verdict_on
 
+        tied = self._tied(prefer)
         with self.store.read() as reader:
             trials = reader.trials()
-            return verdict_on(reader, trials, self._winner(reader.study, trials))
+            return verdict_on(reader, trials, self._winner(reader.study, trials, prefer, tied))
 
     def samples(self, *numbers: int, worst: int | None = None) -> list[dict[str, Any]]:
         """The answers of those trials, or of the winner, beside the untuned model's. `worst` is by the first trial."""
@@ -175,13 +207,37 @@ class Study:
             "parked": sum(trial.parked for trial in trials),
             **spending(study, trials),
             "states": counts,
-            "baseline": study.baseline,
-            "best": view_of(best, study.folder).to_dict() if best else None,
-            "running": [view_of(trial, study.folder).to_dict() for trial in trials if trial.state == "running"],
+            "baseline": study.of(best.variant if best else "").baseline,
+            "models": names_of(study, "model"),
+            "data": names_of(study, "data"),
+            "best": view_of(best, study).to_dict() if best else None,
+            "running": [view_of(trial, study).to_dict() for trial in trials if trial.state == "running"],
             "drivers": [{"host": driver.host, "pid": driver.pid} for driver in seen.drivers],
             "jobs": launchers.jobs_of(study.folder),
             "seconds_left": None if finished else seconds_left(study, trials, max(1, counts["running"])),
         }
+
+    def to_dataframe(self) -> Any:
+        """A pandas row for each trial, with the columns of `trials --csv`."""
+        import pandas
+
+        from sweeper.results.spreadsheet import flat_rows
+
+        return pandas.DataFrame(flat_rows(self.trials()))
+
+    def to_optuna(self) -> Any:
+        """A copy in memory, as an `optuna.Study`, for its plots and its analyses."""
+        import optuna
+
+        memory, url = optuna.storages.InMemoryStorage(), self.store.database.url.render_as_string(hide_password=False)
+        optuna.copy_study(from_study_name=self.name, from_storage=url, to_storage=memory)
+        return optuna.load_study(study_name=self.name, storage=memory)
+
+    def _repr_html_(self) -> str:
+        from sweeper.results.table import study_table
+
+        seen = self.snapshot()
+        return study_table(seen.study, seen.trials)
 
     def log_path(self, number: int, rank: int = 0) -> Path:
         with self.store.read() as reader:
@@ -231,7 +287,9 @@ class Study:
         folder = seen.study.folder
         paths = [*disk.leftovers(folder, seen.trials), *disk.surplus_weights(seen.study, seen.trials, keep_top)]
         if not seen.drivers:
-            used = {seen.study.data, *(seen.study.loss_sets.get(name) for name in seen.study.spec.metrics)}
+            views = [seen.study, *map(seen.study.of, seen.study.variants)]
+            used = {own.loss_sets.get(name) for own in views for name in seen.study.spec.metrics}
+            used |= {seen.study.eval_rows, *(own.data for own in views)}
             paths += [path for path in folder.data.glob("*/") if path.name not in used]
             paths += [path for trial in seen.trials for path in folder.trial(trial.number).scratches()]
         freed = disk.size_of(paths)

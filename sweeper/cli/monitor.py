@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_json, print_status, print_table, print_trials
-from sweeper.wording import score_text
+from sweeper.cli.printing import print_comparison, print_json, print_status, print_table, print_trials
+from sweeper.wording import names_text, score_text
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -29,8 +30,28 @@ def studies(storage: str | None, as_json: bool) -> None:
     rows = []
     for each in found:
         best = score_text((each["best"] or {}).get("value"))
-        rows.append([each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"], best])
-    print_table(["study", "state", "trials", "metric", "best"], rows)
+        start = each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"], best
+        rows.append([*start, *(names_text(each[name]) for name in ("models", "data"))])
+    print_table(["study", "state", "trials", "metric", "best", "model", "data"], rows)
+
+
+@click.command()
+@click.argument("names", metavar="STUDY STUDY...", nargs=-1, shell_complete=options.complete_study)
+@options.storage
+@options.as_json
+def compare(names: tuple[str, ...], storage: str | None, as_json: bool) -> None:
+    """Set the studies' winners side by side, each against the first."""
+    (print_json if as_json else print_comparison)(sweeper.compare(*names, storage=storage))
+
+
+@click.command()
+@options.study
+@click.option("--port", default=8080, type=click.IntRange(1, 65535), show_default=True, help="On 127.0.0.1.")
+def dashboard(study: "Study", port: int) -> None:
+    """Open optuna-dashboard on the study's store, until Ctrl-C."""
+    from sweeper.api.dashboard import serve
+
+    serve(study, port, click.echo)
 
 
 @click.command()

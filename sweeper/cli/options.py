@@ -23,6 +23,11 @@ budget = click.option(
     metavar="N|TIME",
     help="The study's total of training: full trials, or device time such as 12h; it is remembered.",
 )
+prefer = click.option(
+    "--prefer",
+    metavar="NAME",
+    help="Among the trials tied with the winner, the best on a metric, seconds, parameters or trainable_parameters.",
+)
 spec = click.argument("spec", type=click.Path())
 
 

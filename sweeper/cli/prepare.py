@@ -52,19 +52,30 @@ def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: b
 @options.spec
 @click.option("--dump", type=click.Choice(["train", "eval"]), help="Print {input_ids, labels} for each example.")
 @click.option("--examples", default=2, type=click.IntRange(min=0), show_default=True, help="How many to show.")
+@click.option(
+    "--variant", metavar="N", type=click.IntRange(min=0), help="Only this one, from 0. For --dump, the first."
+)
 @options.common
 def data(
-    spec: str, dump: str | None, examples: int, storage: str | None, overrides: tuple[str, ...], as_json: bool
+    spec: str,
+    dump: str | None,
+    examples: int,
+    variant: int | None,
+    storage: str | None,
+    overrides: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
-    from sweeper.api.data import prepare_data, shown_examples
+    from sweeper.api.data import prepare_variants, shown_examples
     from sweeper.data.prepare import warnings_of
-    from sweeper.spec.settings import SPLITS
 
     def aside(line: str) -> None:
         click.echo(printable(line), err=bool(dump or as_json))
 
-    prepared = prepare_data(spec, overrides, storage, aside)
+    found = list(prepare_variants(spec, overrides, storage, aside).items())
+    if not (chosen := found if variant is None else found[variant : variant + 1]):
+        raise click.BadParameter(f"the variants are 0 to {len(found) - 1}.", param_hint="--variant")
+    prepared = chosen[0][1]
     summary = prepared.summary()
     if dump:
         for line in warnings_of(summary):
@@ -73,9 +84,20 @@ def data(
             json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary["encoder_decoder"])
         )
         return
-    shown = list(shown_examples(prepared, examples))
+    shown = {label: own.summary() | {"examples": list(shown_examples(own, examples))} for label, own in chosen}
     if as_json:
-        return print_json(summary | {"examples": shown})
+        variants = [own | {"variant": label} for label, own in shown.items() if label]
+        return print_json(shown[chosen[0][0]] | ({"variants": variants} if variants else {}))
+    for label, own in shown.items():
+        if label:
+            say(f"\n== {label}")
+        _print_data(own)
+
+
+def _print_data(summary: dict[str, Any]) -> None:
+    from sweeper.data.prepare import warnings_of
+    from sweeper.spec.settings import SPLITS
+
     say(f"Read {sum(summary['rows'].values()):,} rows as {summary['format']}.")
     facts = ["examples", "tokens", "target_tokens", "shortest", "median", "longest"]
     rows = [[name, *(f"{summary[name][fact]:,}" for fact in facts)] for name in SPLITS if name in summary]
@@ -93,7 +115,7 @@ def data(
         )
     for line in warnings_of(summary) + ([] if summary["overlap"] else ["No prompt is in both train and eval."]):
         say(line)
-    for number, stretches in enumerate(shown):
+    for number, stretches in enumerate(summary["examples"]):
         say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
         for side, own in itertools.groupby(stretches, lambda stretch: stretch.get("side")):
             texts = ((printable(stretch["text"]), stretch["target"]) for stretch in own)

@@ -7,10 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from sweeper.wording import duration_text, params_text, printable, score_text, size_text, spending_text, value_text
+from sweeper.wording import (
+    duration_text,
+    names_text,
+    params_text,
+    printable,
+    score_text,
+    size_text,
+    spending_text,
+    value_text,
+)
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
+    from sweeper.spec.settings import Spec
 
 _PROMPT_ENDS = 400  # characters that are shown of each end of a long prompt
 
@@ -39,19 +49,26 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     console.Console().print(shown)
 
 
+def _other_metrics(spec: "Spec") -> list[str]:
+    """`bits_per_byte` says no more than the loss, unless it is asked for."""
+    own = (name for name in spec.train.task.metrics if name != "bits_per_byte")
+    names = dict.fromkeys([*spec.sweep.other_metrics, *spec.sweep.limits, *own, *spec.metrics])
+    return [name for name in names if name != spec.sweep.metric]
+
+
 def print_trials(study: "Study") -> None:
     trials, rows, spec = study.trials(), [], study.spec
-    others = [name for name in (*spec.train.task.metrics, *spec.metrics) if name != spec.sweep.metric]
-    names = list(trials[0].params) if trials else []
+    others, names = _other_metrics(spec), list(dict.fromkeys(name for trial in trials for name in trial.params))
     for trial in trials:
-        values, note = (value_text(trial.params[name]) for name in names), (trial.reason or "").partition("\n")[0]
+        values = (value_text(trial.params.get(name, "-")) for name in names)
+        note = (trial.past_limit or trial.reason or "").partition("\n")[0]
         start = (
             trial.number,
             "parked" if trial.parked else trial.state,
             score_text(trial.value),
             f"{trial.progress:.0%}",
         )
-        scores = (score_text(trial.metrics.get(name)) for name in others)
+        scores = (score_text((vars(trial) | trial.metrics).get(name)) for name in others)
         rows.append([*start, *values, *scores, duration_text(trial.seconds), note])
     print_table(["trial", "state", spec.sweep.metric, "progress", *names, *others, "time", "note"], rows)
 
@@ -70,15 +87,16 @@ def print_answers(texts: dict[str, str | None], scores: dict[str, dict[str, floa
             say(f"{'':<{width}}   ({', '.join(f'{name} {score_text(value)}' for name, value in own.items())})")
 
 
-def print_best(study: "Study", as_json: bool = False) -> None:
+def print_best(study: "Study", as_json: bool = False, prefer: str | None = None) -> None:
+    from sweeper.results.alternatives import front_lines
     from sweeper.results.verdict import sentences
 
-    best, verdict = study.best(), study.verdict()
+    best, verdict = study.best(prefer), study.verdict(prefer)
     if as_json:
         return print_json(best.to_dict() | verdict)
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
     scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
-    scores |= {name: best.metrics.get(name) for name in (*study.spec.train.task.metrics, *study.spec.metrics)}
+    scores |= {name: best.metrics[name] for name in _other_metrics(study.spec) if name in best.metrics}
     if not study.spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
         del scores["perplexity"]
     untuned = {name: f"  (untuned: {score_text(value)})" for name, value in (verdict["baseline"] or {}).items()}
@@ -88,8 +106,34 @@ def print_best(study: "Study", as_json: bool = False) -> None:
             say(f"  {name:<{width}} {score_text(value)}{untuned.get(name, '')}")
     if best.weights:
         say(f"  {'weights':<{width}} {best.weights}")
-    for line in [*sentences(study.record(), verdict, best.eval_loss), *verdict["warnings"]]:
+    if prefer:
+        say(f"It is the best on {prefer} among the trials that are tied for the lead.")
+    seen = study.snapshot()
+    front = front_lines(seen.study, [seen.trials[number] for number in verdict["pareto"]])
+    for line in [*sentences(seen.study, verdict, best.eval_loss), *front, *verdict["warnings"]]:
         say(line)
+
+
+def print_comparison(found: list[dict[str, Any]]) -> None:
+    rows = [
+        ["model", *(names_text([each["model"]]) for each in found)],
+        ["data", *(names_text(each["data"]) for each in found)],
+    ]
+    rows.append(["winner", *(f"trial {each['trial']}" for each in found)])
+    for section, text in (("params", value_text), ("scores", score_text)):
+        for name in dict.fromkeys(name for each in found for name in each[section]):
+            rows.append([name, *(text(each[section][name]) if name in each[section] else "-" for each in found)])
+    print_table(["", *(each["study"] for each in found)], rows)
+    for each in found[1:]:
+        start = f"{each['study']} against {found[0]['study']}"
+        if (paired := each["against_first"]) is None:
+            say(f"{start}: they share no eval set and metric, so their scores cannot be compared.")
+            continue
+        line = f"{start}: a gain of {score_text(paired['gain'])} in {paired['metric']}"
+        if interval := paired["interval"]:
+            line += f" (95% interval {' to '.join(map(score_text, interval))})"
+            line += ", so they cannot be told apart" * (interval[0] <= 0 <= interval[1])
+        say(f"{line}.")
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -116,6 +160,16 @@ def print_status(status: dict[str, Any]) -> None:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
+    for own in plan.get("variants") or [plan]:
+        if "variant" in own:
+            say(f"\n== {own['variant']}")
+        if "fault" in own:
+            say(f"Left out: {own['fault']}")
+        else:
+            _print_plan(own)
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
     say(f"{plan['parameters']:,} parameters; quantization {plan['quantization']}, dtype {plan['dtype']}.")
     if plan["expert_parameters"] and plan["quantization"] != "none":
         say(f"{plan['expert_parameters']:,} of them are experts, which bitsandbytes leaves in {plan['dtype']}.")

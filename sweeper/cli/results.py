@@ -17,10 +17,11 @@ SHOWN = 8
 
 @click.command()
 @options.study
+@options.prefer
 @options.as_json
-def best(study: "Study", as_json: bool) -> None:
+def best(study: "Study", prefer: str | None, as_json: bool) -> None:
     """Show the winner, its gain over the untuned model, and how far to believe it."""
-    print_best(study, as_json)
+    print_best(study, as_json, prefer)
 
 
 @click.command()
@@ -84,6 +85,7 @@ def report(study: "Study", output: Path | None) -> None:
 @click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
 @click.argument("folder", metavar="DIR", type=click.Path())
 @click.option("--trial", metavar="N", type=int, help="This trial instead of the winner.")
+@options.prefer
 @click.option("--merge", is_flag=True, help="Merge the adapter into its base model, unquantised.")
 @click.option("--push-to-hub", metavar="REPO", help="Also upload it. A new repository is private.")
 @options.common

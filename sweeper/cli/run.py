@@ -71,5 +71,5 @@ def _finish(work: Callable[[], Any], as_json: bool) -> None:
     status = study.status()
     if as_json:
         print_json(status)
-    elif status["best"]:
+    elif status["states"]["complete"]:
         print_best(study)

@@ -16,7 +16,7 @@ from sweeper.spec.settings import SPLITS, HubSource, Spec
 
 FORMAT = 2  # goes up when the same inputs may give other tokens
 _SHAPING = {"pad_token", "added_tokens", "chat_template", "chat_template_args"}
-_SINCE_FORMAT_1 = {"chat_template_args", "system", "encoding"}
+_SINCE_FORMAT_1 = {"chat_template_args", "system", "encoding", "overlap"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Inputs:
                 raise InputError(f"{path}: {error.strerror}.") from None
         return b"".join(hashes)
 
-    def _content(self, split: str) -> list[Any]:
+    def content(self, split: str) -> list[Any]:
         hubs = (source.model_dump() for source in self.data.sources(split) if isinstance(source, HubSource))
         return [self._hashes(split).hex(), *hubs]
 
@@ -71,9 +71,9 @@ class Inputs:
     def origin(self) -> Origin:
         data = self.data.model_dump(exclude_defaults=True, exclude=set(filter(self.data.sources, SPLITS)))
         model = self.model.model_dump(include=_SHAPING, exclude_defaults=True)
-        contents = self._content("train"), self._content("eval")
+        contents = self.content("train"), self.content("eval")
         scores = _digest([self.seed, self.commit, model, data, *contents, *self._beyond_sft()])
-        return Origin(scores, _digest(self._content("test")) if self.data.sources("test") else None)
+        return Origin(scores, _digest(self.content("test")) if self.data.sources("test") else None)
 
     def folder_name(self) -> str:
         """With the files' paths: notes name them, and they decide which of a folder's files are read."""

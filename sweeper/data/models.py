@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from safetensors import SafetensorError, safe_open
 from tokenizers import AddedToken
 
 from sweeper import imports
@@ -111,6 +113,24 @@ def _has_weights(folder: Path) -> bool:
         if all((folder / shard).is_file() for shard in shards):
             return True
     return False
+
+
+def parameter_count(files: ModelFiles) -> int:
+    """Of the stored weights, once they are fetched. Pickled ones are taken to be in 16 bits."""
+    count = 0
+    for path in files.path.glob("model*.safetensors"):
+        try:
+            file = safe_open(path, "np")
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}.") from None
+        count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    return count or sum(path.stat().st_size for path in files.path.glob("pytorch_model*.bin")) // 2
+
+
+def vocabulary_digest(model: Model, files: ModelFiles) -> int:
+    """Equal for tokenizers that cut a text alike. Added tokens, such as a chat's markers, do not count."""
+    tokenizer = load_tokenizer(model, files)
+    return hash(frozenset(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()))
 
 
 def _folder_digest(folder: Path) -> str:

@@ -217,8 +217,16 @@ def _build(reader: Reader, files: ModelFiles, inputs: Inputs, into: Prepared) ->
         if isinstance(fraction := getattr(data, name), float):
             left = rows["train"]
             share = fraction * (len(keys) / len(left))
-            kept, held = splitting.hold_out(keys[left], share, name, reader.labels("train", left, into))
-            rows["train"], rows[name] = left[kept], left[held]
+            kept, taken = splitting.hold_out(keys[left], share, name, reader.labels("train", left, into))
+            rows["train"], rows[name] = left[kept], left[taken]
+    if data.overlap == "drop":
+        held = [tokens.read_index(into.path / pools[name])["key"][rows[name]] for name in rows if name != "train"]
+        is_held = np.isin(keys[rows["train"]], np.concatenate(held))
+        if is_held.all():
+            raise InputError("Every training example has its prompt in data.eval or data.test, so none is left.")
+        if is_held.any():
+            reader.notes.warn(f"{is_held.sum():,} training examples are held out: their prompts are in eval or test.")
+        rows["train"] = rows["train"][~is_held]
     for name, chosen in rows.items():
         most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
         rows[name] = splitting.sample(chosen, most, spec.seed, reader.labels(pools[name], chosen, into))

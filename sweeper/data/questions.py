@@ -37,15 +37,16 @@ class Spool:
         """`rows` are a split's examples in the pool. A reference loses the `markers` that end it, as an answer does."""
         ends = tuple(markers)
         with path.open("w", encoding="utf-8") as file:
-            for number in _order(len(rows), seed):
+            # One for each row, however many examples a template makes of it.
+            asked = [number for number, row in enumerate(rows) if self.ends[row + 1] > self.ends[row]]
+            for number in map(asked.__getitem__, _order(len(asked), seed)):
                 start, end = self.ends[rows[number] : rows[number] + 2]
-                if end > start:
-                    self.file.seek(start)
-                    prompt, fields, reference = pickle.loads(self.file.read(end - start))
-                    while (rest := reference.rstrip()).endswith(ends):
-                        reference = next(rest.removesuffix(marker) for marker in ends if rest.endswith(marker))
-                    columns = {column_key(name): value for name, value in fields.items()} | fields
-                    file.write(json.dumps([number, prompt, reference, _plain(columns)]) + "\n")
+                self.file.seek(start)
+                prompt, fields, reference = pickle.loads(self.file.read(end - start))
+                while (rest := reference.rstrip()).endswith(ends):
+                    reference = next(rest.removesuffix(marker) for marker in ends if rest.endswith(marker))
+                columns = {column_key(name): value for name, value in fields.items()} | fields
+                file.write(json.dumps([number, prompt, reference, _plain(columns)]) + "\n")
 
 
 def _order(count: int, seed: int) -> list[int]:

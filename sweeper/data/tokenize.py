@@ -42,6 +42,7 @@ class _Sequence:
     prompt_length: int = 0
     answer: str = ""
     prompt: str | None = None
+    size: int = 0  # the bytes of its answers' text, or -1 if that is not known
 
     def add(self, ids: list[int], target: bool) -> None:
         self.ids += ids
@@ -188,9 +189,9 @@ class Encoder:
             # Pieces overlap by one token, since a piece's first token is no target: each is a target exactly once.
             for start in range(0, len(ids) - 1, limit - 1):
                 piece = ids[start : start + limit]
-                yield Encoded(piece, [False] + [True] * (len(piece) - 1), 0, item.key, asked=(None, {}))
+                yield Encoded(piece, [False] + [True] * (len(piece) - 1), 0, item.key, asked=(None, {}), extra=-1)
         elif self.admits(row, max_length=len(ids)):
-            yield from self.causal(row, item, [_Sequence(ids, [True] * len(ids))])
+            yield from self.causal(row, item, [_Sequence(ids, [True] * len(ids), size=len(item.key.encode()))])
 
     def pair(self, row: Row, item: _Rendered, prompt: list[int], second: list[int]) -> Iterator[Encoded]:
         data = self.data
@@ -200,10 +201,14 @@ class Encoder:
             )
             longest = max(len(source), len(target))
             if self.admits(row, max_prompt_length=len(source), max_completion_length=len(target), max_length=longest):
+                is_whole = len(target) <= min(data.max_completion_length or data.max_length, data.max_length)
+                size = len(item.answer.encode()) if is_whole else -1
                 source = source[: data.max_prompt_length][: data.max_length]
                 target = target[: data.max_completion_length][: data.max_length]
                 mask = [False] * len(source) + [True] * len(target)
-                yield Encoded(source + target, mask, len(source), item.key, item.answer, (item.texts[0], row.fields))
+                yield Encoded(
+                    source + target, mask, len(source), item.key, item.answer, (item.texts[0], row.fields), size
+                )
             return
         self.has_bare_pairs = self.has_bare_pairs or self.given_markers.isdisjoint(prompt)
         if prompt and prompt[-1] not in self.added and not (item.texts[0][-1].isspace() or item.answer[0].isspace()):
@@ -217,9 +222,9 @@ class Encoder:
         if self.admits(row, max_prompt_length=len(prompt), max_completion_length=len(completion), max_length=total):
             prompt, completion = prompt[: data.max_prompt_length], completion[: data.max_completion_length]
             mask = [data.loss_on == "all"] * len(prompt) + [True] * len(completion)
-            yield from self.causal(
-                row, item, [_Sequence(prompt + completion, mask, len(prompt), item.answer, item.texts[0])]
-            )
+            size = len((item.texts[1] if data.loss_on == "all" else item.answer).encode()) if len(mask) == total else -1
+            sequence = _Sequence(prompt + completion, mask, len(prompt), item.answer, item.texts[0], size)
+            yield from self.causal(row, item, [sequence])
 
     def continuation(self, text: str) -> list[int]:
         """`text` as it is tokenised mid-string, without the space that SentencePiece puts before a start."""
@@ -240,6 +245,7 @@ class Encoder:
             if len(sequence.ids) < self.data.max_length:
                 sequence.prompt_length, sequence.answer = len(sequence.ids), words.rpartition(dialect.answer_lead)[2]
                 sequence.prompt = turn.prompt
+            sequence.size = -1 if everything else sequence.size + len(turn.said.encode())
             if cuts := [found.start() + 1 for found in dialect.any_stop.finditer(words)]:
                 self.note(STOP_AS_TEXT, row)
             answer = None if cuts else _after(head, whole)
@@ -280,8 +286,9 @@ class Encoder:
             self.note(SEVERAL, row)
         for sequence in kept:
             mask, prompt_length = [False, *sequence.mask[1:limit]], min(sequence.prompt_length, limit)
+            size = -1 if any(sequence.mask[limit:]) else sequence.size
             asked = (sequence.prompt, row.fields) if sequence is kept[-1] else None  # a chat's last answer
-            yield Encoded(sequence.ids[:limit], mask, prompt_length, item.key, sequence.answer, asked)
+            yield Encoded(sequence.ids[:limit], mask, prompt_length, item.key, sequence.answer, asked, size)
 
 
 def _follows(turn: Turn, before: Turn | None) -> bool:

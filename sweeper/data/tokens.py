@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ class Encoded:
     key: str
     answer: str = ""
     asked: tuple[str | None, dict[str, Any]] | None = None  # if a model may be asked it: prompt, and the row's fields
-    extra: int | None = None  # where a pair's rejected side begins, or a label's number
+    extra: int | None = None  # where a pair's rejected side begins; a label's number; or the answer's bytes, -1 if cut
     targets: int | None = None  # what it adds to the eval loss's denominator, if not its masked tokens
 
 
@@ -48,11 +48,15 @@ def write_pool(prefix: Path, examples: Iterable[Encoded], seed: int) -> None:
             masks.write(bytes(example.mask))
             end += len(example.ids)
             answer_end += answers.write(example.answer.encode())
-            key = hashlib.blake2b(example.key.strip().encode(), digest_size=8, salt=seed.to_bytes(8, "little"))
             targets = sum(example.mask) if example.targets is None else example.targets
-            extras.write(b"" if example.extra is None else example.extra.to_bytes(8, "little"))
-            entry = (end, example.prompt_length, targets, answer_end, int.from_bytes(key.digest(), "little"))
+            extras.write(b"" if example.extra is None else example.extra.to_bytes(8, "little", signed=True))
+            entry = (end, example.prompt_length, targets, answer_end, key_of(example.key, seed))
             index.write(np.array(entry, INDEX).tobytes())
+
+
+def key_of(prompt: str, seed: int) -> int:
+    digest = hashlib.blake2b(prompt.strip().encode(errors="replace"), digest_size=8, salt=seed.to_bytes(8, "little"))
+    return int.from_bytes(digest.digest(), "little")
 
 
 def read_index(prefix: Path) -> np.ndarray:
@@ -104,6 +108,15 @@ class Split:
         middle, prompt = start + self.first_lengths[number], int(self._index["prompt"][self._rows[number]])
         spans = [slice(start, middle), slice(middle, end)][: 1 + self.has_pairs]
         return [Tokens(self._ids[span], self._mask[span], prompt) for span in spans]
+
+    def answer_bytes(self, decode: Callable[[list[int]], str]) -> list[int]:
+        """Of each example's text that carries loss. Of one that was cut, and in format 1, by decoding its targets."""
+        known = read_extras(self._prefix)[self._rows] if self._prefix.with_suffix(".extra").exists() else None
+        counts = known.tolist() if known is not None else [-1] * len(self)
+        return [
+            count if count >= 0 else max(1, len(decode(self[number].ids[self[number].mask].tolist()).encode()))
+            for number, count in enumerate(counts)
+        ]
 
     def last_tokens(self) -> set[int]:
         ends = np.concatenate([self._ends, self._ends - self.sizes + self.first_lengths])

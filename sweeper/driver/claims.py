@@ -16,7 +16,7 @@ from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.search import scheduler
 from sweeper.search.sampling import Proposal
-from sweeper.search.trials import Context, Warn
+from sweeper.search.trials import Context, Size, Warn
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
@@ -43,6 +43,11 @@ class Claims:
         self.may_start = True
         self.idle_at: Any = None  # the `situation` in which the search last had nothing for a free slot
         self.context = Context(setup.workdir, setup.hidden_size, setup.examples, setup.earlier, False, self.me.id, warn)
+        if "" not in setup.parts:
+            weight_of = self.study.weight_of
+            self.context.sizes = {
+                key: Size(own.hidden_size, own.examples, weight_of(key)) for key, own in setup.parts.items()
+            }
         if store.database.file and (hosts := {driver.host for driver in others} - {self.me.host}):
             raise InputError(
                 f"{store.database.shown} is in use on {min(hosts)}, and SQLite's locks are unsafe across hosts. "
@@ -60,6 +65,8 @@ class Claims:
                 for trial in change.trials(changed_after=self.revision):
                     self.remember(trial)
                 self.renew(change)
+                self.context.faults = self.study.faults
+                self.context.untuned = {key: self.study.of(key).baseline for key in ("", *self.study.variants)}
                 yield change
         except BaseException:
             (self.trials, self.open), self.idle_at = before, None
@@ -106,14 +113,28 @@ class Claims:
 
     def save(self, change: StudyChange, attempt: Attempt) -> None:
         spec, baseline = self.setup.spec, attempt.baseline
-        if baseline and change.study.lacks_baseline(spec):
-            change.save_baseline(baseline, spec.most_answers)
+        if baseline and change.study.of(attempt.trial.variant).lacks_baseline(spec):
+            change.save_baseline(baseline, spec.most_answers, attempt.trial.variant)
         if attempt.samples:
             change.save_samples(attempt.trial.number, attempt.samples)
         if self.trials[attempt.trial.number].state == "running":  # else it was stored, though we never heard so
             disk.keep_weights(change.study.folder, attempt.trial)
             change.save(attempt.trial, attempt.unsaved)
             self.remember(copy.deepcopy(attempt.trial))
+            if attempt.trial.variant not in change.study.faults and self.shows_a_fault(attempt.trial):
+                change.study.faults[attempt.trial.variant] = str(attempt.trial.error)
+                change.save_space()
+
+    def shows_a_fault(self, trial: TrialRecord) -> bool:
+        """Of its whole variant: that has no score, and this trial cannot load or fit, or is the second to fail."""
+        if not trial.variant or trial.state not in ("failed", "oom"):
+            return False
+        own = [each for each in self.trials.values() if each.variant == trial.variant]
+        is_hopeless = self.setup.spec.kind.knows_training and (trial.state == "oom" or not trial.started)
+        return not any(each.history for each in own) and (is_hopeless or sum(bool(each.error) for each in own) > 1)
+
+    def untuned_loss(self, trial: TrialRecord) -> float | None:
+        return (self.study.of(trial.variant).baseline or {}).get("eval_loss")
 
     def adopt_orphans(self, change: StudyChange, held: set[int]) -> list[TrialRecord]:
         """Settles the trials whose driver is gone: one that had finished keeps its result, the others pause."""
@@ -123,7 +144,7 @@ class Claims:
             if trial.state == "running" and (trial.owner == self.me.id or trial.owner not in self.alive):
                 attempt = Attempt(self.setup.spec, change.study.folder, copy.deepcopy(trial))
                 local.kill_marked(str(attempt.worker.path))
-                attempt.listen((change.study.baseline or {}).get("eval_loss"), judge=lambda *_: None)
+                attempt.listen(self.untuned_loss(trial), judge=lambda *_: None)
                 outcome.conclude(self.setup, attempt, orphaned=True)
                 if attempt.trial.state == "paused":
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
@@ -140,13 +161,20 @@ class Claims:
 
     def situation(self) -> Any:
         trials = [(number, self.trials[number].state, len(self.trials[number].history)) for number in sorted(self.open)]
-        return self.study.settings, self.study.trials, self.study.budget, len(self.trials), trials
+        return (
+            self.study.settings,
+            self.study.trials,
+            self.study.budget,
+            len(self.trials),
+            trials,
+            len(self.study.faults),
+        )
 
     def prune_surplus(self, change: StudyChange) -> list[TrialRecord]:
         """The parked trials beyond `keep_parked`, and all that are left when the study ends."""
         left = [self.trials[number] for number in sorted(self.open)]
         if left and self.idle_at == self.situation() and all(trial.state != "running" for trial in left):
-            surplus = [(trial, "it was not promoted" if trial.parked else scheduler.SPENT) for trial in left]
+            surplus = [(trial, "it was not promoted" if trial.parked else self.why_not_run(trial)) for trial in left]
         elif any(trial.parked for trial in left):
             crowded = scheduler.crowded_out(self.present_spec, list(self.trials.values()), self.context)
             surplus = [(self.trials[trial.number], "sweep.keep_parked keeps only better ones") for trial in crowded]
@@ -160,7 +188,11 @@ class Claims:
             pruned.append(trial)
         return pruned
 
+    def why_not_run(self, trial: TrialRecord) -> str:
+        return scheduler.SPENT if self.context.can_run(trial.variant) else "its variant could not be loaded"
+
     def claim(self, change: StudyChange, manager: SlotManager) -> Attempt | None:
+        self.context.holds = [key for key in self.setup.parts if manager.holds(key)]
         chosen = scheduler.next_trial(self.present_spec, list(self.trials.values()), self.context)
         if chosen is None:
             self.idle_at = self.situation()
@@ -179,7 +211,7 @@ class Claims:
         trial.state, trial.reason, trial.owner, trial.attempts = "running", None, self.me.id, trial.attempts + 1
         trial.events_read, trial.started, trial.finished, trial.world_size = 0, None, None, slot.size
         trial.parked = False
-        trial.worker = manager.marker_for(folder.attempt(trial.attempts))
+        trial.worker = manager.marker_for(folder.attempt(trial.attempts), trial.variant)
         now = time.time()
         where = {"host": self.me.host, "devices": slot.label, "count": slot.device_count, "layout": layout}
         trial.spans.append(where | {"start": now, "end": now, "reports": 0})

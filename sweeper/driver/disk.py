@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sweeper.protocol.folders import StudyFolder
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import ranked
+from sweeper.store.views import best_of_variants, pareto_front, past_limit, ranked
 
 
 def keep_weights(folder: StudyFolder, trial: TrialRecord) -> None:
@@ -41,7 +41,13 @@ def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int
     if not spec.kind.keeps_weights:
         return []
     order = ranked(spec, trials)
+    if any(limit.is_relative for limit in spec.sweep.limits.values()):  # until it is measured, any trial may yet win
+        order = [trial for trial in order if study.of(trial.variant).baseline]
+    order.sort(key=lambda trial: bool(past_limit(study, trial)))
     beaten = order[spec.sweep.keep_top if keep is None else keep :]
+    if keep is None and spec.sweep.keep_top and (spec.has_variants or spec.sweep.other_metrics):  # for `--prefer`
+        others = {trial.number for trial in (*best_of_variants(study, order).values(), *pareto_front(study, order))}
+        beaten = [trial for trial in beaten if trial.number not in others]
     if keep is None:  # a complete trial is retried for its weights
         complete = {trial.number for trial in order}
         beaten = [trial for trial in beaten if trial.retry_of not in complete]

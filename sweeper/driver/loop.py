@@ -49,7 +49,7 @@ class Driver:
         self.halt: Halt | None = None
         self.at_once = False
         self.failures = self.without_progress = 0
-        self.measurer: Attempt | None = None  # of the untuned model's loss
+        self.measurers: dict[str, Attempt] = {}  # of each variant's untuned model
         self.began = self.last_news = time.monotonic()
         self.next_store = self.next_time_check = 0.0
         self.store_down_since: float | None = None
@@ -121,7 +121,7 @@ class Driver:
             gone, attempt = manager.worker_is_gone(), manager.attempt
             if attempt is not None and attempt.trial.state == "running":
                 known = len(attempt.trial.history)
-                attempt.listen((self.claims.study.baseline or {}).get("eval_loss"), self.judge)
+                attempt.listen(self.claims.untuned_loss(attempt.trial), self.judge)
                 self.screen.evaluated(self.spec, attempt.trial, known)
                 if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
                     self.check_objective(attempt.trial)
@@ -253,6 +253,8 @@ class Driver:
             self.pause(Halt(f"{account}\nNo training is lost. Mend the scorer, or raise its timeout.", True))
         elif why == outcome.SCORER_CHANGED:
             self.pause(Halt(account, rescores=True))
+        elif trial.error and trial.variant in self.claims.study.faults:
+            self.variant_failed(trial)
         elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):
             self.failures += 1
             if self.failures >= MOST_FAILURES:
@@ -262,18 +264,26 @@ class Driver:
         elif not trial.is_open:
             self.failures = 0
 
+    def variant_failed(self, trial: TrialRecord) -> None:
+        self.failures = 0
+        label = next((each.label for each in self.spec.variants if each.key == trial.variant), trial.variant)
+        if self.claims.study.sound_variants:
+            self.say_once(f"The variant {label} gets no more trials in this run, and the others go on.")
+        else:
+            self.pause(Halt(f"Halted: no variant can run. Trial {trial.number}: {trial.error}", True))
+
     def start(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
-        wanted = self.claims.study.lacks_baseline(self.spec) and self.claims.study.parent is None
-        if wanted and self.measurer not in self.attempts() and not trial.checkpoint:
-            self.measurer = attempt
+        wanted = self.claims.study.of(trial.variant).lacks_baseline(self.spec) and self.claims.study.parent is None
+        if wanted and self.measurers.get(trial.variant) not in self.attempts() and not trial.checkpoint:
+            self.measurers[trial.variant] = attempt
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
         self.screen.say(
             f"Trial {trial.number} {how} on {manager.slot.label}: {params_text(trial.params)}".removesuffix(": "),
             routine=True,
         )
         try:
-            manager.start(attempt, measure_baseline=self.measurer is attempt)
+            manager.start(attempt, measure_baseline=self.measurers.get(trial.variant) is attempt)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -28,6 +28,7 @@ class SlotManager:
         self.attempt: Attempt | None = None
         self.worker: local.Worker | None = None
         self.waiting_at: AttemptFolder | None = None  # where a worker that stayed looks for its next trial
+        self.variant = ""  # of the worker's last trial
         self.locks: list[int] | None = None
         self.last_size = self.kernel_kills = 0
         self.last_sign = self.last_look = self.last_tick = 0.0
@@ -46,11 +47,20 @@ class SlotManager:
             self.locks = devices.lock(self.slot)
         return self.locks is not None
 
-    def marker_for(self, attempt: AttemptFolder) -> str:
-        return str((self.worker.folder if self.worker else attempt).path)
+    def holds(self, variant: str) -> bool:
+        """Whether the waiting worker can run a trial of it."""
+        return self.waiting_at is not None and self.setup.shares_worker(self.variant, variant)
+
+    def marker_for(self, attempt: AttemptFolder, variant: str) -> str:
+        return str((self.worker.folder if self.worker and self.holds(variant) else attempt).path)
 
     def start(self, attempt: Attempt, measure_baseline: bool) -> None:
-        self.attempt, folder = attempt, attempt.folder
+        if self.waiting_at is not None and not self.holds(attempt.trial.variant):
+            self.retire()
+            deadline = time.monotonic() + STOP_GRACE_SECONDS
+            while not self.worker_is_gone() and time.monotonic() < deadline:  # its model's memory must be free
+                time.sleep(0.01)
+        self.attempt, self.variant, folder = attempt, attempt.trial.variant, attempt.folder
         self.last_sign = self.last_tick = time.monotonic()
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)

@@ -56,7 +56,7 @@ def model_card(
         "chat_template_args": model.chat_template_args,
     }
     settings |= {name: value for name, value in shaping.items() if value}
-    judged = verdicts.sentences(study, verdict, trial.eval_loss) if verdict else []
+    judged = verdicts.sentences(study, verdict | {"variants": []}, trial.eval_loss) if verdict else []
     lines = [
         f"---\n{to_yaml(header | ({} if is_local else {'base_model': base}))}---\n",
         f"# {_text(study.name)}\n",

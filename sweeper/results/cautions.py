@@ -1,5 +1,6 @@
 """Reasons to doubt the winner, and signs that a better recipe lies outside what was searched."""
 
+import dataclasses
 import json
 import math
 import shlex
@@ -12,9 +13,10 @@ from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import curve
 from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec, Train
-from sweeper.spec.space import Dimension, Range, is_ordered
+from sweeper.spec.space import Dimension, OneOf, Range, is_ordered
+from sweeper.spec.variants import Variant
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import scores_of
+from sweeper.store.views import past_limit, scores_of
 from sweeper.wording import score_text, value_text
 
 EDGE = 0.05  # of a range
@@ -28,6 +30,7 @@ def about(
     study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord, tied: Sequence[int]
 ) -> list[str]:
     """`argument` names the study in a command. Where the winner is in doubt, nothing is inferred from its values."""
+    study = dataclasses.replace(study, baseline=study.of(winner.variant).baseline)
     if doubts := _doubts(study, argument, trials, winner):
         return doubts
     complete = (trial for trial in trials if trial.state == "complete")
@@ -58,6 +61,7 @@ def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], wi
         )
     retried = {trial.retry_of for trial in trials}
     pruned = [trial for trial in trials if trial.state == "pruned" and trial.number not in retried]
+    pruned = [trial for trial in pruned if not past_limit(study, trial)]
     best = min(pruned, key=lambda trial: objective.cost(trial.value or 0.0), default=None)
     if best and best.value is not None and objective.better(best.value, own) and not _is_close(best, winner):
         lines.append(
@@ -84,7 +88,15 @@ def _more(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
 def _edges(study: StudyRecord, extended: str, winner: TrialRecord, equals: Sequence[TrialRecord]) -> list[str]:
     """A trial away from the edge that did as well shows that the edge is not what won."""
     spec, lines = study.spec, []
-    for name, dimension in spec.search.items():
+    own = next((each for each in spec.variants if each.key == winner.variant), Variant({}, {}))
+    equals = [trial for trial in equals if trial.variant == own.key]
+    for name, dimension in own.space.items():
+        if name in own.values or not all(name in trial.params for trial in equals):
+            continue
+        groups = {
+            group: each.one_of[own.values[group]] for group, each in spec.search.items() if isinstance(each, OneOf)
+        }
+        place = next((f"{group}.one_of.{own.values[group]}.{name}" for group in groups if name in groups[group]), name)
         wider = _widened(dimension, winner.params[name])
         if (
             wider
@@ -95,7 +107,7 @@ def _edges(study: StudyRecord, extended: str, winner: TrialRecord, equals: Seque
             lines.append(
                 f"{name}={value_text(winner.params[name])} is at the edge of its range. With {name}: {line} under "
                 f"search, more trials would look further: sweeper resume {extended} "
-                f"--set {shlex.quote(f'search.{name}={line}')}"
+                f"--set {shlex.quote(f'search.{place}={line}')}"
             )
     return lines
 
@@ -116,7 +128,7 @@ def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> 
         return []
     change = " to ".join(score_text(objective.score(cost)) for cost in (halfway, last))
     line = f"The winner was still improving at its end ({change})."
-    if not spec.kind.knows_training or {"epochs", "max_steps"} & {*spec.search} or spec.train.max_steps:
+    if not spec.kind.knows_training or {"epochs", "max_steps"} & {*spec.space} or spec.train.max_steps:
         return [line]
     name, epochs = shlex.quote(f"study={study.name[:70]}-longer"), value_text(2 * spec.train.epochs)
     return [

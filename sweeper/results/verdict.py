@@ -5,32 +5,37 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.results import cautions, confirmation
+from sweeper.results import alternatives, cautions, confirmation
+from sweeper.results.pairing import FEWEST_PROMPTS, groups_of, resampled
 from sweeper.spec.metrics import LOSS_METRICS
 from sweeper.store.answers import examples_of
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.schema import BASELINE
 from sweeper.store.studies import StudyReader
-from sweeper.store.views import confirmation_of, ranked, scores_of
+from sweeper.store.views import confirmation_of, contenders, pareto_front, scores_of
 from sweeper.wording import often_cut_text, score_text
 
 if TYPE_CHECKING:
     from sweeper.results.statistics import Comparison
 
 MOST_COMPARED = 100
-FEWEST_PROMPTS = 10
 
 
 def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: TrialRecord) -> dict[str, Any]:
-    study, spec = reader.study, reader.study.spec
+    """`winner` may also be a trial that is tied with the best one."""
+    study, spec, baseline = reader.study, reader.study.spec, reader.study.of(winner.variant).baseline
     metric, confirmed = spec.sweep.metric, confirmation_of(study, trials)
-    untuned = (study.baseline or {}).get(metric)
+    untuned = (baseline or {}).get(metric)
     gain = None if untuned is None or winner.value is None else spec.objective.cost(untuned - winner.value)
-    order, groups = ranked(spec, trials), _groups(reader)
-    found = _resampled(reader, order[:MOST_COMPARED], groups)
-    tied = [order[row].number for row in found.tied if row] if found else None
-    warnings = cautions.about(study, shlex.quote(study.name) + reader.database.option, trials, winner, tied or ())
-    own = _resampled(reader, [winner], groups) if found and winner is not order[0] else found
+    order, groups = contenders(study, trials), groups_of(reader.of(winner.variant), metric)
+    found = _resampled(reader, order[:MOST_COMPARED])
+    equals = [order[row].number for row in sorted({0, *found.tied})] if found else None
+    equals = [confirmed["choice"], *confirmed["tied"]] if confirmed else equals
+    tied = None if equals is None else [number for number in equals if number != winner.number]
+    argument = shlex.quote(study.name) + reader.database.option
+    warnings = alternatives.limit_lines(study, trials, winner) + cautions.about(
+        study, argument, trials, winner, tied or ()
+    )
+    own = _resampled(reader, [winner]) if found and winner is not order[0] else found
     interval = list(own.gain_interval) if own else None
     if study.confirmation and not confirmed:
         warnings.append("A better trial has come since the finalists were confirmed. Run sweeper confirm again.")
@@ -45,15 +50,19 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
         in_its_unit = [untuned * (1 - math.exp(-end)) for end in interval]
     return {
         "metric": metric,
-        "baseline": study.baseline,
+        "baseline": baseline,
         "gain": gain,
         "gain_interval": in_its_unit,
         "loss_gain_interval": interval if metric in LOSS_METRICS else None,
-        "tied": confirmed["tied"] if confirmed else tied,
+        "tied": tied,
         "compared": min(len(order), MOST_COMPARED) if found else 0,
         "examples": len(groups) or None,
         "examples_needed": _rounded(len(groups) * found.growth) if found and found.growth else None,
         "loss_winner": by_loss.number if by_loss else None,
+        "winner": winner.number,
+        "pareto": [trial.number for trial in pareto_front(study, trials)],
+        "variants": alternatives.of_variants(study, trials, equals),
+        "reference": _over_reference(reader, trials, winner),
         "warnings": warnings,
         "confirmation": confirmed,
     }
@@ -68,8 +77,10 @@ def _rounded(count: float) -> int:
 def _loss_winner(study: StudyRecord, order: Sequence[TrialRecord], winner: TrialRecord) -> TrialRecord | None:
     """The trial that the loss would have chosen, if it is another."""
     losses = {trial.number: loss for trial in order if (loss := scores_of(trial).get("eval_loss")) is not None}
-    if study.spec.sweep.metric in LOSS_METRICS or losses.get(winner.number, -math.inf) <= min(
-        losses.values(), default=0
+    if (
+        study.variants
+        or study.spec.sweep.metric in LOSS_METRICS
+        or losses.get(winner.number, -math.inf) <= min(losses.values(), default=0)
     ):
         return None
     return min(order, key=lambda trial: losses.get(trial.number, math.inf))
@@ -83,42 +94,40 @@ def _disagreement(metric: str, winner: TrialRecord, other: TrialRecord) -> str:
     )
 
 
-def _groups(reader: StudyReader) -> list[int]:
-    """For each example that the objective is measured on, a number that it shares with those of the same prompt."""
-    spec, untuned = reader.study.spec, reader.examples(BASELINE, 0.0)
-    if (measure := spec.measures.get(spec.sweep.metric)) is None or measure.needs == "outputs":
-        return list(next(iter(reader.curve(BASELINE)), {}).get("groups") or ())
-    if measure.needs == "data":
-        return untuned.groups.get(spec.sweep.metric, [])
-    return [question.group for question in reader.questions()[: len(untuned.rows(spec.sweep.metric) or ())]]
+def _resampled(reader: StudyReader, order: Sequence[TrialRecord]) -> "Comparison | None":
+    """Against the first one's untuned model."""
+    spec, own = reader.study.spec, reader.of(order[0].variant)
+    return resampled(spec.objective, spec, [(own, None), *((reader, trial) for trial in order)])
 
 
-def _resampled(reader: StudyReader, order: Sequence[TrialRecord], groups: list[int]) -> "Comparison | None":
-    if len(set(groups)) < FEWEST_PROMPTS:
+def _over_reference(reader: StudyReader, trials: Sequence[TrialRecord], winner: TrialRecord) -> dict[str, Any] | None:
+    spec = reader.study.spec
+    first = spec.sweep.start_from[0].items() if spec.sweep.first_is_reference else None
+    if first is None or not (same := [trial for trial in trials if first <= trial.params.items()]):
         return None
-    import numpy as np
-
-    from sweeper.metrics.scoring import tallied, total_of
-    from sweeper.results.statistics import compare, compare_scores
-
-    spec, numbered = reader.study.spec, np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
-    untuned, *found = [reader.examples(BASELINE, 0.0), *(examples_of(reader, trial) for trial in order)]
-    if (measure := spec.measures.get(spec.sweep.metric)) is None:
-        losses, targets = np.array([each.losses for each in found]), np.array(reader.curve(BASELINE)[0]["targets"])
-        return compare(losses, np.array(untuned.losses), targets, numbered)
-    rows = [each.rows(spec.sweep.metric) for each in (untuned, *found)]
-    if any(len(each or ()) != len(groups) for each in rows):  # format 1 kept no answers
-        return None
-    return compare_scores(
-        np.array(tallied(measure.kind, rows), float), numbered, total_of(measure.kind), -spec.objective.cost(1)
+    trial = min(same, key=lambda each: each.state != "complete")
+    found = {"trial": trial.number, "state": trial.state, "value": None, "gain": None, "gain_interval": None}
+    if trial.state != "complete" or trial.value is None or winner.value is None:
+        return found
+    # With its rivals, since the winner is the luckiest of them.
+    rivals = (
+        each for each in contenders(reader.study, trials)[:MOST_COMPARED] if each is not trial and each is not winner
     )
+    paired = resampled(spec.objective, spec, [(reader, each) for each in (trial, winner, *rivals)])
+    is_known = paired and trial is not winner and spec.sweep.metric != "perplexity"
+    gain = spec.objective.cost(trial.value - winner.value)
+    return found | {
+        "value": trial.value,
+        "gain": gain,
+        "gain_interval": list(paired.gain_interval) if paired and is_known else None,
+    }
 
 
 def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -> list[str]:
     """The verdict in words, but for its warnings. `loss` is the winner's."""
     lines, name, gain, interval = [], verdict["metric"], verdict["gain"], verdict["gain_interval"]
-    if verdict["loss_gain_interval"] and study.baseline and loss is not None:
-        name, gain, interval = "eval_loss", study.baseline["eval_loss"] - loss, verdict["loss_gain_interval"]
+    if verdict["loss_gain_interval"] and verdict["baseline"] and loss is not None:
+        name, gain, interval = "eval_loss", verdict["baseline"]["eval_loss"] - loss, verdict["loss_gain_interval"]
     if interval and gain is not None:
         low, high = interval
         doubt = "" if low > 0 else " It is not clearly better than no tuning."
@@ -127,6 +136,7 @@ def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -
         )
     elif gain is not None:
         lines.append(f"Gain in {name} over the untuned model: {score_text(gain)}.")
+    lines += _reference_lines(verdict) + alternatives.variant_lines(verdict)
     if verdict["confirmation"]:
         return lines + confirmation.sentences(verdict["confirmation"], verdict["metric"])
     if verdict["tied"]:
@@ -137,6 +147,19 @@ def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -
         lines += _about_size(study, verdict)
         lines.append("Each trial ran on one seed. sweeper confirm retrains the best ones on more.")
     return lines
+
+
+def _reference_lines(verdict: dict[str, Any]) -> list[str]:
+    if (own := verdict["reference"]) is None:
+        return []
+    start = f"The recipe that you began with, trial {own['trial']},"
+    if own["gain"] is None:
+        return [f"{start} is {own['state']}, and has no score."]
+    if own["trial"] == verdict["winner"]:
+        return [f"{start} is the winner."]
+    interval = f" (95% interval {' to '.join(map(score_text, own['gain_interval']))})" if own["gain_interval"] else ""
+    gain = f"The winner gains {score_text(own['gain'])} over it{interval}."
+    return [f"{start} has {verdict['metric']} {score_text(own['value'])}. {gain}"]
 
 
 def _about_size(study: StudyRecord, verdict: dict[str, Any]) -> list[str]:

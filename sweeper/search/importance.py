@@ -17,17 +17,16 @@ def importances(spec: Spec, trials: Sequence[Past]) -> tuple[float, int, dict[st
 
     Few trials run to their end, so this takes the last fraction that at least half of them reached.
     """
-    distributions = {name: optuna_view.distribution_of(dimension) for name, dimension in spec.search.items()}
+    shared = {name: each for name, each in spec.space.items() if all(name in trial.params for trial in trials)}
+    distributions = {name: optuna_view.distribution_of(dimension) for name, dimension in shared.items()}
     for at in reversed(spec.sweep.evaluate_at):
         rows = []
         for trial in trials:
-            params = {
-                name: optuna_view.encode(dimension, trial.params[name]) for name, dimension in spec.search.items()
-            }
+            params = {name: optuna_view.encode(dimension, trial.params[name]) for name, dimension in shared.items()}
             score = standing_at(spec, trial, at) if trial.state != "diverged" else None
             if score is not None and None not in params.values():
                 rows.append(optuna.trial.create_trial(value=score, params=params, distributions=distributions))
-        if len(rows) >= max(FEWEST_TRIALS, len(trials) / 2) and len({row.value for row in rows}) > 1:
+        if shared and len(rows) >= max(FEWEST_TRIALS, len(trials) / 2) and len({row.value for row in rows}) > 1:
             study = optuna_view.throwaway_study(spec)
             study.add_trials(rows)
             with warnings.catch_warnings(action="ignore"):

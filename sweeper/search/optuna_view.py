@@ -27,6 +27,8 @@ class Coding:
 
     def encode(self, params: Params) -> Params | None:
         """None for a point outside the space as it is now."""
+        if not self.space.keys() <= params.keys():
+            return None
         if self.as_written:
             is_inside = all(contains(dimension, params[name]) for name, dimension in self.space.items())
             return {name: _plain(params[name]) for name in self.space} if is_inside else None
@@ -39,12 +41,13 @@ class Coding:
 
 
 def throwaway_study(spec: Spec, *, sampler: Any = None, pruner: Any = None, directed: bool = False) -> optuna.Study:
-    """It minimises the objective's cost, or if `directed`, has the objective's own direction and scores."""
+    """It minimises costs, or if `directed`, has the objectives' own directions and scores. Only a sampler sees all."""
+    objectives = spec.objectives if sampler else [spec.objective]
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(
         study_name=spec.study,
-        direction="maximize" if directed and spec.objective.direction == "maximize" else "minimize",
+        directions=["maximize" if directed and each.direction == "maximize" else "minimize" for each in objectives],
         sampler=sampler or optuna.samplers.RandomSampler(0),
         pruner=pruner or optuna.pruners.NopPruner(),
     )
@@ -57,13 +60,13 @@ def frozen(
     params: Params | None,
     distributions: dict[str, BaseDistribution],
     state: TrialState,
-    value: float | None = None,
+    value: float | list[float] | None = None,
     steps: dict[int, float] | None = None,
 ) -> FrozenTrial:
     """A trial without `params` keeps its number, which some samplers and pruners go by."""
     return optuna.trial.create_trial(
         state=state,
-        value=value,
+        values=value if value is None or isinstance(value, list) else [value],
         params=params or {},
         distributions=distributions if params else {},
         intermediate_values=steps,

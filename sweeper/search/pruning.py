@@ -12,7 +12,7 @@ from optuna.trial import TrialState
 
 from sweeper.protocol.messages import OPEN_STATES
 from sweeper.search import optuna_view
-from sweeper.search.trials import DEAD_STATES, FLAT, Context, Past, Stop, curve, standing_at, stated
+from sweeper.search.trials import DEAD_STATES, FLAT, PAST, Context, Past, Stop, curve, standing_at, stated
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
 
@@ -51,7 +51,8 @@ def _optuna_prunes(spec: Spec, trial: Past, others: Sequence[Past], context: Con
     else:
         pruner = classes.build(setting, context.folder)
     study = optuna_view.throwaway_study(spec, pruner=pruner, directed=True)
-    coding = optuna_view.Coding(spec.search, as_written=True)
+    own = next((variant.space for variant in spec.variants if variant.key == trial.variant), {})
+    coding = optuna_view.Coding(own, as_written=True)
     reached, distributions = len(steps_of(spec, trial)), coding.distributions()
     everyone = sorted([*others, trial], key=lambda each: each.number)
     for each in everyone:
@@ -78,7 +79,7 @@ def _below_peers(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> 
     assert own is not None
     score = spec.objective.score
     found_at = f"at {at:.1%} its {spec.sweep.metric} of {score(own):.4g}".replace(".0%", "%")
-    found_at = f"{stated(spec, trial)}, which" if (is_flat := FLAT in trial.history[-1]) else found_at
+    found_at = f"{stated(spec, trial)}, which" if (is_flat := bool({FLAT, PAST} & {*trial.history[-1]})) else found_at
     if spec.sweep.pruner == "median":
         if len(peers) >= MEDIAN_PEERS and own > (median := statistics.median(peers)):
             return f"{found_at} was worse than the median of {len(peers)} trials" + f", {score(median):.4g}" * (

@@ -15,7 +15,7 @@ RATION, LEAST_RATION = 0.195, 3.0
 
 def is_rationed(spec: Spec) -> bool:
     """With epochs searched, the same fraction is not the same amount of data."""
-    return spec.sweep.pruner == "auto" and bool(spec.search) and not {"epochs", "max_steps"} & {*spec.search}
+    return spec.sweep.pruner == "auto" and bool(spec.search) and not {"epochs", "max_steps"} & {*spec.space}
 
 
 def most_parked(spec: Spec) -> int:
@@ -49,7 +49,7 @@ class Purse:
         is_ours = is_rationed(self.spec) and trial.owner == self.context.driver
         if not is_ours or trial is self.leader or is_wanted(self.spec, trial):
             return self._to_end(trial)
-        return max(self._next_decision(trial) - trial.progress, 0) + trial.may_redo
+        return (max(self._next_decision(trial) - trial.progress, 0) + trial.may_redo) * trial.weight
 
     def _next_decision(self, trial: Past) -> float:
         """A script is heard only where it reports, which is unknown until one has got that far."""
@@ -61,7 +61,13 @@ class Purse:
         return min(1.0, rung + (min(stride, rung) if self.spec.kind.knows_training else stride))
 
     def _to_end(self, trial: Past | None) -> float:
-        return 1 - trial.progress + trial.may_redo if trial else 1.0
+        if trial is None:
+            return min((size.weight for size in (self.context.sizes or {}).values()), default=1.0)
+        return (1 - trial.progress + trial.may_redo) * trial.weight
+
+    @property
+    def unpromised(self) -> float:
+        return self.left - math.fsum(self.promised.values())
 
     def affords(self, trial: Past | None) -> bool:
         """Whether a trial, or a new one, can run to its end. The last hope of a winner does, whatever it costs."""
@@ -73,7 +79,11 @@ class Purse:
         return len(self.trials) < self.spec.sweep.trials and self.affords(None)
 
     def parked(self) -> list[Past]:
-        return [trial for trial in self.trials if trial.parked and self.affords(trial)]
+        return [
+            trial
+            for trial in self.trials
+            if trial.parked and self.context.can_run(trial.variant) and self.affords(trial)
+        ]
 
     def allows(self, trial: Past) -> bool:
         """Without a budget, training beyond the first evaluation is rationed, and paced over the study's trials."""
@@ -81,7 +91,7 @@ class Purse:
         if sweep.budget is not None:
             return True
         first, others = self.rungs[0], [other for other in self.trials if other is not trial]
-        used = sum(max(other.progress + self.promised.get(id(other), 0) - first, 0) for other in others)
+        used = sum(max(other.progress + self.promised.get(id(other), 0) / other.weight - first, 0) for other in others)
         ration = max(RATION * sweep.trials, LEAST_RATION)
         by_now = 1 + (ration - 1) * min(1, (len(self.trials) + 1) / sweep.trials)
         return used + 1 - first <= ration and used + self._next_decision(trial) - first <= by_now

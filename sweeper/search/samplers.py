@@ -58,8 +58,8 @@ class Choice:
     shown: float = 0  # how many trials it is told of. A long study shows its best and its latest
 
 
-def choose(name: Any, spec: Spec, trials: Sequence[Past], fixed: Params, context: Context) -> Choice:
-    space: Space = {key: dimension for key, dimension in spec.search.items() if key not in fixed}
+def choose(name: Any, spec: Spec, space: Space, trials: Sequence[Past], fixed: Params, context: Context) -> Choice:
+    """`space` holds the names to draw, within the variant that `fixed` settles."""
     coding = Coding(space, as_written=not isinstance(name, str))
     if not isinstance(name, str):
         kind, seed = classes.find(name["class"], context.folder), (name.get("args") or {}).get("seed") or spec.seed

@@ -1,8 +1,11 @@
 """The next point to try: never one that was tried before. Every sampler is asked along this one path."""
 
+import copy
+import functools
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +15,15 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search import compat, optuna_view, samplers
+from sweeper.search.auto.outlook import Outlook
 from sweeper.search.pruning import steps_of
-from sweeper.search.trials import DEAD_STATES, Context, Past, curve, standing_at
+from sweeper.search.purse import Purse
+from sweeper.search.trials import DEAD_STATES, Context, Past, curve, selected, standing_at
+from sweeper.search.variants import open_variants
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
-from sweeper.spec.space import Range, space_size
+from sweeper.spec.space import Range, Space, point_id, space_size
+from sweeper.spec.variants import Variant
 
 BEST_SHOWN = 25
 
@@ -28,59 +35,99 @@ class Proposal:
 
 
 def propose(spec: Spec, trials: Sequence[Past], context: Context) -> Proposal | None:
-    """None once a finite space is used up."""
+    """None once a finite space is used up, or no variant is affordable."""
+    left = Purse(spec, trials, context).unpromised if spec.has_variants else math.inf
     for point in spec.sweep.start_from:
-        fixed = _exact(spec, point)
-        if not any(fixed.items() <= trial.params.items() for trial in trials):
-            return complete(spec, trials, fixed, context)
-    return _first_new(spec, trials, {}, context)
+        exact = (_exact(variant.space, point) for variant in spec.variants if variant.admits(point))
+        is_new = not any(fixed.items() <= trial.params.items() for fixed in exact for trial in trials)
+        if is_new and open_variants(spec, trials, context, point, left):
+            return complete(spec, trials, point, context)
+    return _first_new(spec, trials, {}, context, left)
 
 
 def complete(spec: Spec, trials: Sequence[Past], given: Params, context: Context) -> Proposal:
     """`given`, with the names that it leaves out sampled."""
-    fixed = _exact(spec, given)
-    return _first_new(spec, trials, fixed, context) or next(_candidates(spec, trials, fixed, context))
+    found = _first_new(spec, trials, given, context, math.inf)
+    return found or next(_candidates(spec, trials, given, context, math.inf))
 
 
-def _exact(spec: Spec, point: Params) -> Params:
+def _exact(space: Space, point: Params) -> Params:
     """Each value as the space itself writes it: 16, not 16.0."""
-    dimensions = ((name, spec.search[name], value) for name, value in point.items())
+    dimensions = ((name, space[name], value) for name, value in point.items())
     return {
         name: dimension.snap(value) if isinstance(dimension, Range) else dimension[dimension.index(value)]
         for name, dimension, value in dimensions
     }
 
 
-def _first_new(spec: Spec, trials: Sequence[Past], fixed: Params, context: Context) -> Proposal | None:
-    tried = {repr([trial.params[name] for name in spec.search]) for trial in trials}
-    candidates = _candidates(spec, trials, fixed, context)
-    return next((each for each in candidates if repr(list(each.params.values())) not in tried), None)
+def _first_new(spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float) -> Proposal | None:
+    tried = {point_id(trial.params) for trial in trials}
+    return next(
+        (each for each in _candidates(spec, trials, given, context, left) if point_id(each.params) not in tried), None
+    )
 
 
-def _candidates(spec: Spec, trials: Sequence[Past], fixed: Params, context: Context) -> Iterator[Proposal]:
+def _candidates(spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float) -> Iterator[Proposal]:
     """The sampler's, then ever plainer ones: no history may make a study unrunnable."""
-    free, sampler = {name: span for name, span in spec.search.items() if name not in fixed}, spec.sweep.sampler
-    if free:
-        try:
-            yield from _asked(sampler, spec, trials, fixed, context)
-        except Exception as error:
-            context.warn(f"The sampler {classes.name_of(sampler)} failed, so a point is drawn at random: {error!r}")
-        if sampler not in ("grid", "random"):
-            yield from _asked("random", spec, trials, fixed, context)
-    if space_size(free) < math.inf:
-        yield from _asked("grid", spec, trials, fixed, context)
+    sampler = spec.sweep.sampler
+    for variant in _variants_in_order(spec, trials, given, context, left):
+        fixed = _exact(variant.space, given) | variant.values
+        free = {name: span for name, span in variant.space.items() if name not in fixed}
+        ask = functools.partial(_asked, spec, variant, free, trials, fixed, context)
+        if free:
+            try:
+                yield from ask(sampler)
+            except Exception as error:
+                context.warn(f"The sampler {classes.name_of(sampler)} failed, so a point is drawn at random: {error!r}")
+            if sampler not in ("grid", "random"):
+                yield from ask("random")
+        if space_size(free) < math.inf:
+            yield from ask("grid")
 
 
-def _asked(name: Any, spec: Spec, trials: Sequence[Past], fixed: Params, context: Context) -> Iterator[Proposal]:
+def _variants_in_order(
+    spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float
+) -> list[Variant]:
+    """The sampler's choice, then the least tried. Any sampler then draws a point from that variant's own history."""
+    if not spec.has_variants:
+        return spec.variants
+    counts, sampler = Counter(trial.variant for trial in trials), spec.sweep.sampler
+    first, every = (open_variants(spec, trials, context, given, left, fair) for fair in (True, False))
+    first.sort(key=lambda each: (counts[each.key], each.key not in context.holds))
+    chosen = None
+    try:
+        if first[1:] and sampler == "auto":
+            chosen = next(
+                (spec.variant_key(point) for point, _ in Outlook(spec, trials, context).new_points(given)), None
+            )
+        elif first[1:] and sampler not in ("grid", "random", "qmc"):
+            among = Variant({}, {"variant": [each.key for each in first]})
+            shown = [_as_choice(trial) for trial in trials]
+            chosen = next(_asked(spec, among, among.space, shown, {}, context, "tpe")).params["variant"]
+    except Exception as error:
+        context.warn(f"The sampler {classes.name_of(sampler)} failed, so the least tried variant is next: {error!r}")
+    return [*sorted(first, key=lambda each: each.key != chosen), *(each for each in every if each not in first)]
+
+
+def _as_choice(trial: Any) -> Past:
+    shown = copy.copy(trial)
+    shown.params, shown.variant, shown.optuna_attrs = {"variant": trial.variant}, "", {}
+    return shown
+
+
+def _asked(
+    spec: Spec, variant: Variant, free: Space, trials: Sequence[Past], fixed: Params, context: Context, name: Any
+) -> Iterator[Proposal]:
     with warnings.catch_warnings(action="ignore"):  # that a sampler is experimental
-        choice = samplers.choose(name, spec, trials, fixed, context)
+        choice = samplers.choose(name, spec, free, trials, fixed, context)
     coding, distributions = choice.coding, choice.coding.distributions()
     study = optuna_view.throwaway_study(spec, sampler=choice.sampler, directed=coding.as_written)
     notes: dict[str, Any] = {}
     if choice.shown:
-        notes = {key: value for trial in trials for key, value in trial.optuna_attrs.get("study", {}).items()}
+        own = [trial for trial in trials if trial.variant == variant.key]
+        notes = {key: value for trial in own for key, value in trial.optuna_attrs.get("study", {}).items()}
         compat.restore_study_notes(study, notes)
-        study.add_trials(_history(spec, _shown(spec, trials, choice.shown), choice))
+        study.add_trials(_history(spec, _shown(spec, own, choice.shown), choice))
     for _ in itertools.takewhile(lambda count: count < min(choice.tries, space_size(coding.space)), itertools.count()):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -90,7 +137,7 @@ def _asked(name: Any, spec: Spec, trials: Sequence[Past], fixed: Params, context
         noted = study.get_trials(deepcopy=False)[asked.number].system_attrs
         changed = {key: value for key, value in compat.study_notes(study).items() if notes.get(key) != value}
         point, attrs = coding.decode(asked.params) | fixed, {"trial": noted, "study": changed}
-        yield Proposal({key: point[key] for key in spec.search}, {key: each for key, each in attrs.items() if each})
+        yield Proposal({key: point[key] for key in variant.space}, {key: each for key, each in attrs.items() if each})
 
 
 def _shown(spec: Spec, trials: Sequence[Past], most: float) -> Sequence[Past]:
@@ -119,15 +166,27 @@ def _history(spec: Spec, trials: Sequence[Past], choice: samplers.Choice) -> Ite
     costs = [_cost(spec, trial) for trial in trials]
     known = [cost for cost in costs if cost is not None] or [0.0]
     worst = max(known) + (max(known) - min(known) or 1)
-    for trial, cost in zip(trials, costs, strict=True):
+    others = _other_values(spec, trials, coding.as_written)
+    for trial, cost, more in zip(trials, costs, others, strict=True):
         params = coding.encode(trial.params)
         steps = {step: told(value) for step, value in steps_of(spec, trial).items()} if cost is not None else {}
         if params is None:
             state, value = TrialState.FAIL, None
         elif trial.state in OPEN_STATES and not trial.parked:
             state, value = TrialState.RUNNING, None
-        elif trial.state != "complete" and isinstance(choice.sampler, optuna.samplers.TPESampler):
+        elif trial.state != "complete" and isinstance(choice.sampler, optuna.samplers.TPESampler) and not more:
             state, value = TrialState.PRUNED, None
         else:
-            state, value = TrialState.COMPLETE, told(worst if cost is None else cost)
-        yield optuna_view.frozen(trial, params, distributions, state, value, steps)
+            state, value = TrialState.COMPLETE, [told(worst if cost is None else cost), *more]
+        yield optuna_view.frozen(trial, params, distributions, state, value, {} if more else steps)
+
+
+def _other_values(spec: Spec, trials: Sequence[Past], directed: bool) -> list[list[float]]:
+    """For each trial, the objectives after the first. Without a score, it has the worst."""
+    values: list[list[float]] = [[] for _ in trials]
+    for objective in spec.objectives[1:]:
+        costs = [objective.rank(selected(spec, trial) or {})[0] for trial in trials]
+        worst = max(filter(math.isfinite, costs), default=0.0)
+        for own, cost in zip(values, costs, strict=True):
+            own.append(objective.score(min(cost, worst)) if directed else min(cost, worst))
+    return values

@@ -8,9 +8,11 @@ from sweeper.search import pruning, sampling
 from sweeper.search.auto import policy
 from sweeper.search.auto.curves import rungs_of
 from sweeper.search.leaning import leaning_on_loss
+from sweeper.search.limits import is_on_front, within_limits
 from sweeper.search.purse import Purse, is_rationed
 from sweeper.search.sampling import Proposal
 from sweeper.search.trials import Context, Past, Stop, curve, is_wanted, standing_at
+from sweeper.search.variants import is_owed_a_look
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
 
@@ -19,13 +21,16 @@ SPENT = "the budget is spent"
 
 def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Proposal | None:
     """A known trial's number, a new trial's values, or nothing to do. An interrupted trial comes first."""
-    trials = leaning_on_loss(spec, trials)
+    trials = _as_judged(spec, trials, context)
     purse = Purse(spec, trials, context)
+    waits = [trial for trial in trials if trial.state in ("paused", "waiting") and context.can_run(trial.variant)]
     waits = [
-        trial for trial in trials if trial.state in ("paused", "waiting") and not (trial.parked and is_rationed(spec))
+        each for each in waits if not (each.parked and is_rationed(spec)) or is_owed_a_look(spec, each, trials, context)
     ]
     if ready := [trial for trial in waits if is_wanted(spec, trial) or purse.affords(trial)]:
-        return min(ready, key=lambda trial: (trial.state != "paused", trial.number)).number
+        return min(
+            ready, key=lambda trial: (trial.state != "paused", trial.variant not in context.holds, trial.number)
+        ).number
     try:
         promoted = policy.promoted(spec, purse, context) if is_rationed(spec) else None
     except Exception as error:  # no history may make a study unrunnable
@@ -34,6 +39,10 @@ def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Pr
     if promoted:
         return promoted.number
     return sampling.propose(spec, trials, context) if purse.may_start() else None
+
+
+def _as_judged(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
+    return within_limits(spec, leaning_on_loss(spec, trials), context)
 
 
 def decision_points(spec: Spec) -> list[float]:
@@ -52,11 +61,15 @@ def decide(
         return None
     try:
         if spec.sweep.pruner in ("auto", "median", "halving"):  # one of Optuna's may have thresholds of the user's
-            trial, *others = leaning_on_loss(spec, [trial, *others])
+            trial, *others = _as_judged(spec, [trial, *others], context)
         if spec.sweep.pruner != "auto":
-            return None if _is_untuned(trial, untuned_loss) else pruning.judge(spec, trial, others, at, context)
+            peers = [other for other in others if other.variant == trial.variant]
+            is_spared = _is_untuned(trial, untuned_loss) or is_on_front(spec, trial, peers, at)
+            return None if is_spared else pruning.judge(spec, trial, peers, at, context)
         purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
-        if not is_rationed(spec) or (_is_untuned(trial, untuned_loss) and purse.affords(trial)):
+        is_spared = _is_untuned(trial, untuned_loss) or is_owed_a_look(spec, trial, purse.trials, context)
+        is_spared = is_spared or (is_on_front(spec, trial, others, at) and purse.allows(trial))
+        if not is_rationed(spec) or (is_spared and purse.affords(trial)):
             return None
         return policy.judge(spec, trial, purse, context)
     except Exception as error:
@@ -76,7 +89,7 @@ def crowded_out(spec: Spec, trials: Sequence[Past], context: Context) -> list[Pa
     """The parked trials beyond `keep_parked`: those that were beaten by the largest share of their peers."""
     if sum(trial.parked for trial in trials) <= spec.sweep.keep_parked:
         return []
-    trials = leaning_on_loss(spec, trials)
+    trials = _as_judged(spec, trials, context)
     parked, leader = [trial for trial in trials if trial.parked], Purse(spec, trials, context).leader
 
     def beaten(trial: Past) -> float:
@@ -95,7 +108,7 @@ def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tu
 
     Until one is complete, the furthest is kept, and the others end once all the time that is left is needed for it.
     """
-    given, trials = {trial.number: trial for trial in trials}, leaning_on_loss(spec, trials)
+    given, trials = {trial.number: trial for trial in trials}, _as_judged(spec, trials, context)
     purse = Purse(spec, trials, context)
     running = [trial for trial in trials if trial.state == "running" and not (spec.search and is_wanted(spec, trial))]
     kept = None if purse.has_winner else max(running, key=lambda trial: trial.progress, default=None)
@@ -104,6 +117,6 @@ def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tu
         can_win = spec.sweep.select == "best" and bool(curve(spec, trial))
         if purse.left <= 0 and can_win and (trial is kept or trial is purse.leader or not is_rationed(spec)):
             ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
-        elif trial is not kept and purse.left <= (1 - kept.progress if kept else 0):
+        elif trial is not kept and purse.left <= ((1 - kept.progress) * kept.weight if kept else 0):
             ended.append((trial, Stop("pruned", SPENT)))
     return [(given[trial.number], stop) for trial, stop in ended]

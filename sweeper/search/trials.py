@@ -1,7 +1,7 @@
 """What the search needs to know about a trial."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
@@ -13,6 +13,7 @@ from sweeper.spec.settings import Spec
 Warn = Callable[[str], None]
 T = TypeVar("T")
 DEAD_STATES = ("diverged", "oom", "failed")
+PAST = "past a limit"  # in a point that `limits.py` has rewritten, the key of the reason
 FLAT = "flat score"  # in a point that `leaning.py` has rewritten, the key of its true score
 
 
@@ -27,6 +28,7 @@ class Past(Spender, Protocol):
     parked_at: float
     may_redo: float
     optuna_attrs: dict[str, Any]
+    variant: str
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Earlier:
 
     spec: Spec
     trials: Sequence[Past]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of a variant."""
+
+    hidden_size: int | None = None
+    examples: int | None = None  # in the training data
+    weight: float = 1.0  # of a full trial, in the budget
 
 
 @dataclass
@@ -48,7 +59,17 @@ class Context:
     parks: bool = False  # whether parking works, and is worth what it costs
     driver: str | None = None
     warn: Warn = warnings.warn
+    sizes: Mapping[str, Size] | None = None  # by key, the variants that can run here; None for all
+    faults: Collection[str] = ()  # the variants that get no new trials
+    holds: Collection[str] = ()  # those that the free slot's worker can run without loading
+    untuned: Mapping[str, Mapping[str, float] | None] = field(default_factory=dict)  # each variant's scores
     _last: dict[str, Any] = field(default_factory=dict)
+
+    def size_of(self, variant: str) -> Size:
+        return (self.sizes or {}).get(variant) or Size(self.hidden_size, self.examples)
+
+    def can_run(self, variant: str) -> bool:
+        return self.sizes is None or variant in self.sizes
 
     def remembered(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
         """Stopping one trial and starting the next share most of their work."""
@@ -67,11 +88,15 @@ class Stop:
 
 def is_wanted(spec: Spec, trial: Past) -> bool:
     """It was asked for, to see its end. An enqueued trial may have come when the budget was already spent."""
+    if spec.sweep.first_is_reference and spec.sweep.start_from[0].items() <= trial.params.items():
+        return True
     return not spec.search or trial.retry_of is not None or (trial.enqueued and spec.sweep.budget is not None)
 
 
 def stated(spec: Spec, trial: Past) -> str:
     progress, cost = curve(spec, trial)[-1]
+    if past := trial.history[-1].get(PAST):
+        return f"at {progress:.0%} {past}"
     if (flat := trial.history[-1].get(FLAT)) is not None:
         loss = trial.history[-1]["eval_loss"]
         return f"at {progress:.0%} its {spec.sweep.metric} was still {flat:.4g} with an eval_loss of {loss:.4g}"

@@ -9,8 +9,10 @@ from sweeper import launchers
 from sweeper.errors import InputError
 from sweeper.protocol.messages import Params
 from sweeper.search.trials import Context
+from sweeper.spec.loading.document import from_mapping
+from sweeper.spec.loading.paths import settled_point
 from sweeper.spec.loading.rules import point_fault
-from sweeper.spec.space import Space
+from sweeper.spec.space import Search
 from sweeper.store import leases
 from sweeper.store.database import Database
 from sweeper.store.studies import StudyChange, StudyStore, require_study
@@ -33,21 +35,20 @@ def stop(change: StudyChange, number: int | None) -> bool:
     return True
 
 
-def enqueue(change: StudyChange, given: Params, space: Space | None = None) -> int:
+def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> int:
     from sweeper.search.sampling import complete
 
     stored = change.study.spec
-    space = stored.search if space is None else space
+    space = stored.search if space is None or stored.has_variants else space  # a new variant comes with `run`
     if set(space) != set(stored.search):
         raise InputError(f"{stored.study} searches {', '.join(stored.search)}, but this spec {', '.join(space)}.")
-    for name, value in given.items():
-        if fault := point_fault(space, name, value):
-            raise InputError(fault)
-    proposal = complete(
-        stored.with_settings({"search": space}), change.trials(), given, Context(Path(change.study.workdir))
-    )
+    spec = stored.with_settings({"search": space})
+    given = settled_point(from_mapping({}), given, ("search",)) if spec.model else given
+    if fault := point_fault(spec, given):
+        raise InputError(fault[1])
+    proposal = complete(spec, change.trials(), given, Context(Path(change.study.workdir)))
     point = proposal.params
-    wider = {name: space[name] for name in space if point_fault(stored.search, name, point[name])}
+    wider = {name: space[name] for name in space.keys() & point.keys() if point_fault(stored, {name: point[name]})}
     change.study.settings = stored.with_settings({"search": stored.search | wider}).model_dump(mode="json")
     change.save_space()
     return _add(change, point, enqueued=True, optuna_attrs=proposal.optuna_attrs)
@@ -57,7 +58,7 @@ def retry(change: StudyChange, number: int) -> int:
     trial = change.trial(number)
     if trial.is_open:
         raise InputError(f"Trial {number} is {trial.state} and will go on by itself. Only an ended one is retried.")
-    return _add(change, trial.params, retry_of=trial.number)
+    return _add(change, trial.params, retry_of=trial.number, variant=trial.variant)
 
 
 def _add(change: StudyChange, params: Params, **fields: Any) -> int:

@@ -25,9 +25,9 @@ def earlier_studies(spec: Spec, database: Database, used_before: list[str], say:
             continue
         with store.read() as reader:
             theirs, trials = reader.study.spec, reader.trials()
-        if not set(theirs.search) & set(spec.search):
+        if not set(theirs.space) & set(spec.space):
             raise InputError(
-                f"sweep.learn_from: {name} searched none of {', '.join(spec.search) or 'this study'}. Remove it."
+                f"sweep.learn_from: {name} searched none of {', '.join(spec.space) or 'this study'}. Remove it."
             )
         if any(curve(theirs, trial) for trial in trials):
             found.append(Earlier(theirs, trials))

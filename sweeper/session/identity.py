@@ -1,6 +1,7 @@
 """What defines a study's score cannot change. Until a trial has one, it may still be corrected."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from sweeper.driver import disk
 from sweeper.driver.attempt import with_objective
@@ -42,7 +43,7 @@ def may_correct(reader: StudyReader, spec: Spec) -> bool:
     has_work = any(
         trial.value is not None or (trial.is_open and (trial.checkpoint or selected(stored, trial))) for trial in trials
     )
-    same_names = not trials or set(stored.search) == set(spec.search)
+    same_names = not trials or (set(stored.search) == set(spec.search) and stored.has_variants == spec.has_variants)
     return same_names and not has_work and not leases.living(reader.drivers(), reader.now())
 
 
@@ -58,8 +59,9 @@ def start_again(change: StudyChange, changed: Sequence[str]) -> str:
         else:
             disk.remove([change.study.folder.trial(trial.number).script_checkpoint])
             state = "stopped" if trial.stop_requested else "waiting"
-            kept = {"retry_of": trial.retry_of, "attempts": trial.attempts, "spans": trial.spans}
-            trials[trial.number] = TrialRecord(trial.number, trial.params, state, **kept)  # type: ignore[arg-type]
+            kept: dict[str, Any] = {"retry_of": trial.retry_of, "attempts": trial.attempts, "spans": trial.spans}
+            kept |= {"variant": trial.variant, "weight": change.study.weight_of(trial.variant)}
+            trials[trial.number] = TrialRecord(trial.number, trial.params, state, **kept)
     change.study.baseline = None
     change.replace_trials(trials)
     rescued = f" {scored} had reported {spec.sweep.metric} and are complete." * bool(scored)

@@ -3,20 +3,30 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
-from sweeper.data import adapters, continuing, models
+from sweeper.data import adapters, continuing, eval_rows, models
 from sweeper.data.prepare import Prepared, prepare
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.adapters import as_base_and_adapter
+from sweeper.spec.adapters import as_base_and_adapter, is_adapter
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
 
 
 def tokens_of(
-    spec: Spec, files: models.ModelFiles, stored: StudyRecord | None, say: Say, trust_data: bool = False
+    spec: Spec,
+    files: models.ModelFiles,
+    stored: StudyRecord | None,
+    say: Say,
+    trust_data: bool = False,
+    rows: Prepared | None = None,
 ) -> Prepared:
+    """A variant is evaluated on the `rows` that it shares with the others."""
+    if rows is not None:
+        eval_rows.check_whole(found := tokens_of(eval_rows.applied(spec, rows), files, stored, say, trust_data))
+        return found
     own = Prepared(StudyFolder(spec.folder).data / stored.data) if stored and stored.data else None
     if stored is None or own is None or not own.is_whole():
         if own is not None:
@@ -29,7 +39,7 @@ def tokens_of(
 
 
 def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelFiles]:
-    """Only the Hub can tell that a name is an adapter's. The spec then names its base, and it as `model.adapter`."""
+    """Where the name turns out to be an adapter's, the spec then names its base, and it as `model.adapter`."""
     model, before = spec.built_in()[0], stored.spec.model if stored else None
     if before and before.adapter == model.name and not model.adapter:
         found = before.model_dump(include={"name", "revision", "adapter"})
@@ -37,7 +47,8 @@ def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelF
         try:
             return spec, locate_model(spec, stored)
         except InputError:
-            if model.name.startswith("/") or not (folder := adapters.config_on_hub(model.name)):
+            folder = Path(model.name) if model.name.startswith("/") else adapters.config_on_hub(model.name)
+            if not (folder and is_adapter(folder)):
                 raise
         found = as_base_and_adapter(model, model.name, folder)
     spec = spec.with_settings({f"model.{name}": value for name, value in found.items()})

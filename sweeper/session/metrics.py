@@ -8,7 +8,7 @@ from sweeper.data.loss_sets import prepare_set
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
 from sweeper.data.prepare import Prepared
-from sweeper.driver.kinds import Setup
+from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.metrics.scoring import Scoring, extracted, fingerprint
 from sweeper.protocol.examples import Question
@@ -20,7 +20,9 @@ from sweeper.wording import Say
 TRIED_ON = 4
 
 
-def with_data(setup: Setup, files: ModelFiles, stored: StudyRecord | None, trust_data: bool, say: Say) -> Setup:
+def with_data(
+    setup: BuiltInSetup, files: ModelFiles, stored: StudyRecord | None, trust_data: bool, say: Say
+) -> BuiltInSetup:
     """Adds the questions, and the tokens of each `loss` metric's set."""
     spec, prepared, sets = setup.spec, Prepared(Path(str(setup.data_path))), {}
     for name, measure in spec.measures_of("data").items():

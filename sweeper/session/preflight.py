@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -20,6 +22,7 @@ from sweeper.launchers.devices import Slot
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
+from sweeper.session.variants import Variants, set_up_variants
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec, target_patterns
 from sweeper.spec.space import Range, extremes
@@ -38,13 +41,35 @@ def set_up(
     say: Say,
     trust_data: bool,
     purpose: Purpose = "train",
+    needed: Collection[str] = (),
 ) -> Setup:
-    """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are."""
+    """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are.
+
+    A variant that cannot be set up is passed over, unless it is `needed`.
+    """
     slots = [] if purpose == "submit" else _slots(spec, say)
     if not spec.kind.knows_training:
         if stored is not None:
             refuse_changes(stored, spec, None, None)
         return ScriptSetup(spec, workdir, slots)
+    built_in = functools.partial(_built_in, workdir, slots, purpose)
+    if not spec.has_variants:  # or it is one of them alone
+        rows = Prepared(stored.folder.data / str(stored.eval_rows)) if stored and stored.place is not None else None
+        return built_in(spec, stored, say, trust_data, rows)
+    with quiet_libraries():
+        return set_up_variants(Variants(spec, stored, say, needed), workdir, slots, trust_data, built_in)
+
+
+def _built_in(
+    workdir: Path,
+    slots: list[Slot],
+    purpose: Purpose,
+    spec: Spec,
+    stored: StudyRecord | None,
+    say: Say,
+    trust_data: bool,
+    rows: Prepared | None,
+) -> BuiltInSetup:
     if purpose == "train":
         _check_machine(spec, slots)
     with quiet_libraries():
@@ -59,7 +84,7 @@ def set_up(
             spec = spec.with_settings({"model.dtype": stored.identity.get("model.dtype", "auto")})
         if stored is not None:
             refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
-        prepared = tokens_of(spec, files, stored, say, trust_data)
+        prepared = tokens_of(spec, files, stored, say, trust_data, rows)
         summary = prepared.summary()
         if stored is not None:
             refuse_changes(stored, spec, files.commit, prepared.digest())
@@ -84,7 +109,9 @@ def set_up(
         known = stored.scored_with if stored and purpose == "merge" else None
         fingerprints = known or metrics.tried(spec, workdir, setup.questions, setup.loss_sets, say)
         models.fetch_weights(spec.built_in()[0], files)
-    return dataclasses.replace(setup, fingerprints=fingerprints)
+    return dataclasses.replace(
+        setup, fingerprints=fingerprints, parameters=models.parameter_count(files) if rows else 0
+    )
 
 
 def _slots(spec: Spec, say: Say) -> list[Slot]:
@@ -114,7 +141,7 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFil
     """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
 
     def patterns(spec: Spec) -> set[tuple[str, str]]:
-        choices = spec.search.get("target_modules", [spec.train.target_modules])
+        choices = spec.space.get("target_modules", [spec.train.target_modules])
         assert not isinstance(choices, Range)
         return {entry for choice in choices for entry in target_patterns(choice).items()}
 
@@ -159,7 +186,7 @@ def _largest_shape(
     spec: Spec, files: models.ModelFiles, slots: list[Slot], prepared: Prepared, is_new: bool
 ) -> Shape | None:
     """For a GPU's first micro-batch. PEFT is asked too where it may refuse: adapters on experts have few options."""
-    points = extremes(spec.search)[-1:]
+    points = extremes(spec.space)[-1:]
     train = TrialSettings.of(spec, points[0]).train
     may_refuse = architectures.has_experts(files.config) and (train.lora_dropout or train.use_dora)
     adapter, shape = spec.built_in()[0].adapter, None

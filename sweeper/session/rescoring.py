@@ -14,7 +14,7 @@ from sweeper.search.trials import selected
 from sweeper.spec.settings import Measure, Spec
 from sweeper.store import leases
 from sweeper.store.records import Point
-from sweeper.store.schema import BASELINE, SAMPLES
+from sweeper.store.schema import SAMPLES
 from sweeper.store.studies import StudyChange, StudyStore, find_study
 from sweeper.tracking.wandb.files import WandbFolder
 from sweeper.wording import Say
@@ -24,6 +24,7 @@ from sweeper.wording import Say
 class _Evaluation:
     store: StudyStore  # the study's, or that of its confirming runs
     number: int
+    variant: str
     place: int
     values: dict[str, Any]
     examples: Examples
@@ -48,7 +49,8 @@ def rescore(
     All is computed before anything is stored, so a scorer that fails leaves the old scores whole.
     """
     with store.read() as reader:
-        study, questions = reader.study, reader.questions()
+        study = reader.study
+        questions = {key: reader.of(key).questions() for key in ("", *study.variants)}
         is_running = bool(leases.living(reader.drivers(), reader.now()))
     # Format 1 noted none, and had only built-in metrics without options.
     before = {
@@ -59,8 +61,8 @@ def rescore(
     stores = [*filter(None, [find_study(store.database, f"{store.name}/confirm")]), store]
     if not fingerprints or (is_running and not stale):
         return {}
-    for own in stores if stale else ():
-        _settle_orphans(own, spec, workdir, min(stale))
+    for each_store in stores if stale else ():
+        _settle_orphans(each_store, spec, workdir, min(stale))
     evaluations = [evaluation for each in stores for evaluation in _evaluations(each)]
     count = answers or max((len(each.examples.answers) for each in evaluations), default=0)
     done = {}
@@ -69,15 +71,17 @@ def rescore(
         able = [each for each in evaluations if measure.needs == "answers" and 0 < count <= len(each.examples.answers)]
         due = [each for each in able if name in stale or len(each.examples.rows(name) or ()) != count]
         lost = _unscorable(evaluations, able, name, name in stale)
-        if name == spec.sweep.metric and any(each.number != BASELINE for each in lost):
+        if name == spec.sweep.metric and any(each.number >= 0 for each in lost):
             raise InputError(
                 f"metrics.{name} has changed, and what is stored of {study.name} cannot give its trials the new "
                 "score. Change it back, or start another study with --set study=NAME."
             )
         if due:
             say(f"Scoring {name} on {len(due)} stored evaluations, with {count} answers each.")
-            runs = [each.examples.answers[:count] for each in due]
-            for each, rows in zip(due, Scoring(questions, workdir).rows(name, measure, runs)[0], strict=True):
+        for key in {each.variant for each in due}:
+            own = [each for each in due if each.variant == key]
+            runs = [each.examples.answers[:count] for each in own]
+            for each, rows in zip(own, Scoring(questions[key], workdir).rows(name, measure, runs)[0], strict=True):
                 each.set(name, measure, rows)
         for each in lost:
             each.set(name, measure, None)
@@ -116,9 +120,11 @@ def _evaluations(store: StudyStore) -> list[_Evaluation]:
     with store.read() as reader:
         trials = reader.trials()
         chosen = {trial.number: trial.selected_at for trial in trials if trial.state == "complete"}
+        views = {key: reader.study.of(key) for key in ("", *reader.study.variants)}
+        owners = {own.baseline_number: key for key, own in views.items() if own.baseline}
         return [
-            _Evaluation(store, number, place, point.values, point.examples or Examples())
-            for number in [BASELINE] * bool(reader.study.baseline) + [trial.number for trial in trials]
+            _Evaluation(store, number, variant, place, point.values, point.examples or Examples())
+            for number, variant in (owners | {trial.number: trial.variant for trial in trials}).items()
             for place, point in reader.evaluations(number).items()
             if place != SAMPLES or point.values["progress"] == chosen.get(number)
         ]
@@ -157,12 +163,12 @@ def _apply(change: StudyChange, evaluations: Sequence[_Evaluation]) -> None:
     for each in evaluations:
         values = each.values if each.place == SAMPLES else _changed(each.values, each.changes)
         change.save_point(each.number, each.place, Point(values, each.examples))
-        if each.number == BASELINE:
-            study.baseline = _changed(study.baseline or {}, each.changes)
+        if each.number < 0:
+            study.update(each.variant, baseline=_changed(study.of(each.variant).baseline or {}, each.changes))
             continue
         trial, at = trials[each.number], each.values["progress"]
         trial.history = [_changed(point, each.changes) if point["progress"] == at else point for point in trial.history]
-    touched = [trials[number] for number in sorted({each.number for each in evaluations} - {BASELINE})]
+    touched = [trials[number] for number in sorted({each.number for each in evaluations if each.number >= 0})]
     for trial in touched:
         # A complete trial keeps its evaluation, for only those weights exist.
         kept = (
@@ -171,5 +177,5 @@ def _apply(change: StudyChange, evaluations: Sequence[_Evaluation]) -> None:
         if trial.value is not None and (point := next(kept, selected(spec, trial))):
             trial.value, trial.selected_at = point[spec.sweep.metric], point["progress"]
         change.save(trial)
-    if touched and any(spec.sweep.metric in each.changes for each in evaluations):
+    if touched and any(own.metric in each.changes for each in evaluations for own in spec.objectives):
         change.replace_trials(trials)

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from sweeper import launchers
 from sweeper.driver.kinds import Setup
+from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.trials import Earlier
+from sweeper.session import variants
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
 from sweeper.session.preflight import Purpose, set_up
@@ -45,10 +47,11 @@ def open_for_run(
     budget = checked_budget(budget)
     forget_ended_jobs(database)
     database.refuse_if_held()
-    store, stored = find_study(database, spec.study), None
+    store, stored, needed = find_study(database, spec.study), None, set[str]()
     if store is not None:
         with store.read() as reader:
             stored = reader.study
+            needed = {trial.variant for trial in reader.trials() if trial.is_open} if stored.variants else needed
         if owner_of(StudyFolder(spec.folder)) != stored.uid:  # a study stays in its folder, unless that was moved
             spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
     else:
@@ -57,7 +60,7 @@ def open_for_run(
     earlier = _guides(spec, workdir, database, stored, say) if searches else []
     corrected: list[str] = []
     try:
-        setup = set_up(spec, workdir, stored, say, trust_data, purpose)
+        setup = set_up(spec, workdir, stored, say, trust_data, purpose, needed)
     except IdentityChanged as refusal:
         assert store is not None
         with store.read() as reader:
@@ -79,14 +82,19 @@ def open_for_run(
     with store.change() as change:
         study = change.study
         if corrected and may_correct(change, spec):
+            study.variants = {}
             study.identity, study.model_commit = facts, commit
         refuse_changes(study, spec, commit, setup.data_digest)
         _set_totals(study, lasting, trials, budget)
         is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
-        study.data = setup.data_path.name if setup.data_path else None
-        study.loss_sets |= {name: path.name for name, path in setup.loss_sets.items()}
-        change.save_questions(setup.questions)
+        study.faults = dict(setup.faults) if isinstance(setup, VariantsSetup) else {}
+        if isinstance(setup, VariantsSetup):
+            variants.remember(study, setup)
+        for key, part in setup.parts.items():
+            sets = study.of(key).loss_sets | {name: path.name for name, path in part.loss_sets.items()}
+            study.update(key, data=part.data_path.name if part.data_path else None, loss_sets=sets)
+            change.save_questions(part.questions, key)
         if corrected:
             study.scored_with = dict(setup.fingerprints)
             say(start_again(change, corrected))

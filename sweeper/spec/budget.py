@@ -40,6 +40,7 @@ class Spender(Protocol):
     history: list[dict[str, Any]]
     lost_progress: float
     cut_at: list[float]
+    weight: float
 
     @property
     def device_seconds(self) -> float: ...
@@ -61,7 +62,7 @@ class Ledger:
     def cost(self, trial: Spender) -> float:
         """A script that was cut off may have trained up to its next report."""
         unreported = sum(self.report_after(progress) - progress for progress in trial.cut_at)
-        return trial.progress + trial.lost_progress + unreported
+        return (trial.progress + trial.lost_progress + unreported) * trial.weight
 
     def report_after(self, progress: float) -> float:
         """Where a trial is expected to report next: where the furthest one did."""
@@ -81,6 +82,6 @@ class Ledger:
             return self.total - self.spent
         return (self.total - self.spent) / (PACE_MARGIN * pace) if (pace := self.pace()) else math.inf
 
-    def has_room(self) -> bool:
+    def has_room(self, weight: float = 1.0) -> bool:
         """For one more whole trial."""
-        return self.left() >= 1 - ROUNDING
+        return self.left() >= weight - ROUNDING

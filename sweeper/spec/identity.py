@@ -14,7 +14,9 @@ _SINCE_FORMAT_1 = {
 
 def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
     """The data's content stands for every setting that shapes it, so files may move or be saved another way."""
-    identity: dict[str, Any] = {"seed": spec.seed, "searched names": sorted(spec.search), "command": spec.command}
+    names = ["(variants)"] if spec.has_variants else sorted(spec.search)  # a variant may bring names of its own
+    identity: dict[str, Any] = {"seed": spec.seed, "searched names": names, "command": spec.command}
+    identity["sweep.other_metrics"] = spec.sweep.other_metrics
     identity |= {
         f"sweep.{name}": getattr(spec.sweep, name) for name in ("metric", "direction", "select", "evaluate_at")
     }
@@ -22,6 +24,8 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
         return identity
     if spec.measures_of("answers"):
         identity["sweep.generation"] = spec.sweep.generation.model_dump(include={"max_new_tokens", "max_examples"})
+    if spec.has_variants:  # each has an identity of its own, and they share the eval rows
+        return identity | {"train.objective": spec.train.objective, "the data's content": data_digest}
     model = spec.built_in()[0].model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
     identity |= {f"model.{name}": value for name, value in model.items() if value != "auto"}
     identity |= {f"train.{name}": value for name, value in spec.train.model_dump(exclude=set(spec.search)).items()}
@@ -31,6 +35,7 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
 def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     """A name on one side only is a setting that moved to or from `search`."""
     stored = _SINCE_FORMAT_1 | stored if "train.method" in stored and "train.objective" not in stored else stored
+    stored = {"sweep.other_metrics": {}} | stored if stored else stored
     return [
         f"{name}: {json.dumps(stored[name], ensure_ascii=False)} -> {json.dumps(given[name], ensure_ascii=False)}"
         for name in stored

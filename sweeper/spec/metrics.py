@@ -1,8 +1,9 @@
 """The built-in metrics, and which way a score is better. Nobody else handles a sign."""
 
 import math
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,12 +37,14 @@ METRICS = {
     "bleu": Metric("maximize", "answers", "corpus:bleu_counts", "corpus:bleu"),
     "chrf": Metric("maximize", "answers", "corpus:chrf_counts", "corpus:chrf"),
     "json_valid": Metric("maximize", "answers", "text:json_valid"),
+    "bits_per_byte": Metric("minimize", "outputs", total="loss:per_target"),
     "preference_accuracy": Metric("maximize", "outputs"),
     "preference_margin": Metric("maximize", "outputs"),
     "accuracy": Metric("maximize", "outputs"),
     "macro_f1": Metric("maximize", "outputs", total="labels:macro_f1", tally="labels:tallies"),
 }
 LOSS_METRICS = tuple(name for name, metric in METRICS.items() if metric.needs == "losses")
+PER_TOKEN = (*LOSS_METRICS, "loss")
 KINDS = tuple(name for name, metric in METRICS.items() if metric.needs in ("answers", "data"))  # for `metrics`
 # An objective among these that is not under `metrics` brings the others along.
 REPORTED_TOGETHER = ("rouge1", "rouge2", "rougeL", "exact_match")
@@ -59,6 +62,10 @@ def direction_of(name: str) -> str | None:
         return METRICS[name].direction
     lower, higher = _LOWER_IS_BETTER.search(name.lower()), _HIGHER_IS_BETTER.search(name.lower())
     return None if bool(lower) == bool(higher) else "minimize" if lower else "maximize"
+
+
+def dominates(costs: Sequence[float], others: Sequence[float]) -> bool:
+    return all(map(operator.le, costs, others)) and any(map(operator.lt, costs, others))
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class TrainingObjective:
 
 
 _GAINS = ("preference_accuracy", "preference_margin")
-SFT = TrainingObjective("sft", "completions", (3e-4, 3e-5))
+SFT = TrainingObjective("sft", "completions", (3e-4, 3e-5), metrics=("bits_per_byte",))
 _ALL = (
     SFT,
     TrainingObjective("dpo", "pairs", (2e-5, 1e-6), _GAINS[0], _GAINS, ("beta", "dpo_loss"), needs_reference=True),

@@ -47,6 +47,12 @@ def json_schema() -> dict[str, Any]:
             if name in _ALSO_TEXT:
                 notes = {key: field.pop(key) for key in ("description", "default") if key in field}
                 section["properties"][name] = {"anyOf": [field, {"type": "string"}], **notes}
+    for name in ("metric", "direction"):  # a list of either is taken apart before it is validated
+        one = schema["$defs"]["Sweep"]["properties"][name]
+        schema["$defs"]["Sweep"]["properties"][name] = {"anyOf": [one, {"type": "array", "items": one}]} | {
+            key: one[key] for key in ("description", "default")
+        }
+    schema["$defs"]["OneOf"]["properties"]["one_of"] = {"type": "object"}  # a variant also takes fixed values
     return dict(schema) | {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "sweeper spec"}
 
 

@@ -12,9 +12,10 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Json
 from sweeper.spec.budget import Budget
 from sweeper.spec.classes import ByClass
 from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
+from sweeper.spec.limits import Limit
 from sweeper.spec.metrics import KINDS, LOSS_METRICS, METRICS, REPORTED_TOGETHER, Objective
 from sweeper.spec.objectives import FORMATS, OBJECTIVES, OWN_SETTINGS, SFT, TrainingObjective
-from sweeper.spec.space import Space, space_size
+from sweeper.spec.space import Search, Space, space_size
 from sweeper.spec.strategies import STRATEGIES, Strategy
 from sweeper.spec.values import (
     AutoSwitch,
@@ -30,9 +31,9 @@ from sweeper.spec.values import (
     Whole,
     either,
 )
+from sweeper.spec.variants import LORA_SETTINGS, Variant, apart, key_of, union, variants_of
 
 SPLITS = ("train", "eval", "test")
-LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
 
 
 def _template_values(values: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +141,8 @@ class Data(Section):
     """Tokens in a completion, with its EOS."""
     too_long: Literal["truncate", "drop", "split", "error"] = "truncate"
     """`truncate` cuts the end and then adds no EOS. `split` is for text only."""
+    overlap: Literal["keep", "drop"] = "keep"
+    """What becomes of training examples whose prompt is also in `eval` or `test`. Either way they are counted."""
     max_train_examples: Count | None = None
     """Train on a seeded sample of this size."""
     max_eval_examples: Count | None = None
@@ -182,7 +185,7 @@ class Train(Section):
     objective: Literal[tuple(OBJECTIVES)] = SFT.name  # type: ignore[valid-type]
     """What the model is [trained for](objectives.md). It cannot be searched."""
     method: Literal["lora", "full"] = "lora"
-    """Train adapters, or every weight. It cannot be searched."""
+    """Train adapters, or every weight."""
     learning_rate: Positive = 3e-4
     """The schedule's peak. For full tuning the default is a tenth of this, and [each objective](objectives.md) has
     its own."""
@@ -314,9 +317,15 @@ class Sweep(Section):
     counts only if it is written."""
     metric: Text = SFT.default_metric
     """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
-    reports. For `dpo` and `orpo` the default is `preference_accuracy`."""
+    reports. For `dpo` and `orpo` the default is `preference_accuracy`, and where the model is searched,
+    `bits_per_byte`. A list is [several objectives](variants.md#several-objectives), of which the first names the
+    winner."""
+    other_metrics: dict[Text, Literal["auto", "minimize", "maximize"]] = Field(default={})
+    """The objectives after the first, with their directions. A list under `metric` fills it in."""
+    limits: dict[Text, Limit] = Field(default={})
+    """By metric, such as `{general_loss: {max: +2%}}`. A trial that is [past one](variants.md#limits) cannot win."""
     direction: Literal["auto", "minimize", "maximize"] = "auto"
-    """`auto` is the metric's own. For a script's, it goes by the name."""
+    """`auto` is the metric's own. For a script's, it goes by the name. For several objectives, it may be a list."""
     sampler: Sampler = "auto"
     """What to try next: `auto`, `tpe`, `random`, `grid`, `gp`, `qmc`, or any Optuna sampler as `{class, args}`."""
     pruner: Pruner = "auto"
@@ -333,6 +342,8 @@ class Sweep(Section):
     """For the metrics on generated text, and for `sweeper samples`."""
     start_from: list[dict[str, Any]] = Field(default=[])
     """Points to try first. Names left out are sampled."""
+    first_is_reference: bool = False
+    """The first of those is what you use today. It is never pruned, and `best` gives the winner's gain over it."""
     keep_top: Annotated[Whole, Field(ge=0)] = 3
     """How many complete trials keep their weights on disk."""
     keep_parked: Annotated[Whole, Field(ge=0)] = 16
@@ -459,6 +470,9 @@ def _argument_list(value: Any) -> Any:
     return value
 
 
+_SECTIONS: dict[str, type[Section]] = {"model": Model, "data": Data, "train": Train}
+
+
 class Spec(Section):
     study: Annotated[str, AfterValidator(_study_name)] = Field(examples=["the file's stem"])
     """The study's name."""
@@ -476,9 +490,9 @@ class Spec(Section):
     model: Model | None = None
     data: Data | None = None
     train: Train = Train()
-    search: Space = Field(default={})
-    """For each searched name, a list of choices or `{low, high}` with `log` or `step`. Without it, the study is one
-    trial."""
+    search: Search = Field(default={})
+    """For each searched name, a list of choices or `{low, high}` with `log` or `step`. A name is a `train` setting,
+    a dotted one of `model` or `data`, or your own for [a `one_of`](variants.md). Without it, the study is one trial."""
     metrics: dict[str, Measure] = Field(default={})
     """More to compute at every evaluation, by name, such as `{chrf: {}}`."""
     sweep: Sweep = Sweep()
@@ -494,11 +508,58 @@ class Spec(Section):
         return Objective(self.sweep.metric, self.sweep.direction)
 
     @property
+    def objectives(self) -> list[Objective]:
+        return [self.objective, *(Objective(*each) for each in self.sweep.other_metrics.items())]
+
+    @property
+    def variants(self) -> list[Variant]:
+        return variants_of(self.search, self.kind.knows_training, self.train.method)
+
+    @property
+    def has_variants(self) -> bool:
+        return any(apart(self.search, self.kind.knows_training, name) for name in self.search)
+
+    @property
+    def space(self) -> Space:
+        return union(self.variants)
+
+    @property
+    def points(self) -> float:
+        return sum(space_size(variant.space) for variant in self.variants)
+
+    def variant_key(self, params: Mapping[str, Any]) -> str:
+        is_built_in = self.kind.knows_training
+        return key_of({name: value for name, value in params.items() if apart(self.search, is_built_in, name)})
+
+    def of(self, variant: Variant) -> "Spec":
+        """The study as if it had only that variant."""
+        if not (variant.values and self.kind.knows_training):
+            return self.with_settings({"search": variant.space})
+        sections = self.model_dump(include={"model", "data", "train"})
+        for name, value in variant.values.items():
+            section, _, setting = name.rpartition(".")
+            if section or name in Train.model_fields:
+                sections[section or "train"][setting] = value
+        method = sections["train"]["method"]
+        if "method" in variant.values:
+            sections["train"]["learning_rate"] = self.train.task.learning_rate(method)
+        if method == "full":
+            sections["train"] = {name: value for name, value in sections["train"].items() if name not in LORA_SETTINGS}
+        if sections["model"]["quantization"] == "auto":
+            sections["model"]["quantization"] = "nf4" if method == "lora" else "none"
+        own = {name: kind.model_validate(sections[name]) for name, kind in _SECTIONS.items()}
+        search = {name: each for name, each in variant.space.items() if name not in variant.values}
+        return self.with_settings(own | {"search": search, "sweep.start_from": [], "sweep.first_is_reference": False})
+
+    @property
     def measures(self) -> dict[str, Measure]:
         """All that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
-        metric, named = self.sweep.metric, dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics
-        if self.kind.knows_training and metric not in (*named, *LOSS_METRICS):
-            named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
+        if not self.kind.knows_training:
+            return {}
+        named, sweep = dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics, self.sweep
+        for metric in (sweep.metric, *sweep.other_metrics, *sweep.limits):
+            if metric not in (*named, *LOSS_METRICS):
+                named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
         kinds = {name: None if each.scorer else each.kind or name for name, each in named.items()}
         return {name: each.model_copy(update={"kind": kinds[name]}) for name, each in named.items()}
 
@@ -521,7 +582,7 @@ class Spec(Section):
     def most_trials(self) -> float:
         """Infinite where the budget alone decides."""
         is_open = self.sweep.budget is not None and "trials" not in self.sweep.model_fields_set
-        return min(math.inf if is_open else self.sweep.trials, space_size(self.search))
+        return min(math.inf if is_open else self.sweep.trials, self.points)
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
         """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
@@ -534,7 +595,8 @@ class Spec(Section):
 
     def train_with(self, params: Mapping[str, Any]) -> Train:
         """One trial's hyperparameters."""
-        return Train.model_validate({**self.train.model_dump(), **params})
+        own = {name: value for name, value in params.items() if name in Train.model_fields}
+        return Train.model_validate(self.train.model_dump() | own)
 
     def built_in(self) -> tuple[Model, Data]:
         """The sections that every spec without a `command` has."""

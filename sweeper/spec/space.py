@@ -2,12 +2,13 @@
 
 import json
 import math
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Discriminator, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from sweeper.spec.values import Number, Positive, Section
+from sweeper.spec.values import Number, Positive, Section, Text
 from sweeper.wording import value_text
 
 
@@ -68,6 +69,33 @@ Dimension = Annotated[
     Discriminator(lambda value: "<range>" if isinstance(value, dict | Range) else "<choices>"),
 ]
 Space = dict[str, Dimension]
+
+
+def as_dimension(given: Any) -> Any:
+    """In a variant, a fixed value is a list of one."""
+    is_range = isinstance(given, Range) or (isinstance(given, dict) and given.keys() & {"low", "high", "min", "max"})
+    return given if is_range or (isinstance(given, list) and given) else [given]
+
+
+class OneOf(Section):
+    one_of: Annotated[dict[Text, Space], Field(min_length=1)]
+
+
+def _is_one_of(value: Any) -> bool:
+    return isinstance(value, OneOf) or (isinstance(value, dict) and "one_of" in value)
+
+
+Search = dict[
+    str,
+    Annotated[
+        Annotated[OneOf, Tag("<variants>")] | Annotated[Dimension, Tag("<dimension>")],
+        Discriminator(lambda value: "<variants>" if _is_one_of(value) else "<dimension>"),
+    ],
+]
+
+
+def point_id(params: Mapping[str, Any]) -> str:
+    return repr(sorted(params.items()))
 
 
 def is_ordered(choices: list[Any]) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from sweeper.protocol.examples import Examples
 from sweeper.spec.metrics import Objective
 from sweeper.store.records import TrialRecord
-from sweeper.store.schema import BASELINE
 from sweeper.store.studies import StudyReader
 
 Row = dict[str, Any]  # prompt, reference, untuned, and by trial number: outputs and scores
@@ -38,20 +37,20 @@ def examples_of(reader: StudyReader, trial: TrialRecord) -> Examples:
 
 
 def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row]:
-    """The questions that any of `trials` has answered. A missing answer is None."""
-    untuned, found = reader.examples(BASELINE, 0.0), {str(trial.number): examples_of(reader, trial) for trial in trials}
-    targets = next(iter(reader.curve(BASELINE)), {}).get("targets")
+    """The questions that any of `trials` has answered, as the first's variant asks them. A missing one is None."""
+    targets = {str(trial.number): reader.of(trial.variant).untuned_facts().get("targets") for trial in trials}
+    asked = {str(trial.number): reader.of(trial.variant).questions() for trial in trials}
+    reader = reader.of(trials[0].variant)
+    untuned, found = reader.untuned(), {str(trial.number): examples_of(reader, trial) for trial in trials}
     rows, of_examples = [], reader.study.spec.measures_of("outputs")
     for index, question in enumerate(reader.questions()[: max(len(each.answers) for each in found.values())]):
-        scores = {
-            number: {
-                name: own[question.row if name in of_examples else index]
-                for name, own in each.scores.items()
-                if index < len(own)
-            }
-            | ({"eval_loss": each.losses[question.row] / targets[question.row]} if targets and each.answers else {})
-            for number, each in found.items()
-        }
+        scores: dict[str, dict[str, float]] = {number: {} for number in found}
+        for number, each in found.items():
+            if index < len(each.answers):
+                row = asked[number][index].row
+                places = ((name, own, row if name in of_examples else index) for name, own in each.scores.items())
+                scores[number] = {name: own[place] for name, own, place in places if place < len(own)}
+                scores[number] |= {"eval_loss": each.losses[row] / counts[row]} if (counts := targets[number]) else {}
         outputs = {number: _answer(each, index) for number, each in found.items()}
         texts = {"prompt": question.prompt, "reference": question.reference, "untuned": _answer(untuned, index)}
         rows.append(texts | {"outputs": outputs, "scores": scores})
@@ -64,7 +63,7 @@ def _answer(examples: Examples, index: int) -> str | None:
 
 def confusion(reader: StudyReader, trial: TrialRecord) -> Confusion | None:
     """Of a classifier, on the whole eval set."""
-    names = reader.examples(BASELINE, 0.0).labels
+    names = reader.of(trial.variant).untuned().labels
     found = examples_of(reader, trial).counts.get("macro_f1", ()) if names else ()
     return Confusion(names, Counter((int(label), int(said)) for label, said in found)) if found else None
 

@@ -16,6 +16,7 @@ from sqlalchemy import orm
 from sweeper.errors import InputError
 from sweeper.spec.space import Dimension, Range
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import scores_of
 
 STEPS = 1_000_000  # an intermediate value's step is its progress in millionths
 
@@ -28,6 +29,7 @@ _STATES = {
 }  # the other endings are PRUNED, so that they can never be Optuna's best trial
 # The study may have been deleted or told something there; our own tables do not depend on it.
 _CHANGED_THROUGH_OPTUNA = KeyError, optuna.exceptions.UpdateFinishedTrialError
+_NAMES = "study:metric_names"
 _PARAMS = sql.table("trial_params", *map(sql.column, ("trial_id", "param_name", "param_value", "distribution_json")))
 
 
@@ -49,10 +51,13 @@ class Mirror:
             optuna.logging.set_verbosity(verbosity)
 
     def create_study(self, connection: sql.Connection, study: StudyRecord) -> None:
-        direction = StudyDirection[study.spec.objective.direction.upper()]
+        objectives = study.spec.objectives
+        directions = [StudyDirection[each.direction.upper()] for each in objectives]
         with self._on(connection) as storage:
             try:
-                study.optuna_id = storage.create_new_study([direction], study.name)
+                study.optuna_id = storage.create_new_study(directions, study.name)
+                if objectives[1:]:
+                    storage.set_study_system_attr(study.optuna_id, _NAMES, [each.metric for each in objectives])
             except optuna.exceptions.DuplicatedStudyError:
                 raise InputError(
                     f"Another program's Optuna study is called {study.name}. Set study: to a new name."
@@ -65,8 +70,10 @@ class Mirror:
 
     def set_space(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> None:
         """Optuna allows one list of choices for a name, so earlier trials are rewritten to the new one."""
-        for name, dimension in study.spec.search.items():
-            distribution = _distribution(dimension, [trial.params[name] for trial in trials])
+        space, every = study.spec.space, trials
+        for name in {*space, *(name for trial in every for name in trial.params)}:  # a variant may have been removed
+            trials = [trial for trial in every if name in trial.params]
+            distribution = _distribution(space.get(name, []), [trial.params[name] for trial in trials])
             text = dists.distribution_to_json(distribution)
             if study.distributions.get(name) != text and trials:
                 change = _PARAMS.update().where(_PARAMS.c.trial_id == sql.bindparam("id"), _PARAMS.c.param_name == name)
@@ -83,7 +90,11 @@ class Mirror:
         template = optuna.trial.create_trial(
             state=TrialState.WAITING,
             params={name: _plain(value) for name, value in trial.params.items()},
-            distributions={name: dists.json_to_distribution(text) for name, text in study.distributions.items()},
+            distributions={
+                name: dists.json_to_distribution(text)
+                for name, text in study.distributions.items()
+                if name in trial.params
+            },
         )
         with self._on(connection) as storage:
             trial.optuna_id = storage.create_new_trial(study.optuna_id, template)
@@ -106,8 +117,14 @@ class Mirror:
         with self._on(connection) as storage, contextlib.suppress(*_CHANGED_THROUGH_OPTUNA):
             if not trial.is_open:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
-            values = None if trial.value is None else [trial.value]
+            values = None if trial.value is None else [trial.value, *_other_values(study, trial)]
             storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
+
+
+def _other_values(study: StudyRecord, trial: TrialRecord) -> list[float]:
+    """Optuna wants every objective's. One that a script did not report is the worst."""
+    others = study.spec.objectives[1:] if study.settings["sweep"].get("other_metrics") else []
+    return [each.score(each.rank(scores_of(trial))[0]) for each in others]
 
 
 def _plain(value: Any) -> Any:

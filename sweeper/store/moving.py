@@ -20,12 +20,9 @@ def follow(study: StudyRecord, output_dir: Path) -> None:
     names = (name for word in words if word[0] != "/" for name in (word, f"{word.replace('.', '/')}.py"))
     if not settings["command"] or any(os.path.isfile(workdir / name) for name in names):  # noqa: PTH113 - never raises
         study.workdir = str(workdir)
-    if (
-        (model := settings["model"])
-        and model["name"].startswith("/")
-        and (moved(model["name"]) / "config.json").exists()
-    ):
-        model["name"] = str(moved(model["name"]))
+    for model in [settings["model"], *(own["settings"]["model"] for own in study.variants.values())]:
+        if model and model["name"].startswith("/") and (moved(model["name"]) / "config.json").exists():
+            model["name"] = str(moved(model["name"]))
 
 
 def works_on_another_copy(driver: DriverRecord, file: Path | None) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,6 +12,10 @@ from sweeper.protocol.keys import Keyed
 from sweeper.protocol.messages import OPEN_STATES, Params, State
 from sweeper.spec.settings import Spec, Sweep
 from sweeper.spec.space import space_size
+from sweeper.spec.variants import Variant
+from sweeper.store.schema import BASELINE, VARIANTS
+
+OF_A_VARIANT = ("identity", "model_commit", "data", "baseline", "loss_sets", "untuned_asked", "place")
 
 
 class _Record(Keyed):
@@ -27,7 +31,7 @@ class _Record(Keyed):
 class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
-    "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked",
+    "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place",
 ):
     name: str
     uid: str
@@ -49,6 +53,38 @@ class StudyRecord(
     loss_sets: dict[str, str] = field(default_factory=dict)  # by metric, the name of the folder with its tokens
     scored_with: dict[str, str] = field(default_factory=dict)  # by metric, the fingerprint of its stored scores
     untuned_asked: int = 0  # how many questions the untuned model was asked
+
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, what each has of its own: see `of`
+    faults: dict[str, str] = field(default_factory=dict)  # by key, why a variant gets no new trials in this run
+    eval_rows: str | None = None  # the name of the folder with the rows that all variants answer
+    place: int | None = None  # a variant's, in the order in which they came
+
+    def of(self, variant: str) -> "StudyRecord":
+        """To be read, as if the study had only that variant."""
+        if (own := self.variants.get(variant)) is None:
+            return self
+        sweep = self.settings["sweep"] | {"start_from": [], "first_is_reference": False}
+        fields = {name: own[name] for name in OF_A_VARIANT if name in own}
+        return replace(self, settings=self.settings | own["settings"] | {"sweep": sweep}, variants={}, **fields)
+
+    def update(self, variant: str, **fields: Any) -> None:
+        (self.variants[variant] if variant in self.variants else vars(self)).update(fields)
+
+    def weight_of(self, variant: str) -> float:
+        """What a full trial of it costs, in the budget's full trials."""
+        return float(self.variants.get(variant, {}).get("weight", 1.0))
+
+    @property
+    def sound_variants(self) -> list[Variant]:
+        return [variant for variant in self.spec.variants if variant.key not in self.faults]
+
+    @property
+    def baseline_number(self) -> int:
+        return BASELINE if self.place is None else VARIANTS - 2 * self.place
+
+    @property
+    def questions_number(self) -> int:
+        return self.baseline_number - 1
 
     @property
     def spec(self) -> Spec:
@@ -76,7 +112,7 @@ class StudyRecord(
     @property
     def target(self) -> float:
         """The most trials to sample: no more than the space has points. Infinite where the budget alone decides."""
-        return min(self.asked, space_size(self.spec.search) + self.spare)
+        return min(self.asked, sum(space_size(variant.space) for variant in self.sound_variants) + self.spare)
 
 
 @dataclass
@@ -85,7 +121,8 @@ class TrialRecord(
     keys="number params state reason error retry_of stands_for seed overrides optuna_id value selected_at history "
     "eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts owner "
     "worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
-    "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs",
+    "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs "
+    "variant weight",
 ):
     number: int
     params: Params
@@ -96,6 +133,8 @@ class TrialRecord(
     stands_for: int | None = None  # in a child study: the parent's trial,
     seed: int | None = None  # another seed,
     overrides: Params = field(default_factory=dict)  # or other `train` settings
+    variant: str = ""  # its key
+    weight: float = 1.0  # that variant's cost
     optuna_id: int = 0
     enqueued: bool = False
     optuna_attrs: dict[str, Any] = field(default_factory=dict)  # what samplers and pruners noted on it and its study

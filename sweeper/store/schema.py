@@ -11,8 +11,8 @@ from sweeper.errors import InputError
 MIGRATIONS: dict[int, Callable[[Connection], None]] = {}
 FORMAT = 1
 
-BASELINE = -1  # the trial number under which the untuned model's losses are kept
-QUESTIONS = -2  # and the questions that every model answers
+BASELINE = -1  # the trial number under which the untuned model's losses are kept; the questions are one below
+VARIANTS = -3  # from here down, those two for each variant
 SAMPLES = -1  # the place, before a trial's curve, of its few sample answers
 
 _Long = Text().with_variant(Text(2**32 - 1), "mysql", "mariadb")

@@ -1,6 +1,7 @@
 """Reads and changes studies. Each change is one transaction that holds the study's lock."""
 
 import contextlib
+import copy
 import json
 import operator
 from collections.abc import Iterator, Sequence
@@ -13,11 +14,11 @@ from sweeper.protocol import messages
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.protocol.messages import Baseline, Params, Samples
-from sweeper.spec.space import contains
+from sweeper.spec.space import point_id
 from sweeper.store import moving, schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
-from sweeper.store.schema import BASELINE, QUESTIONS, SAMPLES
+from sweeper.store.schema import SAMPLES
 
 
 def list_studies(database: Database) -> list["StudyStore"]:
@@ -110,6 +111,19 @@ class StudyReader:
         if beside and owner_of(StudyFolder(beside / store.name)) == store.uid:  # output_dir may have been moved whole
             moving.follow(self.study, beside)
 
+    def of(self, variant: str) -> "StudyReader":
+        """Its `study` is that variant's, and so are its questions and its untuned model."""
+        own = copy.copy(self)
+        own.study = self.study.of(variant)
+        return own
+
+    def untuned(self) -> Examples:
+        return self.examples(self.study.baseline_number, 0.0)
+
+    def untuned_facts(self) -> dict[str, Any]:
+        """With each eval example's `targets`, and its group of equal prompts among the `groups`."""
+        return next(iter(self.curve(self.study.baseline_number)), {})
+
     def trials(self, changed_after: int = -1) -> list[TrialRecord]:
         table = schema.trials
         query = select(table.c.body).where(table.c.study == self.uid, table.c.revision > changed_after)
@@ -153,7 +167,7 @@ class StudyReader:
         )
 
     def questions(self) -> list[Question]:
-        return list(map(Question.from_json, self.curve(QUESTIONS)))
+        return list(map(Question.from_json, self.curve(self.study.questions_number)))
 
     def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
         query = select(schema.drivers.c.body)
@@ -172,10 +186,15 @@ class StudyChange(StudyReader):
         )
 
     def save_space(self) -> None:
-        trials, space = self.trials(), self.study.spec.search
+        trials, variants = self.trials(), self.study.sound_variants
         self.database.mirror.set_space(self.connection, self.study, trials)
-        inside = (trial.params for trial in trials if all(contains(space[name], trial.params[name]) for name in space))
-        self.study.spare = len(trials) - len({repr([params[name] for name in space]) for params in inside})
+        points = (trial.params for trial in trials)
+        inside = (
+            point
+            for point in points
+            if any(each.space.keys() == point.keys() and each.admits(point) for each in variants)
+        )
+        self.study.spare = len(trials) - len(set(map(point_id, inside)))
         self.save_study()
 
     def replace_trials(self, trials: Sequence[TrialRecord]) -> None:
@@ -192,19 +211,18 @@ class StudyChange(StudyReader):
     def _trial(self, number: int) -> tuple[Any, ...]:
         return schema.trials.c.study == self.uid, schema.trials.c.number == number
 
-    def save_baseline(self, baseline: Baseline, asked: int) -> None:
-        self.study.baseline, self.study.untuned_asked = baseline.metrics, asked
+    def save_baseline(self, baseline: Baseline, asked: int, variant: str = "") -> None:
+        self.study.update(variant, baseline=baseline.metrics, untuned_asked=asked)
         self.save_study()
         values = {"progress": 0.0, "targets": baseline.example_targets, "groups": baseline.example_groups}
         examples = Examples.of(baseline.example_losses, baseline.details)
-        self._replace_points(BASELINE, 0, [Point(values | baseline.metrics, examples)])
+        self._replace_points(self.study.of(variant).baseline_number, 0, [Point(values | baseline.metrics, examples)])
 
-    def save_questions(self, questions: Sequence[Question]) -> None:
+    def save_questions(self, questions: Sequence[Question], variant: str = "") -> None:
         """Fewer than are stored take none away: there may be answers to them."""
-        if json.dumps(new := [question.to_json() for question in questions]) != json.dumps(
-            self.curve(QUESTIONS)[: len(new)]
-        ):
-            self._replace_points(QUESTIONS, 0, list(map(Point, new)))
+        new, number = [question.to_json() for question in questions], self.study.of(variant).questions_number
+        if json.dumps(new) != json.dumps(self.curve(number)[: len(new)]):
+            self._replace_points(number, 0, list(map(Point, new)))
 
     def save_samples(self, number: int, samples: Samples) -> None:
         self.save_point(number, SAMPLES, Point({"progress": samples.progress}, Examples.of(None, samples.details)))
@@ -214,7 +232,8 @@ class StudyChange(StudyReader):
         self._insert_points(number, place, [point])
 
     def add(self, params: Params, **fields: Any) -> TrialRecord:
-        trial = TrialRecord(self.count(), params, **fields)
+        variant = fields.setdefault("variant", self.study.spec.variant_key(params))
+        trial = TrialRecord(self.count(), params, weight=self.study.weight_of(variant), **fields)
         self.database.mirror.add(self.connection, self.study, trial)
         self.connection.execute(insert(schema.trials).values(study=self.uid, number=trial.number, **self._row(trial)))
         return trial

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params, State
 from sweeper.spec.budget import Ledger
+from sweeper.spec.limits import Limit, breach
+from sweeper.spec.metrics import dominates
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
 
@@ -41,6 +42,7 @@ class Trial:
     reason: str | None
     error: str | None
     parked: bool = False
+    past_limit: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -52,13 +54,22 @@ def scores_of(trial: TrialRecord) -> dict[str, Any]:
     return {name: value for name, value in next(at, {}).items() if name != "progress"}
 
 
-def view_of(trial: TrialRecord, folder: StudyFolder) -> Trial:
+def past_limit(study: StudyRecord, trial: TrialRecord) -> str | None:
+    """Why a trial with a score cannot win."""
+    if trial.value is None or not (written := study.settings["sweep"].get("limits")):
+        return None
+    limits = {name: Limit(**bounds) for name, bounds in written.items()}
+    return breach(limits, scores_of(trial), study.of(trial.variant).baseline)
+
+
+def view_of(trial: TrialRecord, study: StudyRecord) -> Trial:
     scores = scores_of(trial)
-    weights = folder.trial(trial.number).weights
+    weights = study.folder.trial(trial.number).weights
     derived = {name: scores.pop(name, None) for name in ("eval_loss", "perplexity")}
     derived |= {name: trial.latest.get(name) for name in ("tokens_per_second", "raw_tokens_per_second")}
     derived |= {
         "metrics": scores,
+        "past_limit": past_limit(study, trial),
         "packing": bool(trial.started and trial.started["packing"]),
         "seconds": round(trial.seconds, 3) if trial.attempts else None,
         "weights": str(weights) if trial.state == "complete" and any(weights.glob("*")) else None,
@@ -75,17 +86,48 @@ def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
     )
 
 
+def contenders(study: StudyRecord, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """Those of them that are within the limits."""
+    return [trial for trial in ranked(study.spec, trials) if not past_limit(study, trial)]
+
+
+def pareto_front(study: StudyRecord, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """The contenders that no other beats on one objective while matching it on the rest."""
+    objectives, order = study.spec.objectives, contenders(study, trials)
+    costs = [[each.rank(scores_of(trial))[0] for each in objectives] for trial in order]
+    front: list[list[float]] = []
+    for own in sorted(costs):
+        front += [] if any(dominates(other, own) for other in front) else [own]
+    return [trial for trial, own in zip(order, costs, strict=True) if own in front]
+
+
+def best_of_variants(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, TrialRecord]:
+    """By key. Within the limits, where a variant has such a trial."""
+    order = sorted(ranked(study.spec, trials), key=lambda trial: bool(past_limit(study, trial)))
+    return {trial.variant: trial for trial in reversed(order)}
+
+
 def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:
     """The result of `confirm`, unless a trial that it never saw has since taken the lead."""
     if study.confirmation is None:
         return None
     finalists = {finalist["number"] for finalist in study.confirmation["finalists"]}
-    return study.confirmation if ranked(study.spec, trials)[0].number in finalists else None
+    order = [trial.number for trial in contenders(study, trials)]
+    return study.confirmation if study.confirmation["choice"] in order and order[0] in finalists else None
 
 
 def winner_of(study: StudyRecord, trials: Sequence[TrialRecord]) -> TrialRecord | None:
-    order, confirmed = ranked(study.spec, trials), confirmation_of(study, trials)
+    order, confirmed = contenders(study, trials), confirmation_of(study, trials)
     return next((trial for trial in order if not confirmed or trial.number == confirmed["choice"]), None)
+
+
+def names_of(study: StudyRecord, section: str) -> list[str]:
+    """The models, or the sources of training data, of all its variants."""
+    specs = [study.of(key).spec for key in study.variants] or [study.spec]
+    if section == "model":
+        return list(dict.fromkeys(spec.model.name for spec in specs if spec.model))
+    sources = (each for spec in specs if spec.data for each in spec.data.sources("train"))
+    return list(dict.fromkeys(each if isinstance(each, str) else each.hub for each in sources))
 
 
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
@@ -95,7 +137,11 @@ def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
 
 def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
     """For another trial, in the count and in the budget."""
-    return len(trials) < study.target and (study.budget is None or Ledger(study.budget, trials).has_room())
+    if len(trials) >= study.target or study.budget is None:
+        return len(trials) < study.target
+    return Ledger(study.budget, trials).has_room(
+        min(study.weight_of(each.key) for each in study.sound_variants or study.spec.variants)
+    )
 
 
 def is_finished(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:

@@ -1,4 +1,4 @@
-"""A live table on a terminal, plain lines anywhere else."""
+"""A live table on a terminal or in a notebook, plain lines anywhere else."""
 
 import contextlib
 import queue
@@ -16,7 +16,8 @@ from rich.text import Text
 
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import planned, ranked, seconds_left, spending
+from sweeper.store.views import contenders, planned, seconds_left, spending
+from sweeper.tracking import notebook
 from sweeper.wording import duration_text, params_text, printable, score_text, spending_text
 
 _REDRAW_SECONDS = 0.5
@@ -33,6 +34,7 @@ class Screen:
         console = Console(file=stream)
         is_live = stream is not None and stream.isatty() and not console.is_dumb_terminal
         self.live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
+        self.cell = notebook.CellDisplay() if stream is not None and notebook.is_kernel() else None
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.picture: Group | None = None
         self.drawn = 0.0
@@ -48,7 +50,7 @@ class Screen:
 
     def say(self, line: str, routine: bool = False) -> None:
         """A `routine` line is left out where the table shows the same."""
-        if not (routine and self.live):
+        if not (routine and (self.live or self.cell)):
             self.lines.put(printable(re.sub(r"^Trial(?= \d)", self.noun, line)))
 
     def evaluated(self, spec: Spec, trial: TrialRecord, known: int) -> None:
@@ -58,10 +60,14 @@ class Screen:
                 self.say(f"Trial {trial.number} at {point['progress']:.0%}: {metric} {score_text(point[metric])}", True)
 
     def show(self, study: StudyRecord, trials: Callable[[], list[TrialRecord]], slots: int) -> None:
-        if self.live and time.monotonic() - self.drawn > _REDRAW_SECONDS:
+        if (self.live or self.cell) and time.monotonic() - self.drawn > _REDRAW_SECONDS:
             self.drawn, self.picture = time.monotonic(), picture(study, trials(), slots)
+            if self.cell:
+                self.cell.show(self.picture)
 
     def clear(self) -> None:
+        if self.cell:
+            self.cell.show(None)
         self.picture = None
 
     def _write(self) -> None:
@@ -108,7 +114,7 @@ def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
         parts.append(f"{parked} parked")
     if study.budget is not None:
         parts.append(spending_text(spending(study, trials)))
-    if best := ranked(spec, trials)[:1]:
+    if best := contenders(study, trials)[:1]:
         parts.append(f"best {score_text(best[0].value)} (trial {best[0].number})")
     if study.baseline:
         parts.append(f"untuned {score_text(study.baseline.get(metric))}")

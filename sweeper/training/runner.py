@@ -119,7 +119,10 @@ class TrialRunner:
         self.is_probed = True
 
     def train(self, request: Request, channel: Channel) -> Finished:
-        settings, trial = TrialSettings.of(self.spec, request.params, request.seed), channel.folder.trial
+        settings, trial = (
+            TrialSettings.of(Spec.model_validate(request.spec), request.params, request.seed),
+            channel.folder.trial,
+        )
         train = settings.train
         schedule = StepSchedule(len(self.train_split), train.batch_size, train.epochs, settings.seed, train.max_steps)
         checkpoint = trial.path / request.checkpoint if request.checkpoint else None

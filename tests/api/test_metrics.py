@@ -194,7 +194,7 @@ def test_a_study_by_loss_keeps_a_few_answers_of_the_chosen_weights_and_can_take_
     }
     study = sweeper.run(write_spec(spec))
     shown, best = study.samples(), study.best()
-    assert best.selected_at < 1 and len(shown) == 8 and best.metrics == {}
+    assert best.selected_at < 1 and len(shown) == 8 and list(best.metrics) == ["bits_per_byte"]
     assert [row["outputs"]["0"] for row in shown] == answers_of(reference.reload(study, best), shown)
     assert [row["untuned"] for row in shown] == answers_of(reference.load_base(study.spec), shown)
     merged = sweeper.export("tiny", "merged", merge=True)["samples"]

@@ -15,12 +15,17 @@ from tests.support.commands import cli, script_spec
 MARKUP = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>x</a>"
 
 
+def find_chromium():
+    return shutil.which("chromium") or (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        "Chromium is not installed"
+    )
+
+
 @contextlib.contextmanager
 def opened(study):
     from playwright.sync_api import sync_playwright
 
-    if (chromium := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    chromium = find_chromium()
     cli("report", study, "--output", "report.html")
     address, complaints = Path("report.html").absolute().as_uri(), []
     with sync_playwright() as playwright:

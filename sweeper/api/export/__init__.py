@@ -18,7 +18,7 @@ from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written
 from sweeper.spec.loading.document import to_yaml
 from sweeper.spec.objectives import SFT
-from sweeper.spec.settings import Resources
+from sweeper.spec.settings import Resources, Train
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import require_study
 from sweeper.store.views import Trial
@@ -34,6 +34,7 @@ def export(
     folder: str | Path,
     *,
     trial: int | None = None,
+    prefer: str | None = None,
     merge: bool = False,
     push_to_hub: str | None = None,
     overrides: Overrides = (),
@@ -41,7 +42,10 @@ def export(
 ) -> dict[str, Any]:
     """The folder appears whole or not at all. Nothing is uploaded without `push_to_hub`."""
     study, folder = open_study(name, storage, overrides=overrides), Path(folder).absolute()
-    record, chosen = study.record(), _chosen(study, trial)
+    if prefer is not None and trial is not None:
+        raise InputError("Give --trial or --prefer, not both.")
+    chosen = _chosen(study, trial, prefer)
+    record = _record_of(study, chosen)
     spec = record.spec
     if merge and spec.train.method == "full":
         raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
@@ -62,7 +66,7 @@ def export(
 
 
 def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Overrides, name: str) -> dict[str, Any]:
-    record, spec = study.record(), study.spec
+    spec = (record := _record_of(study, chosen)).spec
     weights, (scores, answers) = Path(chosen.weights or ""), _results_of_weights(study, chosen)
     generation.check_weights(weights, f"Remove {weights}, and {_train_again(study, chosen)}")
     partial, merged = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}"), None
@@ -74,7 +78,7 @@ def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Ov
             for file in filter(Path.is_file, weights.iterdir()):
                 shutil.copyfile(file, partial / file.name)  # without its mode, so that the user's umask holds
         usage, chat = generation.finish(partial, record, name)
-        verdict = study.verdict() if chosen.number == study.best().number else None
+        verdict = study.verdict() if chosen.number == _winner(study) else None
         card = model_card(record, chosen, scores, verdict, merged, usage, chat)
         (partial / "README.md").write_text(card, encoding="utf-8")
         (partial / _SPEC_FILE).write_text(_final_spec(record, chosen), encoding="utf-8")
@@ -94,13 +98,24 @@ def _write(study: Study, chosen: Trial, folder: Path, merge: bool, overrides: Ov
         "value": scores[spec.sweep.metric],
         "merged_value": merged.scores[spec.sweep.metric] if merged else None,
         "merged_into": merged.base if merged else None,
-        "samples": _samples(study, merged.answers if merged else answers),
+        "samples": _samples(study, chosen, merged.answers if merged else answers),
     }
 
 
-def _samples(study: Study, answers: list[str]) -> list[dict[str, str]]:
+def _winner(study: Study) -> int | None:
+    """None where every trial is past a limit. One can still be exported by its number."""
+    return (study.status()["best"] or {}).get("number")
+
+
+def _record_of(study: Study, trial: Trial) -> StudyRecord:
+    """With its variant's model and data."""
     with study.store.read() as reader:
-        pairs = zip(reader.questions()[:SHOWN_ANSWERS], answers, strict=False)
+        return reader.study.of(reader.trial(trial.number).variant)
+
+
+def _samples(study: Study, trial: Trial, answers: list[str]) -> list[dict[str, str]]:
+    with study.store.read() as reader:
+        pairs = zip(reader.of(reader.trial(trial.number).variant).questions()[:SHOWN_ANSWERS], answers, strict=False)
     return [{"prompt": asked.prompt, "reference": asked.reference, "output": answer} for asked, answer in pairs]
 
 
@@ -146,14 +161,12 @@ def _merge(record: StudyRecord, overrides: Overrides, weights: Path, scores: dic
     return Merged(found, base, (written.details or {}).get("answers", []))
 
 
-def _chosen(study: Study, number: int | None) -> Trial:
+def _chosen(study: Study, number: int | None, prefer: str | None) -> Trial:
     if not study.spec.kind.keeps_weights:
         raise InputError(
             "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
         )
-    chosen = study.best()
-    if number not in (None, chosen.number):
-        chosen = study.trial(number)
+    chosen = study.best(prefer) if number is None or number == _winner(study) else study.trial(number)
     if chosen.state != "complete":
         raise InputError(f"Trial {chosen.number} is {chosen.state}. Only a complete trial has weights.")
     again = (trial for trial in study.trials() if trial.retry_of == chosen.number and trial.weights)
@@ -177,7 +190,9 @@ def _final_spec(record: StudyRecord, trial: Trial) -> str:
     for name, measure in spec.metrics.items():
         values["metrics"][name] |= {"scorer": measure.scorer_from(Path(record.workdir))} if measure.scorer else {}
     values["data"].pop("max_train_examples", None)  # it kept the trials short
-    values["train"] = written["train"] | trial.params
+    values["train"] = written["train"] | {
+        name: value for name, value in trial.params.items() if name in Train.model_fields
+    }
     values["sweep"] = {name: value for name, value in written["sweep"].items() if name in _FOR_ONE_TRIAL}
     head = f"# Trial {trial.number}'s recipe. With no search, `sweeper run` trains it once: point data.train at more.\n"
     return head + to_yaml({"study": f"{spec.study[:80]}-final", **values})

@@ -38,6 +38,7 @@ class Turn:
     rest: str  # what the template prints after the last answer
     heard: str  # the words of the first message since the answer before
     is_asked: bool  # false for a greeting that no user's turn comes before
+    said: str  # the answer's text as the row has it, without the template's
 
 
 class ChatRenderer:
@@ -60,7 +61,9 @@ class ChatRenderer:
             stop = next(stop for stop in self.dialect.stops if answer.endswith(stop))
             heard = (messages[before + 1]["content"] or "").strip() if before + 1 < index else ""
             is_asked = any(earlier["role"] == "user" for earlier in context)
-            yield Turn(prompt, answer, stop, rest if index == trained[-1] else "", heard, is_asked)
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+            said = "".join([message.get("reasoning_content", ""), message["content"] or "", *calls])
+            yield Turn(prompt, answer, stop, rest if index == trained[-1] else "", heard, is_asked, said)
 
     def fitted(self, conversation: Conversation, note: Callable[[str], None]) -> list[Message]:
         """Moves what the template has no place for into turns that it prints."""

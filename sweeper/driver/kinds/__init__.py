@@ -36,6 +36,17 @@ class Setup(abc.ABC):
     loss_sets: Mapping[str, Path] = field(default_factory=dict)
     fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the metrics
 
+    @property
+    def parts(self) -> Mapping[str, "Setup"]:
+        """By variant, where each has its own model and tokens."""
+        return {"": self}
+
+    def of(self, variant: str) -> "Setup":
+        return self
+
+    def shares_worker(self, variant: str, other: str) -> bool:
+        return True
+
     def reuses_worker(self, trial: TrialRecord) -> bool:
         return False
 

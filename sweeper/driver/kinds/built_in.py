@@ -28,6 +28,7 @@ class BuiltInSetup(Setup):
     longest: int = 0  # tokens in the longest example
     shape: Shape | None = None  # with the space's largest adapters
     target_share: float = 1.0
+    parameters: int = 0  # counted only where variants are weighed against each other
 
     def reuses_worker(self, trial: TrialRecord) -> bool:
         resources, train = self.spec.resources, TrialSettings.of(self.spec, trial.params).train

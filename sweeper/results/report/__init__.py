@@ -11,7 +11,7 @@ from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
 from sweeper.store.answers import Confusion, Row
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import Trial, count_states, ranked, scores_of
+from sweeper.store.views import Trial, count_states, past_limit, ranked, scores_of
 
 MOST_ANSWERS = MOST_CLASSES = 100
 
@@ -25,7 +25,7 @@ def render(
     confusion: Confusion | None = None,
 ) -> str:
     spec, order = study.spec, ranked(study.spec, trials)
-    untuned = (study.baseline or {}).get(spec.sweep.metric)
+    untuned = ((verdict["baseline"] if verdict else study.baseline) or {}).get(spec.sweep.metric)
     figures = Figures(spec, trials, best.number if best else None, untuned)
     has_scores = any(figures.scored.values())
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -38,12 +38,18 @@ def render(
         spec=spec,
         best=best,
         untuned=untuned,
-        sentences=verdicts.sentences(study, verdict, best.eval_loss) if best and verdict else [],
+        sentences=verdicts.sentences(study, verdict | {"variants": []}, best.eval_loss) if best and verdict else [],
         warnings=verdict["warnings"] if verdict else [],
         counts={state: count for state, count in count_states(trials).items() if count},
         seconds=sum(trial.seconds * (trial.world_size or 1) for trial in trials),
         curves=figures.curves() if has_scores else None,
-        against=[figures.against(name) for name in spec.search] if has_scores else [],
+        against=[figures.against(name) for name in figures.space] if has_scores else [],
+        space=list(figures.space),
+        variants=verdict["variants"] if verdict else [],
+        front=verdict["pareto"] if verdict and spec.sweep.other_metrics else [],
+        trade_offs=[figures.trade_off(name, verdict["pareto"]) for name in spec.sweep.other_metrics] if verdict else [],
+        past_limit=lambda trial: past_limit(study, trial),
+        model=study.of(trials[best.number].variant if best else "").spec.model,
         parallel=figures.parallel() if has_scores and spec.search else None,
         importance=figures.importance(),
         timeline=figures.timeline() if any(trial.spans for trial in trials) else None,

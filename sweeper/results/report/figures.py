@@ -12,6 +12,7 @@ from sweeper.search.trials import curve
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import Dimension, Range, is_ordered
 from sweeper.store.records import TrialRecord
+from sweeper.store.views import scores_of
 from sweeper.wording import params_text, value_text
 
 Figure = dict[str, Any]
@@ -32,6 +33,7 @@ def _kind(trial: TrialRecord, winner: int | None) -> str:
 class Figures:
     def __init__(self, spec: Spec, trials: Sequence[TrialRecord], winner: int | None, untuned: float | None) -> None:
         self.spec, self.trials, self.untuned = spec, trials, untuned
+        self.space = spec.space
         self.metric, self.of_cost = _label(spec.sweep.metric), spec.objective.score
         # The winner is drawn last, on top. A diverged trial's scores would flatten all the others.
         self.kinds = {kind: [trial for trial in trials if _kind(trial, winner) == kind] for kind in reversed(COLOURS)}
@@ -67,11 +69,15 @@ class Figures:
         return _figure(data, {"title": {"text": "share of its examples seen"}, "tickformat": ".0%"}, self.metric)
 
     def against(self, name: str) -> Figure:
-        dimension = self.spec.search[name]
-        is_number = _is_number(dimension, [trial.params[name] for trial in self.trials])
+        dimension = self.space[name]
+        is_number = _is_number(dimension, [trial.params[name] for trial in self.trials if name in trial.params])
         place = (lambda value: value) if is_number else lambda value: _label(value_text(value))
         data = [
-            self.lines(kind, [(trial, [place(trial.params[name])], [self.score(trial)]) for trial in trials], "markers")
+            self.lines(
+                kind,
+                [(trial, [place(trial.params[name])], [self.score(trial)]) for trial in trials if name in trial.params],
+                "markers",
+            )
             for kind, trials in self.scored.items()
         ]
         axis: Figure = {"title": {"text": _label(name)}, "type": "category", "exponentformat": "e"}
@@ -82,10 +88,26 @@ class Figures:
             axis |= {"dtick": "D2", "tickformat": ".0e"} if dimension.high < 1 else {}
         return _figure(data, axis, self.metric, showlegend=False, height=260)
 
+    def trade_off(self, other: str, front: Sequence[int]) -> Figure:
+        def placed(trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord, list[Any], list[Any]]]:
+            return [
+                (trial, [scores_of(trial).get(other)], [trial.value]) for trial in trials if trial.value is not None
+            ]
+
+        best = sorted(placed([each for each in self.trials if each.number in front]), key=lambda each: each[2])
+        line: Figure = {"x": [x for _, (x,), _ in best], "y": [y for _, _, (y,) in best], "name": "Pareto front"}
+        line |= {"line": {"dash": "dot", "color": "#333", "width": 1}, "marker": {"symbol": "circle-open", "size": 16}}
+        data = [self.lines(kind, placed(trials), "markers") for kind, trials in self.scored.items()]
+        return _figure(
+            [line | {"mode": "lines+markers", "hoverinfo": "skip"}, *data],
+            {"title": {"text": _label(other)}},
+            self.metric,
+        )
+
     def parallel(self) -> Figure:
         trials = list(itertools.chain(*self.scored.values()))
-        columns = [[trial.params[name] for trial in trials] for name in self.spec.search]
-        axes = [_axis(dimension, column) for dimension, column in zip(self.spec.search.values(), columns, strict=True)]
+        columns = [[trial.params.get(name, "unused") for trial in trials] for name in self.space]
+        axes = [_axis(dimension, column) for dimension, column in zip(self.space.values(), columns, strict=True)]
         axes.append(_axis(Range(low=0, high=1), [self.score(trial) for trial in trials]))
         rows = {trial.number: [heights[index] for heights, _ in axes] for index, trial in enumerate(trials)}
         data = [
@@ -98,7 +120,7 @@ class Figures:
             for x, (_, ticks) in enumerate(axes)
             for y, text in ticks
         ]
-        names = [*map(_label, self.spec.search), self.metric]
+        names = [*map(_label, self.space), self.metric]
         axis: Figure = {"tickvals": list(range(len(axes))), "ticktext": names, "range": [-0.3, len(axes) - 0.7]}
         figure = _figure(data, axis | {"gridcolor": "#555", "zeroline": False}, "", annotations=notes)
         figure["layout"]["yaxis"] = {"visible": False}
@@ -147,7 +169,8 @@ def _axis(dimension: Dimension, values: list[Any]) -> tuple[list[float], list[tu
     if _is_number(dimension, values):
         scaled = [math.log(value) for value in values] if _is_log(dimension) and min(values) > 0 else values
     else:
-        texts = sorted({value_text(value) for value in values})
+        order = sorted(values, key=lambda value: (value, "") if is_ordered([value]) else (-math.inf, value_text(value)))
+        texts = list(dict.fromkeys(map(value_text, order)))
         scaled = [texts.index(value_text(value)) for value in values]
     low, high = min(scaled), max(scaled)
     heights = [(value - low) / (high - low) if high > low else 0.5 for value in scaled]

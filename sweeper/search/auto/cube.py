@@ -31,7 +31,9 @@ def points_at(space: Space, places: np.ndarray) -> list[Params]:
 
 
 def _coordinates(dimension: Dimension, values: list[Any]) -> np.ndarray:
-    """Outside 0 to 1 for a value from before the range was narrowed. Unordered choices are equally far apart."""
+    """Outside 0 to 1 for a value from before the range was narrowed, and in the middle for none.
+
+    Unordered choices are equally far apart."""
     if isinstance(dimension, Range):
         low, high, log = dimension.low, dimension.high, dimension.log
     elif is_ordered(dimension):
@@ -47,7 +49,7 @@ def _coordinates(dimension: Dimension, values: list[Any]) -> np.ndarray:
 
 def positions(space: Space, points: Sequence[Params]) -> list[np.ndarray]:
     """For each searched name, the points' coordinates."""
-    return [_coordinates(dimension, [point[name] for point in points]) for name, dimension in space.items()]
+    return [_coordinates(dimension, [point.get(name) for point in points]) for name, dimension in space.items()]
 
 
 def squared_gaps(these: list[np.ndarray], those: list[np.ndarray]) -> np.ndarray:

@@ -119,7 +119,7 @@ class Forecast:
     def _features(self, points: Sequence[Params]) -> _Features:
         places, shape = cube.positions(self.space, points), (len(points), len(self.times))
         logs = [
-            np.log([max(point[name], 1e-12) if cube.is_number(point[name]) else 1.0 for point in points])
+            np.log([max(point[name], 1e-12) if cube.is_number(point.get(name)) else 1.0 for point in points])
             if name in POWERS
             else place[:, 0] * (place.shape[1] == 1)
             for name, place in zip(self.space, places, strict=True)

@@ -31,12 +31,13 @@ def _from(spec: Spec, earlier: Earlier, among: int) -> Guide:
     """The other study's own forecast. It is on a standard scale, so only its shape carries over."""
     theirs, rungs = earlier.spec, curves.rungs_of(spec)
     found = [curves.curve_of(theirs, rungs, trial) for trial in earlier.trials]
-    forecast = Forecast(theirs.search, rungs, curves.observations(found, len(rungs)), ())
+    space = theirs.space
+    forecast = Forecast(space, rungs, curves.observations(found, len(rungs)), ())
     best = min(found, key=lambda each: each.best).trial.params
 
     def as_theirs(point: Params) -> Params:
         """Their best trial stands in for a name that we do not search, or a value that they cannot place."""
-        shared = ((name, value, theirs.search[name]) for name, value in point.items() if name in theirs.search)
+        shared = ((name, value, space[name]) for name, value in point.items() if name in space)
         return best | {name: value for name, value, span in shared if cube.is_number(value) or contains(span, value)}
 
     def scores(points: Sequence[Params]) -> np.ndarray:

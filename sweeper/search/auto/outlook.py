@@ -12,11 +12,15 @@ from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search.auto import cube, curves
 from sweeper.search.auto.forecast import Forecast
 from sweeper.search.auto.guides import guides_for
+from sweeper.search.purse import Purse
 from sweeper.search.trials import Context, Past
+from sweeper.search.variants import open_variants
 from sweeper.spec.settings import Spec
+from sweeper.spec.space import Space, point_id
 
 CANDIDATES = 128
 CENTRE = 0.3  # how far the first trial leans to the middle of the space, against the guides
+LOADED = 1.25  # how much more a trial is worth if it needs no loading
 APART = 0.07  # the squared distance in the unit cube within which a point mostly repeats another
 # The chances that part the outcomes of a trial's next evaluation, finest where it does best.
 _EDGES = np.array([0, 0.01, 0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1])
@@ -32,11 +36,13 @@ class Outlook:
     def __init__(self, spec: Spec, trials: Sequence[Past], context: Context, judged: Past | None = None) -> None:
         """The `judged` trial waits at an evaluation. What the other running ones will show is not known yet."""
         self.spec, self.rungs, self.count = spec, curves.rungs_of(spec), len(trials)
+        self.space, self.trials = spec.space, trials
+        self.holds = {judged.variant} if judged else set(context.holds)
         self.curves = [curves.curve_of(spec, self.rungs, trial) for trial in trials]
-        guides = context.remembered("guides", (spec.train, self.rungs), lambda: guides_for(spec, context))
+        guides = context.remembered("guides", (spec.train, spec.search, self.rungs), lambda: guides_for(spec, context))
         seen = curves.observations(self.curves, len(self.rungs))
         self.fitted = context.remembered(
-            "forecast", (spec.search, guides, seen), lambda: Forecast(spec.search, self.rungs, seen, guides)
+            "forecast", (spec.search, guides, seen), lambda: Forecast(self.space, self.rungs, seen, guides)
         )
         running = [trial for trial in trials if trial.state == "running" and trial is not judged]
         self.pending = pending = [(trial.params, min(self.passed(trial), len(self.rungs) - 1)) for trial in running]
@@ -61,28 +67,47 @@ class Outlook:
         if pending and (due := [(point, rung) for point, rung in pending if self.scoring[rung]]):
             means = self.forecast.predict([point for point, _ in due])[0]
             found += [means[index, rung] for index, (_, rung) in enumerate(due)]
-        if not any(each.trial.state == "complete" for each in self.curves):
-            found.append(self.forecast.predict(self.candidates({}))[0][:, self.scoring].min())
+        if not any(each.trial.state == "complete" for each in self.curves) and (points := self.candidates({})):
+            found.append(self.forecast.predict(points)[0][:, self.scoring].min())
         return min(found, default=0.0)
 
     def candidates(self, fixed: Params) -> list[Params]:
         """Seeded by the trial's number, so that nothing repeats after a resume."""
-        space, random = self.spec.search, np.random.RandomState([self.spec.seed, self.count])
-        return [point | fixed for point in cube.points_at(space, random.uniform(0, 1, (CANDIDATES, len(space))))]
+        random, spaces = np.random.RandomState([self.spec.seed, self.count]), self._spaces(fixed)
+        shapes = ((space, (max(16, CANDIDATES // len(spaces)), len(space))) for space in spaces)
+        return [
+            point | fixed for space, shape in shapes for point in cube.points_at(space, random.uniform(0, 1, shape))
+        ]
+
+    def _spaces(self, fixed: Params) -> list[Space]:
+        """Of the variants that a new trial may be of."""
+        if not self.spec.has_variants:
+            return [self.space]
+        left = math.inf if fixed else Purse(self.spec, self.trials, self.context).unpromised
+        return [each.space for each in open_variants(self.spec, self.trials, self.context, fixed, left)]
+
+    def _for_its_cost(self, points: Sequence[Params]) -> np.ndarray | float:
+        """A variant's trials cost what its model does, and less while a worker holds it."""
+        if not self.spec.has_variants:
+            return 1.0
+        keys = map(self.spec.variant_key, points)
+        return np.array([(LOADED if key in self.holds else 1) / self.context.size_of(key).weight for key in keys])
 
     def new_points(self, fixed: Params) -> list[tuple[Params, float]]:
         """Points that were not tried, with their worth, the best first."""
-        inputs = self.fitted, self.pending, self.bar, self.count, fixed
+        inputs = self.fitted, self.pending, self.bar, self.count, fixed, self.holds, self._spaces(fixed)
         return self.context.remembered("new points", inputs, lambda: self._new_points(fixed))
 
     def _new_points(self, fixed: Params) -> list[tuple[Params, float]]:
-        tried = {repr([each.trial.params[name] for name in self.spec.search]) for each in self.curves}
-        drawn = {repr(list(point.values())): point for point in self.candidates(fixed)}
+        tried = {point_id(each.trial.params) for each in self.curves}
+        drawn = {point_id(point): point for point in self.candidates(fixed)}
         points = [point for key, point in drawn.items() if key not in tried]
-        if not self.curves:
-            points.insert(0, cube.points_at(self.spec.search, np.full((1, len(self.spec.search)), 0.49))[0] | fixed)
+        keys = {self.spec.variant_key(point) for point in points}
+        if len(keys) == 1 and not any(each.trial.variant in keys for each in self.curves):  # the first of its kind
+            space = next(each.space for each in self.spec.variants if each.key in keys)
+            points.insert(0, cube.points_at(space, np.full((1, len(space)), 0.49))[0] | fixed)
             means = self.forecast.predict(points)[0][:, self.scoring].min(1)
-            far = sum(((place - 0.5) ** 2).sum(1) for place in cube.positions(self.spec.search, points))
+            far = sum(((place - 0.5) ** 2).sum(1) for place in cube.positions(space, points))
             worths = -means - CENTRE * far
         else:
             worths = self._worths(points, 0, 0.0)[0] * self._novelty(points) if points else np.zeros(0)
@@ -93,10 +118,8 @@ class Outlook:
         further = [each.trial.params for each in self.curves[-200:] if self.passed(each.trial) > passed]
         if not further:
             return np.ones(len(points))
-        tried = cube.positions(self.spec.search, further)
-        gaps = np.tensordot(
-            self.forecast.relevance(), cube.squared_gaps(cube.positions(self.spec.search, points), tried), 1
-        )
+        tried = cube.positions(self.space, further)
+        gaps = np.tensordot(self.forecast.relevance(), cube.squared_gaps(cube.positions(self.space, points), tried), 1)
         return 1 - np.exp(-gaps.min(1) / APART)
 
     def prospects(self, trials: Sequence[Past]) -> list[Prospect]:
@@ -125,7 +148,9 @@ class Outlook:
             ((gains * np.diff(_EDGES)).cumsum(-1) / costs) if self.may_probe else (gains @ np.diff(_EDGES))[..., None]
         )
         scoring = self.scoring[rung:]
-        return worths[:, scoring].max((1, 2)), (chances @ np.diff(_EDGES))[:, scoring].max(1)
+        return worths[:, scoring].max((1, 2)) * self._for_its_cost(points), (chances @ np.diff(_EDGES))[:, scoring].max(
+            1
+        )
 
 
 @functools.cache

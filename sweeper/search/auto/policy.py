@@ -1,10 +1,11 @@
 """What `pruner: auto` does with a trial at an evaluation, and which parked trial it promotes."""
 
+import math
+
 from sweeper.search.auto.outlook import Outlook, Prospect
 from sweeper.search.purse import Purse
 from sweeper.search.trials import Context, Past, Stop, curve, stated
 from sweeper.spec.settings import Spec
-from sweeper.spec.space import space_size
 
 # A trial goes on while it is worth this share of the best other choice: parking takes time, and pruning is for good.
 STAYS_IF_PARKING, STAYS_IF_PRUNING = 0.8, 0.5
@@ -39,7 +40,7 @@ def judge(spec: Spec, trial: Past, purse: Purse, context: Context) -> Stop | Non
 
 def _needs_a_rival(spec: Spec, purse: Purse) -> bool:
     """The first point is a guess. It is checked against another, if one can then be complete by half the budget."""
-    if len(purse.trials) != 1 or min(spec.sweep.trials, space_size(spec.search)) < 2:
+    if len(purse.trials) != 1 or min(spec.sweep.trials, spec.points) < 2:
         return False
     return purse.left >= 2 + purse.trials[0].progress
 
@@ -67,6 +68,8 @@ def promoted(spec: Spec, purse: Purse, context: Context) -> Past | None:
 
 def _new_worth(outlook: Outlook, purse: Purse) -> float:
     best = outlook.new_points({})[:1] if purse.may_start() else []
+    if best and not any(trial.variant == purse.spec.variant_key(best[0][0]) for trial in purse.trials):
+        return math.inf  # a variant's first look
     return best[0][1] if best else 0.0
 
 

@@ -22,8 +22,8 @@ def best_learning_rate(train: Train, point: Params, hidden_size: int, examples: 
     seen = (value["max_steps"] or 0) * value["batch_size"] or value["epochs"] * (examples or TYPICAL_EXAMPLES)
     length = seen / TYPICAL_EXAMPLES
     rate: float = prior_learning_rate(hidden_size) * (value["batch_size"] / 16) ** 0.5 * length**-0.2
-    rate *= train.task.learning_rate(train.method) / SFT.learning_rate("lora")
-    if train.method == "full":
+    rate *= train.task.learning_rate(value["method"]) / SFT.learning_rate("lora")
+    if value["method"] == "full":
         return rate
     alpha = alpha_of(value["lora_alpha"], value["lora_r"]) * (math.sqrt(value["lora_r"]) if value["use_rslora"] else 1)
     return rate * math.sqrt(32 / alpha)
@@ -31,10 +31,12 @@ def best_learning_rate(train: Train, point: Params, hidden_size: int, examples: 
 
 def _widths_off(spec: Spec, context: Context, point: Params) -> float:
     """How far the learning rate lies above the one that suits the rest of the point. 0 for a script's own names."""
-    value = vars(spec.train) | point
-    if context.hidden_size is None or value["optimizer"] == "sgd":
+    value, size = vars(spec.train) | point, context.size_of(spec.variant_key(point))
+    if "method" in point and "learning_rate" not in point:  # then it is that method's default
         return 0.0
-    best = best_learning_rate(spec.train, point, context.hidden_size, context.examples)
+    if size.hidden_size is None or value["optimizer"] == "sgd":
+        return 0.0
+    best = best_learning_rate(spec.train, point, size.hidden_size, size.examples)
     return math.log(value["learning_rate"] / best) / WIDTH
 
 
@@ -51,4 +53,8 @@ def learning_rate_shift(spec: Spec, context: Context, point: Params) -> float:
 
 def rank_misfit(spec: Spec, context: Context, point: Params) -> float:
     """At its own best learning rate, a higher rank is seldom worse."""
-    return 0.0 if context.hidden_size is None else -math.log(point.get("lora_r", 16) / 16, 16)
+    return (
+        0.0
+        if context.size_of(spec.variant_key(point)).hidden_size is None
+        else -math.log(point.get("lora_r", 16) / 16, 16)
+    )

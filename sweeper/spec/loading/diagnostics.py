@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from sweeper.errors import InputError, suggest
 from sweeper.spec import settings
+from sweeper.spec.limits import Limit
 from sweeper.spec.loading.document import Document, Key, dotted
 from sweeper.spec.space import Range
 from sweeper.spec.values import Section
@@ -26,6 +27,7 @@ SECTIONS: dict[Key, type[Section]] = {
     ("metrics", "NAME", "data"): settings.HubSource,
     ("sweep",): settings.Sweep,
     ("sweep", "generation"): settings.Generation,
+    ("sweep", "limits", "NAME"): Limit,
     ("resources",): settings.Resources,
     ("resources", "slurm"): settings.Slurm,
     ("wandb",): settings.Wandb,
@@ -42,6 +44,8 @@ _OTHER_NAMES = {
 
 def _section_of(key: Key) -> Key:
     names = tuple(part for part in key if not isinstance(part, int))
+    if names[:2] == ("sweep", "limits") and names[2:]:
+        return ("sweep", "limits", "NAME")
     return ("metrics", "NAME", *names[2:]) if names[:1] == ("metrics",) and names[1:] else names
 
 

@@ -52,6 +52,7 @@ class Document:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
     overridden: set[Key] = field(default_factory=set)
+    borrowed: set[Key] = field(default_factory=set)  # required settings that only the search gives
 
     def where(self, key: Key) -> str:
         """The place of `key`, or of its nearest written parent."""
@@ -177,6 +178,7 @@ class _Parser:
             return [self.value(item, (*key, index)) for index, item in enumerate(node.value)]
         kind = str(node.tag).rsplit(":", 1)[-1]
         as_typed = any(dotted(key[:length]) in _TEXT_SETTINGS for length in (1, 2, 3))
+        as_typed |= key[:2] == ("sweep", "limits") and node.value.startswith("+")  # a change, and no number
         if kind in ("timestamp", "value", "binary") or (as_typed and kind != "null"):
             return node.value
         return self.yaml.constructor.construct_object(node)

@@ -1,18 +1,23 @@
 """What `train.objective` implies for the other sections."""
 
 from sweeper.spec.loading.document import Document, Key
+from sweeper.spec.loading.variants import spaces
 from sweeper.spec.metrics import METRICS
 from sweeper.spec.objectives import FORMATS, OBJECTIVES, OWN_SETTINGS, SFT, RowKind
 from sweeper.spec.settings import Spec
 
 _ROLES: dict[RowKind, set[str]] = {"pairs": {"chosen", "rejected"}, "labels": {"label", "text_pair"}}
+_TOKENIZER = {"model.name", "model.revision", "model.adapter", "model.added_tokens"}
 _TRAINING_LOSSES = ("loss", "train_loss", "dpo_loss", "orpo_loss", "ipo_loss", "eval_dpo_loss", "preference_loss")
 
 
 def settle(document: Document) -> None:
     name, sweep = document.get("train", "objective"), document.values.get("sweep", {})
-    if isinstance(name, str) and name in OBJECTIVES and name != SFT.name and isinstance(sweep, dict):
-        document.values["sweep"] = {"metric": OBJECTIVES[name].default_metric} | sweep
+    task, searched = OBJECTIVES.get(str(name), SFT), {each for _, space in spaces(document) for each in space}
+    tokenizers_may_differ = task is SFT and document.get("command") is None and searched & _TOKENIZER
+    metric = "bits_per_byte" if tokenizers_may_differ else task.default_metric
+    if metric != SFT.default_metric and isinstance(sweep, dict):
+        document.values["sweep"] = {"metric": metric} | sweep
 
 
 def check(spec: Spec, document: Document) -> None:
@@ -31,14 +36,14 @@ def check(spec: Spec, document: Document) -> None:
 
 
 def _check_metrics(spec: Spec, document: Document) -> None:
-    task, metric = spec.train.task, spec.sweep.metric
-    if task.needs_reference and metric in _TRAINING_LOSSES and metric not in spec.metrics:
+    task, ranking = spec.train.task, {spec.sweep.metric, *spec.sweep.other_metrics} - spec.metrics.keys()
+    if task.needs_reference and ranking & {*_TRAINING_LOSSES}:
         raise document.error(
             ("sweep", "metric"),
             f"trials cannot be ranked by the {task.name.upper()} loss: its scale changes with beta, so it would pick "
             "a beta and not a model. Use preference_accuracy, preference_margin, or a metric on generated text.",
         )
-    if task.has_head and metric == "perplexity":
+    if task.has_head and "perplexity" in (*ranking, *spec.sweep.limits):
         raise document.error(("sweep", "metric"), f"a {task.name} model has no perplexity. Use eval_loss.")
     for name in spec.metrics.keys() & {*task.metrics}:
         raise document.error(("metrics", name), f"objective: {task.name} reports {name} itself. Choose another name.")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from pydantic import ValidationError
 
 from sweeper.errors import suggest
 from sweeper.spec import classes
-from sweeper.spec.adapters import ADAPTER_CONFIG
-from sweeper.spec.loading import metrics, objectives
-from sweeper.spec.loading.diagnostics import problem, unknown_setting
+from sweeper.spec.adapters import ADAPTER_CONFIG, is_adapter
+from sweeper.spec.loading import metrics, objectives, paths
+from sweeper.spec.loading.diagnostics import problem
 from sweeper.spec.loading.document import Document, Key, dotted
-from sweeper.spec.settings import LORA_SETTINGS, SPLITS, Data, Spec, Train
+from sweeper.spec.settings import SPLITS, Data, Spec, Train
 from sweeper.spec.space import Range, Space, contains, describe, size_of
 from sweeper.spec.strategies import STRATEGIES
+from sweeper.spec.variants import LORA_SETTINGS
+from sweeper.wording import params_text
 
 PLACEHOLDER = re.compile(r"(?<![$\{])\{([A-Za-z_][\w.-]*)\}(?!\})")
 
@@ -28,13 +31,9 @@ def check(spec: Spec, document: Document) -> None:
         _check_built_in(spec, document)
     else:
         _check_script(spec, document)
-    for name, dimension in spec.search.items():
+    for name, dimension in spec.space.items():
         if spec.sweep.sampler == "grid" and size_of(dimension) == math.inf:
             raise document.error(("search", name), f"a grid cannot cover search.{name}. Add a step, or list values.")
-    for index, point in enumerate(spec.sweep.start_from):
-        for name, value in point.items():
-            if fault := point_fault(spec.search, name, value):
-                raise document.error(("sweep", "start_from", index, name), fault)
     if spec.sweep.learn_from and "auto" not in (spec.sweep.sampler, spec.sweep.pruner):
         raise document.error(("sweep", "learn_from"), "learn_from guides only auto. Set sampler or pruner to auto.")
     devices, wanted = spec.resources.devices, spec.resources.devices_per_trial
@@ -47,8 +46,26 @@ def check(spec: Spec, document: Document) -> None:
             )
 
 
-def point_fault(space: Space, name: str, value: Any) -> str | None:
-    """Why `value` cannot be tried for `name`, if it cannot."""
+def check_start(spec: Spec, document: Document) -> None:
+    if spec.sweep.first_is_reference and not spec.sweep.start_from:
+        raise document.error(("sweep", "first_is_reference"), "first_is_reference needs a point in sweep.start_from.")
+    for index, point in enumerate(spec.sweep.start_from):
+        key = ("sweep", "start_from", index)
+        if fault := point_fault(spec, paths.settled_point(document, point, key) if spec.model else point):
+            raise document.error((*key, fault[0]), fault[1])
+
+
+def point_fault(spec: Spec, point: Mapping[str, Any]) -> tuple[str, str] | None:
+    """A name of the point whose value cannot be tried, and why."""
+    for name, value in point.items():
+        if fault := _value_fault(spec.space, name, value):
+            return name, fault
+    if not any(variant.admits(point) for variant in spec.variants):
+        return next(iter(point)), f"no variant of the search has {params_text(dict(point))}."
+    return None
+
+
+def _value_fault(space: Space, name: str, value: Any) -> str | None:
     if name not in space:
         return f"{name} is not searched in this study. {suggest(name, space)}".strip()
     if not contains(space[name], value):
@@ -67,7 +84,7 @@ def check_inputs(spec: Spec, document: Document) -> None:
             raise document.error(("command", 0), f"{program} is not a program on the PATH or in {document.folder}.")
         return
     model, data = spec.built_in()
-    if model.name.startswith("/") and not (Path(model.name) / "config.json").is_file():
+    if model.name.startswith("/") and not (Path(model.name, "config.json").is_file() or is_adapter(Path(model.name))):
         raise document.error(("model", "name"), f"{model.name} is not a model folder: it has no config.json.")
     if (adapter := model.adapter) and adapter.startswith("/") and not Path(adapter, ADAPTER_CONFIG).is_file():
         raise document.error(("model", "adapter"), f"{adapter} is not an adapter's folder: it has no {ADAPTER_CONFIG}.")
@@ -104,6 +121,8 @@ def class_fault(spec: Spec, name: str, folder: Path) -> str | None:
 def _check_script(spec: Spec, document: Document) -> None:
     if spec.metrics:
         raise document.error(("metrics",), "metrics is for the built-in trainer. A script reports its own. Remove it.")
+    for name in (name for name, limit in spec.sweep.limits.items() if limit.is_relative):
+        raise document.error(("sweep", "limits", name), "a script has no untuned model to measure from. Give a number.")
     for name in ("model", "data", "train"):
         if document.get(name):
             raise document.error((name,), f"{name} cannot stand beside command, which replaces it. Remove one.")
@@ -145,7 +164,7 @@ def _check_built_in(spec: Spec, document: Document) -> None:
 def _check_length(spec: Spec, document: Document) -> None:
     section = "search" if "max_steps" in spec.search else "train"
     if section == "search" or spec.train.max_steps:
-        if size_of(spec.search.get("batch_size", [1])) > 1:
+        if size_of(spec.space.get("batch_size", [1])) > 1:
             raise document.error(
                 (section, "max_steps"),
                 "max_steps beside a searched batch_size would give trials unequal data. Use epochs, or fix batch_size.",
@@ -155,15 +174,8 @@ def _check_length(spec: Spec, document: Document) -> None:
 
 
 def _check_search(spec: Spec, document: Document) -> None:
-    searchable = [name for name in Train.model_fields if name not in ("method", "objective")]
-    for name, dimension in spec.search.items():
+    for name, dimension in spec.space.items():
         key: Key = ("search", name)
-        if name in ("method", "objective"):
-            raise document.error(key, f"{name} cannot be searched. Run one study for each {name}.")
-        if name == "modules_to_save":
-            raise document.error(key, "modules_to_save decides what is quantised, so it cannot be searched.")
-        if name not in searchable:
-            raise document.error(key, unknown_setting(key, searchable))
         if name in spec.train.model_fields_set:
             raise document.error(
                 key,

@@ -38,12 +38,17 @@ def summary_id(study: StudyRecord) -> str:
 
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
-    spec = study.spec
+    spec = study.of(trial.variant).spec
     if not spec.kind.knows_training:
         return dict(trial.params)
     model = spec.built_in()[0]
     about = {"model": model.name, "quantization": model.quantization, "seed": spec.seed}
-    return spec.train.in_effect() | trial.params | about
+    return spec.train.in_effect() | {config_name(name): value for name, value in trial.params.items()} | about
+
+
+def config_name(name: str) -> str:
+    """W&B reads a dot as nesting, and `model` is taken."""
+    return name.replace(".", "_")
 
 
 def x_axis(study: StudyRecord) -> str:
@@ -127,7 +132,7 @@ def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:
 
 
 def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
-    view = view_of(trial, study.folder)
+    view = view_of(trial, study)
     summary = view.to_dict() | view.metrics | {"trial": trial.number}
     for name in ("number", "params", "metrics", "history", "weights", "error"):
         del summary[name]

@@ -21,7 +21,10 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
     spec, api = study.spec, wandb.Api(timeout=runs.WAIT_SECONDS)
     metric, entity = spec.sweep.metric, entity or api.default_entity
     api.create_project(spec.wandb.project, entity)
-    axes = [*map(panels.Config, spec.search), panels.SummaryMetric(metric)]
+    axes = [
+        *map(panels.Config, map(runs.config_name, spec.space) if spec.model else spec.space),
+        panels.SummaryMetric(metric),
+    ]
     shown = [
         panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
         panels.ParameterImportancePlot(with_respect_to=metric),
@@ -41,19 +44,19 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
 def write_summary(
     run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord, answers: Sequence[Row]
 ) -> None:
-    spec, views = study.spec, [view_of(trial, study.folder) for trial in trials]
-    names = list(spec.search)
+    spec, views = study.spec, [view_of(trial, study) for trial in trials]
+    names = list(spec.space)
     # A column takes one type, so choices that are not all numbers go as text.
-    numeric = {name for name in names if all(type(view.params[name]) in (int, float) for view in views)}
+    numeric = {name for name in names if all(type(view.params.get(name, 0)) in (int, float) for view in views)}
     rows = [
         [view.number, view.state, view.value, view.progress, view.seconds, view.reason]
-        + [view.params[name] if name in numeric else value_text(view.params[name]) for name in names]
+        + [view.params.get(name) if name in numeric else value_text(view.params.get(name, "")) for name in names]
         for view in views
     ]
     columns = ["trial", "state", "value", "progress", "seconds", "reason", *(f"params.{name}" for name in names)]
     best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
-    run.summary.update({f"untuned/{name}": value for name, value in (study.baseline or {}).items()})
+    run.summary.update({f"untuned/{name}": value for name, value in (study.of(winner.variant).baseline or {}).items()})
     run.log({"trials": wandb.Table(columns=columns, data=rows)} | ({"answers": _answers(answers)} if answers else {}))
     runs.finish(run)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import time
@@ -63,6 +64,12 @@ class Evaluator:
         self.on_answers = {name: each for name, each in self.settings.measures.items() if each.needs == "answers"}
         self.scorings = 0
 
+    @functools.cached_property
+    def answer_bytes(self) -> list[int]:
+        return self.data.split.answer_bytes(
+            functools.partial(self.generator.wording.tokenizer.decode, skip_special_tokens=True)
+        )
+
     @torch.no_grad()
     def evaluate(
         self, model: Any, wrapped: Any, kept: Path | None = None, untuned: bool = False
@@ -75,6 +82,9 @@ class Evaluator:
         metrics = {name: value_of(name, summed) for name in LOSS_METRICS[: 1 if self.settings.task.has_head else None]}
         if not math.isfinite(metrics["eval_loss"]):
             return metrics, examples
+        if "bits_per_byte" in self.settings.measures:
+            counts = [[loss / math.log(2), size] for loss, size in zip(examples.losses, self.answer_bytes, strict=True)]
+            examples = dataclasses.replace(examples, counts={"bits_per_byte": counts})
         for name, split in self.data.sets.items():
             losses = self.outputs(model, wrapped, split, loss=Sft(self.settings.train))[:, 0].tolist()
             rows = [[loss, int(count)] for loss, count in zip(losses, split.targets, strict=True)]

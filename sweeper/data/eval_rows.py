@@ -1,0 +1,171 @@
+"""The rows that all of a study's variants answer, whole. They are chosen once, and kept as files beside the tokens."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sweeper import manifest
+from sweeper.data import splitting, tokens
+from sweeper.data.examples import Conversation, Document, Example, Labelled, Pair
+from sweeper.data.fingerprints import Inputs
+from sweeper.data.formats import RowParser
+from sweeper.data.models import ModelFiles
+from sweeper.data.prepare import Prepared, Reader, cached
+from sweeper.data.readers import sources
+from sweeper.data.rows import Literal, Row, as_text
+from sweeper.errors import InputError
+from sweeper.spec.settings import Spec
+
+Rows = list[tuple[int, Row]]  # each with the number of its file, since each file may have its own columns
+_CANDIDATES = 4  # times `max_eval_examples` are tried, so that enough are left
+
+
+def choose(variants: Mapping[str, tuple[Spec, ModelFiles]], failed: Callable[[str, InputError], None]) -> Prepared:
+    """A share is held out of the first variant's training data."""
+    spec = next(iter(variants.values()))[0]
+    names = {key: Inputs(own, files.commit).folder_name() for key, (own, files) in variants.items()}
+
+    def build(into: Prepared) -> None:
+        data, held = spec.built_in()[1], _held_out(spec)
+        whole = dict[str, set[int]]()
+        for key, name in names.items():
+            try:
+                whole[name] = whole[name] if name in whole else _fitting(*variants[key], held["eval"][0])
+            except InputError as error:
+                failed(key, error)
+        rows, labels = held["eval"]
+        kept = np.array(
+            [at for at, (_, row) in enumerate(rows) if all(id(row.fields) in own for own in whole.values())], int
+        )
+        if not len(kept):
+            raise InputError(f"None of the {len(rows):,} eval rows is whole in every variant. Raise data.max_length.")
+        left_out = [rows[at][1].place for at in np.setdiff1d(np.arange(len(rows)), kept)]
+        kept = splitting.sample(kept, data.max_eval_examples, spec.seed, None if labels is None else labels[kept])
+        _write(into.path / "eval", [rows[at] for at in kept], data.encoding)
+        if "test" in held:
+            _write(into.path / "test", held["test"][0], data.encoding)
+        facts = {"rows": len(kept), "left_out": len(left_out), "first_left_out": next(iter(left_out), None)}
+        into.summary_file.write_text(json.dumps(facts), encoding="utf-8")
+        (into.path / manifest.NAME).write_text(manifest.text_for(into.path))
+
+    return cached(spec, f"eval-{hashlib.sha256(repr(list(names.values())).encode()).hexdigest()[:16]}", build)
+
+
+def applied(spec: Spec, rows: Prepared) -> Spec:
+    """The spec from which a variant's tokens are made."""
+    data = spec.built_in()[1]
+    changes: dict[str, Any] = {"data.eval": str(rows.path / "eval"), "data.max_eval_examples": None}
+    changes |= {"data.test": str(rows.path / "test")} if isinstance(data.test, float) else {}
+    return spec.with_settings(
+        changes | ({"data.overlap": "drop"} if float in map(type, (data.eval, data.test)) else {})
+    )
+
+
+def check_whole(prepared: Prepared) -> None:
+    for note in prepared.summary()["notes"]:
+        if note["source"] == "eval" and any(word in note["what"] for word in ("were dropped", "truncated", "split")):
+            raise InputError(
+                f"it cannot answer all of the study's eval examples whole: {note['count']:,} {note['what']}. "
+                "Raise its data.max_length, or start another study."
+            )
+
+
+def describe(rows: Prepared) -> str:
+    facts = rows.summary()
+    line = f"Every variant answers the same {facts['rows']:,} eval rows."
+    if facts["left_out"]:
+        line += f" {facts['left_out']:,} more are left out for all, since a variant would cut or drop them"
+        line += f" (first: {facts['first_left_out']})."
+    return line
+
+
+def _parsed(spec: Spec, split: str) -> Iterator[tuple[int, Row, Example]]:
+    data = spec.built_in()[1]
+    parser = RowParser(data, task=spec.train.task)
+    each = (sources.read_source(source, split, parser.recognises, data.encoding) for source in data.sources(split))
+    for number, rows in enumerate(itertools.chain.from_iterable(each)):
+        yield from ((number, row, example) for row, example in parser.examples(rows))
+
+
+def _held_out(spec: Spec) -> dict[str, tuple[Rows, np.ndarray | None]]:
+    """By the prompts as the file has them, which no template or tokenizer changes."""
+    data, found, taken = spec.built_in()[1], {}, np.zeros(0, int)
+    for name in ("eval", "test"):
+        is_share = isinstance(given := getattr(data, name), float)
+        if not (is_share or name == "eval"):
+            continue
+        split = "train" if is_share else name
+        facts = [
+            (tokens.key_of(_prompt(each), spec.seed), getattr(each, "label", "")) for _, _, each in _parsed(spec, split)
+        ]
+        if not facts:
+            raise InputError(f"Nothing is left of data.{split}. To see why, run sweeper data without the variants.")
+        keys, chosen = np.array([key for key, _ in facts], np.uint64), np.arange(len(facts))
+        labels = np.unique([label for _, label in facts], return_inverse=True)[1] if facts[0][1] else None
+        if is_share:
+            left = np.setdiff1d(chosen, taken)
+            own = None if labels is None else labels[left]
+            taken = chosen = left[splitting.hold_out(keys[left], given * len(keys) / len(left), name, own)[1]]
+        if name == "eval" and data.max_eval_examples:
+            own = None if labels is None else labels[chosen]
+            chosen = splitting.sample(chosen, _CANDIDATES * data.max_eval_examples, spec.seed, own)
+        wanted = set(chosen.tolist())
+        rows = [(number, row) for at, (number, row, _) in enumerate(_parsed(spec, split)) if at in wanted]
+        found[name] = rows, None if labels is None else labels[chosen]
+    return found
+
+
+def _prompt(example: Example) -> str:
+    if isinstance(example, Document | Labelled):
+        return example.text + (getattr(example, "text_pair", None) or "")
+    if isinstance(example, Pair):
+        return example.prompt or example.completion
+    if isinstance(example, Conversation):
+        asked = next((at for at, turn in enumerate(example.messages) if turn["role"] == "user"), len(example.messages))
+        first = next(
+            (
+                at
+                for at, turn in enumerate(example.messages)
+                if at > asked and turn["role"] == "assistant" and not turn.get("untrained")
+            ),
+            None,
+        )
+        return json.dumps([turn["content"] for turn in example.messages[:first]])
+    return _prompt(example.chosen)
+
+
+def _fitting(spec: Spec, files: ModelFiles, rows: Rows) -> set[int]:
+    """The ids of the fields of those rows that this variant leaves whole."""
+    strict = spec.with_settings({} if spec.built_in()[1].too_long == "error" else {"data.too_long": "drop"})
+    found = set()
+    with Reader(strict, files, Inputs(spec, files.commit).adapter) as reader:
+        for _, own in itertools.groupby(rows, lambda each: each[0]):
+            examples = reader.parser.examples(row for _, row in own)
+            while batch := list(itertools.islice(examples, 256)):
+                found |= {id(each.asked[1]) for each in reader.encode(batch) if each.asked}
+    if not found:
+        raise InputError("it would cut or drop every eval row. Raise its data.max_length.")
+    return found
+
+
+def _write(folder: Path, rows: Rows, encoding: str) -> None:
+    folder.mkdir()
+    for number, own in itertools.groupby(rows, lambda each: each[0]):
+        text = "".join(f"{_json(row.fields)}\n" for _, row in own)
+        (folder / f"{number:06}.jsonl").write_text(text, encoding="ascii" if encoding == "auto" else encoding)
+
+
+def _json(value: Any) -> str:
+    """With each number as it was typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(str(name))}: {_json(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_json, value))}]"
+    if isinstance(value, Literal):
+        return str(value)
+    return json.dumps(value if value is None or isinstance(value, int | float) else as_text(value))

@@ -1,0 +1,54 @@
+"""Lines up models' stored results example by example, for the bootstrap in `statistics.py`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sweeper.spec.metrics import LOSS_METRICS, Objective
+from sweeper.spec.settings import Spec
+from sweeper.store.answers import examples_of
+from sweeper.store.records import TrialRecord
+from sweeper.store.studies import StudyReader
+
+if TYPE_CHECKING:
+    from sweeper.results.statistics import Comparison
+
+FEWEST_PROMPTS = 10
+Model = tuple[StudyReader, TrialRecord | None]  # a trial, or the reader's untuned model
+
+
+def groups_of(reader: StudyReader, metric: str) -> list[int]:
+    """For each example that the metric is measured on, a number that it shares with those of the same prompt."""
+    measure = reader.study.spec.measures.get(metric)
+    if measure is None or measure.needs == "outputs":
+        return list(reader.untuned_facts().get("groups") or ())
+    if measure.needs == "data":
+        return reader.untuned().groups.get(metric, [])
+    return [question.group for question in reader.questions()[: len(reader.untuned().rows(metric) or ())]]
+
+
+def resampled(objective: Objective, spec: Spec, models: Sequence[Model]) -> "Comparison | None":
+    """The gain of the second model over the first, and its ties with the rest. None if they cannot be lined up."""
+    metric, readers = objective.metric, [reader.of(trial.variant) if trial else reader for reader, trial in models]
+    if len(set(groups := groups_of(readers[1], metric))) < FEWEST_PROMPTS:
+        return None
+    import numpy as np
+
+    from sweeper.metrics.scoring import tallied, total_of
+    from sweeper.results.statistics import compare, compare_scores
+
+    numbered = np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
+    found = [examples_of(reader, trial) if trial else reader.untuned() for reader, trial in models]
+    rows = [each.losses if metric in LOSS_METRICS else each.rows(metric) for each in found]
+    if any(len(each or ()) != len(groups) for each in rows):  # format 1 kept no answers; a template may split a chat
+        return None
+    if metric not in LOSS_METRICS:
+        kind = spec.measures[metric].kind
+        return compare_scores(np.array(tallied(kind, rows), float), numbered, total_of(kind), -objective.cost(1))
+    distinct = {(each.uid, each.study.place): each for each in readers}
+    known = {key: each.untuned_facts().get("targets") or [] for key, each in distinct.items()}
+    if any(len(each) != len(groups) for each in known.values()):
+        return None
+    losses, targets = np.array(rows), np.array([known[each.uid, each.study.place] for each in readers])
+    if (targets == targets[0]).all():
+        return compare(losses[1:], losses[0], targets[0], numbered)
+    return compare_scores(np.stack([losses, targets], -1), numbered, total_of("eval_loss"), -1)
