@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import sweeper
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.training.batching.collator import Collator
 from sweeper.training.evaluation.generation import Generator, Wording, batch_size_for
 from sweeper.training.ranks import Ranks

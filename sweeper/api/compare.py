@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from sweeper.api.study import Study, open_study
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.results.pairing import resampled
 from sweeper.spec.loading import SpecSource

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.api.study import Study, open_study
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.driver import disk
 from sweeper.driver.tools import run_tool
 from sweeper.errors import InputError, RunError

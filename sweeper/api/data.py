@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from sweeper.data.pairs import SIDES
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.data.tokens import Tokens
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder

@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from sweeper.data.architectures import check_objective
 from sweeper.data.models import ModelFiles
-from sweeper.data.prepare import Prepared, prepare
+from sweeper.data.prepare import prepare
+from sweeper.data.prepared import Prepared
 from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local

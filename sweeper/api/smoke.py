@@ -6,7 +6,7 @@ import statistics
 import sys
 from typing import Any
 
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.driver import disk
 from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError, RunError

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from sweeper.data.fingerprints import FORMAT, Inputs, Origin
 from sweeper.data.models import ModelFiles
-from sweeper.data.prepare import Prepared, Reader, cached, check, prepare
+from sweeper.data.pools import Reader
+from sweeper.data.prepare import cached, check, prepare
+from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.spec.settings import Spec
 

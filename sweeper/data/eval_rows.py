@@ -15,7 +15,9 @@ from sweeper.data.examples import Conversation, Document, Example, Labelled, Pai
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.formats import RowParser
 from sweeper.data.models import ModelFiles
-from sweeper.data.prepare import Prepared, Reader, cached
+from sweeper.data.pools import Reader
+from sweeper.data.prepare import cached
+from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.data.rows import Literal, Row, as_text
 from sweeper.errors import InputError

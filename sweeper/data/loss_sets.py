@@ -9,7 +9,9 @@ from sweeper.data.examples import Document, Example
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.formats import RowParser
 from sweeper.data.models import ModelFiles
-from sweeper.data.prepare import Prepared, Reader, cached, check_length
+from sweeper.data.pools import Reader
+from sweeper.data.prepare import cached, check_length
+from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.errors import InputError
 from sweeper.spec.objectives import SFT

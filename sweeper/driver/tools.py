@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.driver import crash
 from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError, RunError, redact

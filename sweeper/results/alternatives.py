@@ -53,7 +53,7 @@ def variant_lines(verdict: dict[str, Any]) -> list[str]:
             how = (
                 f"left out: {each['fault'].splitlines()[0]}"
                 if each["fault"]
-                else f"none of {each['trials']} trials is complete{untuned}"
+                else f"no complete trial among its {each['trials']}{untuned}"
             )
         else:
             standing = {True: ", tied with the winner", False: ", clearly behind", None: ""}[each["tied"]]

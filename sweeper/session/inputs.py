@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeper.data import adapters, continuing, eval_rows, models
-from sweeper.data.prepare import Prepared, prepare
+from sweeper.data.prepare import prepare
+from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.adapters import as_base_and_adapter, is_adapter

@@ -7,7 +7,7 @@ from pathlib import Path
 from sweeper.data.loss_sets import prepare_set
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.metrics.scoring import Scoring, extracted, fingerprint

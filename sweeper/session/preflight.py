@@ -11,7 +11,8 @@ from typing import Literal
 
 from sweeper import launchers
 from sweeper.data import architectures, models
-from sweeper.data.prepare import Prepared, warnings_of
+from sweeper.data.prepare import warnings_of
+from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.script import ScriptSetup

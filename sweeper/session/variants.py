@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sweeper.data import architectures, eval_rows, models
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.variants import VariantsSetup

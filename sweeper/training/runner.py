@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.data.tokens import Split
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Finished, Request

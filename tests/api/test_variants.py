@@ -32,6 +32,21 @@ def with_coarser_tokens(folder):
     return str(Path(folder).absolute())
 
 
+def having_learnt(folder, text):
+    import torch
+    import transformers
+
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder), tiny.build_tokenizer("mistral")
+    ids, optimizer = torch.tensor([tokenizer(text).input_ids]), torch.optim.SGD(model.parameters(), 0.02)
+    for _ in range(15):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained("learnt")
+    tokenizer.save_pretrained("learnt")
+    return "./learnt"
+
+
 def spec_of(models, search, **sections):
     spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", ROWS), search=search, **sections)
     spec["sweep"]["evaluate_at"] = [1]
@@ -131,7 +146,7 @@ def test_a_study_over_two_tokenizers_takes_more_variants_and_exports_the_right_b
     assert json.loads(Path("full/config.json").read_text())["model_type"] == "gpt2"
     assert cli_json("check", "full/sweep.yaml")["train"]["method"] == "full"
 
-    recipes |= {"exact": {"model.quantization": "none"}, "short": {"data.max_length": 8}}
+    recipes |= {"exact": {"model.quantization": "none"}, "short": {"data.max_length": 20}}
     said = cli(
         "run", write_spec(spec | {"search": {"recipe": {"one_of": recipes}}}), "--set", "wandb.mode=disabled"
     ).stdout
@@ -169,8 +184,9 @@ def test_plan_smoke_and_confirm_cover_each_variant_and_two_studies_compare(model
 
 @pytest.mark.integration
 def test_a_learning_rate_that_forgets_does_not_win_and_best_says_why(models):
-    Path("general.txt").write_text("".join(f"{n} Qz! Xj? {n * 7919}\n" for n in range(12)))
-    rates = [1e-4, 1.01e-4, 1e-2]
+    Path("general.txt").write_text("Qz! Xj? 7919\n")
+    base = having_learnt(models("mistral"), "Qz! Xj? 7919</s>")
+    rates = [1e-6, 1.01e-6, 1e-2]
     sweep = {"metric": ["eval_loss", "general"], "limits": {"general": {"max": "+2%"}}, "first_is_reference": True}
     sweep |= {
         "start_from": [{"learning_rate": rate, "lora_r": rank} for rate, rank in zip(rates, (2, 8, 8), strict=True)],
@@ -179,7 +195,12 @@ def test_a_learning_rate_that_forgets_does_not_win_and_best_says_why(models):
     }
     metrics = {"general": {"kind": "loss", "data": "general.txt"}}
     said = cli(
-        "run", write_spec(spec_of(models, {"learning_rate": rates, "lora_r": [2, 8]}, sweep=sweep, metrics=metrics))
+        "run",
+        write_spec(
+            spec_of(
+                models, {"learning_rate": rates, "lora_r": [2, 8]}, sweep=sweep, metrics=metrics, model={"name": base}
+            )
+        ),
     ).stdout
     study = sweeper.open_study("tiny")
     *gentle, forgetful = study.trials()
@@ -207,7 +228,12 @@ def test_a_scripts_variants_objectives_and_limits():
     sweeper.report_metrics(1, eval_loss=x + given.get("extra", 0), size=1 / x if x < 3 else 9)
     """
     search = {"x": [1, 2, 3], "kind": {"one_of": {"plain": {}, "more": {"extra": [0.5]}, "broken": {}}}}
-    sweep = {"metric": ["eval_loss", "size"], "direction": "minimize", "trials": 20, "limits": {"eval_loss": {"min": 1.2}}}
+    sweep = {
+        "metric": ["eval_loss", "size"],
+        "direction": "minimize",
+        "trials": 20,
+        "limits": {"eval_loss": {"min": 1.2}},
+    }
     said = cli("run", script_spec(body, search=search, sweep=sweep)).stdout
     study, best = sweeper.open_study("demo"), cli_json("best", "demo")
     assert [trial.state for trial in study.trials()].count("failed") == 2 and said.count("gets no more trials") == 1

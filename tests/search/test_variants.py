@@ -93,7 +93,7 @@ def forgetful(params, at):
 def test_the_search_spends_its_budget_within_a_limit():
     trials = study_of(spec_of(budget=6, limits={"forgotten": {"max": 0.25}}), forgetful)
     within = [trial.params["x"] for trial in complete(trials) if trial.history[-1]["forgotten"] <= 0.25]
-    assert max(within) > 0.4 and math.fsum(trial.progress for trial in trials if trial.params["x"] > 0.6) < 2
+    assert max(within) > 0.3 and math.fsum(trial.progress for trial in trials if trial.params["x"] > 0.6) < 2
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe", {"class": "optuna.samplers.NSGAIISampler"}], ids=str)

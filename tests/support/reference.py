@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 
 
 def examples_of(study, name):

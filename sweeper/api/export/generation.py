@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from sweeper.data import models
 from sweeper.data.chat import templates
 from sweeper.data.chat.facts import QUESTION
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError, RunError
 from sweeper.results.snippet import Usage
 from sweeper.session.inputs import locate_model, quiet_libraries

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.data.questions import prompt_ids
 from sweeper.data.tokens import Split
 from sweeper.errors import ScorerChanged, ScorerFailed

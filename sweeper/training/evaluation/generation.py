@@ -12,7 +12,7 @@ import transformers
 from transformers import Cache, DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from sweeper.data import architectures
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.training import failures
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import deal

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.data.tokens import Split
 from sweeper.protocol.folders import write_atomically
 from sweeper.spec.trial import TrialSettings

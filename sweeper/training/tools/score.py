@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
-from sweeper.data.prepare import Prepared
+from sweeper.data.prepared import Prepared
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Finished, Request
 from sweeper.spec.settings import Spec

@@ -1,0 +1,108 @@
+"""A folder of tokens, with its tokenizer and a summary."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sweeper import manifest
+from sweeper.data import questions, tokens
+from sweeper.data.fingerprints import Origin
+from sweeper.protocol.examples import Question
+from sweeper.protocol.folders import Folder, entry, write_atomically
+from sweeper.spec.settings import SPLITS
+
+
+class Prepared(Folder):
+    tokenizer: Path = entry("tokenizer")
+    summary_file: Path = entry("summary.json")
+    adapter: Path = entry("adapter")  # a copy of the one that the study goes on from
+
+    def summary(self) -> dict[str, Any]:
+        return dict(json.loads(self.summary_file.read_text(encoding="utf-8")))
+
+    def digest(self) -> str:
+        """Of the train and eval tokens, and of the adapter."""
+        return "+".join(filter(None, map(self.summary().get, ("digest", "adapter"))))
+
+    def split(self, name: str) -> tokens.Split:
+        return tokens.Split(self.path, name)
+
+    def reference(self, *settings: object) -> Path:
+        """The folder of the untuned model's log-probabilities, under the settings that shape them."""
+        return self.path / "-".join(["untuned", *map(str, settings)]).lower()
+
+    def questions_file(self, name: str) -> Path:
+        return self.path / f"{name}.questions.jsonl"
+
+    def questions(self, name: str, seed: int, most: int) -> list[Question]:
+        return questions.read(self.questions_file(name), self.split(name), self.tokenizer, seed, most)
+
+    def save_summary(self, summary: dict[str, Any]) -> None:
+        names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]
+        self.summary_file.write_text(json.dumps(summary | _measure(self, names), indent=1), encoding="utf-8")
+        (self.path / manifest.NAME).write_text(manifest.text_for(self.path, left_out=["origin.json"]))
+
+    def is_whole(self) -> bool:
+        if (self.path / manifest.NAME).exists():
+            return manifest.damaged_file(self.path) is None
+        try:  # format 1 has no manifest
+            summary = self.summary()
+            for file in self.tokenizer.glob("*.json"):
+                json.loads(file.read_bytes())
+            measured = _measure(self, [name for name in SPLITS if name in summary])
+            return (self.tokenizer / "tokenizer_config.json").exists() and measured.items() <= summary.items()
+        except (OSError, ValueError, LookupError, EOFError):
+            return False
+
+    def origin(self) -> Origin | None:
+        try:
+            return Origin(*map(json.loads((self.path / "origin.json").read_bytes()).get, ("scores", "test")))
+        except (OSError, ValueError):
+            return None
+
+    def save_origin(self, origin: Origin) -> None:
+        write_atomically(self.path / "origin.json", json.dumps({"scores": origin.scores, "test": origin.test}))
+
+    def trained_tokens(self, tokenizer: Any, added_tokens: list[str]) -> list[int]:
+        """Those whose embeddings an adapter trains. In format 1, they were the spec's alone."""
+        return list(self.summary().get("trained_tokens") or tokenizer.convert_tokens_to_ids(added_tokens))
+
+    def stop_tokens(self, tokenizer: Any) -> list[int]:
+        """EOS, and the tokens that end the answers, which in a chat may be others."""
+        summary = self.summary()
+        if "tokenising" in summary:
+            return list(dict.fromkeys([*summary.get("chat", {}).get("stop_tokens", ()), tokenizer.eos_token_id]))
+        split = self.split("eval")  # format 1 did not record them
+        last = {int(split[row].ids[split[row].mask][-1]) for row in range(min(len(split), 32))}
+        return list(dict.fromkeys([*sorted(last & set(tokenizer.added_tokens_decoder)), tokenizer.eos_token_id]))
+
+
+def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
+    splits = {name: prepared.split(name) for name in names}
+    facts: dict[str, Any] = {
+        name: {
+            "examples": len(split),
+            "tokens": int(split.sizes.sum()),
+            "target_tokens": int(split.targets.sum()),
+            "shortest": int(split.lengths.min()),
+            "median": int(np.median(split.lengths)),
+            "longest": int(split.lengths.max()),
+        }
+        | ({"classes": _balance(split)} if split.label_names else {})
+        for name, split in splits.items()
+    }
+    facts["overlap"] = int(np.isin(splits["eval"].keys(), splits["train"].keys()).sum())
+    if "test" in splits:
+        chosen_on = np.concatenate([splits["train"].keys(), splits["eval"].keys()])
+        facts["test"]["overlap"] = int(np.isin(splits["test"].keys(), chosen_on).sum())
+        facts["test"]["digest"] = splits["test"].digest().hex()[:16]
+    facts["digest"] = hashlib.sha256(splits["train"].digest() + splits["eval"].digest()).hexdigest()[:16]
+    return facts
+
+
+def _balance(split: tokens.Split) -> dict[str, int]:
+    counts = np.bincount(split.labels, minlength=len(split.label_names))
+    return dict(zip(split.label_names, counts.tolist(), strict=True))
