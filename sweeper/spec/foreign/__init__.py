@@ -1,0 +1,1 @@
+"""Other tools' configs as sweeper's settings. `detection` says whose a file is, and each tool has a module."""

@@ -1,0 +1,141 @@
+"""A config's datasets as sweeper's `data`: where the rows are, and one way to read them all."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sweeper.spec.foreign.config import Amount, Config, is_here
+from sweeper.spec.foreign.conversion import Conversion, Source
+from sweeper.spec.foreign.training import HUB_ID
+from sweeper.spec.settings import Data
+
+_BUILDERS = ("json", "csv", "parquet", "text", "arrow")  # what `load_dataset` takes in place of a path
+_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|arrow|gz)", re.IGNORECASE)
+# The words of a conversation that sweeper knows without being told.
+TURN_WORDS = {
+    "role": ("role", "from", "speaker"),
+    "content": ("content", "value", "text"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai"),
+    "system": ("system", "developer"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+    "call": ("function_call", "tool_call"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Settings under `data` that read a dataset's rows."""
+
+    exact: dict[str, Any] = field(default_factory=dict)
+    # Sources share their settings. These do without naming columns, if the dataset's are the usual ones,
+    shared: dict[str, Any] | None = None
+    difference: str = ""  # and this is then lost
+
+
+@dataclass(frozen=True)
+class Dataset:
+    config: Config
+    name: str  # the key that a message about it points at
+    sources: list[Source]
+    layout: Layout
+
+
+def local(out: Conversion, config: Config, name: str, path: Path) -> str:
+    if not is_here(path):
+        out.assumed.append(f"{config.label(name)}: {path} is not here. Put it there, or mend the spec.")
+    return str(path)
+
+
+def on_hub(config: Config, name: str, hub: str, /, **more: str) -> Source:
+    if not HUB_ID.fullmatch(hub):
+        raise config.error(name, "must be a Hub id, such as owner/name.")
+    return {"hub": hub} | {key: value for key, value in more.items() if value and (key, value) != ("split", "train")}
+
+
+def loaded(out: Conversion, config: Config, name: str, subset: str, split: str) -> list[Source]:
+    """What `datasets.load_dataset` reads for the path at `name`, with the `data_files` and `revision` beside it."""
+    written, revision = config.required(name, "a file, a folder or a Hub id"), config.text("revision")
+    if isinstance(config.raw("data_files"), dict):
+        files = config.section("data_files").names(split.partition("[")[0])
+        if not files:
+            raise config.error("data_files", f"has no files for the split {split}. Add them.")
+        split = "train" + "".join(split.partition("[")[1:])
+    else:
+        files = config.names("data_files")
+    if any("://" in each for each in (written, *files)):
+        raise config.error("data_files" if files else name, "is a URL. Download it, and give the file.")
+    path = config.path(written)
+    is_builder = written in _BUILDERS and bool(files)
+    if not is_builder and not is_here(path) and HUB_ID.fullmatch(written) and not _FILE.fullmatch(written):
+        if not files:
+            return [on_hub(config, name, written, config=subset, split=split, revision=revision)]
+        if not all(is_here(config.path(file)) for file in files):
+            raise config.error("data_files", "picks files of a Hub dataset. Download them, and give their paths.")
+    if path.is_dir() and not files and (subset or split != "train") and not (path / "dataset_dict.json").exists():
+        return [{"hub": str(path), "split": split} | ({"config": subset} if subset else {})]
+    if split not in ("train", "test", "validation"):
+        out.lose(config, name, f"its split {split} is not applied to a local file. See data.max_train_examples.")
+    paths = [path / file if is_here(path / file) else config.path(file) for file in files] or [path]
+    return [local(out, config, name, each) for each in paths]
+
+
+def refuse_unusual_word(config: Config, name: str, kind: str) -> None:
+    for word in config.names(name):
+        if word.lower() not in TURN_WORDS[kind]:
+            usual = ", ".join(TURN_WORDS[kind])
+            raise config.error(name, f"is {word}, which sweeper does not read in a turn. Rename it to one of: {usual}.")
+
+
+def cell(column: str) -> str:
+    """Jinja for a row's value."""
+    return f"{{{{ row[{column!r}] }}}}"
+
+
+def if_filled(column: str, then: str, otherwise: str = "") -> str:
+    condition = f"row[{column!r}] | default('')"
+    return f"{{% if {condition} %}}{then}{'{% else %}' * bool(otherwise)}{otherwise}{{% endif %}}"
+
+
+def carry_datasets(out: Conversion, train: list[Dataset], evaluation: list[Dataset]) -> None:
+    out.set("data.train", [source for dataset in train for source in dataset.sources])
+    if evaluation:
+        out.set("data.eval", evaluation[0].sources[0])
+        for dataset in evaluation[len(evaluation[0].sources) == 1 :]:
+            out.lose(dataset.config, dataset.name, "trials are scored on one source, which is the first.")
+    first, *others = used = [*train, *evaluation[:1]]
+    settings = first.layout.exact
+    if odd := next((dataset for dataset in others if dataset.layout.exact != settings), None):
+        if first.layout.shared is None or any(each.layout.shared != first.layout.shared for each in others):
+            raise odd.config.error(
+                odd.name,
+                f"is read in another way than {first.config.label(first.name)}, and a spec has one way for all its "
+                "sources. Give them the same columns, or leave one out.",
+            )
+        settings = first.layout.shared
+        for dataset in used:
+            if dataset.layout.difference:
+                out.lose(dataset.config, dataset.name, f"beside rows of another kind, {dataset.layout.difference}")
+    for name, value in settings.items():
+        out.set(f"data.{name}", value)
+
+
+def carry_held_out(out: Conversion, config: Config, name: str) -> None:
+    """A share, or from 1 up a number of rows."""
+    size, usual = config.get(name, Amount, 0), Data.model_fields["eval"].default
+    if "data.eval" in out.settings:
+        return
+    if 0 < size < 1:
+        out.set("data.eval", size)
+    elif size and (rows := out.rows()):
+        if size >= rows:
+            raise config.error(name, f"holds out {size:g} rows, and there are only {rows:,}. Lower it.")
+        out.set("data.eval", float(f"{size / rows:.6g}"), f"{size:,.0f} of {rows:,} rows")
+    elif size:
+        out.set("data.eval", usual)
+        out.set("data.max_eval_examples", int(size))
+        out.lose(config, name, f"the data is not here to count, so data.eval holds out {usual:.0%} of it.")
+    else:
+        out.set("data.eval", usual, "the config has no eval set")
+        out.assumed.append(f"The config has no eval set, so {usual:.0%} of the rows are held out to score the trials.")

@@ -1,0 +1,39 @@
+"""Whose config a file is."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from sweeper.errors import InputError
+from sweeper.spec.loading.document import Document
+
+AXOLOTL, LLAMA_FACTORY, TRL = "Axolotl", "LLaMA-Factory", "TRL"
+
+# None of the tools has these at its top level, and a spec that is not misspelt throughout has at least one.
+_OURS = {"model", "data", "train", "search", "sweep", "command", "resources", "study"}
+_TRAINER = {"model_name_or_path", "per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type"}
+# For each tool: the keys that tell it from the later ones, and those that bear it out.
+_MARKS = {
+    AXOLOTL: (
+        {"base_model"},
+        {"datasets", "pretraining_dataset", "micro_batch_size", "sequence_len", "num_epochs", "adapter"},
+    ),
+    LLAMA_FACTORY: ({"stage", "finetuning_type", "cutoff_len", "dataset_dir", "dataset", "template"}, _TRAINER),
+    TRL: ({"dataset_name", "datasets", "use_peft", "model_name_or_path"}, _TRAINER | {"dataset_name", "datasets"}),
+}
+
+
+def tool_of(values: Mapping[str, Any]) -> str | None:
+    keys = set(values)
+    if keys & _OURS:
+        return None
+    return next((tool for tool, (own, more) in _MARKS.items() if keys & own and len(keys & (own | more)) > 1), None)
+
+
+def refuse_foreign(document: Document) -> None:
+    if tool := tool_of(document.values):
+        file = shlex.quote(document.name) if document.origins else "FILE"
+        raise InputError(
+            f"{document.name} is a config for {tool}, not a sweeper spec. "
+            f"To make a spec whose first trial is that config: sweeper init --from {file}"
+        )
