@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from sweeper.data.models import ModelFiles
 
 _PACKAGED = files("sweeper") / "quickstart"
-_DATA, _SPEC, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
-_SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}\n"
+_DATA, SPEC_FILE, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
+SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}\n"
 _MOST_EXAMPLES = {"gpu": (20_000, 1000), "cpu": (256, 48)}  # to train and to evaluate on
 
 _FITTED = """\
@@ -53,8 +53,8 @@ resources:
 
 
 def write_quickstart(folder: Path) -> list[Path]:
-    spec = _SCHEMA_LINE + (_PACKAGED / _SPEC).read_text(encoding="utf-8")
-    return _write(folder, {_SPEC: spec, _DATA: (_PACKAGED / _DATA).read_text(encoding="utf-8")})
+    spec = SCHEMA_LINE + (_PACKAGED / SPEC_FILE).read_text(encoding="utf-8")
+    return write_files(folder, {SPEC_FILE: spec, _DATA: (_PACKAGED / _DATA).read_text(encoding="utf-8")})
 
 
 def write_fitted(
@@ -68,7 +68,7 @@ def write_fitted(
     from sweeper.launchers.devices import GpusUnknown, visible_gpus
     from sweeper.search.auto.prior import prior_learning_rate
 
-    _refuse_to_overwrite(folder / _SPEC, None)
+    refuse_to_overwrite(folder / SPEC_FILE, None)
     is_hub = re.fullmatch(r"[\w-]+/[\w-]+", data) is not None and not glob.glob(data)  # noqa: PTH207
     source: Any = {"hub": data} if is_hub else data
     try:
@@ -97,7 +97,7 @@ def write_fitted(
     relative = os.path.relpath(data, folder) if not is_hub else source
     text = _FITTED.format(
         machine=f"{len(gpus)} x {gpus[0].name}" if gpus else "the CPU",
-        spec=_SPEC,
+        spec=SPEC_FILE,
         study=_quoted(regex.sub(r"[^\w.-]+", "-", Path(data).stem).strip(".-")[:60] or "sweep"),
         model=_quoted(str(Path(model).absolute()) if Path(model).is_dir() else model),
         parameters=f"{alone['parameters']:,}",
@@ -130,7 +130,7 @@ def write_fitted(
         why="trials run side by side" if fits else "the model is too large for one GPU",
         strategy="ddp" if fits else "layers",
     )
-    return _write(folder, {_SPEC: _SCHEMA_LINE + text})
+    return write_files(folder, {SPEC_FILE: SCHEMA_LINE + text})
 
 
 def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "ModelFiles"]:
@@ -172,14 +172,14 @@ def _quoted(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _refuse_to_overwrite(path: Path, content: str | None) -> None:
+def refuse_to_overwrite(path: Path, content: str | None) -> None:
     if path.exists() and (content is None or path.read_bytes() != content.encode()):
         raise InputError(f"{path} already exists. Remove it, or name another folder: sweeper init DIR")
 
 
-def _write(folder: Path, contents: dict[str, str]) -> list[Path]:
+def write_files(folder: Path, contents: dict[str, str]) -> list[Path]:
     for name, content in contents.items():
-        _refuse_to_overwrite(folder / name, content)
+        refuse_to_overwrite(folder / name, content)
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in (contents | {_SCHEMA: json.dumps(json_schema(), indent=1)}).items():
         (folder / name).write_text(content, encoding="utf-8")

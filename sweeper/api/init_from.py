@@ -10,7 +10,7 @@ from typing import Any
 
 import regex
 
-from sweeper.api.init import _SCHEMA_LINE, _SPEC, _refuse_to_overwrite, _write
+from sweeper.api.init import SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
 from sweeper.data.formats import RowParser
 from sweeper.data.readers.sources import read_source
 from sweeper.data.rows import Row
@@ -40,7 +40,7 @@ def write_converted(
         )
     if objective and tool != detection.TRL:
         raise InputError(f"{file} is for {tool}, and says what it trains. --objective is for TRL's configs.")
-    _refuse_to_overwrite(folder / _SPEC, None)
+    refuse_to_overwrite(folder / SPEC_FILE, None)
     count, how_known = (gpus, "as --gpus says") if gpus else _gpus_here()
     out = Conversion(Circumstances(count, objective, _columns_of, _counter()))
     _TOOLS[tool].convert(out, config)
@@ -52,7 +52,7 @@ def write_converted(
     report = [f"The first trial is {file}, a config for {tool}.", *_report(out)]
     report = [printable(redact(re.sub(r"[\n\u2028\u2029]", " ", line))) for line in report]
     _make_paths_relative(out, folder)
-    written = _write(folder, {_SPEC: _SCHEMA_LINE + "".join(f"# {line}\n" for line in report) + _text(out)})
+    written = write_files(folder, {SPEC_FILE: SCHEMA_LINE + "".join(f"# {line}\n" for line in report) + _text(out)})
     for line in report:
         say(line)
     return written

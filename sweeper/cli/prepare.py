@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import shlex
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,25 +14,6 @@ from sweeper.cli.printing import print_json, print_plan, print_table, say
 from sweeper.wording import printable
 
 MOST_LABELS = 100
-
-
-@click.command()
-@click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--model", help="A Hub id or a folder.")
-@click.option("--data", type=click.Path(), help="A file, a glob, a folder or a Hub id.")
-@click.option("--columns", metavar="ROLE=COLUMN,...", default="", help="Such as prompt=mr,completion=ref.")
-def init(folder: Path, model: str | None, data: str | None, columns: str) -> None:
-    """Write a runnable sweep.yaml: the quickstart, or one fitted to a model, its data and this machine."""
-    from sweeper.api.init import write_fitted, write_quickstart
-
-    if model and data:
-        roles = {role.strip(): name for role, _, name in (part.partition("=") for part in columns.split(",") if part)}
-        written = write_fitted(folder, model, data, roles, say)
-    elif model or data or columns:
-        raise click.UsageError("Give both --model and --data, or neither.")
-    else:
-        written = write_quickstart(folder)
-    click.echo(f"Wrote {' and '.join(map(str, written))}. Next: sweeper run {shlex.quote(str(written[0]))}")
 
 
 @click.command()

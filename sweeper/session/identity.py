@@ -7,6 +7,7 @@ from sweeper.driver import disk
 from sweeper.driver.attempt import with_objective
 from sweeper.driver.kinds.script import NO_OBJECTIVE
 from sweeper.errors import InputError
+from sweeper.protocol.messages import State
 from sweeper.search.trials import selected
 from sweeper.spec.identity import differences, identity_of, section_differences
 from sweeper.spec.settings import Spec
@@ -58,7 +59,7 @@ def start_again(change: StudyChange, changed: Sequence[str]) -> str:
             trial.history, trial.reason, trial.error, scored = history, None, None, scored + 1
         else:
             disk.remove([change.study.folder.trial(trial.number).script_checkpoint])
-            state = "stopped" if trial.stop_requested else "waiting"
+            state: State = "stopped" if trial.stop_requested else "waiting"
             kept: dict[str, Any] = {"retry_of": trial.retry_of, "attempts": trial.attempts, "spans": trial.spans}
             kept |= {"variant": trial.variant, "weight": change.study.weight_of(trial.variant)}
             trials[trial.number] = TrialRecord(trial.number, trial.params, state, **kept)

@@ -46,7 +46,7 @@ def test_a_spec_is_read_as_people_save_it(encoding, newline):
         ("search:\n  lora_r: [8, 8]", 6, "lists 8 twice"),
         ("search:\n  lora_r: 8", 6, "must be a list of choices"),
         ("search:\n  use_dora: {low: 0, high: 1}", 6, "list of choices"),
-        ("search:\n  method: [lora, full]", 6, "cannot be searched"),
+        ("search:\n  objective: [sft, dpo]", 6, "cannot be searched"),
         ("train:\n  lora_r: 8\nsearch:\n  lora_r: [8]", 8, "both searched and fixed (mine.yaml:6)"),
         ("train:\n  batch_size: true", 6, "must be a number"),
         ("train:\n  batch_size: 2.5", 6, "must be a whole number, not 2.5"),

@@ -21,8 +21,8 @@ def load(text, *overrides):
 
 @pytest.mark.parametrize("text", ["metrics: {chrf: {}}", "metrics:\n  chrf:\n  eval_loss:", "metrics: [chrf]"])
 def test_a_built_in_needs_only_its_name_and_set_adds_and_removes(text):
-    assert {name: each.kind for name, each in load(text).measures.items()} == {"chrf": "chrf"}
-    assert list(load(text, "metrics.bleu={}", "metrics.chrf=null").measures) == ["bleu"]
+    assert {name: each.kind for name, each in load(text).measures_of("answers").items()} == {"chrf": "chrf"}
+    assert list(load(text, "metrics.bleu={}", "metrics.chrf=null").measures_of("answers")) == ["bleu"]
 
 
 def test_the_objective_has_its_metrics_direction_and_paths_start_from_where_they_are_written():
@@ -34,7 +34,7 @@ def test_the_objective_has_its_metrics_direction_and_paths_start_from_where_they
     assert spec.metrics["kept"].data == str(Path("own/rows.jsonl").absolute())
     assert [spec.metrics[name].scorer for name in ("mine", "new")] == ["a.py:f", f"{Path.cwd()}/b.py:g"]
     assert load_spec(as_written(spec)) == spec
-    assert list(load("sweep: {metric: rougeL}").measures) == ["rouge1", "rouge2", "rougeL", "exact_match"]
+    assert list(load("sweep: {metric: rougeL}").measures_of("answers")) == ["rouge1", "rouge2", "rougeL", "exact_match"]
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,14 @@ from ruamel.yaml.nodes import Node, ScalarNode
 
 from sweeper.errors import InputError
 from sweeper.spec.loading.diagnostics import problem
-from sweeper.spec.loading.document import Document, Key, _Parser, dotted, read_text
+from sweeper.spec.loading.document import Document, Key, Parser, dotted, read_text
 from sweeper.spec.values import Number
 
 Amount = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 
 
-class _AsTyped(_Parser):
+class _AsTyped(Parser):
     """Gives each value as text: a revision may look like a number."""
 
     def value(self, node: Node, key: Key) -> Any:
@@ -52,7 +52,7 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        parser, text = _Parser(str(path), numbered=True), read_text(path)
+        parser, text = Parser(str(path), numbered=True), read_text(path)
         values = parser.parse(text, ())
         if not isinstance(values, dict):
             raise InputError(f"{path}:1: expected a mapping of names to values. Is this the right file?")

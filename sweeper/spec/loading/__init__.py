@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.errors import InputError
+from sweeper.spec.foreign.detection import refuse_foreign
 from sweeper.spec.loading import document as documents
 from sweeper.spec.loading import launch_config, metrics, objectives, paths, rules, tables, variants
 from sweeper.spec.loading.diagnostics import SECTIONS, explain
@@ -29,6 +30,7 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
         document = documents.from_mapping(tables.on_disk(source, source.get("output_dir")))
     else:
         document = documents.from_file(Path(source))
+    refuse_foreign(document)
     for assignment in assignments(overrides, document.get("output_dir")):
         metrics.as_mapping(document)
         document.override(assignment)

@@ -96,7 +96,7 @@ class Document:
 
 def parse_value(text: str, origin: str, key: Key = ()) -> Any:
     """One YAML value from the command line."""
-    return _Parser(origin, numbered=False).parse(text, key)
+    return Parser(origin, numbered=False).parse(text, key)
 
 
 def plain(value: Any) -> Any:
@@ -115,7 +115,7 @@ def from_mapping(values: Mapping[str, Any]) -> Document:
 
 
 def from_file(path: Path) -> Document:
-    parser = _Parser(str(path), numbered=True)
+    parser = Parser(str(path), numbered=True)
     values = parser.parse(read_text(path), ())
     if not isinstance(values, dict):
         raise InputError(f"{path}:1: a spec is a mapping of settings, such as model: and data:. Try sweeper init.")
@@ -141,7 +141,7 @@ def read_text(path: Path) -> str:
     return text
 
 
-class _Parser:
+class Parser:
     def __init__(self, name: str, numbered: bool) -> None:
         self.name = name
         self.numbered = numbered
