@@ -43,6 +43,7 @@ def dialogues(count=40):
     return [[tiny.sentence(rng) for _ in range(rng.choice((2, 4)))] for _ in range(count)]
 
 
+@pytest.mark.recipes
 def test_mistral7b(models):
     rows = [
         {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]}

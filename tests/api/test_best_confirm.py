@@ -69,6 +69,7 @@ def test_best_warns_of_edges_and_of_the_winners_curve(losses, dimension, expecte
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 
 
+@pytest.mark.integration
 def test_confirm_overturns_a_lucky_winner_resumes_and_says_what_cannot_be_told_apart():
     cli("run", script_spec(LUCKY, search={"x": [1, 2, 3, 4, 5]}, sweep={"trials": 5}))
     numbers = {trial["params"]["x"]: trial["number"] for trial in cli_json("trials", "demo")}
@@ -115,6 +116,7 @@ def test_confirm_retrains_on_new_seeds_and_scores_the_choice_on_the_test_set(tun
     assert sweeper.export(tuned, "out")["trial"] == found["choice"]
 
 
+@pytest.mark.integration
 def test_a_merged_export_has_the_reported_loss_in_plain_transformers(tuned):
     import transformers
 
@@ -128,6 +130,7 @@ def test_a_merged_export_has_the_reported_loss_in_plain_transformers(tuned):
     assert "already exists" in cli("export", "spec.yaml", "out", code=2).stderr
 
 
+@pytest.mark.integration
 def test_an_exported_spec_trains_the_same_recipe_once(tuned):
     order = sorted(sweeper.open_study(tuned).trials(), key=lambda trial: trial.value)
     cli("export", write_spec(tuned), "out", "--trial", order[1].number)

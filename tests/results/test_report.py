@@ -62,7 +62,7 @@ def test_a_real_study_shows_its_verdict_first_and_every_chart(models):
         assert list(map(float, column(page, 5))) == [trial.params["learning_rate"] for trial in order]
 
 
-@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize("count", [1, pytest.param(300, marks=pytest.mark.integration)])
 def test_any_number_of_trials_is_shown_and_users_text_stays_text(count):
     search = {"x": {"low": 0.0, "high": 1.0}, "<b>kind</b>": [MARKUP, None]}
     study = sweeper.run(script_spec(search=search, sweep={"trials": 1, "start_from": [{"<b>kind</b>": MARKUP}]}))

@@ -144,6 +144,7 @@ def test_a_refused_run_fails_the_sync_and_blocks_no_other(server, part):
     assert_server_matches_store(server)
 
 
+@pytest.mark.integration
 def test_a_changed_entity_or_project_gets_the_runs_and_the_view(server, monkeypatch):
     spec = script_spec(wandb={}, sweep={"trials": 1})
     cli("run", spec)

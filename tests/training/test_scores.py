@@ -96,8 +96,8 @@ def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
 @pytest.mark.parametrize(
     ("resources", "evaluate_at"),
     [
-        (tiny.on_ranks(2), [1.0]),
-        (tiny.on_ranks(3, micro_batch_size=2), [0.3, 0.6]),
+        pytest.param(tiny.on_ranks(2), [1.0], marks=pytest.mark.integration),
+        pytest.param(tiny.on_ranks(3, micro_batch_size=2), [0.3, 0.6], marks=pytest.mark.integration),
         (tiny.on_ranks(1, micro_batch_size=1, activation_checkpointing=True, reuse_workers=False), [1.0]),
         (tiny.on_ranks(2, micro_batch_size=3, packing=True, activation_checkpointing=True), [0.5]),
     ],
