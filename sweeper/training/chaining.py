@@ -83,7 +83,7 @@ class EarlierAdapter:
         merged = map(base.get_submodule, self.pairs if trial.trains_base else ())
         whole = (part for name, part in base.named_modules() if name.endswith(tuple(self.whole_modules)))
         if head is not None and head.weight is embeddings.weight and {embeddings, head} & {*merged, *whole}:
-            models.untie(base)
+            models.untie(base, head)
         for key, tensor in sorted(self.others.items(), key=lambda item: item[0].endswith(_ROWS)):
             path, place = _path(key), slice(None)
             if key.endswith(_ROWS):

@@ -138,9 +138,8 @@ def turn_off_dropout(model: Any) -> None:
             module.attention_dropout = 0.0
 
 
-def untie(model: Any) -> None:
-    """Gives the output layer a weight of its own."""
-    head = model.get_output_embeddings()
+def untie(model: Any, head: Any) -> None:
+    """Gives the output layer a weight of its own. `head` is the layer itself, not an adapter around it."""
     head.weight = torch.nn.Parameter(head.weight.detach().clone())
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 

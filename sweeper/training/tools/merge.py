@@ -37,5 +37,5 @@ def merged(base: Any, weights: str) -> Any:
     adapted = (layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer))
     if head is not None and head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
         # The adapter changes one of the two, but merging it into the weight that they share would change both.
-        untie(base)
+        untie(base, head)
     return model.merge_and_unload(safe_merge=True)
