@@ -56,6 +56,11 @@ def victims(kind):
     return found
 
 
+def each_worker_has_its_launcher():
+    launchers, attempts = victims("launcher"), {process: own["SWEEPER_ATTEMPT"] for process, own in workers().items()}
+    return set(attempts.values()) <= {attempts.get(process) for process in launchers}
+
+
 def run_with_faults(spec, storage, request):
     """On two drivers. Returns the count of each fault, and each complete trial as it was first seen."""
     rng, done = random.Random(7), Counter()
@@ -77,7 +82,8 @@ def run_with_faults(spec, storage, request):
                 server.start()
             elif found := victims(kind):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    rng.choice(found).kill()
+                    (victim := rng.choice(found)).kill()
+                    wait_for(lambda victim=victim: victim not in workers())
             else:
                 continue
             done[kind] += 1
@@ -85,6 +91,8 @@ def run_with_faults(spec, storage, request):
             for trial in wait_for(lambda: [trials(storage=storage)])[0]:
                 if trial.state == "complete":
                     assert stored.setdefault(trial.number, trial) == trial
+        # What a killed launcher leaves is for a driver to end, so the drivers must outlive the last fault.
+        wait_for(each_worker_has_its_launcher, seconds=30)
     wait_for(lambda: not workers(), seconds=30)
     return done, stored
 
@@ -173,7 +181,7 @@ def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
         driver.send_signal(signal.SIGTERM)
         driver.wait(60)
     (checkpoint,) = folder.glob("attempt-1/checkpoint-*")
-    check_checkpoint(checkpoint, folder)
+    check_checkpoint(checkpoint, folder, None)
     names = ("adapter_model.safetensors", "optimizer.pt", "trainer_state.json", "sweeper.json")
     for name, has_manifest in itertools.product(names, (True, False)):  # format 1 has none
         copy = Path(shutil.copytree(checkpoint, f"{name}-{has_manifest}"))
@@ -183,7 +191,7 @@ def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
             (copy / "manifest.json").unlink()
             os.truncate(copy / name, 20)
         with pytest.raises(DamagedCheckpoint):
-            check_checkpoint(copy, folder)
+            check_checkpoint(copy, folder, None)
     flip_a_bit(checkpoint / names[0])
     study = sweeper.run(spec)
     assert "paused: starts over: rank 0: its checkpoint" in study.logs(0)
