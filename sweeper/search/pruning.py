@@ -78,13 +78,15 @@ def _below_peers(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> 
     peers = [value for value in found if value is not None]
     assert own is not None
     score = spec.objective.score
-    found_at = f"at {at:.1%} its {spec.sweep.metric} of {score(own):.4g}".replace(".0%", "%")
-    found_at = f"{stated(spec, trial)}, which" if (is_flat := bool({FLAT, PAST} & {*trial.history[-1]})) else found_at
+    is_rewritten = FLAT in trial.history[-1] or PAST in trial.history[-1]  # so its score is not one to show
+    if is_rewritten:
+        found_at = f"{stated(spec, trial)}, which"
+    else:
+        found_at = f"at {at:.1%} its {spec.sweep.metric} of {score(own):.4g}".replace(".0%", "%")
     if spec.sweep.pruner == "median":
         if len(peers) >= MEDIAN_PEERS and own > (median := statistics.median(peers)):
-            return f"{found_at} was worse than the median of {len(peers)} trials" + f", {score(median):.4g}" * (
-                not is_flat
-            )
+            shown = "" if is_rewritten else f", {score(median):.4g}"
+            return f"{found_at} was worse than the median of {len(peers)} trials{shown}"
     elif (better := sum(value < own for value in peers)) >= math.ceil((len(peers) + 1) / 2):
         return f"{found_at} ranked {better + 1} of {len(peers) + 1}, and only the better half goes on"
     return None

@@ -148,9 +148,8 @@ class Outlook:
             ((gains * np.diff(_EDGES)).cumsum(-1) / costs) if self.may_probe else (gains @ np.diff(_EDGES))[..., None]
         )
         scoring = self.scoring[rung:]
-        return worths[:, scoring].max((1, 2)) * self._for_its_cost(points), (chances @ np.diff(_EDGES))[:, scoring].max(
-            1
-        )
+        worth = worths[:, scoring].max((1, 2)) * self._for_its_cost(points)
+        return worth, (chances @ np.diff(_EDGES))[:, scoring].max(1)
 
 
 @functools.cache

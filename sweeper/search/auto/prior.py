@@ -53,8 +53,6 @@ def learning_rate_shift(spec: Spec, context: Context, point: Params) -> float:
 
 def rank_misfit(spec: Spec, context: Context, point: Params) -> float:
     """At its own best learning rate, a higher rank is seldom worse."""
-    return (
-        0.0
-        if context.size_of(spec.variant_key(point)).hidden_size is None
-        else -math.log(point.get("lora_r", 16) / 16, 16)
-    )
+    if context.size_of(spec.variant_key(point)).hidden_size is None:
+        return 0.0
+    return -math.log(point.get("lora_r", 16) / 16, 16)
