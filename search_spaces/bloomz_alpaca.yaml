@@ -12,8 +12,7 @@ data:
   train: {hub: tatsu-lab/alpaca, split: "train[:20000]"}
   eval: 0.05
   format: alpaca
-  max_prompt_length: 256
-  max_completion_length: 256
+  max_length: 512   # the few longer rows are dropped
 
 # target_modules stays all-linear, which takes in BLOOM's fused query_key_value and GPT-2's Conv1D layers.
 search:

@@ -10,8 +10,6 @@ data:
   template:
     prompt: "{{ prompt }} {{ input_text }}"
     completion: "{{ output_text }}"
-  max_prompt_length: 512
-  max_completion_length: 128
 
 train:
   target_modules: [q, v]
@@ -25,4 +23,3 @@ search:
 sweep:
   trials: 12
   metric: rougeL
-  generation: {max_new_tokens: 64, max_examples: 256}

@@ -5,7 +5,6 @@ model:
 data:
   train: {hub: openai/gsm8k, config: main, split: train}   # question, and an answer that ends with "#### 72"
   eval: 0.07
-  format: chat
 
 metrics:
   solved: {kind: exact_match, extract: '####\s*(\S+)'}   # 1,000 equals 1000.0
@@ -18,4 +17,4 @@ search:
 sweep:
   budget: 6
   metric: solved
-  generation: {max_new_tokens: 320, max_examples: 512}   # 512 answers give a score to within about four points
+  generation: {max_examples: 512}   # 512 answers give a score to within about four points

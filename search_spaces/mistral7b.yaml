@@ -9,7 +9,7 @@ model:
 data:
   train: {hub: HuggingFaceH4/ultrachat_200k, split: "train_sft[:10000]"}
   eval: 0.05
-  max_length: 2048
+  max_length: 2048   # a longer chat keeps the whole turns that fit
 
 search:
   learning_rate: {low: 5e-5, high: 2e-3, log: true}

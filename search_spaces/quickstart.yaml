@@ -8,8 +8,6 @@ model:
 
 data:
   train: ../sweeper/quickstart/orders.jsonl   # 120 made-up orders, from model-written templates
-  format: completion   # as they are; `chat` would put them in the model's chat template
-  eval: 0.2
 
 search:
   learning_rate: {low: 1e-4, high: 3e-3, log: true}
@@ -18,4 +16,4 @@ search:
   batch_size: [8, 16]
 
 sweep:
-  trials: 4
+  budget: 3   # full trials' worth of training; or device time, such as 10m

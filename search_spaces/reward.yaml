@@ -5,7 +5,6 @@ model:
 data:
   train: {hub: HuggingFaceH4/ultrafeedback_binarized, split: "train_prefs[:20000]"}
   eval: 0.05
-  too_long: drop   # the score is read at the last token, so a cut answer would be judged by its beginning
 
 train:
   objective: reward

@@ -4,8 +4,6 @@ model:
 
 data:
   train: samples/sql.jsonl   # a few rows that show the format: point this at your own file
-  eval: 0.2
-  format: chat
   template:
     prompt: "{{ schema }}\n\nWrite one SQLite query: {{ question }}"
     completion: "{{ query }}"
@@ -26,4 +24,3 @@ search:
 sweep:
   budget: 6
   metric: same_rows
-  generation: {max_new_tokens: 96}

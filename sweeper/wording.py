@@ -26,6 +26,15 @@ def score_text(value: float | None) -> str:
     return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value + 0.0:.4g}"  # -0.0 + 0.0 is 0.0
 
 
+def gain_text(gain: float, interval: Sequence[float] | None) -> str:
+    """The end of a sentence."""
+    if not interval:
+        return f"{score_text(gain)}."
+    low, high = interval
+    doubt = "" if low > 0 else " It is not clearly better than no tuning."
+    return f"{gain:.4f} (95% interval {low:.4f} to {high:.4f}).{doubt}"
+
+
 def params_text(params: dict[str, Any]) -> str:
     return " ".join(f"{name}={value_text(value)}" for name, value in params.items())
 
@@ -52,7 +61,13 @@ def spending_text(spending: dict[str, Any]) -> str:
     return "{} of {} of device time spent, {} left".format(*(duration_text(3600 * amount) for amount in amounts))
 
 
-def often_cut_text(whose: str, limit: int) -> str:
+def often_cut_text(whose: str, limit: int | str) -> str:
+    if limit == "auto":
+        return (
+            f"{whose} answers ran on far past the longest reference, and were cut off. They are scored as they stand. "
+            "See them with sweeper samples. If they need the room, start a new study with "
+            "sweep.generation.max_new_tokens."
+        )
     return (
         f"{whose} answers were cut off at sweep.generation.max_new_tokens ({limit}), and are scored as they stand. "
         "See them with sweeper samples. If they need the room, start a new study with a higher limit."

@@ -1,17 +1,14 @@
 """`confirm`: retrains the finalists on new seeds, chooses, and only then looks at the test set."""
 
 import sys
-from pathlib import Path
-from typing import Any
 
 from sweeper.api.study import Study, open_study
-from sweeper.data.prepared import Prepared
 from sweeper.driver import disk
-from sweeper.driver.tools import run_tool
 from sweeper.errors import InputError, RunError
 from sweeper.results import confirmation
 from sweeper.session import control
 from sweeper.session.child_studies import open_child, run_child
+from sweeper.session.held_out import score_on_test
 from sweeper.session.stored_spec import stored_spec, workdir_of
 from sweeper.session.studies import open_for_run
 from sweeper.spec.loading import Overrides, SpecSource
@@ -70,17 +67,11 @@ def confirm(
         result = confirmation.conclude(spec, runs)
         if spec.kind.keeps_weights:
             result["weights"] = _keep_weights(study, child.name, runs, result["choice"])
-            setup = setup.of(seen.trials[result["choice"]].variant)
-            summary = Prepared(setup.data_path or Path()).summary()
-            if "test" in summary and result["weights"]:
-                result["tested"] = [result["weights"], summary["test"]["digest"]]
-                before: dict[str, Any] = record.confirmation or {}
-                if before.get("tested") == result["tested"]:
-                    result["test"] = before["test"]
-                else:
-                    screen.say(f"Scoring trial {result['choice']} on data.test.")
-                    weights = study.record().folder.path / result["weights"]
-                    result["test"] = run_tool(setup, {"weights": str(weights), "split": "test"}).metrics
+            if result["weights"]:
+                own = setup.of(seen.trials[result["choice"]].variant)
+                weights = study.record().folder.path / result["weights"]
+                scores = score_on_test(study.store, own, result["choice"], weights, screen.say)
+                result["test"] = scores.metrics if scores else None
         with study.store.change() as change:
             change.study.confirmation = result
             change.save_study()

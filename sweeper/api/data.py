@@ -7,12 +7,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from sweeper import migrations
 from sweeper.data.pairs import SIDES
 from sweeper.data.prepared import Prepared
 from sweeper.data.tokens import Tokens
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
+from sweeper.session.own_defaults import with_own_defaults
 from sweeper.session.variants import Variants
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
@@ -34,6 +36,7 @@ def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | No
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
     stored = _begun_study(spec, storage)
+    spec = with_own_defaults(spec, stored)
     with quiet_libraries():
         if not spec.has_variants:
             return {"": tokens_of(*located(spec, stored), stored, say)}
@@ -48,7 +51,10 @@ def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | No
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
     if StudyFolder(spec.folder).marker.exists():
         with contextlib.suppress(StoreUnavailable):
-            if store := find_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study):
+            database = Database(choose_url(storage, spec.storage, spec.output_dir))
+            migrations.migrate_store(database)
+            if store := find_study(database, spec.study):
+                migrations.migrate_folder(store, spec.folder)
                 with store.read() as reader:
                     return reader.study
     return None

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 _PACKAGED = files("sweeper") / "quickstart"
 _DATA, SPEC_FILE, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
 SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}\n"
-_MOST_EXAMPLES = {"gpu": (20_000, 1000), "cpu": (256, 48)}  # to train and to evaluate on
+BUDGETS = {"gpu": 8, "cpu": 3}  # in full trials
+_MOST_EXAMPLES = {"gpu": (20_000, 1000), "cpu": (256, 100)}  # to train and to evaluate on
+_FEWEST_STEPS = 30  # in a trial with the largest batch. The first ones are spent on warming up
 
 _FITTED = """\
 # Made for {machine}. `sweeper data {spec}` shows the examples, and `sweeper plan {spec}` the memory.
@@ -33,10 +35,13 @@ model:
   quantization: nf4
 {switches}
 data:
-  train: {data}   # {rows:,} rows, read as {row_format}
-{columns}{chat}  eval: {held_out}   # the share that is held out
-  max_length: {max_length}   # {lengths}
-{samples}{objective}
+  train: {data}   # {rows:,} rows, read as {row_format}; {lengths}
+{columns}  eval: auto   # {eval_examples:,} examples are held out to rank the trials
+  test: auto   # {tested}
+{samples}
+train:
+{objective}  epochs: {epochs}   # at least {steps:,} optimiser steps
+
 search:
   learning_rate: {{low: {low:.1g}, high: {high:.1g}, log: true}}   # around what suits a model of this width
   {second}
@@ -44,7 +49,7 @@ search:
   batch_size: {batches}   # examples in one optimiser step, over all devices
 
 sweep:
-  trials: {trials}
+  budget: {budget}   # full trials' worth of training; or device time, such as 12h
 
 resources:
   devices_per_trial: {per_trial}   # {why}
@@ -76,24 +81,26 @@ def write_fitted(
     except GpusUnknown:  # as on a login node
         say("nvidia-smi fails here, so the spec is sized for the CPU.")
         gpus = []
-    most_train, most_eval = _MOST_EXAMPLES["gpu" if gpus else "cpu"]
+    device = "gpu" if gpus else "cpu"
+    most_train, most_eval = _MOST_EXAMPLES[device]
     with tempfile.TemporaryDirectory() as scratch:
         draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
         objective, found = _objective(draft | {"data": {"train": source}}, columns)
         draft["train"], task = {"objective": objective}, OBJECTIVES[objective]
-        limit = min(4096, found.config.get("n_positions") or found.config.get("max_position_embeddings") or 4096)
-        draft["data"] = {"train": source, "columns": columns, "max_length": limit}
-        summary = _summary_in_template(draft)
+        draft["data"] = {"train": source, "columns": columns}
+        summary = _summary_of(draft)
         for line in warnings_of(summary):
             say(line)
         longest = max(summary[name]["longest"] for name in ("train", "eval"))
         count = summary["train"]["examples"]
-        batches = [8, 16, 32] if min(count, most_train) >= 1000 else [4, 8, 16]
+        batches = _batch_sizes(min(count, most_train))
         draft["search"] = {"lora_r": [32], "batch_size": batches[-1:]}
         alone = plan(draft, [] if gpus else ["resources.devices=cpu"], longest=longest)
     fits = alone["extremes"][-1]["fits"] or len(gpus) < 2
     rate = prior_learning_rate(found.hidden_size or 4096) * task.learning_rate("lora") / SFT.learning_rate("lora")
     caps = {"train": (count, most_train), "eval": (summary["eval"]["examples"], most_eval)}
+    steps_per_epoch = math.ceil(min(count, most_train) / batches[-1])
+    epochs = math.ceil(_FEWEST_STEPS / steps_per_epoch)
     relative = os.path.relpath(data, folder) if not is_hub else source
     text = _FITTED.format(
         machine=f"{len(gpus)} x {gpus[0].name}" if gpus else "the CPU",
@@ -105,32 +112,45 @@ def write_fitted(
         rows=summary["rows"]["train"],
         row_format=summary["format"],
         columns=f"  columns: {_quoted(columns)}\n" if columns else "",
-        chat="  format: chat   # in the model's chat template, as it will be asked\n" * ("format" in draft["data"]),
         switches="".join(
             f"  chat_template_args: {{{name}: true}}   # the rows have reasoning\n"
             for name in draft["model"].get("chat_template_args", ())
         ),
-        held_out=0.1,
-        max_length=min(limit, 64 * math.ceil(longest / 64)),
+        eval_examples=summary["eval"]["examples"],
+        tested=_about_test(summary),
+        epochs=epochs,
+        steps=epochs * steps_per_epoch,
         lengths=f"the median example has {summary['train']['median']:,} tokens, and the longest {longest:,}",
         samples="".join(
             f"  max_{name}_examples: {most}   # a sample keeps trials short\n"
             for name, (have, most) in caps.items()
             if have > most
         ),
-        objective=f"\ntrain:\n  objective: {objective}   # by the columns\n" * (task is not SFT),
+        objective=f"  objective: {objective}   # by the columns\n" * (task is not SFT),
         second="beta: {low: 0.02, high: 0.5, log: true}"
         if "beta" in task.settings
         else "weight_decay: {low: 0.0, high: 0.1}",
         low=rate / 6,
         high=rate * 6,
         batches=batches,
-        trials=24 if gpus else 8,
+        budget=BUDGETS[device],
         per_trial=1 if fits else "all",
         why="trials run side by side" if fits else "the model is too large for one GPU",
         strategy="ddp" if fits else "layers",
     )
     return write_files(folder, {SPEC_FILE: SCHEMA_LINE + text})
+
+
+def _batch_sizes(examples: int) -> list[int]:
+    if examples >= 1000:
+        return [8, 16, 32]
+    return [4, 8, 16] if examples >= 500 else [2, 4, 8]
+
+
+def _about_test(summary: dict[str, Any]) -> str:
+    if "test" not in summary:
+        return "there are too few rows to hold out a test set: name a file to have the winner scored on it"
+    return f"{summary['test']['examples']:,} more are kept back to score the winner"
 
 
 def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "ModelFiles"]:
@@ -150,22 +170,18 @@ def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "Mo
         return formats.objective_for(names, data, architectures.is_encoder(found.config)), found
 
 
-def _summary_in_template(draft: dict[str, Any]) -> dict[str, Any]:
-    """Prepares the data, and adds to `draft` what it takes to put the rows in the model's chat template."""
+def _summary_of(draft: dict[str, Any]) -> dict[str, Any]:
+    """Prepares the data. If the rows have reasoning, it turns that on in `draft`'s chat template."""
     from sweeper.api.data import prepare_data
     from sweeper.data.chat.render import ThinkingOff
 
     try:
-        summary = prepare_data(draft).summary()
+        return prepare_data(draft).summary()
     except InputError as error:
         if not isinstance(error.__cause__, ThinkingOff) or "chat_template_args" in draft["model"]:
             raise
         draft["model"]["chat_template_args"] = {error.__cause__.switch: True}
-        return _summary_in_template(draft)
-    if summary["skips_template"] and "text" not in summary["format"]:
-        draft["data"]["format"] = "chat"
-        return _summary_in_template(draft)
-    return summary
+        return _summary_of(draft)
 
 
 def _quoted(value: Any) -> str:

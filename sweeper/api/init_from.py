@@ -10,7 +10,7 @@ from typing import Any
 
 import regex
 
-from sweeper.api.init import SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
+from sweeper.api.init import BUDGETS, SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
 from sweeper.data.formats import RowParser
 from sweeper.data.readers.sources import read_source
 from sweeper.data.rows import Row
@@ -22,7 +22,7 @@ from sweeper.spec.foreign.conversion import Circumstances, Conversion, Source
 from sweeper.spec.loading import load_with_folder
 from sweeper.spec.loading.diagnostics import SECTIONS
 from sweeper.spec.objectives import OBJECTIVES
-from sweeper.spec.settings import Data, Spec, Sweep
+from sweeper.spec.settings import Data, Spec
 from sweeper.wording import Say, printable
 
 _TOOLS = {detection.AXOLOTL: axolotl, detection.LLAMA_FACTORY: llama_factory, detection.TRL: trl}
@@ -118,7 +118,7 @@ def _search_around(out: Conversion) -> None:
         search("lora_r", _halved_and_doubled)
     if "train.max_steps" not in settings:  # or trials would see unequal data
         search("batch_size", _halved_and_doubled)
-    out.set("sweep.trials", Sweep().trials)
+    out.set("sweep.budget", BUDGETS["gpu"], "full trials' worth of training; or device time, such as 12h")
     out.set("sweep.start_from", [first], "the config")
     out.set("sweep.first_is_reference", True, "it is never stopped early, and the winner is compared with it")
 

@@ -119,6 +119,9 @@ def _lengths(spec: Spec, files: ModelFiles) -> tuple[int, float, str, Prepared |
     try:
         summary = (prepared := prepare(spec, files)).summary()
     except InputError as error:
-        return spec.built_in()[1].max_length, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}", None
+        limit = spec.built_in()[1].max_length
+        if limit == "auto":  # a model's whole context would say nothing of these rows
+            raise InputError(f"{error}\n  To plan without the data, give --longest TOKENS.") from None
+        return limit, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}", None
     train, longest = summary["train"], max(summary[name]["longest"] for name in ("train", "eval"))
     return longest, train["target_tokens"] / train["tokens"], "in the data", prepared

@@ -11,6 +11,7 @@ from sweeper.driver.kinds import Setup
 from sweeper.driver.loop import Driver, Halt
 from sweeper.errors import InputError, Interrupted, RunError
 from sweeper.session import control
+from sweeper.session.held_out import score_on_test
 from sweeper.session.stored_spec import stored_spec, workdir_of
 from sweeper.session.studies import open_for_run
 from sweeper.spec.loading import Overrides, SpecSource, assignments, load_with_folder
@@ -18,6 +19,7 @@ from sweeper.spec.loading.document import plain
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.studies import StudyStore
+from sweeper.store.views import winner_of
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb.link import WandbLink, is_disabled
 
@@ -109,8 +111,25 @@ def _run_driver(store: StudyStore, setup: Setup, screen: Screen) -> Halt | None:
             halt = driver.run()
             known = driver.claims.trials.values()
             disk.remove([*disk.leftovers(record.folder, known), *disk.surplus_weights(record, known)])
+            if halt is None and setup.spec.kind.keeps_weights:
+                _test_winner(Study(store), setup, screen)
         finally:
             screen.clear()
             if link is not None:
                 link.close(patience=25, in_all=(2 if driver.at_once else 10) if halt and halt.signal_number else None)
     return halt
+
+
+def _test_winner(study: Study, setup: Setup, screen: Screen) -> None:
+    """The study is done without this score, so a failure here does not fail the run."""
+    seen = study.snapshot()
+    winner = winner_of(seen.study, seen.trials)
+    if winner is None or winner.variant not in setup.parts or not (weights := study.best().weights):
+        return
+    screen.clear()
+    try:
+        score_on_test(study.store, setup.of(winner.variant), winner.number, Path(weights), screen.say)
+    except RunError as error:
+        screen.say(
+            f"The winner could not be scored on the test set: {error}\n  Try again: sweeper resume {study.argument}"
+        )

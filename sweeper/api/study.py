@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper import launchers
+from sqlalchemy import URL
+
+from sweeper import launchers, migrations
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.messages import Params
@@ -51,12 +53,25 @@ def open_study(name: "SpecSource | Study", storage: str | None = None, *, overri
         return Study(name.store, overrides=overrides)
     if isinstance(name, Mapping) or is_spec(name):
         spec = load_with_folder(name, overrides, inputs=False)[0]
-        return Study(require_study(Database(choose_url(storage, spec.storage, spec.output_dir)), spec.study), spec)
-    return Study(require_study(Database(choose_url(storage)), os.fspath(name)), overrides=overrides)
+        return Study(_opened(choose_url(storage, spec.storage, spec.output_dir), spec.study), spec)
+    return Study(_opened(choose_url(storage), os.fspath(name)), overrides=overrides)
+
+
+def _opened(url: URL, name: str) -> StudyStore:
+    database = Database(url)
+    migrations.migrate_store(database)
+    store = require_study(database, name)
+    migrations.migrate_folder(store)
+    return store
 
 
 def studies(storage: str | None = None) -> list["Study"]:
-    return [Study(store) for store in main_studies(Database(choose_url(storage)))]
+    database = Database(choose_url(storage))
+    migrations.migrate_store(database)
+    stores = main_studies(database)
+    for store in stores:
+        migrations.migrate_folder(store)
+    return list(map(Study, stores))
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,13 @@ def aside(as_json: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 def complete_study(context: click.Context, parameter: click.Parameter, begun: str) -> list[Any]:
-    from sweeper.api.study import studies
+    from sweeper.store.database import Database, choose_url
+    from sweeper.store.studies import main_studies
 
     names = []
-    with contextlib.suppress(SweeperError):
-        names = [each.name for each in studies(context.params.get("storage")) if each.name.startswith(begun)]
+    with contextlib.suppress(SweeperError):  # also for a store in an older format: a key press should not upgrade it
+        stores = main_studies(Database(choose_url(context.params.get("storage"))))
+        names = [store.name for store in stores if store.name.startswith(begun)]
     return names or [CompletionItem(begun, type="file")]
 
 

@@ -88,6 +88,7 @@ def print_answers(texts: dict[str, str | None], scores: dict[str, dict[str, floa
 
 
 def print_best(study: "Study", as_json: bool = False, prefer: str | None = None) -> None:
+    from sweeper.results import held_out
     from sweeper.results.alternatives import front_lines
     from sweeper.results.verdict import sentences
 
@@ -95,15 +96,19 @@ def print_best(study: "Study", as_json: bool = False, prefer: str | None = None)
     if as_json:
         return print_json(best.to_dict() | verdict)
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
-    scores = {verdict["metric"]: best.value, "eval_loss": best.eval_loss, "perplexity": best.perplexity}
-    scores |= {name: best.metrics[name] for name in _other_metrics(study.spec) if name in best.metrics}
-    if not study.spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
-        del scores["perplexity"]
-    untuned = {name: f"  (untuned: {score_text(value)})" for name, value in (verdict["baseline"] or {}).items()}
-    width = max(11, *map(len, scores))
-    for name, value in scores.items():
-        if value is not None:
-            say(f"  {name:<{width}} {score_text(value)}{untuned.get(name, '')}")
+    spec = study.spec
+    names = list(dict.fromkeys([verdict["metric"], "eval_loss", "perplexity", *_other_metrics(spec)]))
+    if not spec.kind.scores_examples and verdict["metric"] != "perplexity":  # its loss may not be one of tokens
+        names.remove("perplexity")
+    width = max(11, *map(len, names))
+    if test := verdict["test"]:
+        say(f"{held_out.heading(test)}:")
+        _print_scores(names, test["metrics"], test["baseline"], width)
+        for line in held_out.gain_lines(spec, test):
+            say(line)
+        say("On the eval set, which was used for choosing:")
+    scores = best.metrics | {"eval_loss": best.eval_loss, "perplexity": best.perplexity, verdict["metric"]: best.value}
+    _print_scores(names, scores, verdict["baseline"] or {}, width)
     if best.weights:
         say(f"  {'weights':<{width}} {best.weights}")
     if prefer:
@@ -112,6 +117,13 @@ def print_best(study: "Study", as_json: bool = False, prefer: str | None = None)
     front = front_lines(seen.study, [seen.trials[number] for number in verdict["pareto"]])
     for line in [*sentences(seen.study, verdict, best.eval_loss), *front, *verdict["warnings"]]:
         say(line)
+
+
+def _print_scores(names: list[str], scores: dict[str, Any], untuned: dict[str, Any], width: int) -> None:
+    for name in names:
+        if scores.get(name) is not None:
+            before = f"  (untuned: {score_text(untuned[name])})" if name in untuned else ""
+            say(f"  {name:<{width}} {score_text(scores[name])}{before}")
 
 
 def print_comparison(found: list[dict[str, Any]]) -> None:

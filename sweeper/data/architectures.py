@@ -61,6 +61,13 @@ def position_limit(config: Config) -> int | None:
     return config.get("n_positions") or config.get("max_position_embeddings") if is_learned else None
 
 
+def context_length(config: Config) -> int | None:
+    """The most tokens that the model was made for, if its config says."""
+    text = config.get("text_config") or config
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+    return next((text[name] for name in names if (text.get(name) or 0) > 1), None)
+
+
 def has_experts(config: Config) -> bool:
     text = config.get("text_config") or config
     return any(text.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))

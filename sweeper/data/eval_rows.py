@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from sweeper import manifest
 from sweeper.data import splitting, tokens
 from sweeper.data.examples import Conversation, Document, Example, Labelled, Pair
 from sweeper.data.fingerprints import Inputs
@@ -20,6 +19,7 @@ from sweeper.data.prepare import cached
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.data.rows import Literal, Row, as_text
+from sweeper.data.tokenize import SHORTENED, SPLIT, TRUNCATED
 from sweeper.errors import InputError
 from sweeper.spec.settings import Spec
 
@@ -53,7 +53,7 @@ def choose(variants: Mapping[str, tuple[Spec, ModelFiles]], failed: Callable[[st
             _write(into.path / "test", held["test"][0], data.encoding)
         facts = {"rows": len(kept), "left_out": len(left_out), "first_left_out": next(iter(left_out), None)}
         into.summary_file.write_text(json.dumps(facts), encoding="utf-8")
-        (into.path / manifest.NAME).write_text(manifest.text_for(into.path))
+        into.save_manifest()
 
     return cached(spec, f"eval-{hashlib.sha256(repr(list(names.values())).encode()).hexdigest()[:16]}", build)
 
@@ -62,15 +62,17 @@ def applied(spec: Spec, rows: Prepared) -> Spec:
     """The spec from which a variant's tokens are made."""
     data = spec.built_in()[1]
     changes: dict[str, Any] = {"data.eval": str(rows.path / "eval"), "data.max_eval_examples": None}
-    changes |= {"data.test": str(rows.path / "test")} if isinstance(data.test, float) else {}
-    return spec.with_settings(
-        changes | ({"data.overlap": "drop"} if float in map(type, (data.eval, data.test)) else {})
-    )
+    if "test" in data.shares:
+        changes["data.test"] = str(rows.path / "test") if (rows.path / "test").exists() else None
+    if "eval" in data.shares or changes.get("data.test"):  # those rows still stand in data.train
+        changes["data.overlap"] = "drop"
+    return spec.with_settings(changes)
 
 
 def check_whole(prepared: Prepared) -> None:
+    losses = ("were dropped", TRUNCATED, SPLIT, SHORTENED)
     for note in prepared.summary()["notes"]:
-        if note["source"] == "eval" and any(word in note["what"] for word in ("were dropped", "truncated", "split")):
+        if note["source"] == "eval" and any(loss in note["what"] for loss in losses):
             raise InputError(
                 f"it cannot answer all of the study's eval examples whole: {note['count']:,} {note['what']}. "
                 "Raise its data.max_length, or start another study."
@@ -89,37 +91,49 @@ def describe(rows: Prepared) -> str:
 def _parsed(spec: Spec, split: str) -> Iterator[tuple[int, Row, Example]]:
     data = spec.built_in()[1]
     parser = RowParser(data, task=spec.train.task)
-    each = (sources.read_source(source, split, parser.recognises, data.encoding) for source in data.sources(split))
-    for number, rows in enumerate(itertools.chain.from_iterable(each)):
+    held_out = sources.held_out_files(data, split)
+    files = itertools.chain.from_iterable(
+        sources.read_source(source, split, parser.recognises, data.encoding, held_out=held_out)
+        for source in data.sources(split)
+    )
+    for number, rows in enumerate(files):
         yield from ((number, row, example) for row, example in parser.examples(rows))
 
 
 def _held_out(spec: Spec) -> dict[str, tuple[Rows, np.ndarray | None]]:
-    """By the prompts as the file has them, which no template or tokenizer changes."""
-    data, found, taken = spec.built_in()[1], {}, np.zeros(0, int)
-    for name in ("eval", "test"):
-        is_share = isinstance(given := getattr(data, name), float)
-        if not (is_share or name == "eval"):
-            continue
-        split = "train" if is_share else name
-        facts = [
-            (tokens.key_of(_prompt(each), spec.seed), getattr(each, "label", "")) for _, _, each in _parsed(spec, split)
-        ]
-        if not facts:
-            raise InputError(f"Nothing is left of data.{split}. To see why, run sweeper data without the variants.")
-        keys, chosen = np.array([key for key, _ in facts], np.uint64), np.arange(len(facts))
-        labels = np.unique([label for _, label in facts], return_inverse=True)[1] if facts[0][1] else None
-        if is_share:
-            left = np.setdiff1d(chosen, taken)
-            own = None if labels is None else labels[left]
-            taken = chosen = left[splitting.hold_out(keys[left], given * len(keys) / len(left), name, own)[1]]
+    """The eval rows, and the test rows if they are a share, with their labels."""
+    data = spec.built_in()[1]
+    chosen = {}  # by split: the source, the numbers of the rows there, and all of that source's labels
+    if data.shares:
+        keys, labels = _keys_and_labels(spec, "train")
+        for name, numbers in splitting.divide(keys, data.shares, labels).items():
+            if name != "train":
+                chosen[name] = "train", numbers, labels
+    if "eval" not in data.shares:
+        keys, labels = _keys_and_labels(spec, "eval")
+        chosen["eval"] = "eval", np.arange(len(keys)), labels
+    found = {}
+    for name, (source, numbers, labels) in chosen.items():
         if name == "eval" and data.max_eval_examples:
-            own = None if labels is None else labels[chosen]
-            chosen = splitting.sample(chosen, _CANDIDATES * data.max_eval_examples, spec.seed, own)
-        wanted = set(chosen.tolist())
-        rows = [(number, row) for at, (number, row, _) in enumerate(_parsed(spec, split)) if at in wanted]
-        found[name] = rows, None if labels is None else labels[chosen]
+            own = None if labels is None else labels[numbers]
+            numbers = splitting.sample(numbers, _CANDIDATES * data.max_eval_examples, spec.seed, own)
+        wanted = set(numbers.tolist())
+        rows = [(file, row) for at, (file, row, _) in enumerate(_parsed(spec, source)) if at in wanted]
+        found[name] = rows, None if labels is None else labels[numbers]
     return found
+
+
+def _keys_and_labels(spec: Spec, split: str) -> tuple[np.ndarray, np.ndarray | None]:
+    """By the prompts as the file has them, which no template or tokenizer changes."""
+    keys = []
+    labels = []
+    for _, _, example in _parsed(spec, split):
+        keys.append(tokens.key_of(_prompt(example), spec.seed))
+        if isinstance(example, Labelled):
+            labels.append(example.label)
+    if not keys:
+        raise InputError(f"Nothing is left of data.{split}. To see why, run sweeper data without the variants.")
+    return np.array(keys, np.uint64), np.unique(labels, return_inverse=True)[1] if labels else None
 
 
 def _prompt(example: Example) -> str:

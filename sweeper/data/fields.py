@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,8 @@ class Reading:
     named: dict[str, str]  # columns, by role
     templates: dict[str, jinja2.Template]
     variables: set[str]  # the columns that those name
+    # Where prompts go in the model's chat template by default: whether one is written in it already.
+    is_in_template: Callable[[str], bool] | None = None
 
 
 class Fields:
@@ -57,6 +60,7 @@ class Fields:
         self.columns = {role: name for role, name in columns.items() if role not in parser.templates}
         self.read = {"schemaversion", *parser.variables}  # Bedrock's rows name their format
         self.unread_keys: dict[str, None] = {}
+        self.became_chat = False
 
     def name(self, role: str) -> str | None:
         taken = (*self.columns.values(), *self.parser.variables)
@@ -148,18 +152,24 @@ class Fields:
     def answered(self, kind: str, answer: str, trains_history: bool = False) -> Pair | Conversation:
         """The row's prompt or instruction, with `answer`."""
         system = self.system()
-        if self.is_chat:
+        history, prompt, extra = self.request(kind)
+        if self.is_chat or self.needs_template(prompt + extra):
+            self.became_chat = True
             *context, last = self.as_turns(kind, answer)
             return self.chat(
                 system, [*(turn if trains_history else turn | {"untrained": True} for turn in context), last]
             )
-        history, prompt, extra = self.request(kind)
         if kind == "alpaca":
             earlier = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in history)
             prompt = f"{earlier}### Instruction:\n{prompt}\n\n"
             prompt += (f"### Input:\n{extra}\n\n" if extra.strip() else "") + "### Response:\n"
         system = system or self.default_system
         return Pair(f"{system}\n\n{prompt}" if system else prompt, answer)
+
+    def needs_template(self, prompt: str) -> bool:
+        """A row with no prompt asks nothing, so it is no chat."""
+        is_in_template = self.parser.is_in_template
+        return is_in_template is not None and bool(prompt.strip()) and not is_in_template(prompt)
 
     def chat(self, system: str, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> Conversation:
         if not any(message["role"] == "system" for message in messages):

@@ -98,7 +98,12 @@ class RowParser(Reading):
         return bool(not self.variables or self.variables & keys) and self.match(keys) is not None
 
     def match(self, keys: set[str]) -> Layout | None:
-        several = {"auto": OPTIONAL, "chat": OPTIONAL.keys() - {"text"}, "preference": ("preference", "alpaca")}
+        several = {
+            "auto": OPTIONAL,
+            "bare": OPTIONAL,
+            "chat": OPTIONAL.keys() - {"text"},
+            "preference": ("preference", "alpaca"),
+        }
         formats = several.get(self.format, (self.format,))
         for kind, usual in _LAYOUTS[self.task.rows]:
             columns = usual | self.named
@@ -117,7 +122,6 @@ class RowParser(Reading):
                 asked = {"system", "keep"} & {*self.named}
                 if matched is None or any(self.named[role] not in values for role in asked):
                     raise self._unrecognised(row)
-                self.found.add("chat" if self.format == "chat" else matched[0])
             fields = Fields(self, row, values, *matched)
             if "keep" in self.named and not fields.switch("keep"):
                 self.notes.count(f"rows were dropped: their {self.named['keep']} is false", row.place)
@@ -126,6 +130,7 @@ class RowParser(Reading):
             if isinstance(example, str):
                 self.notes.count(example, row.place)
                 continue
+            self.found.add("chat" if self.format == "chat" or fields.became_chat else matched[0])
             fields.note_unread()
             yield row, example
 
@@ -139,7 +144,7 @@ class RowParser(Reading):
                 )
         for rows in ("pairs", "completions", "labels"):
             self._refuse_other_rows(row, rows)
-        wanted = "known format" if self.format == "auto" else f"{self.format} format"
+        wanted = "known format" if self.format in ("auto", "bare") else f"{self.format} format"
         line = column_hints.for_unknown_format(row.fields) if self.task is SFT else None
         return row.error(
             f"no {wanted} in the columns: {shown}.\n  Say which is which "

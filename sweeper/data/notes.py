@@ -28,6 +28,16 @@ class Notes:
     def warn(self, sentence: str) -> None:
         self._found["", sentence] = {"source": self.source, "count": 0, "what": sentence, "first": None}
 
+    def left_out(self, source: str, count: int, why: str) -> None:
+        """Examples that were read, and are in no split."""
+        if count:
+            what = f"examples are left out: {why}"
+            self._found[source, what] = {"source": source, "count": count, "what": what, "first": None}
+
+    def find(self, what: str) -> dict[str, Any] | None:
+        """The note on the split that is being read."""
+        return self._found.get((self.source, what))
+
     def listed(self) -> list[dict[str, Any]]:
         return list(self._found.values())
 

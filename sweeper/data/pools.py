@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data import architectures, models, questions, tokens
+from sweeper.data import architectures, lengths, models, questions, tokens
+from sweeper.data.chat import templates
 from sweeper.data.examples import Example
 from sweeper.data.formats import RowParser
 from sweeper.data.models import ModelFiles
@@ -14,7 +15,7 @@ from sweeper.data.notes import Notes, describe
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.data.rows import Row
-from sweeper.data.tokenize import Encoder
+from sweeper.data.tokenize import DROPPED, Encoder
 from sweeper.data.tokenize_pairs import encode_pairs
 from sweeper.data.tokenize_texts import TextEncoder
 from sweeper.errors import InputError
@@ -30,9 +31,13 @@ class Reader:
         self.task = task = spec.train.task
         self.tokenizer = models.load_tokenizer(model, files, tokenizer, generates=not task.has_head)
         self.parser = RowParser(self.data, self.notes, task)
-        self.encoder = Encoder(self.tokenizer, model, self.data, files.encoder_decoder, self.notes)
+        limits = lengths.Limits.of(self.data, task.rows, files.config, self.tokenizer)
+        self.encoder = Encoder(self.tokenizer, model, self.data, limits, files.encoder_decoder, self.notes)
         self.spools: dict[str, questions.Spool] = {}
         self.is_encoder = task.has_head and architectures.is_encoder(files.config)
+        can_chat = self.tokenizer.chat_template and not (files.encoder_decoder or self.is_encoder)
+        if self.data.format == "auto" and can_chat:
+            self.parser.is_in_template = templates.written_in(self.tokenizer)
         is_whole = self.is_encoder or task.rows == "labels"
         limit = (architectures.encoder_positions if self.is_encoder else architectures.position_limit)(files.config)
         self.texts = TextEncoder(self.encoder, limit, self.is_encoder) if is_whole else None
@@ -58,10 +63,12 @@ class Reader:
         """Returns the numbers of its examples."""
         self.notes.source, self.rows[name] = name, 0
         examples = self._encoded(name)
-        if name != "train" or float in (type(self.data.eval), type(self.data.test)):
+        if name != "train" or self.data.shares:
             self.spools[name] = questions.Spool(into.path)
             examples = self.spools[name].passing(examples)
         tokens.write_pool(into.path / name, examples, self.spec.seed)
+        if dropped := self.notes.find(DROPPED):
+            lengths.refuse_large_loss(self.data, self.encoder.limits, self.encoder.passed, dropped, self.rows[name])
         if not (count := len(tokens.read_index(into.path / name))):
             reasons = "".join(f"\n  {describe(note)}" for note in self.notes.listed() if note["source"] == name)
             shown = ", ".join(each.hub if isinstance(each, HubSource) else each for each in self.data.sources(name))
@@ -81,9 +88,11 @@ class Reader:
             self.spools[pool].write(into.questions_file(name), rows, self.spec.seed, filter(str.strip, markers))
 
     def _encoded(self, name: str) -> Iterator[tokens.Encoded]:
+        held_out = sources.held_out_files(self.data, name)
         for source in self.data.sources(name):
             before = self.rows[name]
-            for rows in sources.read_source(source, name, self.parser.recognises, self.data.encoding, self.notes.warn):
+            recognises = self.parser.recognises
+            for rows in sources.read_source(source, name, recognises, self.data.encoding, self.notes.warn, held_out):
                 batch: list[tuple[Row, Example]] = []
                 size = 0
                 for row, example in self.parser.examples(self._counted(rows, name)):

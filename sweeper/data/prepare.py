@@ -4,12 +4,11 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
-from sweeper.data import adapters, architectures, splitting, tokens
+from sweeper.data import adapters, architectures, splits
 from sweeper.data.chat import facts
-from sweeper.data.fingerprints import FORMAT, Inputs
+from sweeper.data.fingerprints import Inputs
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
 from sweeper.data.pools import Reader, head_facts
@@ -50,37 +49,18 @@ def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared
 
 
 def _build(reader: Reader, files: ModelFiles, inputs: Inputs, into: Prepared) -> None:
-    spec, data = reader.spec, reader.data
-    has_template = bool(reader.tokenizer.chat_template) and not files.encoder_decoder
-    rows = {name: reader.write_pool(name, into) for name in SPLITS if data.sources(name)}
-    pools = {name: name if name in rows else "train" for name in SPLITS}
-    keys = tokens.read_index(into.path / "train")["key"]
-    for name in ("eval", "test"):
-        if isinstance(fraction := getattr(data, name), float):
-            left = rows["train"]
-            share = fraction * (len(keys) / len(left))
-            kept, taken = splitting.hold_out(keys[left], share, name, reader.labels("train", left, into))
-            rows["train"], rows[name] = left[kept], left[taken]
-    if data.overlap == "drop":
-        held = [tokens.read_index(into.path / pools[name])["key"][rows[name]] for name in rows if name != "train"]
-        is_held = np.isin(keys[rows["train"]], np.concatenate(held))
-        if is_held.all():
-            raise InputError("Every training example has its prompt in data.eval or data.test, so none is left.")
-        if is_held.any():
-            reader.notes.warn(f"{is_held.sum():,} training examples are held out: their prompts are in eval or test.")
-        rows["train"] = rows["train"][~is_held]
-    for name, chosen in rows.items():
-        most = {"train": data.max_train_examples, "eval": data.max_eval_examples}.get(name)
-        rows[name] = splitting.sample(chosen, most, spec.seed, reader.labels(pools[name], chosen, into))
-    if reader.texts and (trained := reader.labels("train", rows["train"], into)) is not None:
-        reader.label_names = reader.texts.classes.ordered(set(trained.tolist()), files.config, reader.notes)
-    for name, chosen in rows.items():
-        reader.write_split(name, pools[name], chosen, into)
-    head = head_facts(reader, [into.split(name) for name in rows]) if reader.task.has_head else {}
+    names = splits.write_splits(reader, files.config, into)
+    head = head_facts(reader, [into.split(name) for name in names]) if reader.task.has_head else {}
     reader.tokenizer.save_pretrained(into.tokenizer)
-    found = reader.parser.found
-    summary = {"format": "+".join(sorted(found)), "encoder_decoder": files.encoder_decoder, "rows": reader.rows}
-    summary |= {"tokenising": FORMAT} | head | (found_facts := facts.gather(reader.encoder, files, found, has_template))
+    found_facts = facts.gather(reader.encoder, files)
+    summary = {
+        "format": "+".join(sorted(reader.parser.found)),
+        "encoder_decoder": files.encoder_decoder,
+        "rows": reader.rows,
+        "max_length": reader.encoder.limits.max_length,
+        **head,
+        **found_facts,
+    }
     if inputs.adapter:
         adapters.keep(inputs.adapter, into.adapter)
         trained_tokens = sorted({*found_facts["trained_tokens"], *adapters.trained_tokens(inputs.adapter)})

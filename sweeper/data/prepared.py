@@ -18,6 +18,7 @@ from sweeper.spec.settings import SPLITS
 class Prepared(Folder):
     tokenizer: Path = entry("tokenizer")
     summary_file: Path = entry("summary.json")
+    origin_file: Path = entry("inputs.json")
     adapter: Path = entry("adapter")  # a copy of the one that the study goes on from
 
     def summary(self) -> dict[str, Any]:
@@ -42,45 +43,36 @@ class Prepared(Folder):
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]
-        self.summary_file.write_text(json.dumps(summary | _measure(self, names), indent=1), encoding="utf-8")
-        (self.path / manifest.NAME).write_text(manifest.text_for(self.path, left_out=["origin.json"]))
+        self.summary_file.write_text(json.dumps(summary | measure(self, names), indent=1), encoding="utf-8")
+        self.save_manifest()
+
+    def save_manifest(self) -> None:
+        """Without the files that are written later."""
+        later = [self.origin_file, *self.path.glob("untuned-*/*")]
+        (self.path / manifest.NAME).write_text(manifest.text_for(self.path, [file.name for file in later]))
 
     def is_whole(self) -> bool:
-        if (self.path / manifest.NAME).exists():
-            return manifest.damaged_file(self.path) is None
-        try:  # format 1 has no manifest
-            summary = self.summary()
-            for file in self.tokenizer.glob("*.json"):
-                json.loads(file.read_bytes())
-            measured = _measure(self, [name for name in SPLITS if name in summary])
-            return (self.tokenizer / "tokenizer_config.json").exists() and measured.items() <= summary.items()
-        except (OSError, ValueError, LookupError, EOFError):
-            return False
+        return manifest.damaged_file(self.path) is None
 
     def origin(self) -> Origin | None:
         try:
-            return Origin(*map(json.loads((self.path / "origin.json").read_bytes()).get, ("scores", "test")))
+            return Origin.from_json(json.loads(self.origin_file.read_bytes()))
         except (OSError, ValueError):
             return None
 
     def save_origin(self, origin: Origin) -> None:
-        write_atomically(self.path / "origin.json", json.dumps({"scores": origin.scores, "test": origin.test}))
+        write_atomically(self.origin_file, json.dumps(origin.to_json()))
 
-    def trained_tokens(self, tokenizer: Any, added_tokens: list[str]) -> list[int]:
-        """Those whose embeddings an adapter trains. In format 1, they were the spec's alone."""
-        return list(self.summary().get("trained_tokens") or tokenizer.convert_tokens_to_ids(added_tokens))
+    def trained_tokens(self) -> list[int]:
+        """Those whose embeddings an adapter trains."""
+        return list(self.summary()["trained_tokens"])
 
     def stop_tokens(self, tokenizer: Any) -> list[int]:
-        """EOS, and the tokens that end the answers, which in a chat may be others."""
-        summary = self.summary()
-        if "tokenising" in summary:
-            return list(dict.fromkeys([*summary.get("chat", {}).get("stop_tokens", ()), tokenizer.eos_token_id]))
-        split = self.split("eval")  # format 1 did not record them
-        last = {int(split[row].ids[split[row].mask][-1]) for row in range(min(len(split), 32))}
-        return list(dict.fromkeys([*sorted(last & set(tokenizer.added_tokens_decoder)), tokenizer.eos_token_id]))
+        """The tokens that end the answers, which in a chat may be others than EOS; and EOS."""
+        return list(dict.fromkeys([*self.summary()["stop_tokens"], tokenizer.eos_token_id]))
 
 
-def _measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
+def measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
     splits = {name: prepared.split(name) for name in names}
     facts: dict[str, Any] = {
         name: {

@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import json
+import math
 import pickle
 import tempfile
 from array import array
@@ -19,6 +20,8 @@ from sweeper.data.tokens import Encoded, Split
 from sweeper.protocol.examples import Question
 
 _MOST_CONTINUED = 128  # tokens of a plain text's beginning, and of the rest as its reference
+_ROOM = 1.5  # times the longest reference: a right answer may be wordier
+_LEAST_ROOM = 128  # tokens: the untuned model does not know yet how short the answers are
 
 
 class Spool:
@@ -39,7 +42,7 @@ class Spool:
         with path.open("w", encoding="utf-8") as file:
             # One for each row, however many examples a template makes of it.
             asked = [number for number, row in enumerate(rows) if self.ends[row + 1] > self.ends[row]]
-            for number in map(asked.__getitem__, _order(len(asked), seed)):
+            for number in map(asked.__getitem__, asking_order(len(asked), seed)):
                 start, end = self.ends[rows[number] : rows[number] + 2]
                 self.file.seek(start)
                 prompt, fields, reference = pickle.loads(self.file.read(end - start))
@@ -49,7 +52,7 @@ class Spool:
                 file.write(json.dumps([number, prompt, reference, _plain(columns)]) + "\n")
 
 
-def _order(count: int, seed: int) -> list[int]:
+def asking_order(count: int, seed: int) -> list[int]:
     return list(np.random.RandomState(seed).permutation(count).tolist())
 
 
@@ -72,13 +75,26 @@ def prompt_ids(split: Split, row: int) -> np.ndarray:
     return example.ids[: min(len(example.ids) // 2, _MOST_CONTINUED) if is_text else example.prompt_length]
 
 
+def reference_lengths(split: Split, questions: Iterable[Question]) -> list[int]:
+    """In tokens, with the one that stops the answer."""
+    lengths = []
+    for question in questions:
+        length = int(split.first_lengths[question.row]) - len(prompt_ids(split, question.row))
+        lengths.append(length if split.answer(question.row) else min(length, _MOST_CONTINUED))
+    return lengths
+
+
+def most_new_tokens(setting: int | str, split: Split, questions: Iterable[Question]) -> int:
+    """What `sweep.generation.max_new_tokens` allows an answer to these questions."""
+    if isinstance(setting, int):
+        return setting
+    return max(_LEAST_ROOM, math.ceil(_ROOM * max(reference_lengths(split, questions), default=0)))
+
+
 def read(path: Path, split: Split, tokenizer: Path, seed: int, most: int) -> list[Question]:
-    """Format 1 has no such file. Its prompts are decoded from the tokens, and it has no columns."""
-    found: list[Any] = []
-    if path.exists():
-        with path.open(encoding="utf-8") as file:
-            found = list(map(json.loads, itertools.islice(file, most)))
-    found = found or [[row, None, split.answer(row), {}] for row in _order(len(split), seed)[:most]]
+    """The first `most`. Where the file has no prompt, as for plain text, it is decoded from the tokens."""
+    with path.open(encoding="utf-8") as file:
+        found = list(map(json.loads, itertools.islice(file, most)))
     keys, decoder, questions = split.keys(), functools.cache(lambda: _decoder(tokenizer)), []
     for row, prompt, reference, columns in found:
         ids = prompt_ids(split, row)

@@ -1,8 +1,31 @@
 """Seeded choices of rows."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from sweeper.errors import InputError
+from sweeper.spec.held_out import auto_size
+
+
+def divide(keys: np.ndarray, shares: Mapping[str, float | str], labels: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The rows of `train`, and of each split that is held out of it."""
+    rows = {"train": np.arange(len(keys))}
+    for name, share in shares.items():
+        fraction = share if isinstance(share, float) else _auto_fraction(name, keys)
+        if fraction:
+            left = rows["train"]
+            own_labels = None if labels is None else labels[left]
+            kept, taken = hold_out(keys[left], fraction * (len(keys) / len(left)), name, own_labels)
+            rows["train"] = left[kept]
+            rows[name] = left[taken]
+    return rows
+
+
+def _auto_fraction(name: str, keys: np.ndarray) -> float:
+    if name == "test" and len(np.unique(keys)) < 20:  # equal prompts stay together, so no twentieth can be taken
+        return 0
+    return auto_size(name, len(keys)) / len(keys)
 
 
 def hold_out(

@@ -10,6 +10,7 @@ from sweeper.data.chat import templates
 from sweeper.data.chat.render import ChatRenderer, Turn
 from sweeper.data.chat.templates import Unrenderable
 from sweeper.data.examples import Conversation, Document, Example, Pair
+from sweeper.data.lengths import Limits
 from sweeper.data.notes import Notes
 from sweeper.data.rows import Row
 from sweeper.data.tokens import Encoded
@@ -20,6 +21,7 @@ CUT_AWAY = "rows were dropped: no target is left after truncation"
 DROPPED = "rows were dropped as too long"
 TRUNCATED = "rows were truncated"
 SPLIT = "rows were split"
+SHORTENED = "conversations were too long, and keep only the whole turns that fit"
 SEVERAL = "conversations became several examples: the model is not shown an earlier answer as it wrote it"
 STOP_AS_TEXT = "conversations have a stop token inside an answer, where it is trained as text"
 RUN_TOGETHER = "rows have a prompt and a completion that are joined with nothing between them"
@@ -50,10 +52,14 @@ class _Sequence:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, model: Model, data: Data, encoder_decoder: bool, notes: Notes) -> None:
+    def __init__(
+        self, tokenizer: Any, model: Model, data: Data, limits: Limits, encoder_decoder: bool, notes: Notes
+    ) -> None:
         self.tokenizer = tokenizer
         self.model = model
         self.data = data
+        self.limits = limits
+        self.passed: set[str] = set()  # the limits that rows were past
         self.encoder_decoder = encoder_decoder
         self.notes = notes
         self.noted: dict[str, Row] = {}
@@ -64,9 +70,8 @@ class Encoder:
         self.opening = ""  # what the chat template was made to begin with
         self.markers: set[int] = set()  # the added tokens that conversations hold
         self.systems: set[str | None] = set()  # the first two system prompts of conversations
-        self.has_tools = self.has_bare_pairs = False  # the latter are not already written in the chat template
+        self.has_tools = False
         self.given_template = templates.source_of(tokenizer)
-        self.given_markers = {id for id, token in self.added.items() if token.strip() and token in self.given_template}
 
     @functools.cached_property
     def chat(self) -> ChatRenderer:
@@ -81,7 +86,7 @@ class Encoder:
 
     def clipped(self, text: str) -> str:
         """A start of `text` with far more tokens than any example keeps. Tokenising takes 200 bytes a character."""
-        enough = 2 * self.data.max_length + 64
+        enough = 2 * self.limits.max_length + 64
         size = 8 * enough
         while size < len(text) and len(self.ids(text[:size])) < enough:
             size *= 2
@@ -97,9 +102,11 @@ class Encoder:
 
     def encode_each(self, batch: list[tuple[Row, Example]]) -> Iterator[list[Encoded]]:
         rendered = [(row, example, self.render(row, example)) for row, example in batch]
-        texts = [text for _, _, item in rendered if item for text in item.texts]
-        if self.data.too_long != "split":
-            texts = list(map(self.clipped, texts))
+        texts: list[str] = []
+        for _, example, item in rendered:
+            is_kept_whole = self.limits.splits_text and isinstance(example, Document)
+            if item is not None:
+                texts += item.texts if is_kept_whole else map(self.clipped, item.texts)
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         found = iter(self.tokenizer(texts, **options)["input_ids"] if texts else ())
         for row, example, item in rendered:
@@ -143,8 +150,11 @@ class Encoder:
         return self.render_conversation(row, example)
 
     def render_conversation(self, row: Row, example: Conversation) -> _Rendered | None:
-        if self.data.max_prompt_length or self.data.max_completion_length:
-            raise row.error("a conversation has no single prompt or completion to limit. Use data.max_length.")
+        if self.limits.too_long == "truncate" and (self.data.max_prompt_length or self.data.max_completion_length):
+            raise row.error(
+                "a conversation has no single prompt or completion to truncate. Use data.max_length, or keep prompts "
+                "and completions out of the chat template with data.format: bare."
+            )
         noted: dict[str, None] = {}
         turns = list(self.within_reach(self.chat.turns(example, noted.setdefault)))
         for what in noted:
@@ -164,13 +174,13 @@ class Encoder:
 
     def within_reach(self, turns: Iterator[Turn]) -> Iterator[Turn]:
         """Up to the first turn whose prompt alone is too long. Each later one would be rendered in vain."""
-        room = 4 * self.data.max_length
+        room = 4 * self.limits.max_length
         for turn in turns:
             yield turn
             if len(turn.prompt) > room:
-                if (count := len(self.ids(self.clipped(turn.prompt)))) >= self.data.max_length:
+                if (count := len(self.ids(self.clipped(turn.prompt)))) >= self.limits.max_length:
                     return
-                room = len(turn.prompt) * self.data.max_length // count
+                room = len(turn.prompt) * self.limits.max_length // count
 
     def opened(self, ids: list[int]) -> list[int]:
         mode = self.data.add_special_tokens
@@ -183,8 +193,8 @@ class Encoder:
 
     def document(self, row: Row, item: _Rendered, body: list[int]) -> Iterator[Encoded]:
         ids = self.closed(self.opened(body), item.key)
-        limit = self.data.max_length
-        if self.data.too_long == "split" and len(ids) > limit:
+        limit = self.limits.max_length
+        if self.limits.splits_text and len(ids) > limit:
             self.note(SPLIT, row)
             # Pieces overlap by one token, since a piece's first token is no target: each is a target exactly once.
             for start in range(0, len(ids) - 1, limit - 1):
@@ -195,27 +205,27 @@ class Encoder:
 
     def pair(self, row: Row, item: _Rendered, prompt: list[int], second: list[int]) -> Iterator[Encoded]:
         data = self.data
+        limit = self.limits.max_length
         if self.encoder_decoder:
             source, target = (
                 self.closed(self.opened(ids), text) for ids, text in zip((prompt, second), item.texts, strict=True)
             )
             longest = max(len(source), len(target))
             if self.admits(row, max_prompt_length=len(source), max_completion_length=len(target), max_length=longest):
-                is_whole = len(target) <= min(data.max_completion_length or data.max_length, data.max_length)
+                is_whole = len(target) <= min(data.max_completion_length or limit, limit)
                 size = len(item.answer.encode()) if is_whole else -1
-                source = source[: data.max_prompt_length][: data.max_length]
-                target = target[: data.max_completion_length][: data.max_length]
+                source = source[: data.max_prompt_length][:limit]
+                target = target[: data.max_completion_length][:limit]
                 mask = [False] * len(source) + [True] * len(target)
                 yield Encoded(
                     source + target, mask, len(source), item.key, item.answer, (item.texts[0], row.fields), size
                 )
             return
-        self.has_bare_pairs = self.has_bare_pairs or self.given_markers.isdisjoint(prompt)
         if prompt and prompt[-1] not in self.added and not (item.texts[0][-1].isspace() or item.answer[0].isspace()):
             mend = "End the prompt with a space or a line break, as it will at inference, or set data.format: chat."
             self.note(RUN_TOGETHER, row, mend)
         # After a long prompt, too little of the completion may have been tokenised with it.
-        completion = _after(prompt, second) if len(prompt) <= data.max_length else None
+        completion = _after(prompt, second) if len(prompt) <= limit else None
         completion = self.closed(completion or self.continuation(item.answer), item.answer)
         prompt = self.opened(prompt)
         total = len(prompt) + len(completion)
@@ -232,18 +242,40 @@ class Encoder:
         return _after(self.newline, self.ids("\n" + text)) or self.ids(text)
 
     def conversation(self, row: Row, item: _Rendered, parts: list[list[int]]) -> Iterator[Encoded]:
-        """A new sequence begins wherever a prompt's tokens are not those so far and some more."""
+        sequences, lengths = self.joined(row, item.turns, parts)
+        everything = self.data.loss_on == "all"
+        sequences[-1].add(parts[-1][1:], everything)  # what the template prints after the last answer
+        if everything:
+            lengths[-1]["max_length"] = len(sequences[-1].ids)
+        too_long = [index for index, own in enumerate(lengths) if self.limits.exceeded(own)]
+        if self.limits.keeps_turns and too_long and too_long[0] > 0:
+            self.note(SHORTENED, row)
+            sequences, lengths = self.joined(row, item.turns[: too_long[0]], parts)
+        if self.admits(row, **{name: max(own[name] for own in lengths) for name in lengths[0]}):
+            self.markers |= self.added.keys() & {id for sequence in sequences for id in sequence.ids}
+            yield from self.causal(row, item, sequences)
+
+    def joined(
+        self, row: Row, turns: Sequence[Turn], parts: list[list[int]]
+    ) -> tuple[list[_Sequence], list[dict[str, int]]]:
+        """The sequences, and each turn's lengths by the name of their limit.
+
+        A new sequence begins wherever a prompt's tokens are not those so far and some more.
+        """
         everything, dialect = self.data.loss_on == "all", self.chat.dialect
-        sequences, before, needed = list[_Sequence](), None, 0
-        for index, turn in enumerate(item.turns):
+        sequences: list[_Sequence] = []
+        lengths = []
+        before = None
+        for index, turn in enumerate(turns):
             head, whole = parts[2 * index : 2 * index + 2]
             if _follows(turn, before):
                 sequences[-1].add(head[1:], everything)
             else:
-                sequences.append(self.begun(turn, head, item.turns[index - 1] if index else None))
+                sequences.append(self.begun(turn, head, turns[index - 1] if index else None))
             sequence, words = sequences[-1], turn.answer.removesuffix(turn.stop)
-            if len(sequence.ids) < self.data.max_length:
-                sequence.prompt_length, sequence.answer = len(sequence.ids), words.rpartition(dialect.answer_lead)[2]
+            asked = len(sequence.ids)
+            if asked < self.limits.max_length:
+                sequence.prompt_length, sequence.answer = asked, words.rpartition(dialect.answer_lead)[2]
                 sequence.prompt = turn.prompt
             sequence.size = -1 if everything else sequence.size + len(turn.said.encode())
             if cuts := [found.start() + 1 for found in dialect.any_stop.finditer(words)]:
@@ -251,11 +283,10 @@ class Encoder:
             answer = None if cuts else _after(head, whole)
             pieces = (turn.answer[start:end] for start, end in itertools.pairwise([0, *cuts, None]))
             sequence.add(answer or [id for piece in pieces for id in self.continuation(piece)], True)
-            before, needed = turn if answer else None, max(needed, len(sequence.ids))
-        sequences[-1].add(parts[-1][1:], everything)
-        if self.admits(row, max_length=max(needed, len(sequences[-1].ids) * everything)):
-            self.markers |= self.added.keys() & {id for sequence in sequences for id in sequence.ids}
-            yield from self.causal(row, item, sequences)
+            before = turn if answer else None
+            total = len(sequence.ids)
+            lengths.append({"max_prompt_length": asked, "max_completion_length": total - asked, "max_length": total})
+        return sequences, lengths
 
     def begun(self, turn: Turn, head: list[int], before: Turn | None) -> _Sequence:
         ids = self.ids(self.clipped(turn.prompt)) if _follows(turn, before) else head
@@ -267,18 +298,21 @@ class Encoder:
 
     def admits(self, row: Row, **lengths: int) -> bool:
         """Applies `too_long` to a row of these lengths; True if it stays, whole or to be cut."""
-        for name, length in lengths.items():
-            limit = getattr(self.data, name)
-            if limit is not None and length > limit:
-                if self.data.too_long == "error":
-                    size = f"{'at least ' * (length > 2 * self.data.max_length)}{length:,} tokens"
-                    raise row.error(f"{size}, above data.{name} ({limit:,}). Raise it, or change too_long.")
-                self.note(DROPPED if self.data.too_long == "drop" else TRUNCATED, row)
-                return self.data.too_long != "drop"
-        return True
+        name = self.limits.exceeded(lengths)
+        if name is None:
+            return True
+        if self.limits.too_long == "error":
+            size = f"{'at least ' * (lengths[name] > 2 * self.limits.max_length)}{lengths[name]:,} tokens"
+            raise row.error(
+                f"{size}, above data.{name} ({getattr(self.limits, name):,}). Raise it, or change too_long."
+            )
+        self.passed.add(name)
+        is_cut = self.limits.too_long == "truncate"
+        self.note(TRUNCATED if is_cut else DROPPED, row)
+        return is_cut
 
     def causal(self, row: Row, item: _Rendered, sequences: list[_Sequence]) -> Iterator[Encoded]:
-        limit = self.data.max_length
+        limit = self.limits.max_length
         kept = [sequence for sequence in sequences if any(sequence.mask[1:limit])]
         if not kept:
             self.note(CUT_AWAY if any(sequences[0].mask[1:]) else NO_TARGET, row)

@@ -17,9 +17,11 @@ class TextEncoder:
     def __init__(self, encoder: Encoder, most_positions: int | None, is_encoder: bool) -> None:
         self.encoder, self.tokenizer, self.classes = encoder, encoder.tokenizer, Classes()
         self.has_types = is_encoder and "token_type_ids" in self.tokenizer("a", "b")
-        self.limit = int(min(filter(None, (encoder.data.max_length, most_positions, self.tokenizer.model_max_length))))
+        self.limit = int(
+            min(filter(None, (encoder.limits.max_length, most_positions, self.tokenizer.model_max_length)))
+        )
         self.tokenizer.model_max_length = self.limit  # so that `truncation=True` cuts an export's texts alike
-        encoder.data = encoder.data.model_copy(update={"max_length": self.limit})
+        encoder.limits = replace(encoder.limits, max_length=self.limit)
 
     def encode(self, batch: list[tuple[Row, Example]]) -> Iterator[Encoded]:
         for (row, example), found in zip(batch, self.encode_each(batch), strict=True):

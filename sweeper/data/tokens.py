@@ -110,9 +110,8 @@ class Split:
         return [Tokens(self._ids[span], self._mask[span], prompt) for span in spans]
 
     def answer_bytes(self, decode: Callable[[list[int]], str]) -> list[int]:
-        """Of each example's text that carries loss. Of one that was cut, and in format 1, by decoding its targets."""
-        known = read_extras(self._prefix)[self._rows] if self._prefix.with_suffix(".extra").exists() else None
-        counts = known.tolist() if known is not None else [-1] * len(self)
+        """Of each example's text that carries loss. Where that is not known, as of one that was cut, by decoding."""
+        counts = read_extras(self._prefix)[self._rows].tolist()
         return [
             count if count >= 0 else max(1, len(decode(self[number].ids[self[number].mask].tolist()).encode()))
             for number, count in enumerate(counts)

@@ -151,12 +151,12 @@ class Attempt:
 
 def rewind(trial: TrialRecord) -> None:
     """Forgets what came after the last checkpoint: the next attempt will report it again."""
-    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0, "seconds": 0.0}
-    trial.lost_seconds = trial.seconds - checkpoint.get("seconds", trial.seconds)
+    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0, "seconds": 0.0, "unevaluated": False}
+    trial.lost_seconds = trial.seconds - checkpoint["seconds"]
     trial.lost_progress += max(0.0, trial.progress - checkpoint["progress"])
     trial.progress, trial.points, trial.may_redo = checkpoint["progress"], checkpoint["points"], 0.0
     trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
-    if checkpoint.get("unevaluated"):
+    if checkpoint["unevaluated"]:
         trial.history = [point for point in trial.history if point["progress"] < trial.progress]
 
 

@@ -24,8 +24,8 @@ def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
         own = folder.trial(trial.number)
         if not trial.is_open:
             paths += [*own.snapshots(), *[own.script_checkpoint] * (trial.state != "complete")]
-        elif trial.state == "paused" and trial.checkpoint and trial.checkpoint.get("cost") is not None:
-            # Format 1 has no cost, and does not name its weights. Another driver may have begun a later attempt.
+        elif trial.state == "paused" and trial.checkpoint:
+            # Another driver may have begun a later attempt.
             kept = {own.path / trial.checkpoint[name] for name in ("path", "weights") if trial.checkpoint[name]}
             ended = {own.attempt(number).path for number in range(trial.attempts + 1)}
             paths += [path for path in own.snapshots() if path.parent in ended and path not in kept]

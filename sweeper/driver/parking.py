@@ -16,7 +16,7 @@ SPARE_CHECKPOINTS = 4  # the disk must still hold this many, for the trials that
 
 def why_not(spec: Spec, folder: StudyFolder, trials: Collection[TrialRecord]) -> str | None:
     """By what this study's own checkpoints and starts have cost so far."""
-    saves = [trial.checkpoint["cost"] for trial in trials if trial.checkpoint and trial.checkpoint.get("cost")]
+    saves = [trial.checkpoint["cost"] for trial in trials if trial.checkpoint and trial.checkpoint["cost"]]
     starts = [span["ready"] - span["start"] for trial in trials for span in trial.spans[-1:] if "ready" in span]
     seconds = 2 * statistics.median(saves or [0]) + statistics.median(starts or [0])
     trained = sum(trial.progress + trial.lost_progress for trial in trials)

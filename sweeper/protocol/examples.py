@@ -38,5 +38,5 @@ class Examples(Keyed, keys="losses answers cut scores counts groups labels"):
         return len(self.cut) > len(self.answers) / 10
 
     def details(self) -> dict[str, Any]:
-        """All but the losses, which format 1 sent and stored alone."""
+        """All but the losses, which have a field of their own in a message."""
         return {key: value for key, value in self.to_json().items() if value and key != "losses"}

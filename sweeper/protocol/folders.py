@@ -82,7 +82,8 @@ class TrialFolder(Folder):
 
 
 class StudyFolder(Folder):
-    marker: Path = entry("study.json")  # holds the id of the study that owns this folder
+    marker: Path = entry("study.json")  # holds the id of the study that owns this folder, and its format
+    lock: Path = entry("lock")  # for what only one process should do: migrating it, or scoring the test set
     trials: Path = entry("trials")
     data: Path = entry("tokens")
     wandb: Path = entry("wandb")
@@ -108,7 +109,7 @@ class StudyFolder(Folder):
     def own_paths(self) -> list[Path]:
         """All that sweeper writes here. The folder may hold a user's own files too."""
         others = [self.confirm, self.smoke, self.tools, self.jobs]
-        return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.marker]
+        return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 
 
 def write_atomically(path: Path, text: str) -> None:

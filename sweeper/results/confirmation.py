@@ -47,7 +47,7 @@ def conclude(spec: Spec, runs: Mapping[int, Sequence[TrialRecord]]) -> dict[str,
     }
 
 
-def sentences(confirmation: dict[str, Any], metric: str) -> list[str]:
+def sentences(confirmation: dict[str, Any], metric: str, is_test_shown: bool) -> list[str]:
     lines, choice = [], confirmation["choice"]
     for finalist in confirmation["finalists"]:
         count, start = len(finalist["seeds"]), f"Trial {finalist['number']}"
@@ -61,7 +61,7 @@ def sentences(confirmation: dict[str, Any], metric: str) -> list[str]:
         lines.append(f"Trial {choice} has the best mean, but cannot be told apart from {trials_text(tied)}.")
     elif len(confirmation["finalists"]) > 1:
         lines.append(f"Trial {choice} is better than the other finalists.")
-    if test := confirmation["test"]:
+    if (test := confirmation["test"]) and not is_test_shown:
         scores = ", ".join(f"{name} {score_text(value)}" for name, value in test.items())
         lines.append(f"On data.test, trial {choice} has {scores}.")
     return lines

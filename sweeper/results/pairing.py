@@ -1,8 +1,10 @@
 """Lines up models' stored results example by example, for the bootstrap in `statistics.py`."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from sweeper.protocol.examples import Examples
 from sweeper.spec.metrics import LOSS_METRICS, Objective
 from sweeper.spec.settings import Spec
 from sweeper.store.answers import examples_of
@@ -29,7 +31,23 @@ def groups_of(reader: StudyReader, metric: str) -> list[int]:
 def resampled(objective: Objective, spec: Spec, models: Sequence[Model]) -> "Comparison | None":
     """The gain of the second model over the first, and its ties with the rest. None if they cannot be lined up."""
     metric, readers = objective.metric, [reader.of(trial.variant) if trial else reader for reader, trial in models]
-    if len(set(groups := groups_of(readers[1], metric))) < FEWEST_PROMPTS:
+    groups = groups_of(readers[1], metric)
+    if len(set(groups)) < FEWEST_PROMPTS:
+        return None
+    found = [examples_of(reader, trial) if trial else reader.untuned() for reader, trial in models]
+    distinct = {(each.uid, each.study.place): each for each in readers}
+    targets = {key: each.untuned_facts().get("targets") or [] for key, each in distinct.items()}
+    return paired(objective, spec, found, [targets[each.uid, each.study.place] for each in readers], groups)
+
+
+def paired(
+    objective: Objective, spec: Spec, found: Sequence[Examples], targets: Sequence[list[int]], groups: list[int]
+) -> "Comparison | None":
+    """As `resampled`, from what each model found and the counts of targets that its losses are summed over."""
+    metric = objective.metric
+    rows = [each.losses if metric in LOSS_METRICS else each.rows(metric) for each in found]
+    is_missing = any(len(each or ()) != len(groups) for each in rows)  # also where a template has split a chat
+    if is_missing or len(set(groups)) < FEWEST_PROMPTS:
         return None
     import numpy as np
 
@@ -37,18 +55,20 @@ def resampled(objective: Objective, spec: Spec, models: Sequence[Model]) -> "Com
     from sweeper.results.statistics import compare, compare_scores
 
     numbered = np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
-    found = [examples_of(reader, trial) if trial else reader.untuned() for reader, trial in models]
-    rows = [each.losses if metric in LOSS_METRICS else each.rows(metric) for each in found]
-    if any(len(each or ()) != len(groups) for each in rows):  # format 1 kept no answers; a template may split a chat
-        return None
     if metric not in LOSS_METRICS:
         kind = spec.measures[metric].kind
         return compare_scores(np.array(tallied(kind, rows), float), numbered, total_of(kind), -objective.cost(1))
-    distinct = {(each.uid, each.study.place): each for each in readers}
-    known = {key: each.untuned_facts().get("targets") or [] for key, each in distinct.items()}
-    if any(len(each) != len(groups) for each in known.values()):
+    if any(len(each) != len(groups) for each in targets):
         return None
-    losses, targets = np.array(rows), np.array([known[each.uid, each.study.place] for each in readers])
-    if (targets == targets[0]).all():
-        return compare(losses[1:], losses[0], targets[0], numbered)
-    return compare_scores(np.stack([losses, targets], -1), numbered, total_of("eval_loss"), -1)
+    losses = np.array(rows)
+    counts = np.array(targets)
+    if (counts == counts[0]).all():
+        return compare(losses[1:], losses[0], counts[0], numbered)
+    return compare_scores(np.stack([losses, counts], -1), numbered, total_of("eval_loss"), -1)
+
+
+def in_its_unit(interval: Sequence[float], metric: str, untuned: float | None) -> list[float]:
+    """A gain in perplexity is resampled as one in the loss."""
+    if metric == "perplexity" and untuned:
+        return [untuned * (1 - math.exp(-end)) for end in interval]
+    return list(interval)

@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.results import alternatives, cautions, confirmation
-from sweeper.results.pairing import FEWEST_PROMPTS, groups_of, resampled
+from sweeper.results import alternatives, cautions, confirmation, held_out
+from sweeper.results.pairing import FEWEST_PROMPTS, groups_of, in_its_unit, resampled
 from sweeper.spec.metrics import LOSS_METRICS
 from sweeper.store.answers import examples_of
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader
 from sweeper.store.views import confirmation_of, contenders, pareto_front, scores_of
-from sweeper.wording import often_cut_text, score_text
+from sweeper.wording import gain_text, often_cut_text, score_text
 
 if TYPE_CHECKING:
     from sweeper.results.statistics import Comparison
@@ -45,14 +45,12 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     if spec.measures_of("answers") and (examples := examples_of(reader, winner)).scores and examples.is_often_cut():
         whose = f"{len(examples.cut)} of the winner's {len(examples.answers)}"
         warnings.append(often_cut_text(whose, spec.sweep.generation.max_new_tokens))
-    in_its_unit = interval
-    if metric == "perplexity" and interval and untuned:
-        in_its_unit = [untuned * (1 - math.exp(-end)) for end in interval]
     return {
         "metric": metric,
+        "test": held_out.fields_of(study, winner.number),
         "baseline": baseline,
         "gain": gain,
-        "gain_interval": in_its_unit,
+        "gain_interval": in_its_unit(interval, metric, untuned) if interval else None,
         "loss_gain_interval": interval if metric in LOSS_METRICS else None,
         "tied": tied,
         "compared": min(len(order), MOST_COMPARED) if found else 0,
@@ -124,21 +122,17 @@ def _over_reference(reader: StudyReader, trials: Sequence[TrialRecord], winner: 
 
 
 def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -> list[str]:
-    """The verdict in words, but for its warnings. `loss` is the winner's."""
+    """The verdict on the eval set in words, but for its warnings. `loss` is the winner's."""
     lines, name, gain, interval = [], verdict["metric"], verdict["gain"], verdict["gain_interval"]
     if verdict["loss_gain_interval"] and verdict["baseline"] and loss is not None:
         name, gain, interval = "eval_loss", verdict["baseline"]["eval_loss"] - loss, verdict["loss_gain_interval"]
-    if interval and gain is not None:
-        low, high = interval
-        doubt = "" if low > 0 else " It is not clearly better than no tuning."
-        lines.append(
-            f"Gain in {name} over the untuned model: {gain:.4f} (95% interval {low:.4f} to {high:.4f}).{doubt}"
-        )
-    elif gain is not None:
-        lines.append(f"Gain in {name} over the untuned model: {score_text(gain)}.")
+    if gain is not None:
+        lines.append(f"Gain in {name} over the untuned model: {gain_text(gain, interval)}")
+    if study.spec.kind.knows_training:
+        lines.append(held_out.CHOSEN_BY_EVAL + ("" if verdict["test"] else " It has no score on a test set."))
     lines += _reference_lines(verdict) + alternatives.variant_lines(verdict)
     if verdict["confirmation"]:
-        return lines + confirmation.sentences(verdict["confirmation"], verdict["metric"])
+        return lines + confirmation.sentences(verdict["confirmation"], verdict["metric"], verdict["test"] is not None)
     if verdict["tied"]:
         lines.append(f"On this eval set it cannot be told apart from {confirmation.trials_text(verdict['tied'])}.")
     elif verdict["compared"] > 1:

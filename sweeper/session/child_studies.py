@@ -24,7 +24,7 @@ def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sw
     with store.change() as change:
         change.study.settings = settings
         change.save_space()
-        mark_folder(change.study)
+        mark_folder(change.study.folder, change.study.uid)
     return store, dataclasses.replace(setup, spec=spec)
 
 

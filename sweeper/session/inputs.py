@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from sweeper import migrations
 from sweeper.data import adapters, continuing, eval_rows, models
+from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import prepare
 from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
@@ -33,10 +35,11 @@ def tokens_of(
         if own is not None:
             say(f"The tokens in {own.path} are missing or damaged, and are made again from the data.")
         return prepare(spec, files)
-    if not trust_data:
-        return continuing.tokens_for(spec, files, stored.spec, own, say)
-    continuing.say_if_outdated(spec, files, own, say)
-    return own
+    if trust_data:
+        return own
+    inputs = Inputs(spec, files.commit)
+    migrations.recover_origin(own, inputs, stored.spec)
+    return continuing.tokens_for(spec, files, inputs, own)
 
 
 def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelFiles]:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sweeper.data.loss_sets import prepare_set
+from sweeper import migrations
+from sweeper.data.loss_sets import LossSet
 from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
 from sweeper.data.prepared import Prepared
+from sweeper.data.questions import reference_lengths
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.metrics.scoring import Scoring, extracted, fingerprint
@@ -26,22 +28,33 @@ def with_data(
     """Adds the questions, and the tokens of each `loss` metric's set."""
     spec, prepared, sets = setup.spec, Prepared(Path(str(setup.data_path))), {}
     for name, measure in spec.measures_of("data").items():
-        before = stored.spec.metrics.get(name) if stored and trust_data and name in stored.loss_sets else None
-        own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name]) if stored and before else None
-        if not (own and before and before.data == measure.data and own.is_whole()):
-            own = prepare_set(spec, files, name, prepared if spec.built_in()[0].adapter else None)
+        own = _stored_set(spec, stored, name)
+        before = stored.spec.metrics.get(name) if stored else None
+        if not (own and trust_data and before and before.data == measure.data):
+            loss_set = LossSet(spec, files, name, prepared if spec.built_in()[0].adapter else None)
+            if own and stored:
+                migrations.recover_origin(own, loss_set.inputs, stored.spec)
+            own = loss_set.prepare(own)
         for note in own.summary()["notes"]:
             say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
         sets[name] = own.path
     questions = prepared.questions("eval", spec.seed, spec.most_answers)
-    split, limit = prepared.split("eval"), spec.sweep.generation.max_new_tokens
-    needed = [int(split.first_lengths[each.row]) - split[each.row].prompt_length for each in questions]
-    if spec.measures_of("answers") and (count := sum(length > limit for length in needed)) > len(needed) / 10:
-        say(
-            f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so such "
-            f"answers will be cut off. The longest has {max(needed)} tokens."
-        )
+    limit = spec.sweep.generation.max_new_tokens
+    if limit != "auto" and spec.measures_of("answers"):
+        needed = reference_lengths(prepared.split("eval"), questions)
+        if (count := sum(length > limit for length in needed)) > len(needed) / 10:
+            say(
+                f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so "
+                f"such answers will be cut off. The longest has {max(needed)} tokens."
+            )
     return dataclasses.replace(setup, questions=questions, loss_sets=sets)
+
+
+def _stored_set(spec: Spec, stored: StudyRecord | None, name: str) -> Prepared | None:
+    if stored is None or name not in stored.loss_sets:
+        return None
+    own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name])
+    return own if own.is_whole() else None
 
 
 def tried(

@@ -8,7 +8,7 @@ from typing import Any
 from sweeper.driver.claims import Claims
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError
-from sweeper.metrics.scoring import Scoring, fingerprint, value_of, with_rows
+from sweeper.metrics.scoring import Scoring, value_of, with_rows
 from sweeper.protocol.examples import Examples
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Measure, Spec
@@ -52,12 +52,7 @@ def rescore(
         study = reader.study
         questions = {key: reader.of(key).questions() for key in ("", *study.variants)}
         is_running = bool(leases.living(reader.drivers(), reader.now()))
-    # Format 1 noted none, and had only built-in metrics without options.
-    before = {
-        name: study.scored_with.get(name, fingerprint(Measure().model_copy(update={"kind": name})))
-        for name in fingerprints
-    }
-    stale = {name for name in fingerprints if everything or before[name] != fingerprints[name]}
+    stale = {name for name in fingerprints if everything or study.scored_with.get(name) != fingerprints[name]}
     stores = [*filter(None, [find_study(store.database, f"{store.name}/confirm")]), store]
     if not fingerprints or (is_running and not stale):
         return {}
@@ -154,7 +149,7 @@ def _confirmation(result: dict[str, Any], spec: Spec, changed: list[_Evaluation]
         say("The finalists were confirmed on the old scores. Run sweeper confirm again: its runs are kept.")
         return None
     if names and result["test"]:
-        return result | {"test": _changed(result["test"], dict.fromkeys(names)), "tested": None}
+        return result | {"test": _changed(result["test"], dict.fromkeys(names))}
     return result
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError
+from sweeper.session.own_defaults import written_out
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
@@ -31,10 +32,10 @@ def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> 
         raise InputError(f"{record.name} is a child study. Continue it with the command that began it: sweeper confirm")
     spec = stored = record.spec
     if overrides:
-        spec = load_with_folder(as_written(stored), overrides, inputs=False)[0]
+        spec = written_out(load_with_folder(as_written(stored), overrides, inputs=False)[0], record)
     if isinstance(named_as, str | os.PathLike | Mapping) and is_spec(named_as) and spec.data:
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
-        if given and given.test not in (None, spec.data.test):
+        if given and given.test not in (None, "auto", spec.data.test):
             spec = spec.with_settings({"data.test": given.test})
     shaping: Any = {"data": True, "model": {"adapter", "pad_token", "chat_template", "chat_template_args"}}
     same_data = spec.model_dump(include=shaping) == stored.model_dump(include=shaping)

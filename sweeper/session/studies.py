@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from sweeper import launchers
+from sweeper import launchers, migrations
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.trials import Earlier
-from sweeper.session import variants
+from sweeper.session import own_defaults, variants
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
 from sweeper.session.preflight import Purpose, set_up
@@ -45,6 +45,7 @@ def open_for_run(
     Without `searches`, the caller adds no trial to the study.
     """
     budget = checked_budget(budget)
+    migrations.migrate_store(database)
     forget_ended_jobs(database)
     database.refuse_if_held()
     store, stored, needed = find_study(database, spec.study), None, set[str]()
@@ -54,9 +55,13 @@ def open_for_run(
             needed = {trial.variant for trial in reader.trials() if trial.is_open} if stored.variants else needed
         if owner_of(StudyFolder(spec.folder)) != stored.uid:  # a study stays in its folder, unless that was moved
             spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
+        migrations.migrate_folder(store, spec.folder)
+        spec = own_defaults.with_own_defaults(spec, stored)
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
+    if stored:
+        own_defaults.tell(spec, stored, say)
     earlier = _guides(spec, workdir, database, stored, say) if searches else []
     corrected: list[str] = []
     try:
@@ -99,7 +104,7 @@ def open_for_run(
             study.scored_with = dict(setup.fingerprints)
             say(start_again(change, corrected))
         change.save_space()
-        mark_folder(study)
+        mark_folder(study.folder, study.uid)
         known = change.trials()
     if searches and (line := _about_totals(study, known, is_new_space)):
         say(line)
@@ -133,8 +138,7 @@ def _about_totals(study: StudyRecord, trials: list[TrialRecord], is_new_space: b
 def _set_totals(study: StudyRecord, spec: Spec, trials: int | None, budget: float | str | None) -> None:
     """An earlier `--trials` or `--budget` holds until the spec's own value changes."""
     before, sweep = study.spec.sweep, spec.sweep
-    was_flag = study.trials_from == "flag" or study.trials != before.trials
-    if trials is not None or (was_flag and before.trials == sweep.trials):
+    if trials is not None or (study.trials_from == "flag" and before.trials == sweep.trials):
         study.trials, study.trials_from = trials or study.trials, "flag"
     else:
         study.trials, study.trials_from = sweep.trials, "spec" if "trials" in sweep.model_fields_set else "default"

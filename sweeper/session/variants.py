@@ -19,6 +19,7 @@ from sweeper.metrics.scoring import fingerprint
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.identity import IdentityChanged, refuse_changes
 from sweeper.session.inputs import located
+from sweeper.session.own_defaults import with_own_defaults
 from sweeper.spec.identity import identity_of
 from sweeper.spec.metrics import PER_TOKEN
 from sweeper.spec.settings import Spec
@@ -42,7 +43,9 @@ class Variants:
     faults: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.specs = {each.key: self.spec.of(each) for each in self.spec.variants}
+        self.specs = {
+            each.key: with_own_defaults(self.spec.of(each), self.record(each.key)) for each in self.spec.variants
+        }
         self.labels = {each.key: each.label for each in self.spec.variants}
         self.removed = [key for key in (self.stored.variants if self.stored else ()) if key not in self.specs]
         for key in self.removed:
@@ -140,7 +143,7 @@ def set_up_variants(
 
 def _eval_digest(spec: Spec) -> str:
     data = spec.built_in()[1]
-    shares = [each if isinstance(each, float) else None for each in (data.eval, data.test)]
+    shares = [data.shares.get("eval"), data.test if isinstance(data.test, float) else None]
     facts = [Inputs(spec, "").content("eval"), shares, data.max_eval_examples]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -163,7 +166,7 @@ def remember(study: StudyRecord, setup: VariantsSetup) -> None:
     unit = next((own["cost"] / own["weight"] for own in study.variants.values()), max(costs.values()))
     for key, part in setup.variants.items():
         new = {"place": len(study.variants), "cost": costs[key], "weight": costs[key] / unit, "identity": {}}
-        own = study.variants.setdefault(key, new | {"parameters": part.parameters, "loss_sets": {}})
+        own = study.variants.setdefault(key, new | {"parameters": part.parameters, "loss_sets": {}, "defaults": {}})
         identity = identity_of(part.spec, part.model_commit, part.data_digest)
         del identity["searched names"]
         own["identity"], own["model_commit"] = identity | own["identity"], part.model_commit

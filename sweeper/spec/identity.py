@@ -3,13 +3,7 @@
 import json
 from typing import Any
 
-from sweeper.spec.settings import Spec, Train
-
-# What a study that is older than these settings has trained with.
-_SINCE_FORMAT_1 = {
-    f"train.{name}": Train.model_fields[name].default
-    for name in ("objective", "max_steps", "modules_to_save", "neftune_noise_alpha")
-}
+from sweeper.spec.settings import Spec
 
 
 def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
@@ -34,8 +28,6 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
 
 def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     """A name on one side only is a setting that moved to or from `search`."""
-    stored = _SINCE_FORMAT_1 | stored if "train.method" in stored and "train.objective" not in stored else stored
-    stored = {"sweep.other_metrics": {}} | stored if stored else stored
     return [
         f"{name}: {json.dumps(stored[name], ensure_ascii=False)} -> {json.dumps(given[name], ensure_ascii=False)}"
         for name in stored

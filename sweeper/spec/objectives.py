@@ -6,8 +6,8 @@ from typing import Literal
 RowKind = Literal["completions", "pairs", "labels"]
 # The values of `data.format` for each kind of row.
 FORMATS: dict[RowKind, tuple[str, ...]] = {
-    "completions": ("text", "completion", "alpaca", "chat"),
-    "pairs": ("preference", "alpaca", "chat"),
+    "completions": ("text", "completion", "alpaca", "chat", "bare"),
+    "pairs": ("preference", "alpaca", "chat", "bare"),
     "labels": ("classification",),
 }
 

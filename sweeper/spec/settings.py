@@ -115,12 +115,15 @@ def _codec(name: str) -> str:
 class Data(Section):
     train: Sources
     """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of them is their union."""
-    eval: HeldOut = 0.1
-    """One source, or the fraction of `train` to hold out. Equal prompts stay on one side."""
-    test: HeldOut | None = None
-    """As `eval`. Never used to choose: `sweeper confirm` scores its final choice on it."""
+    eval: HeldOut = "auto"
+    """One source, or the fraction of `train` to hold out. Equal prompts stay on one side. `auto` holds out a tenth:
+    at least 100 rows or a fifth, whichever is fewer, and at most 1,000."""
+    test: HeldOut | None = "auto"
+    """As `eval`, but nothing is chosen by it: the winner and the untuned model are scored on it at the end. From
+    1,000 rows on, `auto` holds out a twentieth, and at most 500. `null` is none."""
     format: Literal[("auto", *_FORMATS)] = "auto"  # type: ignore[valid-type]
-    """The rows' format. `chat` on prompt and completion columns makes each row a two-turn conversation."""
+    """The rows' format. `auto` detects it, and puts prompts and their answers in the chat template if the model has
+    one. `chat` always does so, and the others never do. `bare` detects the format as `auto` does."""
     columns: dict[Role, Text] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
     template: dict[TemplateRole, Text] | None = None
@@ -133,15 +136,19 @@ class Data(Section):
     """`auto` is `all` for text, else `completion`: in a chat, every assistant turn and its end token."""
     add_special_tokens: AutoSwitch = "auto"
     """`auto` adds BOS and EOS where the text lacks them; `true` always adds them; `false` never does."""
-    max_length: Annotated[Whole, Field(ge=2)] = 1024
-    """Tokens in an example. For a preference pair or an encoder-decoder, on each side."""
+    max_length: Annotated[
+        Literal["auto"] | Annotated[Whole, Field(ge=2)], either("auto or a number of tokens, at least 2")
+    ] = "auto"
+    """Tokens in an example. For a preference pair or an encoder-decoder, on each side. `auto` is the model's own
+    context."""
     max_prompt_length: Count | None = None
     """Tokens in a prompt."""
     max_completion_length: Count | None = None
     """Tokens in a completion, with its EOS."""
-    too_long: Literal["truncate", "drop", "split", "error"] = "truncate"
-    """`truncate` cuts the end and then adds no EOS. `split` is for text only."""
-    overlap: Literal["keep", "drop"] = "keep"
+    too_long: Literal["auto", "truncate", "drop", "split", "error"] = "auto"
+    """`auto` [cuts no answer](data.md#length). `truncate` cuts the end and then adds no EOS.
+    `split` is for text only."""
+    overlap: Literal["drop", "keep"] = "drop"
     """What becomes of training examples whose prompt is also in `eval` or `test`. Either way they are counted."""
     max_train_examples: Count | None = None
     """Train on a seeded sample of this size."""
@@ -151,7 +158,15 @@ class Data(Section):
     def sources(self, split: str) -> list[str | HubSource]:
         """Empty for a split that is a share of `train`, or is not asked for."""
         given = getattr(self, split)
-        return given if isinstance(given, list) else [given] if isinstance(given, str | HubSource) else []
+        if given is None or split in self.shares:
+            return []
+        return given if isinstance(given, list) else [given]
+
+    @property
+    def shares(self) -> dict[str, float | str]:
+        """The splits that are held out of `train`, each with its fraction or `auto`."""
+        held_out = {"eval": self.eval, "test": self.test}
+        return {name: given for name, given in held_out.items() if isinstance(given, float) or given == "auto"}
 
 
 def _pattern(value: str | list[str]) -> str | list[str]:
@@ -291,8 +306,9 @@ class Measure(Section):
 
 
 class Generation(Section):
-    max_new_tokens: Count = 128
-    """The longest generated answer. Decoding is greedy."""
+    max_new_tokens: Annotated[Literal["auto"] | Count, either("auto or a number of tokens")] = "auto"
+    """The longest generated answer. `auto` is one and a half times the longest reference, and at least 128. Decoding
+    is greedy."""
     max_examples: Count = 256
     """How many eval examples are answered for the metrics on generated text."""
     samples: Annotated[Whole, Field(ge=0)] = 8
@@ -587,12 +603,10 @@ class Spec(Section):
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
         """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
-        sections: dict[str, Any] = {}
+        spec = self
         for name, value in changes.items():
-            section, _, setting = name.partition(".")
-            before = sections.get(section) or getattr(self, section)
-            sections[section] = before.model_copy(update={setting: value}) if setting else value
-        return self.model_copy(update=sections)
+            spec = spec.with_value(name, value)
+        return spec
 
     def train_with(self, params: Mapping[str, Any]) -> Train:
         """One trial's hyperparameters."""

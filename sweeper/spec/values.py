@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
@@ -12,6 +12,13 @@ _BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mi
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def with_value(self, name: str, value: Any) -> Self:
+        """A copy in which the setting with that dotted name is changed."""
+        first, _, rest = name.partition(".")
+        if rest:
+            value = getattr(self, first).with_value(rest, value)
+        return self.model_copy(update={first: value})
 
 
 def either(expected: str) -> WrapValidator:

@@ -194,14 +194,19 @@ class Database:
                 raise InputError(f"{self.shown} is not a SQLite database.") from None
             raise StoreUnavailable(f"Cannot use the database {self.shown}: {reason}") from None
 
+    def stored_format(self) -> int | None:
+        """None if it does not hold our tables. A format that is newer than this release is refused."""
+        if self.file and not self.file.exists():
+            return None
+        with self.reading() as connection:
+            return schema.stored_format(connection, self.shown)
+
     def exists(self) -> bool:
-        """Whether it holds our tables. Those of an older release are migrated."""
-        if not self._current and (self.file is None or self.file.exists()):
-            with self.reading() as connection:
-                version = schema.stored_format(connection, self.shown)
-            if version is not None and version < schema.FORMAT:
-                with self._setting_up(), self.writing() as connection:
-                    schema.bring_up_to_date(connection, self.shown)
+        """Whether it holds our tables."""
+        if not self._current:
+            version = self.stored_format()
+            if version not in (None, schema.FORMAT):
+                raise RunError(f"{self.shown} has format {version}. sweeper studies upgrades it.")
             self._current = version is not None
         return self._current
 
@@ -210,18 +215,18 @@ class Database:
         if self.file:
             self.file.parent.mkdir(parents=True, exist_ok=True)
         self.exists()  # refuses a newer format before anything is written
-        with self._setting_up():
+        with self.setting_up():
             if self.file and not self.file.exists():
                 self.file.touch(0o644)  # as SQLite would
             self.mirror  # noqa: B018 - creates Optuna's tables
             with self.writing() as connection:
-                schema.bring_up_to_date(connection, self.shown)
+                schema.create_tables(connection, self.shown)
             if self.backend in _MYSQL:
                 with self.writing() as connection:
                     schema.compare_names_exactly(connection)
 
     @contextlib.contextmanager
-    def _setting_up(self) -> Iterator[None]:
+    def setting_up(self) -> Iterator[None]:
         """Drivers that create the tables at the same time would crash each other."""
         if self.file:
             from filelock import FileLock

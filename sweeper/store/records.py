@@ -1,4 +1,4 @@
-"""What is stored. Each record is one JSON document, so a new field with a default needs no migration."""
+"""What is stored. Each record is one JSON document with all of its keys."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from sweeper.spec.space import space_size
 from sweeper.spec.variants import Variant
 from sweeper.store.schema import BASELINE, VARIANTS
 
-OF_A_VARIANT = ("identity", "model_commit", "data", "baseline", "loss_sets", "untuned_asked", "place")
+OF_A_VARIANT = ("identity", "model_commit", "data", "baseline", "loss_sets", "untuned_asked", "place", "defaults")
 
 
 class _Record(Keyed):
@@ -31,7 +31,8 @@ class _Record(Keyed):
 class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
-    "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place",
+    "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place "
+    "defaults test",
 ):
     name: str
     uid: str
@@ -53,6 +54,8 @@ class StudyRecord(
     loss_sets: dict[str, str] = field(default_factory=dict)  # by metric, the name of the folder with its tokens
     scored_with: dict[str, str] = field(default_factory=dict)  # by metric, the fingerprint of its stored scores
     untuned_asked: int = 0  # how many questions the untuned model was asked
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that it began with and that have changed since
+    test: dict[str, Any] | None = None  # the winner's `HeldOutScores`
 
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, what each has of its own: see `of`
     faults: dict[str, str] = field(default_factory=dict)  # by key, why a variant gets no new trials in this run
@@ -182,9 +185,7 @@ class TrialRecord(
 
     @property
     def device_seconds(self) -> float:
-        return float(
-            sum((span["end"] - span["start"]) * span.get("count", self.world_size or 1) for span in self.spans)
-        )
+        return float(sum((span["end"] - span["start"]) * span["count"] for span in self.spans))
 
 
 @dataclass
@@ -198,6 +199,20 @@ class DriverRecord(_Record, keys="id host machine pid born expires stop_requeste
     stop_requested: bool = False
     job: str | None = None  # the cluster's job, and how often it had been requeued: 1234/0
     store_file: str | None = None  # the SQLite file that it opened
+
+
+@dataclass(frozen=True)
+class HeldOutScores(Keyed, keys="trial weights digest scored_with examples metrics baseline gain_interval"):
+    """What a winner and its untuned model scored on the test set."""
+
+    trial: int
+    weights: str  # relative to the study's folder
+    digest: str  # of the test set's tokens
+    scored_with: dict[str, str]  # the metrics' fingerprints
+    examples: int
+    metrics: dict[str, float | None]
+    baseline: dict[str, float | None]
+    gain_interval: list[float] | None
 
 
 @dataclass(frozen=True)

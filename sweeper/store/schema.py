@@ -1,15 +1,11 @@
-"""Our own tables, their format version, and the migrations between versions."""
-
-from collections.abc import Callable
+"""Our own tables, and their format version."""
 
 import sqlalchemy as sql
 from sqlalchemy import Column, Connection, Index, Integer, MetaData, String, Table, Text, exc
 
 from sweeper.errors import InputError
 
-# MIGRATIONS[n] takes a database from format n to n + 1.
-MIGRATIONS: dict[int, Callable[[Connection], None]] = {}
-FORMAT = 1
+FORMAT = 2  # of the store and of a study's folder. Each earlier one has its step in `migrations/`
 
 BASELINE = -1  # the trial number under which the untuned model's losses are kept; the questions are one below
 VARIANTS = -3  # from here down, those two for each variant
@@ -43,7 +39,7 @@ points = Table(
     Column("number", Integer, primary_key=True),
     Column("sequence", Integer, primary_key=True),
     Column("body", _Long, nullable=False),
-    Column("example_losses", _Long),  # their list, or an `Examples` if an evaluation found more
+    Column("example_losses", _Long),  # an `Examples`
 )
 drivers = Table(
     "sweeper_drivers",
@@ -63,20 +59,20 @@ def stored_format(connection: Connection, where: str) -> int | None:
     version = (
         connection.scalar(sql.select(formats.c.version)) if sql.inspect(connection).has_table(formats.name) else None
     )
-    if version is not None and version > FORMAT:
-        raise InputError(f"{where} has format {version}, and this sweeper reads up to {FORMAT}. Upgrade sweeper.")
+    if version is not None:
+        refuse_newer(version, where)
     return version
 
 
-def bring_up_to_date(connection: Connection, where: str) -> None:
-    version = stored_format(connection, where)
-    if version is None:
+def refuse_newer(version: int, where: object) -> None:
+    if version > FORMAT:
+        raise InputError(f"{where} has format {version}, and this sweeper reads up to {FORMAT}. Upgrade sweeper.")
+
+
+def create_tables(connection: Connection, where: str) -> None:
+    if stored_format(connection, where) is None:
         metadata.create_all(connection)
         connection.execute(sql.insert(formats).values(version=FORMAT))
-        return
-    for step in range(version, FORMAT):
-        MIGRATIONS[step](connection)
-        connection.execute(sql.update(formats).values(version=step + 1))
 
 
 def compare_names_exactly(connection: Connection) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 from sqlalchemy import Connection, delete, exc, func, insert, select, update
 
 from sweeper.errors import InputError, RunError, suggest
-from sweeper.protocol import messages
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.protocol.messages import Baseline, Params, Samples
@@ -55,9 +54,16 @@ def create_study(database: Database, study: StudyRecord) -> "StudyStore":
     return require_study(database, study.name)
 
 
-def mark_folder(study: StudyRecord) -> None:
-    study.folder.path.mkdir(parents=True, exist_ok=True)
-    write_atomically(study.folder.marker, json.dumps({"uid": study.uid, "format": messages.VERSION}))
+def mark_folder(folder: StudyFolder, uid: str, format: int = schema.FORMAT) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder.marker, json.dumps({"uid": uid, "format": format}))
+
+
+def folder_format(folder: StudyFolder) -> int:
+    """Of a folder that has an owner. A format that is newer than this release is refused."""
+    version = int(json.loads(folder.marker.read_text())["format"])
+    schema.refuse_newer(version, folder.path)
+    return version
 
 
 def owner_of(folder: StudyFolder) -> str | None:
@@ -67,12 +73,8 @@ def owner_of(folder: StudyFolder) -> str | None:
         return None
 
 
-def _examples(stored: list[float] | dict[str, Any]) -> Examples:
-    return Examples(stored) if isinstance(stored, list) else Examples.from_json(stored)
-
-
 def _examples_text(examples: Examples) -> str | None:
-    stored = {"losses": examples.losses, **details} if (details := examples.details()) else examples.losses
+    stored = {key: value for key, value in examples.to_json().items() if value}
     return json.dumps(stored) if stored else None
 
 
@@ -156,7 +158,8 @@ class StudyReader:
         query = select(table.c.sequence, table.c.body, table.c.example_losses)
         rows = self.connection.execute(query.where(*self._points(number), table.c.example_losses.is_not(None)))
         return {
-            place: Point(json.loads(body), _examples(json.loads(found))) for place, body, found in sorted(rows.all())
+            place: Point(json.loads(body), Examples.from_json(json.loads(found)))
+            for place, body, found in sorted(rows.all())
         }
 
     def examples(self, number: int, progress: float | None) -> Examples:

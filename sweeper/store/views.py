@@ -12,7 +12,7 @@ from sweeper.spec.budget import Ledger
 from sweeper.spec.limits import Limit, breach
 from sweeper.spec.metrics import dominates
 from sweeper.spec.settings import Spec
-from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.records import HeldOutScores, StudyRecord, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def scores_of(trial: TrialRecord) -> dict[str, Any]:
 
 def past_limit(study: StudyRecord, trial: TrialRecord) -> str | None:
     """Why a trial with a score cannot win."""
-    if trial.value is None or not (written := study.settings["sweep"].get("limits")):
+    if trial.value is None or not (written := study.settings["sweep"]["limits"]):
         return None
     limits = {name: Limit(**bounds) for name, bounds in written.items()}
     return breach(limits, scores_of(trial), study.of(trial.variant).baseline)
@@ -119,6 +119,14 @@ def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[s
 def winner_of(study: StudyRecord, trials: Sequence[TrialRecord]) -> TrialRecord | None:
     order, confirmed = contenders(study, trials), confirmation_of(study, trials)
     return next((trial for trial in order if not confirmed or trial.number == confirmed["choice"]), None)
+
+
+def held_out_scores(study: StudyRecord, number: int) -> HeldOutScores | None:
+    """That trial's scores on the test set, unless a metric has changed since."""
+    scores = HeldOutScores.from_json(study.test) if study.test else None
+    if scores is None or scores.trial != number or not scores.scored_with.items() <= study.scored_with.items():
+        return None
+    return scores
 
 
 def names_of(study: StudyRecord, section: str) -> list[str]:

@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):
             plugin.set_state_dict_type("SHARDED_STATE_DICT" if sharded else "FULL_STATE_DICT")
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._use_shards(not Path(resume_from_checkpoint, "pytorch_model_fsdp.bin").exists())  # as in format 1
+        self._use_shards(not Path(resume_from_checkpoint, "pytorch_model_fsdp.bin").exists())
         if self.is_fsdp_enabled or not isinstance(self.model, PeftModel):
             return super()._load_from_checkpoint(resume_from_checkpoint, model)
         self.load_adapter(resume_from_checkpoint)

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepared import Prepared
+from sweeper.data.questions import most_new_tokens
 from sweeper.data.tokens import Split
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Finished, Request
@@ -59,7 +60,7 @@ class TrialRunner:
         self.tokenizer = AutoTokenizer.from_pretrained(
             prepared.tokenizer, trust_remote_code=self.model.trust_remote_code
         )
-        self.token_rows = prepared.trained_tokens(self.tokenizer, self.model.added_tokens)
+        self.token_rows = prepared.trained_tokens()
         self.wording = Wording(prepared, self.tokenizer)
         self.model_path = Path(request.model_path)
         self.base: Any = None
@@ -209,7 +210,8 @@ class TrialRunner:
         return self.at_once(request, self.spare_bytes // logit_bytes)
 
     def generator(self, request: Request, channel: Channel) -> Generator:
-        most, split = self.spec.sweep.generation.max_new_tokens, self.eval_data.split
+        split = self.eval_data.split
+        most = most_new_tokens(self.spec.sweep.generation.max_new_tokens, split, self.eval_data.questions)
         longest = max((split[question.row].prompt_length for question in self.eval_data.questions), default=0)
         size = self.at_once(
             request, batch_size_for(self.base, self.collator.hidden_size, longest + most, self.spare_bytes)

@@ -60,4 +60,4 @@ def test_init_fits_a_spec_to_the_model_and_the_data(models):
     assert "columns" in cli(*arguments, code=2).stderr
     cli(*arguments, "--columns", "prompt=in,completion=out")
     data, summary = load_spec("new/sweep.yaml").data, cli_json("data", "new/sweep.yaml")
-    assert (data.max_length, summary["train"]["examples"], summary["notes"]) == (64, 256, [])
+    assert (data.max_length, summary["train"]["examples"], summary["notes"]) == ("auto", 256, [])

@@ -106,7 +106,7 @@ def tokenised(template, rows, model=None, **data):
     """With `template` as the model's own."""
     source = templates.source(template) if template in templates.NAMES else template
     file = rows if isinstance(rows, str) else tiny.write_jsonl("rows.jsonl", rows)
-    sections = {"model": model or {}, "data": {"eval": file, "max_length": 4096, **data}}
+    sections = {"model": model or {}, "data": {"eval": file, "overlap": "keep", **data}}
     prepared = prepare_data(tiny.spec_for(templates.model_with(source, "model"), file, **sections))
     tokenised.notes, tokenised.prepared = "\n".join(warnings_of(prepared.summary())), prepared
     return templates.marked(prepared)
@@ -323,7 +323,7 @@ def test_data_system_is_for_the_rows_that_have_none():
 
 def test_a_named_template_brings_its_markers(models):
     file = tiny.write_jsonl("rows.jsonl", [{"messages": [ASKED, TOLD]}])
-    spec = write_spec(tiny.spec_for(models("mistral"), file, data={"eval": file}))
+    spec = write_spec(tiny.spec_for(models("mistral"), file, data={"eval": file, "overlap": "keep"}))
     for name, stop in (("chatml", "<|im_end|>"), ("gemma3", "<end_of_turn>")):
         prepared = prepare_data(spec, [f"model.chat_template={name}"])
         assert templates.targets(templates.marked(prepared)) == [f"Yes.{stop}"]
@@ -338,15 +338,15 @@ def test_init_uses_the_models_template_and_names_what_it_does_not_read(models):
     rows = [row | {"completion": f"<think>Hm.</think>{row['completion']}", "topic": "a"} for row in tiny.pairs(20)]
     said = cli("init", "--model", "model", "--data", tiny.write_jsonl("rows.jsonl", rows)).stdout
     spec = load_spec("sweep.yaml")
-    assert (spec.data.format, spec.model.chat_template_args) == ("chat", {"enable_thinking": True})
+    assert (
+        spec.model.chat_template_args == {"enable_thinking": True} and "read as chat" in Path("sweep.yaml").read_text()
+    )
     assert "column topic, which is not read" in said and "joined" not in said + cli("data", "sweep.yaml").stdout
-    assert "not put in the model's chat template" in cli("data", "sweep.yaml", "--set", "data.format=auto").stdout
 
 
-def test_prompts_that_are_already_in_the_template_are_not_said_to_lack_it():
+def test_prompts_that_are_already_in_the_template_are_not_put_in_it_again():
     row = {"prompt": "<|im_start|>user\nWet?<|im_end|>\n<|im_start|>assistant\n", "completion": "Yes."}
-    tokenised("smollm2", [row])
-    assert "chat template" not in tokenised.notes and not tokenised.prepared.summary()["skips_template"]
+    assert tokenised("smollm2", [row]) == [f"<s>{row['prompt']}«Yes.</s>»"]
 
 
 @pytest.mark.parametrize("template", ["plain", "chatml", "mistral_v3", "llava_next"])
@@ -364,7 +364,9 @@ def test_sentencepiece_gives_the_ids_of_inference(template, spaces):
     Path("model/config.json").write_text('{"model_type": "gpt_neox"}')
     texts = ["red", "fox", "old", "owl"]
     file = tiny.write_jsonl("rows.jsonl", [{"messages": texts}])
-    prepared = prepare_data(tiny.spec_for("model", file, model={"chat_template": template}, data={"eval": file}))
+    prepared = prepare_data(
+        tiny.spec_for("model", file, model={"chat_template": template}, data={"eval": file, "overlap": "keep"})
+    )
     tokenizer, split = AutoTokenizer.from_pretrained(prepared.tokenizer), prepared.split("train")
     contents = [[{"type": "text", "text": text}] if template == "llava_next" else text for text in texts]
     messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]

@@ -25,7 +25,7 @@ def bot(text):
 
 
 def prepared(model, objective, rows, **data):
-    spec = objectives.spec_for(model, objective, rows, data={"eval": "rows.jsonl"} | data)
+    spec = objectives.spec_for(model, objective, rows, data={"eval": "rows.jsonl", "overlap": "keep"} | data)
     return prepare_data(spec)
 
 
@@ -106,7 +106,7 @@ def test_pairs_that_teach_nothing_are_dropped_and_counted_once(models):
         {"prompt": "e", "chosen": " f", "rejected": ""},
     ]
     rows += [{"prompt": None, "chosen": [user("a"), bot("b")], "rejected": [user("c"), bot("b")]}]
-    summary = prepared(models("mistral"), "reward", rows, max_length=20).summary()
+    summary = prepared(models("mistral"), "reward", rows, max_length=20, too_long="truncate").summary()
     notes = {note["what"].split()[-1]: note["count"] for note in summary["notes"] if note["source"] == "train"}
     assert summary["train"]["examples"] == 1
     assert notes == {"equal": 1, "truncation": 1, "truncated": 2, "target": 1, "turn": 1}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sweeper.api.data import prepare_data
-from sweeper.data.loss_sets import prepare_set
+from sweeper.data.loss_sets import LossSet
 from sweeper.data.questions import prompt_ids
 from sweeper.errors import InputError
 from sweeper.session.inputs import locate_model
@@ -30,11 +30,6 @@ def test_each_held_out_row_is_asked_with_its_own_columns(models):
         assert (question.prompt, question.reference) == (row["prompt"], row["completion"])
         assert prompt_ids(split, question.row).tolist() == tokenizer(row["prompt"])["input_ids"]
     assert prepared.questions("eval", 42, 3) == questions[:3]
-
-    prepared.questions_file("eval").unlink()  # as in format 1
-    assert [(each.prompt, each.reference) for each in prepared.questions("eval", 42, 100)] == [
-        (f"<s>{each.prompt}", each.reference) for each in questions
-    ]
 
 
 def test_a_chat_is_asked_once_for_its_last_answer_even_if_it_became_several_examples(models):
@@ -70,7 +65,7 @@ def test_a_loss_set_is_read_like_the_studys_rows_or_else_by_its_own_format(model
         spec = load_spec(
             tiny.spec_for(models("mistral"), path, data=data, metrics={"a": {"kind": "loss", "data": path}})
         )
-        split = prepare_set(spec, locate_model(spec, None), "a", None).split("eval")
+        split = LossSet(spec, locate_model(spec, None), "a", None).prepare(None).split("eval")
         return tiny.build_tokenizer("mistral").decode(
             [id for each in map(split.__getitem__, range(len(split))) for id in each.ids[each.mask]]
         )

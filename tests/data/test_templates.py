@@ -10,6 +10,7 @@ import pytest
 
 from sweeper import InputError
 from sweeper.data.formats import RowParser
+from sweeper.data.lengths import Limits
 from sweeper.data.notes import Notes
 from sweeper.data.rows import Row
 from sweeper.data.tokenize import Encoder
@@ -67,7 +68,8 @@ TWINS_REFUSED = {"text beside a call": "(deepseek_r1_distill|deepseek_r1_distill
 def tokenise(tokenizer, row, **values):
     """Each answer as its prompt's ids and its own, and the notes."""
     data, notes = Data(train="unused", max_length=100_000), Notes()
-    encoder = Encoder(copy.copy(tokenizer), Model(name="unused", chat_template_args=values), data, False, notes)
+    model, limits = Model(name="unused", chat_template_args=values), Limits.of(data, "completions", {}, tokenizer)
+    encoder = Encoder(copy.copy(tokenizer), model, data, limits, False, notes)
     try:
         sequences = list(encoder.encode(list(RowParser(data).examples([Row("row", row)]))))
     except InputError as error:

@@ -38,7 +38,8 @@ def shown(models):
         from transformers import AutoTokenizer
 
         file = tiny.write_jsonl("rows.jsonl", rows)
-        prepared = prepare_data(tiny.spec_for(models(kind), file, model=model or {}, data={"eval": file, **data}))
+        data = {"eval": file, "overlap": "keep", **data}
+        prepared = prepare_data(tiny.spec_for(models(kind), file, model=model or {}, data=data))
         tokenizer, texts = AutoTokenizer.from_pretrained(prepared.tokenizer), templates.marked(prepared)
         if kind == "t5":
             texts = [tuple(map(tokenizer.decode, row.values())) for row in prepared.split("train").labelled(True)]
@@ -130,7 +131,7 @@ def test_tool_calls_are_targets_and_tool_results_are_not(shown):
 
 def test_a_truncated_example_gets_no_eos_and_split_text_loses_no_target(shown):
     rows = [{"text": "red fox owl cat runs"}]
-    assert shown(rows, max_length=4) == ["<s>«red fox owl»"]
+    assert shown(rows, max_length=4, too_long="truncate") == ["<s>«red fox owl»"]
     assert shown(rows, max_length=4, too_long="split") == ["<s>«red fox owl»", " owl« cat runs</s>»"]
     with pytest.raises(InputError, match=r"rows.jsonl:1: 7 tokens, above data.max_length \(4\)"):
         shown(rows, max_length=4, too_long="error")
@@ -139,7 +140,7 @@ def test_a_truncated_example_gets_no_eos_and_split_text_loses_no_target(shown):
 def test_prompt_and_completion_have_limits_of_their_own(shown):
     rows = [{"prompt": "red fox owl", "completion": " cat runs over"}, {"prompt": "red", "completion": " cat"}]
     limits = {"max_prompt_length": 3, "max_completion_length": 2}
-    assert shown(rows, **limits) == ["<s>red fox« cat runs»", "<s>red« cat</s>»"]
+    assert shown(rows, too_long="truncate", **limits) == ["<s>red fox« cat runs»", "<s>red« cat</s>»"]
     assert shown(rows, too_long="drop", **limits) == ["<s>red« cat</s>»"]
 
 
@@ -149,7 +150,7 @@ def test_rows_without_a_target_are_counted_and_nothing_left_is_an_error(shown):
         {"prompt": "red", "completion": None},
         {"prompt": "red fox owl", "completion": " a"},
     ]
-    assert len(shown(rows, max_length=4)) == 1
+    assert len(shown(rows, max_length=4, too_long="truncate")) == 1
     assert any("1 rows were dropped: they have no target" in note and "rows.jsonl:2" in note for note in shown.notes)
     assert any("1 rows were dropped: no target is left" in note and "rows.jsonl:3" in note for note in shown.notes)
     with pytest.raises(InputError, match=r"(?s)Nothing is left of data.train.*no target"):
@@ -168,7 +169,7 @@ def test_the_split_is_seeded_and_keeps_equal_prompts_on_one_side(models):
     assert dump(spec, "eval") == dump(spec, "eval", "--set", "study=other") != dump(spec, "eval", "--set", "seed=1")
     assert len(dump(spec, "train", "--set", "data.max_train_examples=9")) == 9
     assert cli_json("data", spec)["overlap"] == 0
-    assert cli_json("data", spec, "--set", "data.eval=rows.jsonl")["overlap"] == 100
+    assert cli_json("data", spec, "--set", "data.eval=rows.jsonl", "--set", "data.overlap=keep")["overlap"] == 100
     assert "⟦ red</s>⟧" in cli("data", spec).stdout
 
 
@@ -209,9 +210,10 @@ def test_a_huge_row_costs_what_its_beginning_does_and_gives_the_same_tokens(show
 
     rng = random.Random(0)
     text = " ".join(rng.choices(tiny.WORDS, k=100_000))
-    expected, seen, call = shown([row(text[:600])], max_length=64), [], PreTrainedTokenizerFast.__call__
+    cut = {"max_length": 64, "too_long": "truncate"}
+    expected, seen, call = shown([row(text[:600])], **cut), [], PreTrainedTokenizerFast.__call__
     monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", lambda *a, **k: seen.append(str(a[1])) or call(*a, **k))
-    assert shown([row(text)], max_length=64) == expected and 0 < sum(map(len, seen)) < 50_000
+    assert shown([row(text)], **cut) == expected and 0 < sum(map(len, seen)) < 50_000
     assert "1 rows were truncated" in "".join(shown.notes)
 
 

@@ -1,5 +1,6 @@
 """Finding the store, sharing it on MySQL, and losing it."""
 
+import json
 import multiprocessing
 import shutil
 import sqlite3
@@ -167,13 +168,16 @@ def test_a_password_among_the_options_of_a_url_is_not_shown(key):
     assert "hunter22" not in Database(choose_url(f"mysql+pymysql://me@127.0.0.1:9/x?{key}=hunter22")).shown
 
 
-def test_a_newer_format_is_refused_and_an_older_one_is_migrated(monkeypatch):
-    from sweeper.store import schema
-
+def test_a_store_or_a_folder_in_a_newer_format_is_refused_and_left_alone():
     cli("run", script_spec())
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "FORMAT", 2)
-        patch.setitem(schema.MIGRATIONS, 1, lambda connection: connection.exec_driver_sql("CREATE TABLE later (a)"))
-        assert len(trials()) == 3
-    assert sqlite3.connect("sweeps/sweeper.db").execute("SELECT count(*) FROM later").fetchone() == (0,)
-    assert "has format 2" in cli("run", "demo.yaml", code=2).stderr
+    marker = Path("sweeps/demo/study.json")
+    newer = json.dumps(json.loads(marker.read_text()) | {"format": 3})
+    marker.write_text(newer)
+    for command in ("run", "trials"):
+        assert "sweeps/demo has format 3, and this sweeper reads up to 2" in cli(command, "demo.yaml", code=2).stderr
+    assert marker.read_text() == newer
+    with sqlite3.connect("sweeps/sweeper.db") as connection:
+        assert connection.execute("SELECT version FROM sweeper_format").fetchall() == [(2,)]
+        connection.execute("UPDATE sweeper_format SET version = 3")
+    for command in ("run", "trials"):
+        assert "sweeper.db has format 3, and this sweeper reads up to 2" in cli(command, "demo.yaml", code=2).stderr

@@ -11,7 +11,7 @@ from sweeper.data.tokenize import Encoder
 QUESTION = "What can you help me with?"  # stands in for a row in the model card
 
 
-def gather(encoder: Encoder, files: ModelFiles, formats: set[str], has_template: bool) -> dict[str, Any]:
+def gather(encoder: Encoder, files: ModelFiles) -> dict[str, Any]:
     tokenizer, model, warn = encoder.tokenizer, encoder.model, encoder.notes.warn
     size = (files.config.get("text_config") or files.config).get("vocab_size") or len(tokenizer)
     trained = set(tokenizer.convert_tokens_to_ids(model.added_tokens))
@@ -21,15 +21,7 @@ def gather(encoder: Encoder, files: ModelFiles, formats: set[str], has_template:
     for name in model.chat_template_args:
         if not re.search(rf"\b{name}\b", encoder.given_template):
             warn(f"model.chat_template_args.{name} has no effect: the chat template does not use it.")
-    skips_template = has_template and encoder.has_bare_pairs
-    if skips_template and encoder.data.format == "auto":
-        warn(
-            "Prompts and completions are joined with nothing between them, not put in the model's chat template.\n"
-            "  To use it, set data.format: chat."
-            + f" To keep them as they are, set data.format: {min(formats)}."
-            * (len(formats) == 1)
-        )
-    facts: dict[str, Any] = {"skips_template": skips_template}
+    facts: dict[str, Any] = {"stop_tokens": []}  # beside EOS
     if encoder.systems:
         dialect = encoder.chat.dialect
         stops = tokenizer.convert_tokens_to_ids(list(dialect.stops))
@@ -45,8 +37,8 @@ def gather(encoder: Encoder, files: ModelFiles, formats: set[str], has_template:
                 f"The chat template ends a turn with text that is no token, so {dialect.stop} is trained after it.\n"
                 "  List the template's markers in model.added_tokens."
             )
+        facts["stop_tokens"] = stops
         facts["chat"] = {
-            "stop_tokens": stops,
             "answer_lead": dialect.answer_lead,
             "messages": _first_messages(encoder),
             "systems_vary": len(encoder.systems) > 1,

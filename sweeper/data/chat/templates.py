@@ -49,6 +49,17 @@ def leading_ids(tokenizer: Any) -> list[int]:
     return list(wrapped[: wrapped.index(bare[0])])
 
 
+def written_in(tokenizer: Any) -> Callable[[str], bool]:
+    """Tells a prompt that was already put in this template: it opens with one of its markers, or asks as it does."""
+    try:
+        asked = render(tokenizer, [_QUESTION], prompt=True)
+    except Unrenderable:  # it takes its content in parts, or is refused with the first conversation
+        asked = source_of(tokenizer)
+    markers = tuple(token for token in tokenizer.get_added_vocab() if token.strip() and token in asked)
+    ending = asked.partition(_QUESTION["content"])[2].strip()
+    return lambda prompt: prompt.lstrip().startswith(markers) or bool(ending and prompt.rstrip().endswith(ending))
+
+
 def settle(tokenizer: Any, values: Mapping[str, Any], bos: bool | str) -> str:
     """Returns the text that the template now prints first: BOS where `bos` is true, or is `auto` and it had none."""
     tokenizer.chat_template = tokenizer.chat_template or chat_templates.named("plain")

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from sweeper import charsets
 from sweeper.data.readers import arrow, decoding, json_files, tables, workbooks
 from sweeper.data.rows import Recognises, Row, Warn
 from sweeper.errors import InputError, redact
-from sweeper.spec.settings import HubSource
+from sweeper.spec.settings import Data, HubSource
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _NOT_DATA = ("readme", "license", "dataset_info", "~$")
@@ -47,20 +47,38 @@ def read_source(
     recognises: Recognises,
     encoding: str = "auto",
     warn: Warn = lambda line: None,
+    held_out: Collection[Path] = (),
 ) -> Iterator[Iterator[Row]]:
-    """One run of rows for each file, since each may have its own columns."""
+    """One run of rows for each file, since each may have its own columns. A glob or a folder skips `held_out`."""
     if isinstance(source, HubSource):
         yield arrow.read_dataset(_load_from_hub(source), f"{source.hub} ({source.split})")
     elif _is_saved_dataset(Path(source)):
         yield arrow.read_dataset(_load_from_disk(source, purpose), source)
     else:
-        for path in _files_for(source, purpose, warn):
+        for path in _files_for(source, purpose, warn, held_out):
             yield read_file(path, recognises, encoding, warn)
 
 
-def _files_for(source: str, purpose: str, warn: Warn) -> list[Path]:
+def held_out_files(data: Data, split: str) -> set[Path]:
+    """The files that `split` must not take in, since `eval` or `test` names them."""
+    if split != "train" or data.overlap == "keep":
+        return set()
+    return {
+        file.resolve()
+        for name in ("eval", "test")
+        for source in data.sources(name)
+        if isinstance(source, str) and not _is_saved_dataset(Path(source))
+        for file in _files_for(source, name, lambda line: None)
+    }
+
+
+def _files_for(source: str, purpose: str, warn: Warn, held_out: Collection[Path] = ()) -> list[Path]:
     """Of a folder that holds several splits, the one that is asked for."""
     files = files_of(source)
+    skipped = [file for file in files if file.resolve() in held_out]
+    if 0 < len(skipped) < len(files):  # with none left, it is the rows that are found to overlap
+        warn(f"data.{purpose} leaves out the files of data.eval and data.test: {_listed(skipped, files)}.")
+        files = [file for file in files if file not in skipped]
     root, splits = os.path.commonpath(files), dict[str | None, list[Path]]()
     for file in files:
         words = _SPLIT_WORD.findall(str(file.relative_to(root)).lower())
@@ -70,7 +88,7 @@ def _files_for(source: str, purpose: str, warn: Warn) -> list[Path]:
     if len(splits) == 1 or set(splits) == {None, wanted}:
         return files
     others = [file for file in files if wanted is None or file not in splits[wanted]]
-    shown = ", ".join(str(file.relative_to(root)) for file in others[:5]) + ", ..." * (len(others) > 5)
+    shown = _listed(others, files)
     if not Path(source).is_dir():
         warn(f"data.{purpose} matches files that are named for several splits, and all are read: {shown}.")
         return files
@@ -78,6 +96,11 @@ def _files_for(source: str, purpose: str, warn: Warn) -> list[Path]:
         raise InputError(f"{source} holds several splits ({shown}). Point data.{purpose} at the files that you mean.")
     warn(f"data.{purpose} takes only the {wanted} files of {source}, not {shown}.")
     return splits[wanted]
+
+
+def _listed(some: list[Path], files: list[Path]) -> str:
+    root = os.path.commonpath(files)
+    return ", ".join(str(file.relative_to(root)) for file in some[:5]) + ", ..." * (len(some) > 5)
 
 
 def read_file(

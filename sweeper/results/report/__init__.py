@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from sweeper import wording
+from sweeper.results import held_out
 from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
 from sweeper.store.answers import Confusion, Row
@@ -27,6 +28,7 @@ def render(
     spec, order = study.spec, ranked(study.spec, trials)
     untuned = ((verdict["baseline"] if verdict else study.baseline) or {}).get(spec.sweep.metric)
     figures = Figures(spec, trials, best.number if best else None, untuned)
+    test = verdict["test"] if verdict else None
     has_scores = any(figures.scored.values())
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(
@@ -38,6 +40,10 @@ def render(
         spec=spec,
         best=best,
         untuned=untuned,
+        test=test,
+        test_metric=held_out.objective_on_test(spec).metric,
+        test_heading=held_out.heading(test) if test else None,
+        test_gain=held_out.gain_lines(spec, test) if test else [],
         sentences=verdicts.sentences(study, verdict | {"variants": []}, best.eval_loss) if best and verdict else [],
         warnings=verdict["warnings"] if verdict else [],
         counts={state: count for state, count in count_states(trials).items() if count},

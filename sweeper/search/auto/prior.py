@@ -23,6 +23,8 @@ def best_learning_rate(train: Train, point: Params, hidden_size: int, examples: 
     length = seen / TYPICAL_EXAMPLES
     rate: float = prior_learning_rate(hidden_size) * (value["batch_size"] / 16) ** 0.5 * length**-0.2
     rate *= train.task.learning_rate(value["method"]) / SFT.learning_rate("lora")
+    if "learning_rate" in point:  # then the spec holds the default that the study began with
+        rate *= train.learning_rate / train.task.learning_rate(train.method)
     if value["method"] == "full":
         return rate
     alpha = alpha_of(value["lora_alpha"], value["lora_r"]) * (math.sqrt(value["lora_r"]) if value["use_rslora"] else 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.spec.foreign.config import Config
+from sweeper.spec.held_out import auto_size
 
 Source = str | dict[str, str]  # as `data.train` takes it
 
@@ -56,7 +57,10 @@ class Conversion:
         if not (rows := self.rows()):
             return None
         held_out = self.settings["data.eval"]
-        rows -= round(rows * held_out) if isinstance(held_out, float) else 0
+        eval_rows = auto_size("eval", rows) if held_out == "auto" else 0
+        if isinstance(held_out, float):
+            eval_rows = rows * held_out
+        rows -= round(eval_rows) + round(auto_size("test", rows))
         rows, batch = max(1, min(rows, self.settings.get("data.max_train_examples", rows))), self.batch_size
         epochs, rest = divmod(max(1, round(rows * self.settings["train.epochs"])), rows)
         return int(epochs * math.ceil(rows / batch) + math.ceil(rest / batch))

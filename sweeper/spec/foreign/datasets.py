@@ -8,7 +8,6 @@ from typing import Any
 from sweeper.spec.foreign.config import Amount, Config, is_here
 from sweeper.spec.foreign.conversion import Conversion, Source
 from sweeper.spec.foreign.training import HUB_ID
-from sweeper.spec.settings import Data
 
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")  # what `load_dataset` takes in place of a path
 _FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|arrow|gz)", re.IGNORECASE)
@@ -119,11 +118,19 @@ def carry_datasets(out: Conversion, train: list[Dataset], evaluation: list[Datas
                 out.lose(dataset.config, dataset.name, f"beside rows of another kind, {dataset.layout.difference}")
     for name, value in settings.items():
         out.set(f"data.{name}", value)
+    if "format" not in settings and not {"messages", "text"} & {*settings.get("columns", ())}:
+        out.set("data.format", "bare", "as the config's tool does; auto would use the model's chat template")
+
+
+def carry_length(out: Conversion, max_length: int) -> None:
+    """For a tool that cuts a longer row. Its own run may differ from one that cuts no answer."""
+    out.set("data.max_length", max_length)
+    out.set("data.too_long", "truncate", "as the config's tool does; auto would cut no answer")
 
 
 def carry_held_out(out: Conversion, config: Config, name: str) -> None:
     """A share, or from 1 up a number of rows."""
-    size, usual = config.get(name, Amount, 0), Data.model_fields["eval"].default
+    size = config.get(name, Amount, 0)
     if "data.eval" in out.settings:
         return
     if 0 < size < 1:
@@ -133,9 +140,9 @@ def carry_held_out(out: Conversion, config: Config, name: str) -> None:
             raise config.error(name, f"holds out {size:g} rows, and there are only {rows:,}. Lower it.")
         out.set("data.eval", float(f"{size / rows:.6g}"), f"{size:,.0f} of {rows:,} rows")
     elif size:
-        out.set("data.eval", usual)
+        out.set("data.eval", 0.1)
         out.set("data.max_eval_examples", int(size))
-        out.lose(config, name, f"the data is not here to count, so data.eval holds out {usual:.0%} of it.")
+        out.lose(config, name, "the data is not here to count, so data.eval holds out 10% of it.")
     else:
-        out.set("data.eval", usual, "the config has no eval set")
-        out.assumed.append(f"The config has no eval set, so {usual:.0%} of the rows are held out to score the trials.")
+        out.set("data.eval", "auto", "the config has no eval set")
+        out.assumed.append("The config has no eval set, so some of the rows are held out to score the trials.")

@@ -98,7 +98,7 @@ def _model(out: Conversion, config: Config) -> None:
 
 def _data(out: Conversion, config: Config) -> None:
     is_text = config.text("stage") == "pt"
-    out.set("data.max_length", config.get("cutoff_len", training.Length, 2048))
+    datasets.carry_length(out, config.get("cutoff_len", training.Length, 2048))
     datasets.carry_datasets(out, *dataset_info.read(out, config, is_text))
     datasets.carry_held_out(out, config, "val_size")
     _sample(out, config)

@@ -31,7 +31,6 @@ _OFF = ("dataset_streaming", "label_smoothing", "use_weighting", "sync_ref_model
 _NEUTRAL = training.NEUTRAL | dict.fromkeys(_OFF, False)
 _NEUTRAL |= {"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "disable_dropout": True}
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_NO_LIMIT = 1_000_000
 
 
 def convert(out: Conversion, config: Config) -> None:
@@ -148,9 +147,9 @@ def _model(out: Conversion, config: Config) -> None:
 
 def _rows(out: Conversion, config: Config, columns: list[str] | None) -> None:
     if config.values.get("max_length", 0) is None and not config.has("max_seq_length"):
-        out.set("data.max_length", _NO_LIMIT, "the config has no limit")
+        out.set("data.max_length", "auto", "the config has no limit")
     else:
-        out.set("data.max_length", config.get(config.first("max_length", "max_seq_length"), training.Length, 1024))
+        datasets.carry_length(out, config.get(config.first("max_length", "max_seq_length"), training.Length, 1024))
     if out.objective == "reward":
         out.set("data.too_long", "drop")
     if out.objective != "sft":

@@ -20,7 +20,8 @@ def settle(spec: Spec, document: Document) -> None:
         return
     written = spec.model_dump(mode="json", include={"model", "data", "metrics"})
     for section, setting in (name.split(".") for name in NAMES):
-        if setting in values[section]:
+        is_share = section == "data" and setting in spec.built_in()[1].shares
+        if setting in values[section] and not is_share:
             values[section][setting] = settled(document, f"{section}.{setting}", written[section][setting])
     for name, measure in spec.metrics.items():
         if (source := written["metrics"][name]["data"]) is not None:

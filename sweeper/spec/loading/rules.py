@@ -194,7 +194,7 @@ def _check_search(spec: Spec, document: Document) -> None:
 def _check_data(spec: Spec, data: Data, document: Document) -> None:
     roles = {*data.columns, *(data.template or ())} - {"keep"}
     is_text = data.format == "text" or "text" in roles
-    is_other = data.format not in ("auto", "text") or bool(roles - {"text"})
+    is_other = data.format not in ("auto", "bare", "text") or bool(roles - {"text"})
     if is_text and is_other:
         raise document.error(("data", "columns"), "text stands alone: it cannot be mixed with other roles or formats.")
     if is_text and data.system:

@@ -1,0 +1,49 @@
+"""A study goes on with the defaults that it began with, also where a later release has others."""
+
+from typing import Any
+
+from sweeper.spec.settings import Spec
+from sweeper.store.records import StudyRecord
+from sweeper.wording import Say, params_text
+
+
+def with_own_defaults(spec: Spec, stored: StudyRecord | None) -> Spec:
+    """They stand in for what the spec leaves out, or leaves at `auto`."""
+    if stored is None or not _applies(spec, stored):
+        return spec
+    return spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
+
+
+def written_out(spec: Spec, stored: StudyRecord) -> Spec:
+    """For a spec that was made from the stored one: a value that equals today's default is no gap to fill."""
+    names = stored.defaults if _applies(spec, stored) else ()
+    return spec.with_settings({name: getattr(*_place_of(spec, name)) for name in names})
+
+
+def tell(spec: Spec, stored: StudyRecord, say: Say) -> None:
+    if not _applies(spec, stored):
+        return
+    used = {name: value for name, value in stored.defaults.items() if getattr(*_place_of(spec, name)) == value}
+    if used:
+        say(f"This study keeps the defaults that it began with: {params_text(used)}")
+        say("  For today's, start another study: sweeper run SPEC --set study=NAME")
+
+
+def _applies(spec: Spec, stored: StudyRecord) -> bool:
+    """A study with no score yet may still become another kind of study."""
+    return bool(stored.defaults) and spec.kind.knows_training and spec.train.objective == stored.spec.train.objective
+
+
+def _is_left_open(spec: Spec, name: str) -> bool:
+    if name == "train.learning_rate":  # loading a spec writes its objective's default in
+        return spec.train.learning_rate == spec.train.task.learning_rate(spec.train.method)
+    section, setting = _place_of(spec, name)
+    return setting not in section.model_fields_set or getattr(section, setting) == "auto"
+
+
+def _place_of(spec: Spec, name: str) -> tuple[Any, str]:
+    *path, setting = name.split(".")
+    section = spec
+    for part in path:
+        section = getattr(section, part)
+    return section, setting
