@@ -289,7 +289,7 @@ class Encoder:
         return sequences, lengths
 
     def begun(self, turn: Turn, head: list[int], before: Turn | None) -> _Sequence:
-        ids = self.ids(self.clipped(turn.prompt)) if _follows(turn, before) else head
+        ids = self.ids(self.clipped(turn.prompt)) if _follows(turn, before) else list(head)
         known = len(ids)
         if self.data.loss_on == "all":  # all but what an earlier sequence was trained on
             new_from = turn.prompt.rfind(turn.heard) if before else 0

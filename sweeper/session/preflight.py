@@ -89,7 +89,10 @@ def _built_in(
         summary = prepared.summary()
         if stored is not None:
             refuse_changes(stored, spec, files.commit, prepared.digest())
-        say(f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples.")
+        counts = f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples."
+        if "test" in summary:
+            counts += f" {summary['test']['examples']:,} more are kept for the test."
+        say(counts)
         for line in warnings_of(summary):
             say(line)
         shape = _largest_shape(spec, files, slots, prepared, stored is None) if purpose == "train" else None

@@ -142,10 +142,11 @@ def test_long_text_is_split_and_loses_no_target():
 def test_a_long_chat_keeps_the_whole_turns_that_fit(limit):
     rows = [{"messages": [f"{n}", "red", "fox", " owl" * 10, "cat", "blue"]} for n in range(5)]
     prepared = prepared_from(rows, model(TEMPLATE), **limit)
-    expected = ["red</s>"]
+    rest = "</s><|assistant|>«red</s>»"
     if "max_prompt_length" in limit:
-        expected = ["red</s>", " owl" * 10 + "</s>"]
-    assert templates.targets(templates.marked(prepared)) == expected * 4
+        rest += f"<|user|>fox</s><|assistant|>«{' owl' * 10}</s>»"
+    marked = templates.marked(prepared)
+    assert len(marked) == 4 and {*marked} < {f"<|user|>{n}{rest}" for n in range(5)}
     assert "5 conversations were too long, and keep only the whole turns that fit" in notes(prepared)
 
 
