@@ -1,24 +1,31 @@
 """Which encoding a file's bytes are in, for data and specs alike."""
 
-import codecs
 from collections.abc import Iterable
+from typing import IO
 
 import chardet
 
-EXAMINED_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 16
 
 
-def detect(raw: bytes) -> str:
-    """A codec's name. chardet takes text with control characters for binary, which leaves UTF-8."""
-    era = chardet.EncodingEra.MODERN_WEB  # on a short file, mainframe and DOS code pages would win by chance
-    guesses = chardet.detect_all(
-        raw, max_bytes=EXAMINED_BYTES, encoding_era=era, prefer_superset=True, ignore_threshold=True
+def detect(file: IO[bytes]) -> str:
+    """Returns the name of a codec. A byte order mark stays in UTF-8 text, for the reader to remove."""
+    guess = chardet.detect(
+        _sample(file),
+        max_bytes=4 * _BLOCK_BYTES,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,  # on a short file, mainframe code pages would win by chance
+        prefer_superset=True,
+        compat_names=False,
     )
-    # A lone £ is Ł elsewhere, and the scores are then a toss-up, which goes to the commonest code page.
-    close = [guess["encoding"] for guess in guesses if guess["confidence"] >= 0.75 * guesses[0]["confidence"]]
-    found = "cp1252" if "Windows-1252" in close else close[0]
-    name = codecs.lookup(found or "utf-8").name
-    return "utf-8" if name == "utf-8-sig" or (name == "cp1252" and raw.isascii()) else name
+    return (guess["encoding"] or "utf-8").removesuffix("-sig")  # None is its answer to many control characters
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """ASCII says nothing about the encoding, so the sample starts where that ends, however late. It may be empty."""
+    while block := file.read(_BLOCK_BYTES):
+        if not block.isascii() or b"\0" in block[:2]:  # in UTF-16, each ASCII letter comes with a NUL
+            return block + file.read(3 * _BLOCK_BYTES)
+    return b""
 
 
 def notice(name: object, encoding: str, lines: Iterable[str]) -> str:

@@ -27,7 +27,7 @@ from tests.support.tiny import write_jsonl
 PAIRS = [
     ("Café, s'il vous plaît; £3", 'He said "no".\nTwice.'),
     *((f"as typed {text}", text) for text in ("007", "true", "1.50", "None", "N/A", "2024-01-02", "=1+1")),
-    ("long", "word " * 40_000),
+    ("long", "The night bus leaves the station at ten. " * 5_000),
 ]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -269,6 +269,27 @@ def test_the_first_accent_may_come_late_and_an_encoding_may_be_named():
     assert read("dos.txt", encoding="cp850") == [Document("Größe")] and not read.notes
     Path("plain.txt").write_text("Größe \x1b[0m\x01\x02", encoding="utf-8-sig")
     assert read("plain.txt") == [Document("Größe \x1b[0m\x01\x02")] and not read.notes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A terminal switches to Japanese with \x1b$B$3$s\x1b(B and back.",
+        '<meta charset="shift_jis_2004"> C:\\Users ~',
+        '<meta charset="iso-8859-1"> Café',
+        "%PDF-1.4 is how a café's menu begins.",
+        "é",
+    ],
+)
+def test_valid_utf8_is_read_as_utf8_whatever_it_resembles(text):
+    Path("rows.txt").write_text(text, encoding="utf-8")
+    assert read("rows.txt") == [Document(text)] and not read.notes
+
+
+def test_a_language_that_begins_late_in_a_file_is_recognised():
+    russian = "Люди ждали поезда на станции."
+    Path("late.txt").write_text("A plain line of text.\n" * 15_000 + f"{russian}\n" * 2_000, encoding="cp1251")
+    assert read("late.txt")[-1] == Document(russian)
 
 
 @pytest.mark.parametrize(

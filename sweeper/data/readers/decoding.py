@@ -31,13 +31,8 @@ def lines(path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
 
 
 def detect_encoding(path: Path) -> str:
-    """Goes by the first stretch that is not ASCII, however late it comes: a file may not fit in memory."""
-    size = charsets.EXAMINED_BYTES // 2
     with open_bytes(path) as file:
-        head = block = file.read(size)
-        while block and block.isascii():
-            block = file.read(size)
-        return charsets.detect(block + file.read(2 * size) or head)
+        return charsets.detect(file)
 
 
 def undecodable(path: Path, encoding: str) -> InputError:
