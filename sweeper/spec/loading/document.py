@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ _TEXT_SETTINGS = {
     "resources.slurm.account", "resources.slurm.setup", "resources.slurm.sbatch_args",
     "wandb.project", "wandb.entity", "wandb.tags",
 }  # fmt: skip
+# YAML takes a no-break space, as text pasted from a web page has, for a letter: in an indent, or after a name's colon.
+_NO_BREAK_SPACE = re.compile(r" *([\w.]+:)?\xa0")
+_RETYPE_SPACE = "This line has a no-break space where YAML needs a plain one. Type its spaces again."
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
@@ -131,7 +135,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes, so it is not a settings file.")
-    encoding = charsets.detect(raw)
+    encoding = charsets.detect(io.BytesIO(raw))
     try:
         text = raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeError:
@@ -162,6 +166,10 @@ class Parser:
             hint = "Indent with spaces, not tabs." if "\t" in line else "Check the indentation, brackets and quotes."
             if error.context_mark and error.context_mark.line != mark.line and "flow" in str(error.context):
                 hint = f"A bracket opened on line {error.context_mark.line + 1} may be unclosed."
+            for place in (mark, error.context_mark):
+                if place and _NO_BREAK_SPACE.match(text.split("\n")[place.line]):
+                    mark = place
+                    hint = _RETYPE_SPACE
             raise InputError(redact(f"{self.place(mark.line)}: not valid YAML: {error.problem}. {hint}")) from None
         except (YAMLError, RecursionError, ValueError) as error:
             raise InputError(redact(f"{self.name}: not valid YAML: {str(error).splitlines()[0]}.")) from None
@@ -179,9 +187,16 @@ class Parser:
         kind = str(node.tag).rsplit(":", 1)[-1]
         as_typed = any(dotted(key[:length]) in _TEXT_SETTINGS for length in (1, 2, 3))
         as_typed |= key[:2] == ("sweep", "limits") and node.value.startswith("+")  # a change, and no number
+        if not as_typed:
+            self.refuse_no_break_space(node)
         if kind in ("timestamp", "value", "binary") or (as_typed and kind != "null"):
             return node.value
         return self.yaml.constructor.construct_object(node)
+
+    def refuse_no_break_space(self, node: Node) -> None:
+        is_unquoted = getattr(node, "style", None) is None
+        if is_unquoted and _NO_BREAK_SPACE.match(node.value):
+            raise InputError(f"{self.place(node.start_mark.line)}: not valid YAML. {_RETYPE_SPACE}")
 
     def mapping(self, node: MappingNode, key: Key) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
@@ -191,6 +206,7 @@ class Parser:
             name, line = name_node.value, name_node.start_mark.line
             if not isinstance(name, str):
                 raise InputError(f"{self.place(line)}: a value that starts with {{ must be in quotes.")
+            self.refuse_no_break_space(name_node)
             if name == "<<":
                 for parent in item.value if isinstance(item, SequenceNode) else [item]:
                     if not isinstance(merged := self.value(parent, key), dict):
