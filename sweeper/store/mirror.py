@@ -1,4 +1,8 @@
-"""Keeps Optuna's own tables in step with ours, inside our transactions, for `optuna.load_study` and its dashboard."""
+"""Keeps Optuna's own tables in step with ours, inside our transactions, for `optuna.load_study` and its dashboard.
+
+Users may delete a study or end a trial through Optuna, and SQLite then gives the free ids to the next study. So a
+stored id is checked before each use, and what is no longer ours is left alone. Our tables do not depend on Optuna's.
+"""
 
 import contextlib
 import json
@@ -27,9 +31,11 @@ _STATES = {
     "complete": TrialState.COMPLETE,
     "failed": TrialState.FAIL,
 }  # the other endings are PRUNED, so that they can never be Optuna's best trial
-# The study may have been deleted or told something there; our own tables do not depend on it.
-_CHANGED_THROUGH_OPTUNA = KeyError, optuna.exceptions.UpdateFinishedTrialError
 _NAMES = "study:metric_names"
+_OWNER = "sweeper:uid"  # the system attribute that says whose study it is
+_STUDIES = sql.table("studies", *map(sql.column, ("study_id", "study_name")))
+_ATTRIBUTES = sql.table("study_system_attributes", *map(sql.column, ("study_id", "key", "value_json")))
+_TRIALS = sql.table("trials", *map(sql.column, ("trial_id", "study_id", "state")))
 _PARAMS = sql.table("trial_params", *map(sql.column, ("trial_id", "param_name", "param_value", "distribution_json")))
 
 
@@ -50,12 +56,16 @@ class Mirror:
         finally:
             optuna.logging.set_verbosity(verbosity)
 
+    def has_study(self, connection: sql.Connection, study: StudyRecord) -> bool:
+        return connection.scalar(_own_study_id(study)) is not None
+
     def create_study(self, connection: sql.Connection, study: StudyRecord) -> None:
         objectives = study.spec.objectives
         directions = [StudyDirection[each.direction.upper()] for each in objectives]
         with self._on(connection) as storage:
             try:
                 study.optuna_id = storage.create_new_study(directions, study.name)
+                storage.set_study_system_attr(study.optuna_id, _OWNER, study.uid)
                 if objectives[1:]:
                     storage.set_study_system_attr(study.optuna_id, _NAMES, [each.metric for each in objectives])
             except optuna.exceptions.DuplicatedStudyError:
@@ -65,8 +75,9 @@ class Mirror:
         self.set_space(connection, study, [])
 
     def delete_study(self, connection: sql.Connection, study: StudyRecord) -> None:
-        with self._on(connection) as storage, contextlib.suppress(KeyError):
-            storage.delete_study(study.optuna_id)
+        if self.has_study(connection, study):
+            with self._on(connection) as storage:
+                storage.delete_study(study.optuna_id)
 
     def set_space(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> None:
         """Optuna allows one list of choices for a name, so earlier trials are rewritten to the new one."""
@@ -76,7 +87,11 @@ class Mirror:
             distribution = _distribution(space.get(name, []), [trial.params[name] for trial in trials])
             text = dists.distribution_to_json(distribution)
             if study.distributions.get(name) != text and trials:
-                change = _PARAMS.update().where(_PARAMS.c.trial_id == sql.bindparam("id"), _PARAMS.c.param_name == name)
+                change = _PARAMS.update().where(
+                    _PARAMS.c.trial_id == sql.bindparam("id"),
+                    _PARAMS.c.param_name == name,
+                    _own_trials(study).where(_TRIALS.c.trial_id == _PARAMS.c.trial_id).exists(),
+                )
                 connection.execute(
                     change.values(param_value=sql.bindparam("value"), distribution_json=text),
                     [
@@ -87,6 +102,8 @@ class Mirror:
             study.distributions[name] = text
 
     def add(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
+        if not self.has_study(connection, study):
+            return
         template = optuna.trial.create_trial(
             state=TrialState.WAITING,
             params={name: _plain(value) for name, value in trial.params.items()},
@@ -106,25 +123,52 @@ class Mirror:
         trial: TrialRecord,
         evaluations: Iterable[Mapping[str, Any]],
     ) -> None:
-        with self._on(connection) as storage, contextlib.suppress(*_CHANGED_THROUGH_OPTUNA):
+        if not _may_change(connection, study, trial):
+            return
+        with self._on(connection) as storage:
             for evaluation in evaluations:
                 value, step = evaluation.get(study.settings["sweep"]["metric"]), round(evaluation["progress"] * STEPS)
                 storage.set_trial_intermediate_value(trial.optuna_id, step, math.nan if value is None else value)
 
     def change_state(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
+        if not _may_change(connection, study, trial):
+            return
         if not trial.is_open:
             self.report(connection, study, trial, trial.history)
-        with self._on(connection) as storage, contextlib.suppress(*_CHANGED_THROUGH_OPTUNA):
+        with self._on(connection) as storage:
             if not trial.is_open:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
             values = None if trial.value is None else [trial.value, *_other_values(study, trial)]
             storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
 
 
+def _own_study_id(study: StudyRecord) -> sql.Select[Any]:
+    """Selects the study's stored id, if that still is this study. A renamed copy keeps the owner, but not the name."""
+    return sql.select(_STUDIES.c.study_id).where(
+        _STUDIES.c.study_id == study.optuna_id,
+        _STUDIES.c.study_name == study.name,
+        _ATTRIBUTES.c.study_id == _STUDIES.c.study_id,
+        _ATTRIBUTES.c.key == _OWNER,
+        _ATTRIBUTES.c.value_json == json.dumps(study.uid),
+    )
+
+
+def _own_trials(study: StudyRecord) -> sql.Select[Any]:
+    """Selects the states of the study's trials."""
+    return sql.select(_TRIALS.c.state).where(_TRIALS.c.study_id == _own_study_id(study).scalar_subquery())
+
+
+def _may_change(connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> bool:
+    """Asked first, because an error inside Optuna would roll back our whole transaction."""
+    state = connection.scalar(_own_trials(study).where(_TRIALS.c.trial_id == trial.optuna_id))
+    return state in (TrialState.WAITING.name, TrialState.RUNNING.name)
+
+
 def _other_values(study: StudyRecord, trial: TrialRecord) -> list[float]:
     """Optuna wants every objective's. One that a script did not report is the worst."""
-    others = study.spec.objectives[1:] if study.settings["sweep"].get("other_metrics") else []
-    return [each.score(each.rank(scores_of(trial))[0]) for each in others]
+    if not study.settings["sweep"]["other_metrics"]:  # saves validating the spec
+        return []
+    return [each.score(each.rank(scores_of(trial))[0]) for each in study.spec.objectives[1:]]
 
 
 def _plain(value: Any) -> Any:
