@@ -15,7 +15,7 @@ from sweeper.driver.tools import torch_gpus
 from sweeper.errors import SweeperError, redact
 from sweeper.launchers import devices, local
 from sweeper.session.inputs import locate_model, quiet_libraries
-from sweeper.spec.loading import SpecSource, load_spec
+from sweeper.spec.loading import SpecSource, load_with_folder
 from sweeper.spec.settings import Resources, Spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.studies import main_studies
@@ -32,13 +32,16 @@ def doctor(
     source: SpecSource | None = None, overrides: Sequence[str] = (), storage: str | None = None
 ) -> list[dict[str, str]]:
     """With a spec, its own devices, model and store are checked."""
-    spec = load_spec(source, overrides) if source else None
+    spec = None
+    project_folder = Path.cwd()
+    if source:
+        spec, project_folder = load_with_folder(source, overrides)
     output = Path(spec.output_dir if spec else "sweeps").absolute()
     checks: dict[str, Callable[[], Finding]] = {
         "devices": lambda: _devices(spec.resources if spec else Resources()),
         "versions": _versions,
         "hub": lambda: _hub(spec),
-        "wandb": lambda: _wandb(spec),
+        "wandb": lambda: _wandb(spec, project_folder),
         "store": lambda: _store(Database(choose_url(storage, spec.storage if spec else None, str(output)), 5)),
         "disk": lambda: _disk(output),
     }
@@ -90,12 +93,16 @@ def _hub(spec: Spec | None) -> Finding:
     return "ok", f"reachable; {token}"
 
 
-def _wandb(spec: Spec | None) -> Finding:
+def _wandb(spec: Spec | None, project_folder: Path) -> Finding:
     mode = spec.wandb.mode if spec else "auto"
     if mode == "disabled":
         return "ok", "disabled"
-    reason = probe(mode)
-    return ("warning", f"runs will be written offline: {reason}") if reason else ("ok", "has a key, and answers")
+    outcome, reason = probe(mode, project_folder)
+    if outcome == "disabled":
+        return "ok", f"disabled: {reason}"
+    if outcome == "offline":
+        return "warning", f"runs will be written offline: {reason}"
+    return "ok", "has a key, and answers"
 
 
 def _store(database: Database) -> Finding:

@@ -27,6 +27,7 @@ class Server(ThreadingHTTPServer):
         self.projects, self.views, self.down = defaultdict(dict), [], False
         self.runs = self.projects["team", "sweeper"]
         self.view_places = []
+        self.received = []  # every request's path and body
         self.refused, self.refused_data = {}, {}  # a run's id to its Refusal
         self.url = f"http{'s' if certificate else ''}://127.0.0.1:{self.server_port}"
         if certificate:
@@ -83,7 +84,8 @@ class Server(ThreadingHTTPServer):
         if "query ArtifactType" in query:
             return {"project": None}
         if "createRunFiles" in query:
-            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+            files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]]
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         return {
             "viewer": {"id": "1", "entity": "team", "username": "team", "flags": "{}", "teams": {"edges": []}},
             "serverInfo": {"features": []},
@@ -103,13 +105,20 @@ class Server(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        self.server.received.append(self.path.encode())
         self.reply(b"")
+
+    def do_PUT(self):
+        self.do_POST()
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if raw[:2] == b"\x1f\x8b":
+            raw = gzip.decompress(raw)
+        self.server.received.append(self.path.encode() + b" " + raw)
         if self.server.down or not self.path.endswith(("graphql", "file_stream")):
             return self.reply(b"{}")
-        body = json.loads(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
+        body = json.loads(raw)
         try:
             if self.path.endswith("file_stream"):
                 return self.reply(json.dumps(self.server.stream(*self.path.split("/")[-4:-1], body)).encode())
@@ -139,13 +148,18 @@ def self_signed(file):
     return file
 
 
-def offline_runs(study_folder, kind="trial"):
-    """Each offline run's name, group, config, history and summary, read back by W&B's own tool."""
-    runs = []
+def offline_records(study_folder):
+    """Each offline run's records, read back by W&B's own tool."""
     for file in Path(study_folder).glob("wandb/**/*.wandb"):
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
         lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
-        records = [json.loads(line) for line in lines]
+        yield [json.loads(line) for line in lines]
+
+
+def offline_runs(study_folder, kind="trial"):
+    """Each offline run's name, group, config, history and summary."""
+    runs = []
+    for records in offline_records(study_folder):
         run, *_, latest = [record["run"] for record in records if "run" in record] * 2
         if run["job_type"] != kind:
             continue

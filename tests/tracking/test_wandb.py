@@ -15,15 +15,6 @@ from tests.support.commands import GATED, background, cli, cli_json, script_spec
 from tests.support.wandb_server import offline_runs
 
 
-@pytest.fixture
-def server(monkeypatch):
-    server = wandb_server.Server()
-    monkeypatch.setenv("WANDB_BASE_URL", server.url)
-    monkeypatch.setenv("WANDB_API_KEY", wandb_server.KEY)
-    yield server
-    server.shutdown()
-
-
 def interrupt_and_resume(spec, when=lambda: True):
     with background("run", spec) as driver:
         wait_for(lambda: trials()[0].progress == 0.5 and when())
@@ -158,11 +149,10 @@ def test_a_changed_entity_or_project_gets_the_runs_and_the_view(server, monkeypa
 
 
 @pytest.mark.faults
-def test_the_view_is_saved_where_wandb_entity_sends_the_runs_and_an_older_folder_is_not_sent_again(server, monkeypatch):
+def test_the_view_is_saved_where_wandb_entity_sends_the_runs(server, monkeypatch):
     monkeypatch.setenv("WANDB_ENTITY", "lab")
     cli("run", script_spec(wandb={}, sweep={"trials": 1}))
     assert server.view_places == [("lab", "sweeper")] and server.projects["lab", "sweeper"]
-    Path("sweeps/demo/wandb/destination-online.json").unlink()
     assert cli_json("sync", "demo")["uploaded"] == 0 and len(server.views) == 1
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-import wandb
 
 from sweeper.protocol.folders import write_atomically
 from sweeper.spec.settings import Wandb
@@ -26,12 +25,39 @@ class Offline:
     """Whether the user expects uploads all the same."""
 
 
-def why_offline(mode: str, syncing: bool) -> Offline | None:
-    if os.environ.get("WANDB_MODE") in ("offline", "dryrun") and (mode != "online"):
-        return Offline("WANDB_MODE says so", is_fault=False)
-    if mode == "offline" and not syncing:
+@dataclass(frozen=True)
+class Switch:
+    """One of W&B's own switches that is set to send nothing."""
+
+    disabled: bool
+    """Otherwise offline."""
+    reason: str
+
+
+def own_switch(project_folder: Path) -> Switch | None:
+    """As in W&B's client, the variable overrules the files. Of the folders' files, the most private one holds."""
+    if variable := os.environ.get("WANDB_MODE"):
+        reasons = {variable: "WANDB_MODE says so; unset it to upload"}
+    else:
+        folders = [project_folder, Path.cwd(), Path(compat.settings().root_dir)]  # the last is $WANDB_DIR, if set
+        reasons = {
+            compat.mode_saved_for(folder)
+            or "online": f"its settings file says so; wandb online in {folder} undoes that"
+            for folder in folders
+        }
+    for mode in ("disabled", "offline", "dryrun"):
+        if mode in reasons:
+            return Switch(disabled=mode == "disabled", reason=reasons[mode])
+    return None
+
+
+def why_offline(mode: str, switch: Switch | None, syncing: bool) -> Offline | None:
+    """A sync is a request to send, which overrules the spec's `mode` but not W&B's switch."""
+    if switch:
+        return Offline(switch.reason, is_fault=False)
+    if mode in ("offline", "disabled") and not syncing:
         return Offline("wandb.mode says so", is_fault=False)
-    settings = wandb.setup().settings
+    settings = compat.settings()
     address = settings.base_url
     if not (any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))) or compat.has_saved_key(address)):
         return Offline("there is no API key; wandb login sets one", is_fault=mode == "online")
@@ -48,7 +74,7 @@ def why_offline(mode: str, syncing: bool) -> Offline | None:
 
 
 def destination(section: Wandb) -> Destination:
-    settings = wandb.setup().settings  # holds $WANDB_ENTITY and the settings files, as a run would read them
+    settings = compat.settings()  # holds $WANDB_ENTITY and the settings files, as a run would read them
     return Destination(settings.base_url, section.entity or settings.entity or None, section.project)
 
 

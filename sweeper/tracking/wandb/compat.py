@@ -6,7 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import wandb
+from wandb.sdk import wandb_setup
 from wandb.sdk.lib.wbauth import read_netrc_auth
+
+
+def settings() -> Any:
+    """Returns the settings from W&B's variables and files. `wandb.setup()` would also start its service."""
+    return wandb_setup.singleton().settings
+
+
+def mode_saved_for(folder: Path) -> str | None:
+    """Returns the mode in that folder's settings file, or else in the user's."""
+    in_folder = settings().model_copy(update={"root_dir": str(folder)})
+    mode: str | None = in_folder.read_system_settings().all().get("mode")
+    return mode
 
 
 def has_saved_key(server: str) -> bool:

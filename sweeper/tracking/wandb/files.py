@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from sweeper.protocol.folders import Folder, entry, write_atomically
 from sweeper.protocol.keys import Keyed
@@ -22,6 +21,7 @@ class WandbFolder(Folder):
     lock: Path = entry("lock")
     uploads: Path = entry("uploaded")
     certificates: Path = entry("trusted.pem")
+    staging: Path = entry("staging")  # the client's copies of the tables, which an offline summary points to
     view: Path = entry("view")  # holds the saved view's link
 
     def uploaded(self, run_id: str) -> Path:
@@ -32,13 +32,10 @@ class WandbFolder(Folder):
         return self.path / f"destination-{'online' if online else 'offline'}.json"
 
     def uploads_went_to(self, place: Destination) -> bool:
-        if self._destination(True).exists():
-            old = Destination.from_json(json.loads(self._destination(True).read_text()))
-        elif self.view.exists():  # in a folder from before destinations were noted, only the view's link tells
-            *_, entity, project = ["", *urlsplit(self.view.read_text()).path.split("/")]
-            old = Destination(place.server, unquote(entity), unquote(project))
-        else:
+        note = self._destination(online=True)
+        if not note.exists():
             return False
+        old = Destination.from_json(json.loads(note.read_text()))
         return old == replace(place, entity=place.entity or old.entity)
 
     def upload_to(self, place: Destination) -> None:
@@ -75,5 +72,5 @@ class WandbFolder(Folder):
             shutil.rmtree(folder)
 
     def summarised(self, online: bool) -> Path:
-        """Holds the winner and the number of trials that the summary run shows."""
+        """Holds what the summary run shows: the winner, the number of trials, and 1 if it has answers, else 0."""
         return self.path / f"summary-{'online' if online else 'offline'}"

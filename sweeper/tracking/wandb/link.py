@@ -9,12 +9,17 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 from sweeper.store.database import STORAGE_VARIABLE, Database
 from sweeper.store.records import StudyRecord
 
-# These would override each run's id, project or folder, or tie it to another program's W&B service.
-_NOT_INHERITED = ("WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_DIR", "WANDB_LAUNCH")
+_NOT_INHERITED = (
+    # These would override each run's id or project, or tie it to another program's W&B service.
+    "WANDB_SWEEP_ID", "WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_LAUNCH",
+    # These would add another program's config, notes or paths to each run.
+    "WANDB_CONFIG_PATHS", "WANDB_SWEEP_PARAM_PATH", "WANDB_NOTES", "WANDB_PROGRAM", "WANDB_GIT_REMOTE_URL",
+)  # fmt: skip
 _PUBLISHER = (sys.executable, "-P", "-m", "sweeper.tracking.wandb.publisher")
 
 
@@ -23,16 +28,19 @@ def _environment() -> dict[str, str]:
     return {"WANDB_ERROR_REPORTING": "false"} | inherited
 
 
-def probe(mode: str) -> str:
-    """Why runs would be offline; empty if they would not."""
-    command = [*_PUBLISHER, mode, "probe"]
+def probe(mode: str, project_folder: Path) -> tuple[str, str]:
+    """Returns what a run would be (`online`, `offline` or `disabled`), and why it would not be online."""
+    command = [*_PUBLISHER, "probe", mode, str(project_folder)]
     done = subprocess.run(command, env=_environment(), capture_output=True, text=True, timeout=60, check=True)
-    return done.stdout.strip() if done.stdout else "the W&B client did not start"
+    if not done.stdout:
+        return "offline", "the W&B client did not start"
+    word, _, reason = done.stdout.strip().partition(" ")
+    return word, reason
 
 
 def is_disabled(study: StudyRecord) -> bool:
-    mode = study.spec.wandb.mode
-    return mode == "disabled" or (mode == "auto" and os.environ.get("WANDB_MODE") == "disabled")
+    """Whether there is no need to start a publisher. W&B's settings files are for the publisher to read."""
+    return "disabled" in (study.spec.wandb.mode, os.environ.get("WANDB_MODE"))
 
 
 class WandbLink:
@@ -41,6 +49,7 @@ class WandbLink:
     ) -> None:
         self.study = study
         self.say = say
+        self.task = task
         self.sync_command = f"sweeper sync {study.name}{database.option}"
         self.heard: Counter[str] = Counter()
         self.told: set[str] = set()
@@ -50,7 +59,7 @@ class WandbLink:
         study.folder.path.mkdir(parents=True, exist_ok=True)
         with study.folder.wandb_log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*_PUBLISHER, study.name, task],
+                [*_PUBLISHER, task, study.name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -85,6 +94,10 @@ class WandbLink:
                     if cause not in self.told:  # a wrong key fails every trial alike
                         self.told.add(cause)
                         self.say(f"W&B did not get {what}: {cause}")
+                elif word == "disabled":
+                    if self.task == "sync":
+                        self.say(f"W&B is disabled ({reason}), so nothing was sent or written.")
+                    return
                 elif word in ("done", "busy"):
                     return
 
@@ -103,6 +116,6 @@ class WandbLink:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
         caught_up = bool(self.heard["done"]) and not self.heard["failed"]
-        if not caught_up and not self.heard["busy"]:
+        if not (caught_up or self.heard["busy"] or self.heard["disabled"]):
             self.say(f"W&B is behind the store (see {self.study.folder.wandb_log}). Run: {self.sync_command}")
         return caught_up

@@ -1,4 +1,4 @@
-"""Copies a study from the store to W&B, in a process of its own: `python -m ... STUDY follow|sync`.
+"""Copies a study from the store to W&B, in a process of its own: `python -m ... follow|sync STUDY`.
 
 While following, it watches until its standard input closes and then catches up. It prints one line for each trial
 that it finishes, and the libraries' chatter goes to standard error.
@@ -10,6 +10,7 @@ import os
 import select
 import shutil
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -22,19 +23,19 @@ from filelock import FileLock, Timeout
 from sweeper.errors import StoreUnavailable, redact
 from sweeper.store import answers
 from sweeper.store.database import Database, choose_url
-from sweeper.store.records import TrialRecord
+from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore, require_study
 from sweeper.store.views import is_finished, winner_of
 from sweeper.tracking.wandb import access, runs, summary
-from sweeper.tracking.wandb.access import Offline, why_offline
+from sweeper.tracking.wandb.access import Offline, Switch, own_switch, why_offline
 from sweeper.tracking.wandb.files import WandbFolder
 
 
 class Publisher:
-    def __init__(self, store: StudyStore, syncing: bool) -> None:
+    def __init__(self, store: StudyStore, study: StudyRecord, switch: Switch | None, syncing: bool) -> None:
         self.store = store
-        with store.read() as reader:
-            self.study = reader.study
+        self.study = study
+        self.switch = switch
         self.files = WandbFolder(self.study.folder.wandb)
         self.files.uploads.mkdir(parents=True, exist_ok=True)
         self.syncing = syncing
@@ -45,9 +46,16 @@ class Publisher:
         self.online = False
         self.uploads_count = True  # false if they went to another project, entity or server
 
+    def prepare_client(self) -> None:
+        """Call before the client starts. By default it leaves its logs and copies of tables in ~ and /tmp."""
+        os.environ["WANDB_DATA_DIR"] = str(self.files.staging)
+        os.environ["WANDB_CACHE_DIR"] = str(self.files.scratch())
+        tempfile.tempdir = str(self.files.scratch())  # not $TMPDIR, where its socket needs a short path
+        access.pass_on_certificates(self.files.certificates)
+
     def choose_mode(self) -> None:
         place = access.destination(self.study.spec.wandb)
-        if offline := why_offline(self.study.spec.wandb.mode, self.syncing):
+        if offline := why_offline(self.study.spec.wandb.mode, self.switch, self.syncing):
             self.uploads_count = self.files.uploads_went_to(place)
             return self.go_offline(offline)
         self.online = self.uploads_count = True
@@ -100,7 +108,8 @@ class Publisher:
             self.files.write_for(access.destination(self.study.spec.wandb))
         note = self.files.summarised(online)
         before = [int(word) for word in note.read_text().split()] if note.exists() else []
-        if before == [winner.number, len(trials)]:
+        shown = [winner.number, len(trials), int(self.study.spec.wandb.answers)]
+        if before == shown:
             return
         changed = [trials[number] for number in {winner.number, *before[:1]}]
         if online:
@@ -112,12 +121,13 @@ class Publisher:
             for trial in changed:
                 if not self.is_uploaded(trial):
                     self.write_offline(trial, wins=trial is winner)
+            shutil.rmtree(self.files.staging, ignore_errors=True)  # the tables of the summary that this one replaces
             run = self.open_summary(runs.summary_id(self.study))
             written = Path(run.dir).parent
             summary.write_summary(run, self.study, trials, winner, self.answers_of(winner))
             self.files.remove_offline(runs.summary_id(self.study))
             written.rename(self.files.path / written.name)
-        note.write_text(f"{winner.number} {len(trials)}")
+        note.write_text(" ".join(map(str, shown)))
 
     def answers_of(self, winner: TrialRecord) -> list[answers.Row]:
         with self.store.read() as reader:
@@ -229,7 +239,7 @@ class Publisher:
                 with contextlib.suppress(Timeout):
                     lock.acquire(timeout=5 if self.syncing else 0)
                     shutil.rmtree(self.files.scratch(), ignore_errors=True)
-                    access.pass_on_certificates(self.files.certificates)
+                    self.prepare_client()
                     self.choose_mode()
             if lock.is_locked:
                 with contextlib.suppress(*(() if last_round else (StoreUnavailable,))):
@@ -260,14 +270,34 @@ def say(line: str) -> None:
     print(redact(line), flush=True)  # if the driver is gone this raises, which ends the process
 
 
-def main(name: str, task: str) -> None:
+def probe(mode: str, project_folder: Path) -> None:
+    switch = own_switch(project_folder)
+    if switch and switch.disabled:
+        say(f"disabled {switch.reason}")
+    elif offline := why_offline(mode, switch, syncing=False):
+        say(f"offline {offline.reason}")
+    else:
+        say("online")
+
+
+def publish(name: str, syncing: bool) -> None:
+    store = require_study(Database(choose_url(None)), name)
+    with store.read() as reader:
+        study = reader.study
+    switch = own_switch(Path(study.workdir))
+    if switch and switch.disabled:
+        say(f"disabled {switch.reason}")
+    else:
+        Publisher(store, study, switch, syncing).publish()
+
+
+def main(task: str, *arguments: str) -> None:
     os.nice(10)
     try:
-        if task == "probe":  # `name` is then a mode
-            offline = why_offline(name, syncing=False)
-            say(offline.reason if offline else "")
+        if task == "probe":
+            probe(mode=arguments[0], project_folder=Path(arguments[1]))
         else:
-            Publisher(require_study(Database(choose_url(None)), name), syncing=task == "sync").publish()
+            publish(name=arguments[0], syncing=task == "sync")
     except Exception:
         log_error()
     os._exit(0)  # W&B's exit hooks wait for a dead server

@@ -13,7 +13,8 @@ from sweeper.errors import RunError
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import view_of
 from sweeper.tracking.wandb import compat
-from sweeper.wording import value_text
+from sweeper.tracking.wandb.values import public_params
+from sweeper.wording import names_text, value_text
 
 WAIT_SECONDS = 20
 MOST_DELETIONS = 50
@@ -21,6 +22,8 @@ MOST_DELETIONS = 50
 _SHORT = {"learning_rate": "lr", "weight_decay": "wd", "lora_r": "r", "batch_size": "bs", "lora_alpha": "alpha"}
 # `learning_rate` names the hyperparameter, so the schedule's value goes by another name.
 _CURVES = {"learning_rate": "train_learning_rate"}
+# A reason or an error may quote a row or a path, and `weights` is a path.
+_NOT_IN_SUMMARY = ("number", "params", "metrics", "history", "weights", "reason", "error")
 
 
 class DataRefused(RunError):
@@ -39,11 +42,12 @@ def summary_id(study: StudyRecord) -> str:
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
     spec = study.of(trial.variant).spec
+    params = public_params(study, trial)
     if not spec.kind.knows_training:
-        return dict(trial.params)
+        return params
     model = spec.built_in()[0]
-    about = {"model": model.name, "quantization": model.quantization, "seed": spec.seed}
-    return spec.train.in_effect() | {config_name(name): value for name, value in trial.params.items()} | about
+    about = {"model": names_text([model.name]), "quantization": model.quantization, "seed": spec.seed}
+    return spec.train.in_effect() | {config_name(name): value for name, value in params.items()} | about
 
 
 def config_name(name: str) -> str:
@@ -67,10 +71,14 @@ def first_not_deleted(id: str, start_as: Callable[[str], Any], on_deleted: Calla
 
 
 def open_run(study: StudyRecord, trial: TrialRecord, id: str, folder: Path, online: bool, wins: bool = False) -> Any:
-    values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in trial.params.items())
+    params = public_params(study, trial)
+    values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in params.items())
     name = f"trial-{trial.number} {values}".strip()
     run = start(study, id, name, "trial", folder, online, _config(study, trial))
-    run.tags = (*study.spec.wandb.tags, *["winner"] * wins)
+    tags = list(study.spec.wandb.tags)
+    if wins:
+        tags.append("winner")
+    run.tags = tags
     run.define_metric("*", step_metric=x_axis(study))
     return run
 
@@ -85,6 +93,9 @@ def start(
         finish_timeout=WAIT_SECONDS,
         finish_timeout_raises=True,
         console="off",
+        host="",
+        sagemaker_disable=True,
+        disable_job_creation=True,
         symlink=False,
         disable_git=True,
         save_code=False,
@@ -134,7 +145,7 @@ def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:
 def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
     view = view_of(trial, study)
     summary = view.to_dict() | view.metrics | {"trial": trial.number}
-    for name in ("number", "params", "metrics", "history", "weights", "error"):
+    for name in _NOT_IN_SUMMARY:
         del summary[name]
     # A score of None replaces the last one logged, so that a diverged trial cannot look good in a panel.
     run.summary.update(summary | {study.spec.sweep.metric: view.value})

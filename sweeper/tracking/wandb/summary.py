@@ -10,6 +10,7 @@ from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import view_of
 from sweeper.tracking.wandb import runs
+from sweeper.tracking.wandb.values import public_params
 from sweeper.wording import value_text
 
 
@@ -44,21 +45,28 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
 def write_summary(
     run: Any, study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord, answers: Sequence[Row]
 ) -> None:
-    spec, views = study.spec, [view_of(trial, study) for trial in trials]
-    names = list(spec.space)
-    # A column takes one type, so choices that are not all numbers go as text.
-    numeric = {name for name in names if all(type(view.params.get(name, 0)) in (int, float) for view in views)}
-    rows = [
-        [view.number, view.state, view.value, view.progress, view.seconds, view.reason]
-        + [view.params.get(name) if name in numeric else value_text(view.params.get(name, "")) for name in names]
-        for view in views
-    ]
-    columns = ["trial", "state", "value", "progress", "seconds", "reason", *(f"params.{name}" for name in names)]
-    best = {"trial": winner.number, spec.sweep.metric: winner.value, **winner.params}
+    best = {"trial": winner.number, study.spec.sweep.metric: winner.value, **public_params(study, winner)}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
     run.summary.update({f"untuned/{name}": value for name, value in (study.of(winner.variant).baseline or {}).items()})
-    run.log({"trials": wandb.Table(columns=columns, data=rows)} | ({"answers": _answers(answers)} if answers else {}))
+    tables = {"trials": _trials(study, trials)}
+    if answers:
+        tables["answers"] = _answers(answers)
+    run.log(tables)
     runs.finish(run)
+
+
+def _trials(study: StudyRecord, trials: Sequence[TrialRecord]) -> Any:
+    names = list(study.spec.space)
+    # A column takes one type, so choices that are not all numbers go as text.
+    numeric = {name for name in names if all(type(trial.params.get(name, 0)) in (int, float) for trial in trials)}
+    rows = []
+    for trial in trials:
+        view = view_of(trial, study)
+        params = public_params(study, trial)
+        cells = [params.get(name) if name in numeric else value_text(params.get(name, "")) for name in names]
+        rows.append([view.number, view.state, view.value, view.progress, view.seconds, *cells])
+    columns = ["trial", "state", "value", "progress", "seconds", *(f"params.{name}" for name in names)]
+    return wandb.Table(columns=columns, data=rows)
 
 
 def _answers(rows: Sequence[Row]) -> Any:
