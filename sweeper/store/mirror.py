@@ -159,7 +159,7 @@ def _own_trials(study: StudyRecord) -> sql.Select[Any]:
 
 
 def _may_change(connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> bool:
-    """Asked first, because an error inside Optuna would roll back our whole transaction."""
+    """Whether the stored id is still a trial of this study, and one that has not ended in Optuna."""
     state = connection.scalar(_own_trials(study).where(_TRIALS.c.trial_id == trial.optuna_id))
     return state in (TrialState.WAITING.name, TrialState.RUNNING.name)
 

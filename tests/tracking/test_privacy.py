@@ -16,7 +16,7 @@ from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.loading import load_spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import Point, StudyRecord
-from sweeper.store.studies import create_study, mark_folder
+from sweeper.store.studies import create_study
 from tests.support import tiny
 from tests.support.commands import cli, cli_json, script_spec, write_spec
 from tests.support.wandb_server import offline_records, offline_runs
@@ -53,7 +53,6 @@ def store_a_finished_study(**sections):
     points = [{name: choices[0] for name, choices in variant.space.items()} for variant in spec.variants]
     settings = spec.model_dump(mode="json")
     record = StudyRecord("tiny", "0" * 32, settings, str(Path.cwd()), len(points), {}, time.time())
-    mark_folder(record)
     with create_study(Database(choose_url(None)), record).change() as change:
         for params in points:
             trial = change.add(params)
