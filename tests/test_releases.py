@@ -70,6 +70,7 @@ def test_a_study_says_what_it_said(unpack, release):
     for name in STUDIES[release]:
         assert_says(expected[name], name)
         cli("report", name)
+        assert len(sweeper.open_study(name).to_optuna().trials) == len(expected[name]["trials"])
         assert json.loads(Path("sweeps", name, "study.json").read_text())["format"] == 2
     assert rows_of(schema.formats) == [(2,)]
 
@@ -103,6 +104,7 @@ def test_a_half_done_study_ends_as_its_release_ended_it(unpack, release, name):
     said = cli("run", f"{name}.yaml").stdout
     assert "goes on from" in said and "starts over" not in said and "keeps the defaults that it began with" in said
     assert_same_scores(cli_json("trials", name), resumed.get(name, resumed)["trials"])
+    assert all(trial.state.is_finished() for trial in sweeper.open_study(name).to_optuna().trials)
 
 
 def test_a_study_goes_on_with_the_old_defaults_and_a_new_one_gets_todays():

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import huggingface_hub as hub
 
+from sweeper import migrations
 from sweeper.driver.tools import torch_gpus
 from sweeper.errors import SweeperError, redact
 from sweeper.launchers import devices, local
@@ -106,6 +107,7 @@ def _wandb(spec: Spec | None, project_folder: Path) -> Finding:
 
 
 def _store(database: Database) -> Finding:
+    migrations.migrate_store(database)
     count = len(main_studies(database))
     return "ok", f"{database.shown}, {count} studies"
 

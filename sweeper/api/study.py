@@ -244,6 +244,10 @@ class Study:
         """A copy in memory, as an `optuna.Study`, for its plots and its analyses."""
         import optuna
 
+        mirror = self.store.database.mirror
+        with self.store.read() as reader:
+            if not mirror.has_study(reader.connection, reader.study):
+                raise InputError(f"{self.name} was deleted through Optuna. to_dataframe() still has all its trials.")
         memory, url = optuna.storages.InMemoryStorage(), self.store.database.url.render_as_string(hide_password=False)
         optuna.copy_study(from_study_name=self.name, from_storage=url, to_storage=memory)
         return optuna.load_study(study_name=self.name, storage=memory)

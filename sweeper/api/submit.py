@@ -1,5 +1,6 @@
 """`submit`: prepares a study on the login node, and hands it to Slurm."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,6 +63,8 @@ def _script(spec: Spec, database: Database, totals: dict[str, float | str | None
     driver = [sys.executable, "-m", "sweeper", "resume", spec.study]
     driver += [word for flag, total in totals.items() if total for word in (flag, value_text(total))]
     lines = ["export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything"] * spec.kind.knows_training
+    if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):
+        lines.append(f"export WANDB_MODE={mode}")  # a job may be given none of this shell's variables
     url = database.url.render_as_string(hide_password=False)
     if database.url.password or redact(url) != url:
         lines.append(f"# The storage URL has a password, so it comes in ${STORAGE_VARIABLE}.")

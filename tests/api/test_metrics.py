@@ -165,7 +165,7 @@ def test_answers_stay_text_in_the_terminal_and_the_report_with_the_most_changed_
 
 @pytest.mark.integration
 def test_confirm_export_and_wandb_follow_the_metric_and_its_rescoring(study):
-    cli("sync", "tiny", "--set", "wandb.mode=offline")
+    cli("sync", "tiny", "--set", "wandb.mode=offline", "--set", "wandb.answers=true")
     (file,) = Path("sweeps/tiny/wandb").glob("offline-run-*summary/files/media/table/answers*")
     table, own = json.loads(file.read_text()), str(study.best().number)
     assert sorted(row[:4] for row in table["data"]) == sorted(

@@ -112,3 +112,9 @@ def test_the_batch_script_quotes_values_and_holds_no_password():
     assert script.endswith((ROOT / "launch/sweep.sbatch").read_text().partition("driver=$!")[2])
     assert not Path("sweeps").exists()
     assert "line break" in cli("check", spec, "--set", 'resources.slurm.account="a\\nb"', code=2).stderr
+
+
+def test_a_job_keeps_wandb_as_private_as_the_shell_that_submits_it(monkeypatch):
+    assert "WANDB_MODE" not in cli("submit", spec_with([]), "--dry-run").stdout
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert "\nexport WANDB_MODE=offline\n" in cli("submit", spec_with([]), "--dry-run").stdout

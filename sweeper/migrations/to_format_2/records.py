@@ -4,7 +4,7 @@ import copy
 import json
 from typing import Any
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, column, insert, select, table, update
 
 from sweeper.spec.settings import Measure, Spec
 from sweeper.store import schema
@@ -79,12 +79,23 @@ def migrate_store(connection: Connection) -> None:
     for uid, text in connection.execute(select(studies.c.uid, studies.c.body)).all():
         study = _study(json.loads(text))
         connection.execute(update(studies).where(studies.c.uid == uid).values(body=json.dumps(study)))
+        _claim_optuna_study(connection, study)
         own = select(trials.c.number, trials.c.body).where(trials.c.study == uid)
         for number, body in connection.execute(own).all():
             row = update(trials).where(trials.c.study == uid, trials.c.number == number)
             connection.execute(row.values(body=json.dumps(_trial(json.loads(body)))))
     losses = points.c.example_losses  # a bare list, where an evaluation found nothing else
     connection.execute(update(points).where(losses.startswith("[")).values(example_losses='{"losses": ' + losses + "}"))
+
+
+def _claim_optuna_study(connection: Connection, study: Body) -> None:
+    """Unless it was deleted through Optuna, and its id given to another."""
+    studies = table("studies", column("study_id"), column("study_name"))
+    attributes = table("study_system_attributes", column("study_id"), column("key"), column("value_json"))
+    name = connection.scalar(select(studies.c.study_name).where(studies.c.study_id == study["optuna_id"]))
+    if name == study["name"]:
+        owner = {"study_id": study["optuna_id"], "key": "sweeper:uid", "value_json": json.dumps(study["uid"])}
+        connection.execute(insert(attributes).values(owner))
 
 
 def _fill(body: Body, missing: Body) -> None:

@@ -72,5 +72,5 @@ class WandbFolder(Folder):
             shutil.rmtree(folder)
 
     def summarised(self, online: bool) -> Path:
-        """Holds what the summary run shows: the winner, the number of trials, and 1 if it has answers, else 0."""
+        """Holds what the summary run shows: the winner, the trials' count, and 0 or 1 for answers and a test score."""
         return self.path / f"summary-{'online' if online else 'offline'}"

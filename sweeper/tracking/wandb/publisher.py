@@ -25,7 +25,7 @@ from sweeper.store import answers
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore, require_study
-from sweeper.store.views import is_finished, winner_of
+from sweeper.store.views import held_out_scores, is_finished, winner_of
 from sweeper.tracking.wandb import access, runs, summary
 from sweeper.tracking.wandb.access import Offline, Switch, own_switch, why_offline
 from sweeper.tracking.wandb.files import WandbFolder
@@ -108,7 +108,8 @@ class Publisher:
             self.files.write_for(access.destination(self.study.spec.wandb))
         note = self.files.summarised(online)
         before = [int(word) for word in note.read_text().split()] if note.exists() else []
-        shown = [winner.number, len(trials), int(self.study.spec.wandb.answers)]
+        is_tested = held_out_scores(self.study, winner.number) is not None
+        shown = [winner.number, len(trials), int(self.study.spec.wandb.answers), int(is_tested)]
         if before == shown:
             return
         changed = [trials[number] for number in {winner.number, *before[:1]}]

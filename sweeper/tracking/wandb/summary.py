@@ -8,7 +8,7 @@ import wandb
 from sweeper.errors import redact
 from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import view_of
+from sweeper.store.views import held_out_scores, view_of
 from sweeper.tracking.wandb import runs
 from sweeper.tracking.wandb.values import public_params
 from sweeper.wording import value_text
@@ -48,6 +48,9 @@ def write_summary(
     best = {"trial": winner.number, study.spec.sweep.metric: winner.value, **public_params(study, winner)}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
     run.summary.update({f"untuned/{name}": value for name, value in (study.of(winner.variant).baseline or {}).items()})
+    if test := held_out_scores(study, winner.number):
+        run.summary.update({f"test/{name}": value for name, value in test.metrics.items()})
+        run.summary.update({f"test/untuned/{name}": value for name, value in test.baseline.items()})
     tables = {"trials": _trials(study, trials)}
     if answers:
         tables["answers"] = _answers(answers)
