@@ -5,8 +5,12 @@ python benchmarks/preference_rates.py PAIRS.jsonl --objective dpo --rates 2e-5 1
 
 import argparse
 import json
+import math
 import tempfile
 from pathlib import Path
+
+import numpy as np
+from scipy.stats import sem
 
 import sweeper
 
@@ -18,6 +22,22 @@ HELD_OUT = 88 / PAIRS
 def shortest_pairs(path):
     lines = path.read_text(encoding="utf-8").splitlines()
     return [json.loads(line) for line in sorted(lines, key=len)[:PAIRS]]
+
+
+def print_results(study):
+    """At one beta, the held-out DPO loss is comparable between trials, and far less noisy than the accuracy."""
+    print(f"untuned: eval_loss {study.status()['baseline']['eval_loss']:.3f}, DPO loss {math.log(2):.3f}")
+    for trial in sorted(study.trials(), key=lambda trial: trial.params["learning_rate"]):
+        if trial.state != "complete":
+            print(f"{trial.params['learning_rate']:g}: {trial.state}")
+            continue
+        with study.store.read() as reader:
+            margins = np.array(reader.examples(trial.number, 1.0).scores["preference_margin"])
+        losses = np.logaddexp(0, -study.spec.train.beta * margins)
+        print(
+            f"{trial.params['learning_rate']:g}: eval_loss {trial.eval_loss:.3f}, accuracy {trial.value:.3f}, "
+            f"margin {margins.mean():.2f} +- {sem(margins):.2f}, DPO loss {losses.mean():.3f} +- {sem(losses):.3f}"
+        )
 
 
 def main():
@@ -38,9 +58,7 @@ def main():
             "wandb": {"mode": "disabled"},
         }
         study = sweeper.run(spec)
-        print("untuned", study.status()["baseline"])
-        for trial in sorted(study.trials(), key=lambda trial: trial.params["learning_rate"]):
-            print(trial.params["learning_rate"], trial.state, {"eval_loss": trial.eval_loss, **trial.metrics})
+        print_results(study)
 
 
 if __name__ == "__main__":

@@ -49,5 +49,5 @@ def test_the_example_rows_are_read_whole():
         assert "not read" not in tokenised.notes
     call = '<tool_call>\n{"name": "rain", "arguments": {"city": "Oslo"}}\n</tool_call>'
     chats = ["At ten.", "<think>\n18 / 2 = 9.\n</think>\n\nNine.", *[call, "A little."] * 2, "Nine.", "Nine."]
-    plain = ["The night bus leaves at ten.", "At ten.", "Gute Nacht."]
-    assert found == [f"{text}</s>" for text in plain] + [f"{text}<|im_end|>" for text in chats]
+    answers = ["At ten.", "Gute Nacht.", *chats]
+    assert found == ["The night bus leaves at ten.</s>", *(f"{text}<|im_end|>" for text in answers)]
