@@ -56,10 +56,10 @@ def assert_says(then, name):
 
 
 def assert_same_scores(now, then):
-    assert [(trial["state"], trial["params"]) for trial in now] == [
-        (trial["state"], approx(trial["params"], rel=1e-3)) for trial in then
-    ]
     for ours, theirs in zip(now, then, strict=True):
+        assert ours["state"] == theirs["state"]
+        for name, value in theirs["params"].items():
+            assert ours["params"][name] == (approx(value, rel=1e-3) if isinstance(value, float) else value)
         for point, expected in zip(ours["history"], theirs["history"], strict=True):
             assert point["eval_loss"] == approx(expected["eval_loss"], abs=1e-4)
 
