@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sweeper.cli import init, manage, monitor, prepare, results, run
+from sweeper.cli import export, init, manage, monitor, prepare, results, run
 from sweeper.errors import SweeperError, redact
 
 
@@ -41,7 +41,7 @@ def main() -> None:
     """
 
 
-for _module in (init, prepare, run, monitor, manage, results):
+for _module in (init, prepare, run, monitor, manage, results, export):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(_command)

@@ -79,27 +79,3 @@ def report(study: "Study", output: Path | None) -> None:
     output = output or Path(f"{study.name.replace('/', '-')}.html")
     study.report(output)
     click.echo(f"Wrote {output}")
-
-
-@click.command()
-@click.argument("name", metavar="STUDY", shell_complete=options.complete_study)
-@click.argument("folder", metavar="DIR", type=click.Path())
-@click.option("--trial", metavar="N", type=int, help="This trial instead of the winner.")
-@options.prefer
-@click.option("--merge", is_flag=True, help="Merge the adapter into its base model, unquantised.")
-@click.option("--push-to-hub", metavar="REPO", help="Also upload it. A new repository is private.")
-@options.common
-def export(name: str, folder: str, as_json: bool, **settings: Any) -> None:
-    """Write the winner's weights, tokenizer, model card and spec into DIR."""
-    done = sweeper.export(name, folder, **settings)
-    if as_json:
-        return print_json(done)
-    say(f"Exported trial {done['trial']} to {done['folder']}")
-    if done["merged_eval_loss"] is not None:
-        say(f"  Merged into the {done['merged_into']} base model.")
-        for name, key in ({done["metric"]: "value"} | {"eval_loss": "eval_loss"}).items():
-            say(f"  {name} {done[key]:.4f} before merging, {done[f'merged_{key}']:.4f} after")
-    if done["pushed_to"]:
-        say(f"  Uploaded to {done['pushed_to']}")
-    for sample in done.get("samples", ()):
-        print_answers(sample, {})

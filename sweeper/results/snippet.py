@@ -1,9 +1,5 @@
-"""The code in a model card: plain transformers, with the prompt put as training put it.
+"""The code in a model card: plain transformers, with the prompt put as training put it."""
 
-A card may be published, so it quotes no row of the data.
-"""
-
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +26,9 @@ class Usage:
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
     config: dict[str, Any]  # the base model's, if it is at hand
     head: dict[str, Any] | None = None  # of a model that scores texts
+    systems_vary: bool = False
+    has_tools: bool = False
+    has_new_template: bool = False  # its chat template is not the base model's
 
 
 def snippet(spec: Spec, usage: Usage) -> str:
@@ -42,17 +41,12 @@ def snippet(spec: Spec, usage: Usage) -> str:
     peft_kind = "PeftModel" if is_wrapped else kind.replace("Auto", "AutoPeft")
     trust, dtype = ", trust_remote_code=True" * model.trust_remote_code, _DTYPES[model.dtype]
     quantization = _quantization(model, dtype, architectures.quantized_with(usage.config)) if usage.is_adapter else ""
-    if quantization.startswith("BitsAndBytes") and (whole := spec.train.modules_to_save):
-        skipped = [rf"(.*\.)?{re.escape(name)}($|\.)" for name in dict.fromkeys(["lm_head", *whole])]
-        quantization = f"{quantization[:-1].rstrip()}, llm_int8_skip_modules={skipped})"
     names = [*[kind] * (is_wrapped or not usage.is_adapter), "AutoTokenizer", *quantization.split("(")[:1]]
     options = f'dtype={dtype}, device_map="auto"{", quantization_config=quantization" * bool(quantization)}{trust}'
     loading = [f"model = {peft_kind if usage.is_adapter else kind}.from_pretrained(folder, {options})"]
     if is_wrapped:
         loading = [
             f"model = {kind}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, {options})",
-            "if len(tokenizer) > model.get_input_embeddings().num_embeddings:",
-            "    model.resize_token_embeddings(len(tokenizer))",
             "model = PeftModel.from_pretrained(model, folder)",
         ]
     template = (data.template or {}).get("prompt")

@@ -30,6 +30,10 @@ def run_card(folder, question=None, until=None):
     return names | {"printed": printed}
 
 
+def is_adapter(folder):
+    return Path(folder, "adapter_config.json").exists()
+
+
 def tuned(model, rows=GATES, /, **sections):
     train = {"epochs": 4, "learning_rate": 1e-2, "batch_size": 4} | sections.pop("train", {})
     data = {"format": "chat"} | sections.pop("data", {})
@@ -38,8 +42,9 @@ def tuned(model, rows=GATES, /, **sections):
 
 
 def assert_is_the_winner(study, merge, said="It is open.", loss=1e-4):
-    folder = "merged" if merge else "adapter"
-    done = cli_json("export", "spec.yaml", folder, *["--merge"] * merge)
+    folder = "merged" if merge else "unasked"
+    options = ["--merge"] if merge else []
+    done = cli_json("export", "spec.yaml", folder, *options)
     ran = run_card(folder, lambda tokenizer: "Is gate 7 open?")
     asked, examples = ran["inputs"]["input_ids"][0].tolist(), reference.examples_of(study, "eval")
     prompts = [
@@ -51,7 +56,7 @@ def assert_is_the_winner(study, merge, said="It is open.", loss=1e-4):
     assert reference.score(ran["model"], examples) == approx(claimed, abs=2e-4)
     assert claimed <= done["eval_loss"] + loss
     assert json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"][0] == ran["answer"][-1]
-    if merge:  # with nothing but the folder to say where to stop
+    if not is_adapter(folder):  # with nothing but the folder to say where to stop
         assert len(ran["model"].generate(**ran["inputs"], max_new_tokens=99)[0]) == len(asked) + len(ran["answer"])
     return ran
 
@@ -79,8 +84,8 @@ EXACT = {"quantization": "none"}
 @pytest.mark.integration
 def test_a_named_template_on_a_base_model_stops_at_its_own_marker(models):
     study = tuned(models("mistral"), model=EXACT | {"chat_template": "chatml"}, data={"system": "Be brief."})
-    for merge in (False, True):
-        assert assert_is_the_winner(study, merge)["tokenizer"].eos_token == "<|im_end|>"
+    assert assert_is_the_winner(study, merge=False)["tokenizer"].eos_token == "<|im_end|>"
+    assert not is_adapter("unasked")  # the markers' embeddings were trained
 
 
 @pytest.mark.exports
@@ -91,8 +96,8 @@ def test_every_kind_of_template_gives_an_export_that_stops(models, setup):
     else:
         own = {"chat_template": CHATML, "added_tokens": MARKERS} if setup == "added" else {}
         study = tuned(models("mistral"), model=EXACT | own)
-    for merge in (False, True):
-        assert_is_the_winner(study, merge)
+    assert_is_the_winner(study, merge=False)
+    assert is_adapter("unasked") == (setup == "no template")  # the others train the embeddings of some tokens
 
 
 @pytest.mark.exports
@@ -102,8 +107,21 @@ def test_adapters_on_the_embeddings_train_and_merge(layers, tied):
     targets = {"target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", *layers]}
     base = tiny.build_model("mistral", "base", tie_word_embeddings=tied)
     study = tuned(base, model=EXACT | {"chat_template": "chatml"}, train=targets)
-    for merge in (False, True):
-        assert_is_the_winner(study, merge)
+    assert_is_the_winner(study, merge=False)
+    assert not is_adapter("unasked")
+
+
+@pytest.mark.exports
+@pytest.mark.parametrize(
+    ("kind", "train"),
+    [("mistral", {"use_dora": True}), ("t5", {"target_modules": ["q", "v"], "modules_to_save": ["lm_head"]})],
+    ids=["dora", "a tied T5's whole output layer"],
+)
+def test_an_adapter_that_servers_refuse_is_exported_merged(models, kind, train):
+    study = tuned(models(kind), model=EXACT, train=train, data={"format": "completion"})
+    assert "not all servers load" in cli("export", "spec.yaml", "out").stdout and not is_adapter("out")
+    found = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
+    assert found == approx(study.best().eval_loss, abs=1e-4)
 
 
 @pytest.mark.exports
@@ -150,7 +168,7 @@ def test_a_base_that_was_saved_in_4_bits_is_merged_dequantised(models, quantizat
 def test_the_card_shows_how_prompts_were_built(models, kind):
     rows = [{"gate": str(number), "the state": "open", "said": " It is open."} for number in range(40)]
     template = {"prompt": "Is gate {{ gate }} {{ row['the state'] }}?\n", "completion": "{{ said }}"}
-    tuned(models(kind), rows, model=EXACT, data={"format": "auto", "template": template})
+    tuned(models(kind), rows, model=EXACT, data={"format": "completion", "template": template})
     cli("export", "spec.yaml", "out")
     ran = run_card("out")
     asked = "Is gate Your gate Your the state?\n"
@@ -162,6 +180,11 @@ def test_the_card_shows_how_prompts_were_built(models, kind):
 def test_a_full_fine_tune_stops_too(models):
     study = tuned(models("mistral"), model={"chat_template": "chatml"}, train={"method": "full", "learning_rate": 3e-3})
     assert_is_the_winner(study, merge=False)
+    shutil.rmtree("sweeps/tiny/tokens")
+    cli("export", "spec.yaml", "without-tokens")
+    assert run_card("without-tokens", lambda tokenizer: "Is gate 7 open?")["printed"] == ["It is open."]
+    for name in ("generation_config.json", "chat_template.jinja"):
+        assert Path("without-tokens", name).read_text() == Path("unasked", name).read_text()
 
 
 def test_one_step_is_not_all_warm_up_and_its_export_is_whole_readable_and_uncapped(models):

@@ -1,40 +1,76 @@
 """`export --push-to-hub`."""
 
+import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 
-from sweeper.errors import RunError, redact
+from sweeper.api.export.base_files import PROCESSOR_FILES, TOKENIZER_FILES
+from sweeper.errors import InputError, RunError, redact
+from sweeper.spec.adapters import ADAPTER_CONFIG
+
+# What a loader may read. One that is left from another model would be mixed into this one.
+_MODEL_FILES = (
+    *TOKENIZER_FILES, *PROCESSOR_FILES, "config.json", "generation_config.json", ADAPTER_CONFIG, "*.safetensors",
+    "*.index.json", "pytorch_model*.bin", "adapter_model.bin", "modeling_*.py", "configuration_*.py",
+    "tokenization_*.py", "*processing_*.py", "params.json", "tekken.json", "tokenizer.model.v*",
+)  # fmt: skip
 
 
-def create_repository(name: str) -> str:
-    """Returns its full id: a bare name is made in the user's own namespace."""
-    return str(_hub("create_repo", name, private=True, exist_ok=True).repo_id)
+def open_repository(name: str, public: bool) -> str:
+    """Creates it if need be. Returns its full id: a bare name is made in the user's own namespace."""
+    with _asking_about(name):
+        repository = str(hub.HfApi().create_repo(name, private=not public, exist_ok=True).repo_id)
+    _files_if_allowed(repository, public)
+    return repository
 
 
-def upload(folder: Path, repository: str, left_out: Collection[str], local_base: str | None) -> None:
-    """A local base model is named without its folders."""
-
-    def content(file: Path) -> Path | bytes:
-        if local_base is None or not file.name.endswith("config.json"):
-            return file
-        text = file.read_text(encoding="utf-8")
-        for escaped in (True, False):
-            path, name = (json.dumps(each, ensure_ascii=escaped) for each in (local_base, Path(local_base).name))
-            text = text.replace(path, name)
-        return text.encode()
-
-    files = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name not in left_out)
-    additions = [hub.CommitOperationAdd(str(file.relative_to(folder)), content(file)) for file in files]
-    _hub("create_commit", repository, operations=additions, commit_message="Upload the model")
+def upload(repository: str, public: bool, folder: Path, files: Collection[str], card: str) -> None:
+    """In one commit, which also removes what is left of an earlier model."""
+    present = _files_if_allowed(repository, public)  # a merge may have taken an hour
+    contents: dict[str, Path | bytes] = {name: folder / name for name in files}
+    contents["README.md"] = card.encode()
+    if ADAPTER_CONFIG in files:
+        contents[ADAPTER_CONFIG] = _without_local_folders(folder / ADAPTER_CONFIG)
+    with _asking_about(repository):
+        operations: list[Any] = [hub.CommitOperationAdd(name, content) for name, content in contents.items()]
+        operations += [hub.CommitOperationDelete(name) for name in present if name not in files and _is_loaded(name)]
+        hub.HfApi().create_commit(repository, operations, commit_message="Upload the model")
 
 
-def _hub(call: str, repository: str, **options: Any) -> Any:
+def _files_if_allowed(repository: str, public: bool) -> list[str]:
+    """`create_repo(private=True)` leaves a repository that exists as public as it was."""
+    with _asking_about(repository):
+        info = hub.HfApi().model_info(repository)
+    if not info.private and not public:
+        raise InputError(
+            f"{repository} is public, so anyone could download this model. Nothing was uploaded.\n"
+            "  To publish it, add --public. Or name a private repository, or a new one."
+        )
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _is_loaded(name: str) -> bool:
+    """Files in other folders are the owner's."""
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in _MODEL_FILES)
+
+
+def _without_local_folders(adapter_config: Path) -> bytes:
+    config = json.loads(adapter_config.read_bytes())
+    base = Path(config["base_model_name_or_path"])
+    if base.is_absolute():
+        config["base_model_name_or_path"] = base.name
+    return json.dumps(config, indent=2).encode()
+
+
+@contextlib.contextmanager
+def _asking_about(repository: str) -> Iterator[None]:
     try:
-        return getattr(hub.HfApi(), call)(repo_id=repository, **options)
+        yield
     except Exception as error:  # HTTP, validation and offline errors share no base class
         reason = redact(str(error)).strip().partition("\n")[0]
         raise RunError(

@@ -1,6 +1,7 @@
 """Merges an adapter into its base model, in host memory, which is likelier to hold an unquantised one."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
+from sweeper.data import whole_model
+from sweeper.training import saving
 from sweeper.training.model import untie
 
 
@@ -38,4 +41,18 @@ def merged(base: Any, weights: str) -> Any:
     if head is not None and head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):
         # The adapter changes one of the two, but merging it into the weight that they share would change both.
         untie(base, head)
-    return model.merge_and_unload(safe_merge=True)
+    whole = model.merge_and_unload(safe_merge=True)
+    head = whole.get_output_embeddings()
+    if getattr(whole.config, "scale_decoder_outputs", False) and head.weight is not whole.get_input_embeddings().weight:
+        # T5 scales its output only while it is tied, so the output layer takes the scale over.
+        head.weight.data *= whole.config.d_model**-0.5
+        whole.config.tie_word_embeddings = False
+    return whole
+
+
+def save(model: Any, folder: Path, base: Path, has_head: bool) -> None:
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)  # the export gets the base's own
+    saving.check_whole(folder, sum(parameter.numel() for parameter in model.parameters()))
+    whole_model.restore_base_form(folder, base, has_head)
+    saving.follow_umask(folder)

@@ -15,7 +15,6 @@ from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Finished, Request
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
-from sweeper.training import saving
 from sweeper.training.batching.collator import Collator
 from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
@@ -34,6 +33,8 @@ def run(request: Request, folder: AttemptFolder) -> None:
     assert request.tool and request.data_path and request.model_path
     gc.enable()
     spec = Spec.model_validate(request.spec)
+    if dtype := request.tool.get("dtype"):  # the untuned model is then measured in that type too
+        spec = spec.with_settings({"model.dtype": dtype})
     trial, ranks = TrialSettings.of(spec, {}), Ranks(request.device, 1)
     settings, prepared, weights = trial.model, Prepared(Path(request.data_path)), Path(request.tool["weights"])
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
@@ -71,10 +72,7 @@ def run(request: Request, folder: AttemptFolder) -> None:
     if into := request.tool.get("into"):
         base = load(base_path, on_host=True, quantization=quantization, attention="eager")
         merged = merge.merged(merge.dequantised(base), str(weights))
-        merged.save_pretrained(into)
-        tokenizer.save_pretrained(into)
-        saving.check_whole(Path(into), sum(parameter.numel() for parameter in merged.parameters()))
-        saving.follow_umask(Path(into))
+        merge.save(merged, Path(into), base_path, trial.task.has_head)
         del base, merged
         gc.collect()
         model = load(Path(into), quantization="none")  # what is scored is what was written
@@ -84,7 +82,9 @@ def run(request: Request, folder: AttemptFolder) -> None:
         model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
     evaluator = evaluator_for(model, 1 if quantization == "int8" and not into else GENERATED_AT_ONCE)
     metrics, examples = evaluator.evaluate(model, model)
-    examples = evaluator.samples(model) if into and evaluator.only_samples else examples
+    details = examples.details()
+    if into and evaluator.only_samples:
+        details |= evaluator.samples(model).details()
     channel = Channel(folder, speaks=True)
-    channel.send(Evaluation(1.0, metrics, details=examples.details()))
+    channel.send(Evaluation(1.0, metrics, example_losses=examples.losses, details=details))
     channel.send(Finished("complete"))
