@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
 LOWEST := .venv-lowest
+# The transformers that many servers run. The tests put this folder first on the path of a process that loads exports.
+SERVING := .transformers-4
+SERVING_PINS := transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1
 
 .PHONY: install demo test test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
@@ -26,6 +29,11 @@ $(LOWEST)/.installed: pyproject.toml constraints.txt | $(LOWEST)/bin/uv
 		hypothesis jsonschema playwright pytest
 	touch $@
 
+$(SERVING)/.installed: Makefile | $(INSTALLED)
+	rm -rf $(SERVING)
+	$(BIN)/pip install --quiet --no-deps --target $(SERVING) $(SERVING_PINS)
+	touch $@
+
 demo: install
 	$(BIN)/sweeper run search_spaces/quickstart.yaml
 
@@ -41,7 +49,7 @@ test-recipes: install
 test-objectives: install
 	$(PYTEST) -n 2 -m objectives
 
-test-exports: install
+test-exports: install $(SERVING)/.installed
 	$(PYTEST) -n 2 -m exports
 
 test-faults: install
