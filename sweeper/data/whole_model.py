@@ -50,6 +50,8 @@ def _follow_embeddings(config: Config, saved: Config) -> None:
         config["tie_word_embeddings"] = False
         if saved_text.get("tie_word_embeddings") is False:
             text["tie_word_embeddings"] = False
+        if "scale_decoder_outputs" in config:  # a T5 that version 5 saved
+            config["scale_decoder_outputs"] = saved["scale_decoder_outputs"]
 
 
 def _follow_head(config: Config, saved: Config) -> None:

@@ -82,6 +82,16 @@ def test_the_side_files_of_the_base_come_along_and_its_other_files_do_not(export
     assert not Path(folder, "trainer_state.json").exists()
 
 
+def test_an_adapters_tokenizer_loads_though_only_the_models_config_named_its_class(exported):
+    import transformers
+
+    study, _ = exported["gemma2"]
+    sweeper.export(study, "adapter")
+    assert read("adapter", "tokenizer_config.json")["tokenizer_class"] == "GemmaTokenizer"
+    base, adapter = map(transformers.AutoTokenizer.from_pretrained, (study.spec.model.name, "adapter"))
+    assert adapter(TEXT) == base(TEXT)
+
+
 def test_a_wrapper_whose_text_model_was_tuned_alone_is_exported_whole_with_its_processor():
     import transformers
 

@@ -65,7 +65,7 @@ def build(kind, folder):
 
 
 def _tokenizer(kind):
-    """Qwen's has a token that version 5 never makes, and Gemma's leaves its BOS to version 4's default."""
+    """Qwen's has a token that version 5 never makes, and Gemma's names no class and leaves its BOS to a default."""
     import transformers
     from tokenizers import Tokenizer
 
@@ -74,7 +74,7 @@ def _tokenizer(kind):
         names = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>"}
         vocab = {piece: number for number, piece in enumerate(pieces)}
         tokenizer = transformers.GemmaTokenizer(vocab=vocab, merges=[("i", "s")], **names).backend_tokenizer
-        return tokenizer, {"tokenizer_class": "GemmaTokenizer", "chat_template": TURNS}
+        return tokenizer, {"chat_template": TURNS}
     tokenizer = tiny.build_tokenizer("mistral" if kind == "llama" else "gpt2").backend_tokenizer
     if kind == "llama":
         return tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast"}

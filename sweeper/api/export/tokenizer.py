@@ -33,6 +33,8 @@ def write(folder: Path, prompting: Prompting, base: models.ModelFiles | None, mo
         _write_added_tokens(folder, trained, original)
         _write_settings(folder, trained, original)
         _write_pipeline(folder, prompting)
+        if not (folder / "config.json").exists():
+            _write_class(folder, trained)
         _write_ends(folder, trained)
     else:
         _save_for_both_versions(folder, trained)
@@ -103,12 +105,20 @@ def _write_pipeline(folder: Path, prompting: Prompting) -> None:
     trained.save(str(file))
 
 
+def _write_class(folder: Path, trained: Any) -> None:
+    """transformers may choose a tokenizer's class by the model's config, which an adapter's folder lacks."""
+    name = type(trained).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    with _edited(folder / "tokenizer_config.json") as config:
+        if (config.get("tokenizer_class") or "").removesuffix("Fast") != name.removesuffix("Fast"):
+            config["tokenizer_class"] = name
+
+
 def _write_ends(folder: Path, trained: Any) -> None:
     """Version 5 takes the tokens around a text from tokenizer.json. Version 4 and llama.cpp go by two switches."""
     ids = trained("a")["input_ids"]
     with _edited(folder / "tokenizer_config.json") as config:
         switches = dict(config)
-        if config.get("tokenizer_class", "").startswith(_ADD_BOS_UNLESS_TOLD):
+        if (config.get("tokenizer_class") or type(trained).__name__).startswith(_ADD_BOS_UNLESS_TOLD):
             switches.setdefault("add_bos_token", True)
         in_training = {
             "add_bos_token": ids[0] == trained.bos_token_id,

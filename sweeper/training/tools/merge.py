@@ -47,6 +47,7 @@ def merged(base: Any, weights: str) -> Any:
         # T5 scales its output only while it is tied, so the output layer takes the scale over.
         head.weight.data *= whole.config.d_model**-0.5
         whole.config.tie_word_embeddings = False
+        whole.config.scale_decoder_outputs = False
     return whole
 
 
