@@ -5,12 +5,8 @@ python benchmarks/preference_rates.py PAIRS.jsonl --objective dpo --rates 2e-5 1
 
 import argparse
 import json
-import math
 import tempfile
 from pathlib import Path
-
-import numpy as np
-from scipy.stats import sem
 
 import sweeper
 
@@ -25,19 +21,11 @@ def shortest_pairs(path):
 
 
 def print_results(study):
-    """At one beta, the held-out DPO loss is comparable between trials, and far less noisy than the accuracy."""
-    print(f"untuned: eval_loss {study.status()['baseline']['eval_loss']:.3f}, DPO loss {math.log(2):.3f}")
+    print(f"untuned: eval_loss {study.status()['baseline']['eval_loss']:.3f}")
     for trial in sorted(study.trials(), key=lambda trial: trial.params["learning_rate"]):
-        if trial.state != "complete":
-            print(f"{trial.params['learning_rate']:g}: {trial.state}")
-            continue
-        with study.store.read() as reader:
-            margins = np.array(reader.examples(trial.number, 1.0).scores["preference_margin"])
-        losses = np.logaddexp(0, -study.spec.train.beta * margins)
-        print(
-            f"{trial.params['learning_rate']:g}: eval_loss {trial.eval_loss:.3f}, accuracy {trial.value:.3f}, "
-            f"margin {margins.mean():.2f} +- {sem(margins):.2f}, DPO loss {losses.mean():.3f} +- {sem(losses):.3f}"
-        )
+        scores = {"eval_loss": trial.eval_loss, **trial.metrics} if trial.state == "complete" else {}
+        shown = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
+        print(f"{trial.params['learning_rate']:g}: {shown or trial.state}")
 
 
 def main():

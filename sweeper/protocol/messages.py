@@ -52,7 +52,8 @@ class Request(
     metric: str | None = None  # for a script: the objective,
     judged_at: list[float] | None = None  # and the fractions at which it may be pruned
     resumable: bool = False
-    # No training: score `weights` on `split`, perhaps on a base of another `quantization`, or merged `into` a folder.
+    # No training: score `weights`, or without any the untuned model, on `split`. Perhaps on a base of another
+    # `quantization` or `dtype`, or merged `into` a folder.
     tool: dict[str, Any] | None = None
     saved: dict[str, Any] | None = None  # the `Checkpoint` that announced `checkpoint`
     history: list[dict[str, Any]] | None = None  # the evaluations until then, which may have been rescored since

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.data.chat.facts import QUESTION
+from sweeper.results import held_out
 from sweeper.results import verdict as verdicts
 from sweeper.results.snippet import Usage, snippet
 from sweeper.spec.loading.document import to_yaml
@@ -39,7 +40,7 @@ class Card:
 
 
 def model_card(card: Card) -> str:
-    sections = [_header, _introduction, _eval_scores, _verdict, _use, _advice, _recipe]
+    sections = [_header, _introduction, _test_scores, _eval_scores, _verdict, _use, _advice, _recipe]
     return "\n\n".join(text for section in sections if (text := section(card))) + "\n"
 
 
@@ -93,12 +94,23 @@ def _introduction(card: Card) -> str:
     )
 
 
+def _test_scores(card: Card) -> str:
+    test = held_out.fields_of(card.study, card.trial.number)
+    if test is None:
+        return ""
+    titles = [held_out.heading(test), "its adapter before merging" if card.merged else "this model", "untuned"]
+    rows = [
+        [name, score_text(score), score_text(test["baseline"].get(name))] for name, score in test["metrics"].items()
+    ]
+    return "\n\n".join([_table(titles, rows), *held_out.gain_lines(card.study.spec, test)])
+
+
 def _eval_scores(card: Card) -> str:
     columns: dict[str, dict[str, Any]] = {"this model": card.scores, "untuned": card.study.baseline or {}}
     if card.merged:
         columns |= {"this model": card.merged.scores, "its adapter before merging": card.scores}
     rows = [[name, *(score_text(scores.get(name)) for scores in columns.values())] for name in card.scores]
-    return _table(["On the eval set", *columns], rows)
+    return _table(["On the eval set, which was used for choosing", *columns], rows)
 
 
 def _verdict(card: Card) -> str:
@@ -108,7 +120,7 @@ def _verdict(card: Card) -> str:
     if not lines:
         return ""
     listed = "\n".join(f"- {line}" for line in lines)
-    return f"In the study, of trial {card.trial.number} as it was trained:\n\n{listed}"
+    return f"On that eval set, of trial {card.trial.number} as it was trained:\n\n{listed}"
 
 
 def _use(card: Card) -> str:

@@ -26,6 +26,7 @@ class Usage:
     opening: str | None  # text to put first, where the tokenizer's own special tokens are not those of training
     config: dict[str, Any]  # the base model's, if it is at hand
     head: dict[str, Any] | None = None  # of a model that scores texts
+    max_new_tokens: int = 0
     systems_vary: bool = False
     has_tools: bool = False
     has_new_template: bool = False  # its chat template is not the base model's
@@ -49,6 +50,7 @@ def snippet(spec: Spec, usage: Usage) -> str:
             f"model = {kind}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path, {options})",
             "model = PeftModel.from_pretrained(model, folder)",
         ]
+    limits = f"max_new_tokens={usage.max_new_tokens}, do_sample=False, eos_token_id={usage.stop_tokens}"
     template = (data.template or {}).get("prompt")
     lines = [
         *["import jinja2"] * bool(template),
@@ -63,7 +65,7 @@ def snippet(spec: Spec, usage: Usage) -> str:
         "",
         *_question(template, usage.row_format),
         *_inputs(data, usage),
-        f"output = model.generate(**inputs, max_new_tokens=256, do_sample=False, eos_token_id={usage.stop_tokens})",
+        f"output = model.generate(**inputs, {limits})",
         f"answer = output[0{'' if usage.encoder_decoder else ', inputs.input_ids.shape[1] :'}]",
         f"print(tokenizer.decode([token for token in answer.tolist() if token not in {usage.stop_tokens}], "
         "skip_special_tokens=True))",

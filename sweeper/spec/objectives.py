@@ -47,8 +47,8 @@ _GAINS = ("preference_accuracy", "preference_margin")
 SFT = TrainingObjective("sft", "completions", (3e-4, 3e-5), metrics=("bits_per_byte",))
 _ALL = (
     SFT,
-    TrainingObjective("dpo", "pairs", (2e-5, 1e-6), _GAINS[0], _GAINS, ("beta", "dpo_loss"), needs_reference=True),
-    TrainingObjective("orpo", "pairs", (1e-4, 8e-6), _GAINS[0], _GAINS, ("beta",), needs_reference=True),
+    TrainingObjective("dpo", "pairs", (1e-4, 1e-6), _GAINS[0], _GAINS, ("beta", "dpo_loss"), needs_reference=True),
+    TrainingObjective("orpo", "pairs", (3e-4, 8e-6), _GAINS[0], _GAINS, ("beta",), needs_reference=True),
     TrainingObjective("reward", "pairs", (1e-4, 1e-5), metrics=_GAINS[:1], has_head=True),
     TrainingObjective("classification", "labels", (4e-4, 4e-5), metrics=("accuracy", "macro_f1"), has_head=True),
 )

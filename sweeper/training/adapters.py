@@ -26,16 +26,21 @@ def text_part(base: Any) -> str:
     return ".*" if "" in own else rf"({'|'.join(map(re.escape, own))})(\..*)?"
 
 
-def _excluded(base: Any, train: Train) -> str | None:
-    """Adapters that text never reaches would stall DDP. And `all-linear` finds layers that only look linear."""
+def frozen_modules(base: Any, trial: TrialSettings) -> str:
+    """A regular expression for the paths of the modules that must not train. It is empty if there are none.
+
+    Those that text never reaches would stall DDP. And `all-linear` finds layers that only look linear.
+    """
     patterns = [] if (text := text_part(base)) == ".*" else [f"(?!{text}$).*"]
-    for name, module in base.named_modules() if names_or_pattern(train.target_modules) == "all-linear" else ():
+    if trial.trains_base or names_or_pattern(trial.train.target_modules) != "all-linear":
+        return "|".join(patterns)
+    for name, module in base.named_modules():
         kind, path = type(module).__name__, re.sub(r"\d+", r"\\d+", re.escape(name))
         if "Router" in kind and isinstance(module, torch.nn.Linear):  # it returns the chosen experts too
             patterns.append(path)
         elif re.search("Mamba|Mixer", kind) and hasattr(module, "conv1d"):  # its kernel reads that weight by itself
             patterns.append(rf"{path}\.out_proj")
-    return "|".join(dict.fromkeys(patterns)) or None
+    return "|".join(dict.fromkeys(patterns))
 
 
 def make_trainable(
@@ -43,18 +48,17 @@ def make_trainable(
     trial: TrialSettings,
     rows: list[int],
     commit: str | None,
-    exclude: bool = True,
+    frozen: str,
     whole: Sequence[str] = (),
 ) -> Any:
-    """The tokens `rows` train too, and the modules `whole`. Without `exclude`, every layer does, as in format 1."""
+    """The tokens `rows` train too, and the modules `whole`. `frozen` is from `frozen_modules`."""
     train, whole = (
         trial.train,
         list(dict.fromkeys([*getattr(base, "head_modules", ()), *whole, *trial.train.modules_to_save])),
     )
     if trial.trains_base:
-        text = re.compile(text_part(base) if exclude else ".*")
         for name, parameter in base.named_parameters():
-            parameter.requires_grad &= text.fullmatch(name) is not None
+            parameter.requires_grad &= re.fullmatch(frozen, name) is None
         return base
     config = LoraConfig(
         task_type=trial.task.peft_task(base.config.is_encoder_decoder),
@@ -63,7 +67,7 @@ def make_trainable(
         lora_alpha=train.alpha,
         lora_dropout=train.lora_dropout,
         target_modules=names_or_pattern(train.target_modules),
-        exclude_modules=_excluded(base, train) if exclude else None,
+        exclude_modules=frozen or None,
         use_rslora=train.use_rslora,
         use_dora=train.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),

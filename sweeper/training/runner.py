@@ -137,11 +137,13 @@ class TrialRunner:
         arguments = build_arguments(settings, schedule.steps, self.ranks, str(channel.folder.scratch))
         if self.base is None:
             self.load(settings, request.short_of_memory)
-        state = TrialState.load(checkpoint) if checkpoint else TrialState(excludes_layers=True)
+        state = TrialState.load(checkpoint) if checkpoint else TrialState()
+        if state.frozen_modules is None:
+            state.frozen_modules = adapters.frozen_modules(self.base, settings)
         state.best_weights = best or state.best_weights
         commit = None if self.model.name.startswith("/") else self.model_path.name
         whole = self.earlier.whole_modules if self.earlier else []
-        tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.excludes_layers, whole)
+        tuned = adapters.make_trainable(self.base, settings, self.token_rows, commit, state.frozen_modules, whole)
         loss = loss_of(settings.train, self.head, self.reference.values)
         measure_untuned = self.untuned_measure(settings, schedule, loss, tuned if checkpoint else None)
         if settings.strategy.is_whole:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,7 @@ _STATE_FILE = "sweeper.json"
 
 
 @dataclass
-class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cost best_weights excludes_layers"):
+class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cost best_weights frozen_modules"):
     """What a trial knows beyond its weights and optimiser. It travels in the checkpoint."""
 
     step: int = 0
@@ -28,7 +27,8 @@ class TrialState(Keyed, keys="step first_loss exploded_steps best_value:best_cos
     exploded_steps: int = 0
     best_cost: float | None = None
     best_weights: str | None = None
-    excludes_layers: bool = False  # format 1 also trained the layers that text never reaches
+    # A pattern for what does not train. Once it is chosen, the optimiser's state has entries for just the rest.
+    frozen_modules: str | None = None
 
     def save(self, checkpoint: Path) -> None:
         """The last to be written into a checkpoint."""
@@ -45,14 +45,9 @@ def check_checkpoint(checkpoint: Path, trial: Path, best: str | None) -> None:
 
     `best` names weights that became the best after the checkpoint was written, at its own step.
     """
-    if (checkpoint / manifest.NAME).exists() and (name := manifest.damaged_file(checkpoint)):
+    if name := manifest.damaged_file(checkpoint):
         raise DamagedCheckpoint(f"its checkpoint's {name} is damaged")
-    try:  # format 1 has no manifest, and the best weights lie outside the checkpoint
-        json.loads((checkpoint / "trainer_state.json").read_bytes())
-        if not any(checkpoint.rglob("*optim*")) or not all(map(zipfile.is_zipfile, checkpoint.glob("*.pt*"))):
-            raise RunError("the optimiser's state is missing or cut")
-        for file in checkpoint.glob("*.safetensors"):
-            safe_open(file, "pt")
+    try:  # the best weights lie outside the checkpoint
         if best := best or TrialState.load(checkpoint).best_weights:
             check_whole(trial / best, 1)
     except (FileNotFoundError, ValueError, TypeError, SafetensorError, RunError) as error:

@@ -38,7 +38,7 @@ def assert_right(study, targets="all-linear", tolerance=1e-4):
 def assert_its_card_loads_it(study, merge=False):
     done = sweeper.export(study, folder := f"out-{merge}", merge=merge)
     score = reference.score(run_card(folder, until="output = ")["model"], reference.examples_of(study, "eval"))
-    assert score == approx(done["merged_eval_loss" if merge else "eval_loss"], abs=2e-4)
+    assert score == approx(done["merged_eval_loss" if done["merged_into"] else "eval_loss"], abs=2e-4)
 
 
 @pytest.mark.parametrize(

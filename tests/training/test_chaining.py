@@ -53,7 +53,7 @@ def test_dpo_starts_at_the_supervised_winners_score_and_needs_its_folder_no_more
         assert objectives.stored_scores(trial) == approx(objectives.scores(study, model, untuned), rel=1e-4, abs=1e-4)
         assert [row["outputs"][str(trial.number)] for row in shown] == chat_answers(study, shown, trial)
         assert shown[0]["untuned"] == supervised.samples()[0]["outputs"]["0"]
-    done = cli_json("export", "tiny", "merged", "--merge")
+    done = cli_json("export", "tiny", "merged", "--merge", "--trial", study.best().number)
     assert done["merged_eval_loss"] == approx(done["eval_loss"], abs=1e-4)
 
 

@@ -89,6 +89,7 @@ def _write_side_files(choice: Choice, base: ModelFiles | None, folder: Path, nam
         opening=prompting.opening(data.add_special_tokens is not False),
         config=base.config if base else {},
         head=prompting.head,
+        max_new_tokens=prompting.max_new_tokens,
         systems_vary=bool(prompting.chat.get("systems_vary")),
         has_tools=bool(prompting.chat.get("has_tools")),
         has_new_template=has_new_template,

@@ -10,9 +10,11 @@ from sweeper.data.chat import templates
 from sweeper.data.chat.dialect import Dialect
 from sweeper.data.chat.facts import QUESTION
 from sweeper.data.prepared import Prepared
+from sweeper.data.questions import most_new_tokens
 from sweeper.store.records import StudyRecord
 
 _SAMPLED_EXAMPLES = 200
+_LEAST_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Prompting:
     head: dict[str, Any] | None
     stop_tokens: list[int]
     texts: list[str]  # some of those that were trained on
+    max_new_tokens: int = _LEAST_NEW_TOKENS  # room for an answer like those of the eval set
 
     def opening(self, adds_special_tokens: bool) -> str | None:
         """The text to put first, where the tokenizer's own special tokens are not those of training."""
@@ -44,6 +47,7 @@ def read_prompting(record: StudyRecord, weights: Path, base: models.ModelFiles |
     summary = prepared.summary()
     split = prepared.split("train")
     examples = (split.sequences(row)[0] for row in range(min(len(split), _SAMPLED_EXAMPLES)))
+    questions = prepared.questions("eval", record.spec.seed, _SAMPLED_EXAMPLES)
     return Prompting(
         tokenizer=tokenizer,
         row_format=summary["format"],
@@ -52,6 +56,7 @@ def read_prompting(record: StudyRecord, weights: Path, base: models.ModelFiles |
         head=summary.get("head"),
         stop_tokens=prepared.stop_tokens(tokenizer),
         texts=[tokenizer.decode(example.ids.tolist()) for example in examples],
+        max_new_tokens=max(_LEAST_NEW_TOKENS, most_new_tokens("auto", prepared.split("eval"), questions)),
     )
 
 

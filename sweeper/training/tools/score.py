@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepared import Prepared
+from sweeper.data.questions import most_new_tokens
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Finished, Request
 from sweeper.spec.settings import Spec
@@ -36,9 +37,10 @@ def run(request: Request, folder: AttemptFolder) -> None:
     if dtype := request.tool.get("dtype"):  # the untuned model is then measured in that type too
         spec = spec.with_settings({"model.dtype": dtype})
     trial, ranks = TrialSettings.of(spec, {}), Ranks(request.device, 1)
-    settings, prepared, weights = trial.model, Prepared(Path(request.data_path)), Path(request.tool["weights"])
+    settings, prepared = trial.model, Prepared(Path(request.data_path))
+    weights = request.tool["weights"]  # None for the untuned model
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
-    rows, head = prepared.trained_tokens(tokenizer, settings.added_tokens), prepared.summary().get("head", {})
+    rows, head = prepared.trained_tokens(), prepared.summary().get("head", {})
     data, reference = (
         EvalData.of(request, request.tool["split"], spec.seed, spec.most_answers),
         Reference(prepared, trial, ranks),
@@ -52,16 +54,20 @@ def run(request: Request, folder: AttemptFolder) -> None:
         start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
         collator = Collator(tokenizer.pad_token_id, ranks.device, start, rotary_border=rotary_border(model.eval()))
         collator.logits = logits.probe(model, model, collator)
-        most = spec.sweep.generation.max_new_tokens
+        most = most_new_tokens(spec.sweep.generation.max_new_tokens, data.split, data.questions)
         generator = Generator(collator, ranks, Wording(prepared, tokenizer), most, at_once)
         scored = at_once if head else 1
         return Evaluator(trial.for_inference(), request, folder, data, generator, loss, lambda split: scored)
 
-    def complete_reference() -> None:
-        """With the untuned model alone in memory."""
+    def load_untuned() -> Any:
         untuned = load(base_path)
         if settings.adapter:
             EarlierAdapter(prepared.adapter, untuned).apply(trial.for_inference(), ranks.device)
+        return untuned
+
+    def complete_reference() -> None:
+        """With the untuned model alone in memory."""
+        untuned = load_untuned()
         compute = functools.partial(evaluator_for(untuned, 1).outputs, untuned, untuned, data.split)
         reference.fill(data.split, np.arange(len(data.split)), compute, lambda: True)
 
@@ -71,17 +77,19 @@ def run(request: Request, folder: AttemptFolder) -> None:
         gc.collect()
     if into := request.tool.get("into"):
         base = load(base_path, on_host=True, quantization=quantization, attention="eager")
-        merged = merge.merged(merge.dequantised(base), str(weights))
+        merged = merge.merged(merge.dequantised(base), weights)
         merge.save(merged, Path(into), base_path, trial.task.has_head)
         del base, merged
         gc.collect()
         model = load(Path(into), quantization="none")  # what is scored is what was written
+    elif weights is None:
+        model = load_untuned()
     elif trial.trains_base:
-        model = load(weights)
+        model = load(Path(weights))
     else:
         model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
     evaluator = evaluator_for(model, 1 if quantization == "int8" and not into else GENERATED_AT_ONCE)
-    metrics, examples = evaluator.evaluate(model, model)
+    metrics, examples = evaluator.evaluate(model, model, untuned=weights is None)
     details = examples.details()
     if into and evaluator.only_samples:
         details |= evaluator.samples(model).details()

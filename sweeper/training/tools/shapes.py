@@ -46,7 +46,9 @@ def inspect(
     for point in points:
         try:
             with torch.device("meta"):
-                tuned = adapters.make_trainable(build(), TrialSettings.of(spec, point), [], None, whole=whole)
+                settings = TrialSettings.of(spec, point)
+                frozen = adapters.frozen_modules(base, settings)
+                tuned = adapters.make_trainable(build(), settings, [], None, frozen, whole)
         except ValueError as error:
             return {"refused": str(error).splitlines()[0]}
         on_experts = any(isinstance(module, ParamWrapper) for module in tuned.modules())
