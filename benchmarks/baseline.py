@@ -10,6 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+# Under `data`, for sweeper to train on just the tokens that a baseline does.
+SAME_ROWS = {"format": "bare", "overlap": "keep", "test": None}
+
 
 def load_base(job: dict, attention: str | None = None):
     import torch

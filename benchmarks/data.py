@@ -41,7 +41,7 @@ def main() -> None:
                 for number, (prompt, completion) in zip(range(count), itertools.cycle(pairs)):
                     print(json.dumps({"prompt": f"{number} {prompt}\n", "completion": completion}), file=file)
             (folder / "a.yaml").write_text(
-                json.dumps({"model": {"name": options.model}, "data": {"train": "rows.jsonl"}})
+                json.dumps({"model": {"name": options.model}, "data": {"train": "rows.jsonl", "format": "bare"}})
             )
             (first, peak), (second, _) = timed(folder), timed(folder)
             print(f"{count:>9,} rows: {first:.0f} s, peak {peak:.0f} MiB; cached {second:.1f} s", flush=True)

@@ -62,7 +62,7 @@ def main() -> None:
     job |= {"train": rows[: options.rows], "eval": rows[options.rows :]}
     spec = {
         "model": {"name": job["model"], "dtype": job["dtype"]},
-        "data": {"train": "train.json", "eval": "eval.json"},
+        "data": {"train": "train.json", "eval": "eval.json"} | baseline.SAME_ROWS,
         "train": {"objective": "dpo", "batch_size": 8},
         "search": {name: sorted({point[name] for point in POINTS}) for name in POINTS[0]},
         "sweep": {"trials": 3, "start_from": POINTS, "evaluate_at": [1], "generation": {"samples": 0}},

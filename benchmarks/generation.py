@@ -33,7 +33,7 @@ def tuned(options: argparse.Namespace, folder: Path) -> Prepared:
         "study": "generation",
         "output_dir": str(folder),
         "model": {"name": options.model, "quantization": "none"},
-        "data": data | {"max_train_examples": 96, "max_eval_examples": 8},
+        "data": data | {"test": None, "max_train_examples": 96, "max_eval_examples": 8},
         "train": {"batch_size": 8, "learning_rate": 2e-3},
         "sweep": {"evaluate_at": [1], "generation": {"samples": 0}},
         "wandb": {"mode": "disabled"},

@@ -78,7 +78,8 @@ def run_sweeper(scale: Scale, folder: Path, workload: Workload) -> dict[str, Any
         "study": workload.name,
         "output_dir": str(folder / "sweeps"),
         "model": {"name": str(folder / "model"), "quantization": "nf4", "double_quant": True, "dtype": "bf16"},
-        "data": {"train": str(files["train"]), "eval": str(files["eval"]), "max_length": workload.longest},
+        "data": {"train": str(files["train"]), "eval": str(files["eval"]), "max_length": workload.longest}
+        | baseline.SAME_ROWS,
         "train": {"batch_size": workload.batch_size, "epochs": 2, "learning_rate": LEARNING_RATE}
         | {"lora_r": LORA_R, "lora_alpha": LORA_ALPHA, "target_modules": "all-linear"},
         "sweep": {"evaluate_at": [1], "generation": {"samples": 0}},

@@ -21,7 +21,9 @@ if __name__ == "__main__":
                 "model": {"name": model},
                 "data": {
                     "train": str(options.data),
+                    "test": None,
                     "max_length": 192,
+                    "too_long": "truncate",
                     "max_train_examples": 8,
                     "max_eval_examples": 2,
                 },

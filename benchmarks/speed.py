@@ -62,7 +62,7 @@ def run(kind: str, job: dict, folder: Path) -> tuple[float, dict]:
         sweep = {name: job[name] for name in ("trials", "evaluate_at", "start_from")}
         spec = {
             "model": {"name": job["model"], "dtype": job["dtype"]},
-            "data": {"train": "train.json", "eval": "eval.json"},
+            "data": {"train": "train.json", "eval": "eval.json"} | baseline.SAME_ROWS,
             "search": job["search"],
             "sweep": sweep | {"generation": {"samples": 0}},  # the baselines generate nothing
             "resources": {"devices": "cpu" if job["on_cpu"] else [0]},

@@ -18,10 +18,11 @@ from sweeper.migrations.to_format_2 import records
 from sweeper.session.own_defaults import with_own_defaults
 from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.settings import Spec
+from sweeper.spec.trial import TrialSettings
 from sweeper.store import leases, schema
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord, TrialRecord
-from tests.support import reference, releases, tiny
+from tests.support import architectures, reference, releases, tiny
 from tests.support.commands import cli, cli_json
 
 STUDIES = {"format-1": ["finished", "confirmed", "paused"], "format-1b": ["finished", "variants", "preferences"]}
@@ -153,6 +154,7 @@ def test_the_tokens_stay_wherever_the_files_go_but_not_once_they_change():
     own = reference.examples_of(sweeper.open_study("finished"), "train")
     cli("run", "finished.yaml")
     cli("resume", "finished")
+    assert len(list(Path("sweeps/finished/tokens").glob("*/"))) == 1  # nothing was tokenised again
     assert dump() == own != dump("--set", "study=b")
     shutil.copy("chats.jsonl", "moved.jsonl")
     for _ in range(2):
@@ -261,6 +263,26 @@ def test_the_best_weights_that_only_an_old_checkpoint_names_are_kept():
     assert (attempt / "weights-60").exists()
     events = map(json.loads, (attempt / "events.jsonl").read_text().splitlines())
     assert [event["weights"] for event in events if event["type"] == "checkpoint"] == ["attempt-1/weights-60"]
+
+
+def test_a_trial_of_format_1_goes_on_training_the_modules_that_text_never_reaches():
+    import transformers
+
+    from sweeper.training import adapters
+    from sweeper.training.saving import TrialState
+
+    releases.unpack("format-1")
+    settings = TrialSettings.of(sweeper.open_study("paused").spec, {})
+    (checkpoint,) = Path("sweeps/paused/trials/1/attempt-1").glob("checkpoint-*")
+
+    def trains_vision(frozen):
+        base = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+        frozen = adapters.frozen_modules(base, settings) if frozen is None else frozen
+        tuned = adapters.make_trainable(base, settings, [], None, frozen)
+        return any("vision" in name for name, weight in tuned.named_parameters() if weight.requires_grad)
+
+    folder = architectures.build("gemma3", Path("gemma"))
+    assert trains_vision(TrialState.load(checkpoint).frozen_modules) and not trains_vision(TrialState().frozen_modules)
 
 
 def test_a_store_is_not_migrated_under_an_earlier_releases_driver():

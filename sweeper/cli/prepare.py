@@ -29,7 +29,9 @@ def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: b
 
 @click.command()
 @options.spec
-@click.option("--dump", type=click.Choice(["train", "eval"]), help="Print {input_ids, labels} for each example.")
+@click.option(
+    "--dump", type=click.Choice(["train", "eval", "test"]), help="Print {input_ids, labels} for each example."
+)
 @click.option("--examples", default=2, type=click.IntRange(min=0), show_default=True, help="How many to show.")
 @click.option(
     "--variant", metavar="N", type=click.IntRange(min=0), help="Only this one, from 0. For --dump, the first."
@@ -57,6 +59,8 @@ def data(
     prepared = chosen[0][1]
     summary = prepared.summary()
     if dump:
+        if dump not in summary:
+            raise click.BadParameter("this study has no test set. Set data.test.", param_hint="--dump")
         for line in warnings_of(summary):
             aside(line)
         sys.stdout.writelines(

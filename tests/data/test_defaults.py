@@ -11,7 +11,7 @@ from sweeper.data.prepare import warnings_of
 from sweeper.data.questions import most_new_tokens
 from sweeper.spec import load_spec
 from tests.support import templates, tiny
-from tests.support.commands import cli, cli_json
+from tests.support.commands import cli, cli_json, write_spec
 
 TEMPLATE = "{# <|user|> #}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -101,6 +101,13 @@ def test_the_eval_set_is_large_enough_to_rank_by_and_a_test_set_is_held_out(rows
 def test_no_test_set_is_held_out_if_it_is_null_or_the_prompts_are_few():
     assert sizes(prepared_from(tiny.pairs(1000, longest=2), test=None)) == [900, 100, 0]
     assert sizes(prepared_from(tiny.pairs(10) * 100)) == [900, 100, 0]
+
+
+def test_the_test_set_can_be_dumped_if_there_is_one():
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(20))
+    dump = ["data", write_spec({"model": {"name": model()}, "data": {"train": rows}}), "--dump", "test"]
+    assert len(cli(*dump, "--set", "data.test=0.2").stdout.splitlines()) == 4
+    assert "no test set" in cli(*dump, code=2).stderr
 
 
 def test_variants_hold_out_the_same_eval_and_test_rows():
@@ -203,6 +210,13 @@ def test_generated_answers_get_room_for_their_references():
     assert (
         load_spec({"model": {"name": "a/b"}, "data": {"train": "rows.jsonl"}}).sweep.generation.max_new_tokens == "auto"
     )
+
+
+@pytest.mark.parametrize(("objective", "rate"), [("dpo", 1e-4), ("orpo", 3e-4)])
+def test_preferences_default_to_their_measured_learning_rates(objective, rate):
+    rows = tiny.write_jsonl("rows.jsonl", tiny.preferences(4))
+    spec = load_spec({"model": {"name": "a/b"}, "data": {"train": rows}, "train": {"objective": objective}})
+    assert spec.train.learning_rate == rate
 
 
 def test_init_writes_a_budget_and_enough_steps_to_learn_from(models):
