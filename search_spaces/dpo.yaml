@@ -11,7 +11,7 @@ train:
   objective: dpo
 
 search:
-  learning_rate: {low: 3e-6, high: 2e-4, log: true}
+  learning_rate: {low: 1e-5, high: 5e-4, log: true}
   beta: {low: 0.01, high: 0.5, log: true}
   batch_size: [16, 32]
 

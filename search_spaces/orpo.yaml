@@ -10,7 +10,7 @@ train:
   objective: orpo
 
 search:
-  learning_rate: {low: 2e-5, high: 6e-4, log: true}
+  learning_rate: {low: 5e-5, high: 1e-3, log: true}
   beta: {low: 0.05, high: 1.0, log: true}
   batch_size: [16, 32]
 

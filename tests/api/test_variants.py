@@ -75,7 +75,7 @@ def test_variants_share_whole_eval_rows_that_none_trains_on(models):
     more = tiny.write_jsonl("more.jsonl", [*ROWS, *tiny.pairs(9, seed=5)])
     recipes = {
         "words": {},
-        "letters": {"model.name": letters, "data.max_length": 60},
+        "letters": {"model.name": letters, "data.max_length": 60, "data.too_long": "truncate"},
         "chat": {"data.format": "chat", "data.train": more},
     }
     said, spec = [], spec_of(models, {"recipe": {"one_of": recipes}, "model.quantization": ["nf4", "none"]})

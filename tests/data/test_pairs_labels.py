@@ -204,7 +204,7 @@ def test_each_objective_has_its_own_defaults_and_a_stored_choice_outlasts_them()
     assert (spec.sweep.metric, spec.sweep.direction, spec.train.learning_rate) == (
         "preference_accuracy",
         "maximize",
-        2e-5,
+        1e-4,
     )
     assert loaded("classification", train={"method": "full"}).train.learning_rate == 4e-5
     by_loss = loaded("dpo", sweep={"metric": "eval_loss"}, train={"learning_rate": 3e-4})

@@ -60,7 +60,10 @@ def test_a_paged_optimiser_gets_a_worker_that_ends_with_its_trial():
     assert [setup.request(trial, setup.slots[0], False).stay for trial in trials] == [True, False]
 
 
-@pytest.mark.parametrize(("checkpoint", "state"), [(None, "oom"), ({"progress": 0.5, "points": 9}, "paused")])
+@pytest.mark.parametrize(
+    ("checkpoint", "state"),
+    [(None, "oom"), ({"progress": 0.5, "points": 9, "seconds": 0.0, "unevaluated": False}, "paused")],
+)
 def test_running_out_of_memory_while_loading_ends_only_a_trial_that_never_trained(checkpoint, state):
     setup, trial = setup_on(24), TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint, spans=[{}])
     attempt = Attempt(setup.spec, StudyFolder(Path()), trial)
