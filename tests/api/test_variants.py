@@ -146,7 +146,7 @@ def test_a_study_over_two_tokenizers_takes_more_variants_and_exports_the_right_b
     assert json.loads(Path("full/config.json").read_text())["model_type"] == "gpt2"
     assert cli_json("check", "full/sweep.yaml")["train"]["method"] == "full"
 
-    recipes |= {"exact": {"model.quantization": "none"}, "short": {"data.max_length": 20}}
+    recipes |= {"exact": {"model.quantization": "none"}, "short": {"data.max_length": 20, "data.too_long": "truncate"}}
     said = cli(
         "run", write_spec(spec | {"search": {"recipe": {"one_of": recipes}}}), "--set", "wandb.mode=disabled"
     ).stdout
