@@ -148,8 +148,9 @@ class Claims:
                 outcome.conclude(self.setup, attempt, orphaned=True)
                 if attempt.trial.state == "paused":
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
-                    # keeps the next one from taking their obedient exit for a result.
-                    attempt.tell(stop_at=0, state="paused", reason=attempt.trial.reason, park=False)
+                    # keeps the next one from taking their obedient exit for a result. Earlier reports still count.
+                    heard = attempt.trial.spans[-1]["reports"]
+                    attempt.tell(stop_at=heard, state="paused", reason=attempt.trial.reason, park=False)
                 attempt.trial.owner = None
                 self.save(change, attempt)
                 adopted.append(attempt.trial)

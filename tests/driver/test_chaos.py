@@ -183,7 +183,7 @@ def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
     (checkpoint,) = folder.glob("attempt-1/checkpoint-*")
     check_checkpoint(checkpoint, folder, None)
     names = ("adapter_model.safetensors", "optimizer.pt", "trainer_state.json", "sweeper.json")
-    for name, has_manifest in itertools.product(names, (True, False)):  # format 1 has none
+    for name, has_manifest in itertools.product(names, (True, False)):
         copy = Path(shutil.copytree(checkpoint, f"{name}-{has_manifest}"))
         if has_manifest:
             (copy / name).unlink()

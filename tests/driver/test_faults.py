@@ -11,16 +11,23 @@ from pathlib import Path
 import pytest
 
 import sweeper
+from sweeper.client.channel import Channel
+from sweeper.driver.claims import Claims
 from sweeper.errors import StoreUnavailable
+from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.messages import Evaluation
 from sweeper.store.records import DriverRecord
 from sweeper.store.studies import StudyChange
 from tests.support import postgres
 from tests.support.commands import (
     BOWL,
     GATED,
+    RESUMABLE,
     background,
     cli,
     pretend_gpus,
+    resumable_history,
+    scores_of,
     script_spec,
     states,
     trials,
@@ -271,3 +278,25 @@ def test_a_full_disk_pauses_the_study_and_corrupts_nothing():
             ("complete", trial.params["x"]) for trial in trials()
         ]
         assert len(trials()) == 3
+
+
+def test_a_report_survives_the_death_of_the_driver_that_was_taking_its_trial_over(monkeypatch):
+    spec = script_spec(RESUMABLE, resumable=True, sweep={"trials": 1})
+    folder = StudyFolder(Path("sweeps/demo")).trial(0)
+    with background("run", spec, STEP_SECONDS="300") as driver:
+        wait_for(workers)
+        driver.kill()
+    wait_for(lambda: not workers())
+    # As if the script had reported and saved just before, with no driver to hear it.
+    loss = (trials()[0].params["x"] - 0.3) ** 2 + 3**-0.25
+    Channel(folder.attempt(1), speaks=True).send(Evaluation(0.125, {"eval_loss": loss}))
+    (folder.script_checkpoint / "state").write_text("2 3")
+
+    def die(*arguments):
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Claims, "save", die)
+        sweeper.run(spec)
+    trial = sweeper.run(spec).best()
+    assert scores_of(trial) == resumable_history(trial)
