@@ -5,6 +5,7 @@ model:
 data:
   train: {hub: openai/gsm8k, config: main, split: train}   # question, and an answer that ends with "#### 72"
   eval: 0.07
+  format: chat   # also if you name a model that has no chat template
 
 metrics:
   solved: {kind: exact_match, extract: '####\s*(\S+)'}   # 1,000 equals 1000.0

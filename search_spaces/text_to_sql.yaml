@@ -4,6 +4,7 @@ model:
 
 data:
   train: samples/sql.jsonl   # a few rows that show the format: point this at your own file
+  format: chat   # also if you name a model that has no chat template
   template:
     prompt: "{{ schema }}\n\nWrite one SQLite query: {{ question }}"
     completion: "{{ query }}"
