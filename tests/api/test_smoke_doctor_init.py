@@ -54,6 +54,7 @@ def test_doctor_names_what_is_wrong(monkeypatch):
     assert done.returncode == 1 and "no API key" in found["wandb"]["detail"] and "hush" not in done.stdout
 
 
+@pytest.mark.integration
 def test_init_fits_a_spec_to_the_model_and_the_data(models):
     rows = [{"in": row["prompt"], "out": row["completion"]} for row in tiny.pairs(400)]
     arguments = ["init", "new", "--model", models("gpt2"), "--data", tiny.write_jsonl("my: rows.jsonl", rows)]

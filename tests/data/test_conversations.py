@@ -332,6 +332,7 @@ def test_a_named_template_brings_its_markers(models):
     assert "Did you mean chatml?" in cli("check", spec, "--set", "model.chat_template=chat_ml", code=2).stderr
 
 
+@pytest.mark.integration
 def test_init_uses_the_models_template_and_names_what_it_does_not_read(models):
     tiny.build_model("mistral", "model")
     Path("model/chat_template.jinja").write_text(templates.source("qwen3_5_nothink"))

@@ -219,6 +219,7 @@ def test_preferences_default_to_their_measured_learning_rates(objective, rate):
     assert spec.train.learning_rate == rate
 
 
+@pytest.mark.integration
 def test_init_writes_a_budget_and_enough_steps_to_learn_from(models):
     cli("init", "--model", models("gpt2"), "--data", tiny.write_jsonl("rows.jsonl", tiny.pairs(30)))
     spec = load_spec("sweep.yaml")

@@ -32,6 +32,7 @@ def plan_for(config, *options, search=None):
     return cli_json("plan", write_spec(spec | {"search": search or {}}), "--longest", 2048, *options)
 
 
+@pytest.mark.integration
 def test_plan_counts_mistral_7b_and_splits_its_batch():
     search = {"lora_r": [16, 64], "batch_size": [8, 100]}
     plan = plan_for(config_of("mistral", (4096, 14336, 32, 32, 8)), "--gpus", 8, "--gpu-memory", "80GiB", search=search)
