@@ -143,6 +143,7 @@ def test_an_exported_spec_trains_the_same_recipe_once(tuned):
     assert "were not kept" in cli("export", "spec.yaml", "other", "--trial", order[2].number, code=2).stderr
 
 
+@pytest.mark.integration
 def test_only_push_to_hub_uploads_it_can_be_repeated_and_it_sends_no_local_path(tuned):
     with hub_server.Server() as hub:
         variables = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_" + "x" * 34, "HF_HUB_DISABLE_XET": "1"}

@@ -187,6 +187,7 @@ def test_a_full_fine_tune_stops_too(models):
         assert Path("without-tokens", name).read_text() == Path("unasked", name).read_text()
 
 
+@pytest.mark.integration
 def test_one_step_is_not_all_warm_up_and_its_export_is_whole_readable_and_uncapped(models):
     before = os.umask(0o027)
     try:

@@ -14,6 +14,7 @@ from tests.support import tiny
 from tests.support.commands import cli, cli_json, script_spec, write_spec
 
 
+@pytest.mark.integration
 def test_smoke_tries_the_extremes_for_a_few_steps_and_makes_no_study(models):
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(200))
     search = {"lora_r": [16, 2, 4], "batch_size": {"low": 2, "high": 9}}

@@ -221,6 +221,7 @@ def test_a_learning_rate_that_forgets_does_not_win_and_best_says_why(models):
     assert "Every complete trial" in cli("run", "spec.yaml", "--set", "sweep.limits.general.max=0.1", code=1).stderr
 
 
+@pytest.mark.integration
 def test_a_scripts_variants_objectives_and_limits():
     body = """
     given = sweeper.params()

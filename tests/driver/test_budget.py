@@ -53,6 +53,7 @@ def test_a_budget_is_kept_by_the_scripts_own_count_and_can_be_extended(slots):
     assert " of 5.5 full trials spent" in picture(seen.study, seen.trials, 1).renderables[1].plain
 
 
+@pytest.mark.integration
 def test_a_budget_is_kept_through_kills():
     spec = resumable(budget=4, slots=2)
     for worth in (0.4, 1.3, 2.1):
@@ -101,6 +102,7 @@ def test_device_time_that_is_too_short_for_one_trial_gives_its_best_evaluation()
     assert (best["number"], best["reason"]) == (0, "ended early: the budget is spent") and len(trials()) == 1
 
 
+@pytest.mark.integration
 def test_parked_trials_are_shown_bounded_and_outlast_a_pause():
     spec = resumable(budget=100, keep_parked=2)
     with background("run", spec) as driver:

@@ -94,6 +94,7 @@ def test_a_corpus_metric_is_resampled_as_sacrebleu_scores_each_resampled_corpus(
 
 
 @pytest.mark.parametrize(("recipes", "seeds", "critical"), [(3, 3, 4.339), (2, 5, 3.261)])
+@pytest.mark.integration
 def test_means_over_seeds_are_covered_and_equal_recipes_are_seldom_called_different(recipes, seeds, critical):
     studies = np.random.RandomState(0).normal(1.5, 0.0075, (4 * REPEATS, recipes, seeds))
     winners = studies.mean(2).argmin(1)

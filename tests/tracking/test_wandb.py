@@ -60,6 +60,7 @@ def test_without_a_key_each_trial_is_one_offline_run_even_across_a_resume(monkey
     assert [run["config"] for run in offline_runs("sweeps/demo")] == [run["config"] for run in runs]
 
 
+@pytest.mark.integration
 def test_online_a_resumed_trial_keeps_its_run_and_the_key_is_written_nowhere(server):
     interrupt_and_resume(script_spec(GATED, wandb={}), when=lambda: server.runs)
     assert_server_matches_store(server)
@@ -124,6 +125,7 @@ def test_a_run_that_is_deleted_while_its_trial_runs_is_sent_again(server):
 
 
 @pytest.mark.parametrize("part", ["refused", pytest.param("refused_data", marks=pytest.mark.faults)])
+@pytest.mark.integration
 def test_a_refused_run_fails_the_sync_and_blocks_no_other(server, part):
     cli("run", script_spec())
     first = run_id(sweeper.open_study("demo").record(), 0)

@@ -126,6 +126,7 @@ def test_a_trial_reports_its_speed_and_memory(study):
     assert 10**8 < trial.peak_memory_bytes < 10**10
 
 
+@pytest.mark.integration
 def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
     points = [{"learning_rate": 2e-2, "epochs": 12}]
     study = run_points(models("mistral"), points, sweep={"select": "best"}, data={"max_train_examples": 7})
@@ -185,6 +186,7 @@ def test_a_trial_that_overfits_completes_early_with_its_best_weights(models):
     assert early[0].eval_loss == approx(reference.reloaded_score(study, early[0]), abs=1e-4)
 
 
+@pytest.mark.integration
 def test_a_trial_is_not_pruned_before_it_has_taken_a_real_step(models):
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
     search = {"batch_size": [2, 8, 9]}  # with 8 or 9, the first evaluation follows the one step of warm-up
