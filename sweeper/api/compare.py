@@ -79,7 +79,7 @@ def _eval_set(study: StudyRecord, by_tokens: bool) -> Any:
     if not (study.data and (prepared := Prepared(study.folder.data / study.data)).is_whole()):
         return None
     split, task = prepared.split("eval"), study.spec.train.task
-    asked = sorted(prepared.questions("eval", study.spec.seed, len(split)), key=lambda question: question.row)
+    asked = sorted(prepared.questions("eval", len(split)), key=lambda question: question.row)
     if by_tokens or "text" in prepared.summary()["format"]:
         return [(split[row].ids[split[row].mask].tobytes()) for row in range(len(split))]
     # A pair's gain is measured from its own untuned model.

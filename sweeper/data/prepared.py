@@ -38,8 +38,8 @@ class Prepared(Folder):
     def questions_file(self, name: str) -> Path:
         return self.path / f"{name}.questions.jsonl"
 
-    def questions(self, name: str, seed: int, most: int) -> list[Question]:
-        return questions.read(self.questions_file(name), self.split(name), self.tokenizer, seed, most)
+    def questions(self, name: str, most: int) -> list[Question]:
+        return questions.read(self.questions_file(name), self.split(name), self.tokenizer, most)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
         names = [name for name in SPLITS if (self.path / f"{name}.json").exists()]

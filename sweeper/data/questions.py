@@ -91,7 +91,7 @@ def most_new_tokens(setting: int | str, split: Split, questions: Iterable[Questi
     return max(_LEAST_ROOM, math.ceil(_ROOM * max(reference_lengths(split, questions), default=0)))
 
 
-def read(path: Path, split: Split, tokenizer: Path, seed: int, most: int) -> list[Question]:
+def read(path: Path, split: Split, tokenizer: Path, most: int) -> list[Question]:
     """The first `most`. Where the file has no prompt, as for plain text, it is decoded from the tokens."""
     with path.open(encoding="utf-8") as file:
         found = list(map(json.loads, itertools.islice(file, most)))

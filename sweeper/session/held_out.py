@@ -70,7 +70,7 @@ def _measure(
 def _groups(spec: Spec, prepared: Prepared, metric: str) -> list[int]:
     """For each example that the metric is measured on, a number that it shares with those of the same prompt."""
     if metric in spec.measures_of("answers"):
-        return [question.group for question in prepared.questions("test", spec.seed, spec.most_answers)]
+        return [question.group for question in prepared.questions("test", spec.most_answers)]
     return list(prepared.split("test").keys().tolist())
 
 

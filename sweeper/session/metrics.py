@@ -38,7 +38,7 @@ def with_data(
         for note in own.summary()["notes"]:
             say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
         sets[name] = own.path
-    questions = prepared.questions("eval", spec.seed, spec.most_answers)
+    questions = prepared.questions("eval", spec.most_answers)
     limit = spec.sweep.generation.max_new_tokens
     if limit != "auto" and spec.measures_of("answers"):
         needed = reference_lengths(prepared.split("eval"), questions)

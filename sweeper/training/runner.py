@@ -56,7 +56,7 @@ class TrialRunner:
         self.adapter = prepared.adapter if self.model.adapter else None
         self.reference = Reference(prepared, TrialSettings.of(self.spec, {}), self.ranks)
         self.train_split = prepared.split("train")
-        self.eval_data = EvalData.of(request, "eval", self.spec.seed, self.spec.most_answers)
+        self.eval_data = EvalData.of(request, "eval", self.spec.most_answers)
         self.tokenizer = AutoTokenizer.from_pretrained(
             prepared.tokenizer, trust_remote_code=self.model.trust_remote_code
         )

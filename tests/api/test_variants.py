@@ -81,7 +81,7 @@ def test_variants_share_whole_eval_rows_that_none_trains_on(models):
     said, spec = [], spec_of(models, {"recipe": {"one_of": recipes}, "model.quantization": ["nf4", "none"]})
     found = prepare_variants(spec, (), None, said.append)
     assert len(found) == 6 and len({each.path for each in found.values()}) == 3
-    asked = [[question.columns for question in each.questions("eval", 42, 99)] for each in found.values()]
+    asked = [[question.columns for question in each.questions("eval", 99)] for each in found.values()]
     assert all(rows == asked[0] for rows in asked) and 2 < len(asked[0]) < 18
     assert f"same {len(asked[0])} eval rows. {18 - len(asked[0])} more are left out for all" in said[0]
     assert max(len((row["prompt"] + row["completion"]).encode()) for row in asked[0]) < 60

@@ -204,7 +204,7 @@ def test_a_prompt_that_is_in_the_template_already_or_empty_is_left_as_it_is(prom
 def test_generated_answers_get_room_for_their_references():
     def room(words, setting="auto"):
         prepared = prepared_from([{"prompt": f"{n}:", "completion": " owl" * words} for n in range(10)])
-        return most_new_tokens(setting, prepared.split("eval"), prepared.questions("eval", 42, 256))
+        return most_new_tokens(setting, prepared.split("eval"), prepared.questions("eval", 256))
 
     assert [room(399), room(3), room(399, 20)] == [600, 128, 20]  # each reference ends with EOS
     assert (

@@ -16,7 +16,7 @@ from tests.support import tiny
 def asked(models, rows, **sections):
     path = rows if isinstance(rows, str) else tiny.write_jsonl("rows.jsonl", rows)
     prepared = prepare_data(tiny.spec_for(models("mistral"), path, **sections))
-    return prepared, prepared.questions("eval", 42, 100)
+    return prepared, prepared.questions("eval", 100)
 
 
 def test_each_held_out_row_is_asked_with_its_own_columns(models):
@@ -29,7 +29,7 @@ def test_each_held_out_row_is_asked_with_its_own_columns(models):
         assert question.columns == row | {"row_id": row["Row Id"]}
         assert (question.prompt, question.reference) == (row["prompt"], row["completion"])
         assert prompt_ids(split, question.row).tolist() == tokenizer(row["prompt"])["input_ids"]
-    assert prepared.questions("eval", 42, 3) == questions[:3]
+    assert prepared.questions("eval", 3) == questions[:3]
 
 
 def test_a_chat_is_asked_once_for_its_last_answer_even_if_it_became_several_examples(models):

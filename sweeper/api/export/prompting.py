@@ -47,7 +47,7 @@ def read_prompting(record: StudyRecord, weights: Path, base: models.ModelFiles |
     summary = prepared.summary()
     split = prepared.split("train")
     examples = (split.sequences(row)[0] for row in range(min(len(split), _SAMPLED_EXAMPLES)))
-    questions = prepared.questions("eval", record.spec.seed, _SAMPLED_EXAMPLES)
+    questions = prepared.questions("eval", _SAMPLED_EXAMPLES)
     return Prompting(
         tokenizer=tokenizer,
         row_format=summary["format"],

@@ -42,10 +42,10 @@ class EvalData:
     sets: Mapping[str, Split]  # of the `loss` metrics
 
     @classmethod
-    def of(cls, request: Request, name: str, seed: int, most_answers: int) -> "EvalData":
+    def of(cls, request: Request, name: str, most_answers: int) -> "EvalData":
         prepared, sets = Prepared(Path(str(request.data_path))), request.loss_sets if name == "eval" else None
         others = {metric: Prepared(Path(path)).split("eval") for metric, path in (sets or {}).items()}
-        return cls(prepared.split(name), prepared.questions(name, seed, most_answers), others)
+        return cls(prepared.split(name), prepared.questions(name, most_answers), others)
 
 
 @dataclass(eq=False)

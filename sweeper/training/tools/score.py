@@ -42,7 +42,7 @@ def run(request: Request, folder: AttemptFolder) -> None:
     tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
     rows, head = prepared.trained_tokens(), prepared.summary().get("head", {})
     data, reference = (
-        EvalData.of(request, request.tool["split"], spec.seed, spec.most_answers),
+        EvalData.of(request, request.tool["split"], spec.most_answers),
         Reference(prepared, trial, ranks),
     )
     loss = loss_of(trial.train, head, reference.values)
