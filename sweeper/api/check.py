@@ -9,6 +9,7 @@ from sweeper.data.models import at_hand
 from sweeper.session import metrics
 from sweeper.session.inputs import quiet_libraries
 from sweeper.session.preflight import check_targets
+from sweeper.session.rehearsal import rehearse
 from sweeper.session.variants import refuse_per_token
 from sweeper.spec.adapters import is_adapter
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
@@ -20,6 +21,7 @@ from sweeper.store.database import choose_url
 def check(source: SpecSource, overrides: Overrides = (), storage: str | None = None) -> Spec:
     spec, workdir = load_with_folder(source, overrides)
     metrics.tried(spec, workdir, [], {}, print)
+    rehearse(spec, workdir)
     choose_url(storage, spec.storage, spec.output_dir)
     found = []
     for own in map(spec.of, spec.variants if spec.model else ()):

@@ -242,15 +242,11 @@ class Study:
 
     def to_optuna(self) -> Any:
         """A copy in memory, as an `optuna.Study`, for its plots and its analyses."""
-        import optuna
-
         mirror = self.store.database.mirror
         with self.store.read() as reader:
             if not mirror.has_study(reader.connection, reader.study):
                 raise InputError(f"{self.name} was deleted through Optuna. to_dataframe() still has all its trials.")
-        memory, url = optuna.storages.InMemoryStorage(), self.store.database.url.render_as_string(hide_password=False)
-        optuna.copy_study(from_study_name=self.name, from_storage=url, to_storage=memory)
-        return optuna.load_study(study_name=self.name, storage=memory)
+            return mirror.copy_in_memory(reader.connection, reader.study, reader.trials())
 
     def _repr_html_(self) -> str:
         from sweeper.results.table import study_table
@@ -299,6 +295,19 @@ class Study:
             "uploaded": link.heard["uploaded"],
             "written": link.heard["written"],
         }
+
+    def winner_lost_by_clean(self, keep_top: int | None = None) -> int | None:
+        """The winner's number, if `clean` would remove its weights. So too for the winner under the stored limits."""
+        seen = self.snapshot()
+        removed = disk.surplus_weights(seen.study, seen.trials, keep_top)
+        stored = Study(StudyStore(self.store.database, self.store.uid, self.name)).record()
+        for study in (seen.study, stored):
+            if winner := winner_of(study, seen.trials):
+                stand_ins = [trial.number for trial in seen.trials if trial.retry_of == winner.number]
+                paths = [study.folder.trial(number).weights for number in (winner.number, *stand_ins)]
+                if next((path for path in paths if path.exists()), None) in removed:
+                    return winner.number
+        return None
 
     def clean(self, keep_top: int | None = None) -> int:
         """Removes what ended trials left, weights beyond `keep_top`, and unused tokens. Returns the bytes freed."""

@@ -13,6 +13,8 @@ from sweeper.wording import params_text, size_text
 if TYPE_CHECKING:
     from sweeper.api.study import Study
 
+_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+
 
 @click.command()
 @options.study
@@ -75,22 +77,30 @@ def sync(study: "Study", as_json: bool) -> None:
 @click.command()
 @options.study
 @click.option("--keep-top", type=click.IntRange(min=0), help="Keep this many trials' weights, not sweep.keep_top.")
+@_yes
 @options.as_json
-def clean(study: "Study", keep_top: int | None, as_json: bool) -> None:
-    """Free disk. Results, logs and paused trials' checkpoints stay."""
+def clean(study: "Study", keep_top: int | None, yes: bool, as_json: bool) -> None:
+    """Free disk. Results, logs and paused trials' checkpoints stay. It asks before it removes the winner's weights."""
+    if not yes and (number := study.winner_lost_by_clean(keep_top)) is not None:
+        with options.aside(as_json):
+            _ask(f"Delete the weights of trial {number}, the winner of {study.name}?")
     freed = study.clean(keep_top)
     print_json({"freed_bytes": freed}) if as_json else click.echo(f"Freed {size_text(freed)}.")
 
 
 @click.command()
 @options.study
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@_yes
 def delete(study: "Study", yes: bool) -> None:
     """Remove a study, with its weights and logs."""
     status = study.status()
     if not yes:
-        click.echo(f"Delete {study.name}, its {status['done']} ended trials and {status['folder']}? [y/N] ", nl=False)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise InputError("Nothing was deleted. To delete without being asked, pass --yes.")
+        _ask(f"Delete {study.name}, its {status['done']} ended trials and {status['folder']}?")
     study.delete()
     click.echo(f"Deleted {study.name}.")
+
+
+def _ask(question: str) -> None:
+    click.echo(f"{question} [y/N] ", nl=False)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InputError("Nothing was deleted. To delete without being asked, pass --yes.")

@@ -28,6 +28,7 @@ class ScriptChannel(Channel):
         agreed = self.folder.answers / f"{report.progress!r}-{self.made[report.progress]}"
         is_decisive = self.is_decisive(report)
         if self.speaks:
+            self.keep_weights(report)
             goes_on = self.report(report, wait=is_decisive)
         else:
             deadline = time.monotonic() + DECISION_WAIT_SECONDS + 5
@@ -42,6 +43,12 @@ class ScriptChannel(Channel):
         if order == "leave":
             self.leave(report.progress)
         return order == "go"
+
+    def keep_weights(self, report: Evaluation) -> None:
+        if self.request and self.request.metric and self.request.selection:
+            from sweeper.client.keeping import keep_if_best  # only a study with limits waits for pydantic
+
+            keep_if_best(self.folder.trial, report, self.request.metric, self.request.selection)
 
     def is_pausing(self, progress: float) -> bool:
         return self.resumable and progress < NEARLY_DONE and self.decision().pause

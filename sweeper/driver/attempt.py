@@ -26,6 +26,7 @@ from sweeper.protocol.messages import (
 )
 from sweeper.protocol.stopping import divergence_reason
 from sweeper.search.trials import Stop
+from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store.records import Point, TrialRecord
 
@@ -40,19 +41,31 @@ class Attempt:
         self.trial = trial
         self.folder = study.trial(trial.number).attempt(trial.attempts)
         self.decision = messages.read(self.folder.decision, Decision) or Decision()
-        self.ordered_at: float | None = None  # when it was told to end
+        self.ordered_at: float | None = None  # when it was told to end, with nothing to save
         self.paused_at: float | None = None  # or to pause
         self.gone_at: float | None = None
         self.worker = study.worker(trial.worker) if trial.worker else self.folder
         self.baseline: Baseline | None = None
+        self.untuned: Untuned = None  # the scores of its variant's untuned model
         self.samples: Samples | None = None
         self.is_often_cut = False  # of its answers, once it has learnt where to stop
         self.unsaved: list[Point] = []
         self.changed = False
         self.started_over = False  # though its script had saved
 
-    def listen(self, untuned_loss: float | None, judge: Judge) -> None:
+    @property
+    def is_completing(self) -> bool:
+        """Whether it was told to end early, with its best evaluation."""
+        return self.decision.state == "complete"
+
+    @property
+    def has_heard_its_end(self) -> bool:
+        """Whether a report of its script was answered with the order to stop."""
+        return self.decision.stop_at is not None and self.trial.spans[-1]["reports"] >= self.decision.stop_at
+
+    def listen(self, untuned: Untuned, judge: Judge) -> None:
         trial = self.trial
+        self.untuned = untuned or self.untuned
         for event, offset in messages.read_events(self.folder.events, trial.events_read):
             trial.events_read, self.changed = offset, True
             match event:
@@ -60,14 +73,13 @@ class Attempt:
                     trial.started, trial.spans[-1]["ready"] = event.to_json(), time.time()
                 case Baseline():
                     self.baseline = event
+                    self.untuned = event.metrics
                 case Samples():
                     self.samples = event
                 case TrainStep():
                     self.on_step(event)
                 case Evaluation():
-                    self.on_evaluation(
-                        event, self.baseline.metrics["eval_loss"] if self.baseline else untuned_loss, judge
-                    )
+                    self.on_evaluation(event, (self.untuned or {}).get("eval_loss"), judge)
                 case Checkpoint():
                     self.on_checkpoint(event)
                 case Leaving():
@@ -109,7 +121,8 @@ class Attempt:
         number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
         self.catch_up(report.progress)
         # A script that was told to stop may go on regardless. Weights and checkpoints follow all reports.
-        is_followed = self.spec.kind.keeps_weights or (self.decision.park and report.progress > trial.progress)
+        is_followed = self.spec.kind.keeps_weights or self.is_completing
+        is_followed |= self.decision.park and report.progress > trial.progress
         if self.decision.stop_at is None or number <= self.decision.stop_at or is_followed:
             first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
@@ -130,10 +143,17 @@ class Attempt:
         self.trial.points += 1
 
     def end(self, state: State, reason: str, at_report: int | None = None) -> None:
-        if self.decision.state is None or (self.decision.park and state != "paused"):
+        """The first order holds, except that a park gives way to any ending, and a completion to a fault."""
+        if self.decision.park:
+            holds = state != "paused"
+        elif self.is_completing:
+            holds = state in ("diverged", "failed", "stopped")
+        else:
+            holds = self.decision.state is None
+        if holds:
             parks = state == "paused"
             self.tell(stop_at=at_report or self.decision.answered + 1, state=state, reason=reason, park=parks)
-            self.ordered_at = None if parks else time.monotonic()  # saving may take long
+            self.ordered_at = None if state in ("paused", "complete") else time.monotonic()  # saving may take long
 
     def tell(self, **changes: Any) -> None:
         self.decision = dataclasses.replace(self.decision, **changes)

@@ -14,14 +14,18 @@ from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import InputError
 from sweeper.launchers import local
+from sweeper.launchers.devices import Slot
 from sweeper.search import scheduler
 from sweeper.search.sampling import Proposal
 from sweeper.search.trials import Context, Size, Warn
+from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.store.views import has_room
+
+MOST_FAILURES = 3  # in a row
 
 
 class Claims:
@@ -66,7 +70,8 @@ class Claims:
                     self.remember(trial)
                 self.renew(change)
                 self.context.faults = self.study.faults
-                self.context.untuned = {key: self.study.of(key).baseline for key in ("", *self.study.variants)}
+                keys = ("", *self.study.variants, *self.setup.untuned)
+                self.context.untuned = {key: self.untuned(key) for key in keys}
                 yield change
         except BaseException:
             (self.trials, self.open), self.idle_at = before, None
@@ -118,7 +123,7 @@ class Claims:
         if attempt.samples:
             change.save_samples(attempt.trial.number, attempt.samples)
         if self.trials[attempt.trial.number].state == "running":  # else it was stored, though we never heard so
-            disk.keep_weights(change.study.folder, attempt.trial)
+            disk.keep_weights(change.study, attempt.trial)
             change.save(attempt.trial, attempt.unsaved)
             self.remember(copy.deepcopy(attempt.trial))
             if attempt.trial.variant not in change.study.faults and self.shows_a_fault(attempt.trial):
@@ -126,15 +131,20 @@ class Claims:
                 change.save_space()
 
     def shows_a_fault(self, trial: TrialRecord) -> bool:
-        """Of its whole variant: that has no score, and this trial cannot load or fit, or is the second to fail."""
+        """Whether a trial that has just ended shows that its whole variant cannot run."""
         if not trial.variant or trial.state not in ("failed", "oom"):
             return False
-        own = [each for each in self.trials.values() if each.variant == trial.variant]
-        is_hopeless = self.setup.spec.kind.knows_training and (trial.state == "oom" or not trial.started)
-        return not any(each.history for each in own) and (is_hopeless or sum(bool(each.error) for each in own) > 1)
+        ended = [other for other in self.trials.values() if other.variant == trial.variant and not other.is_open]
+        ended.sort(key=lambda other: other.spans[-1]["end"] if other.spans else 0.0)
+        if [other.state for other in ended[-MOST_FAILURES:]] == ["failed"] * MOST_FAILURES:
+            return True
+        if any(other.history for other in self.trials.values() if other.variant == trial.variant):
+            return False
+        cannot_load = self.setup.spec.kind.knows_training and (trial.state == "oom" or not trial.started)
+        return cannot_load or sum(bool(other.error) for other in ended) > 1
 
-    def untuned_loss(self, trial: TrialRecord) -> float | None:
-        return (self.study.of(trial.variant).baseline or {}).get("eval_loss")
+    def untuned(self, variant: str) -> Untuned:
+        return self.setup.untuned.get(variant) or self.study.of(variant).baseline
 
     def adopt_orphans(self, change: StudyChange, held: set[int]) -> list[TrialRecord]:
         """Settles the trials whose driver is gone: one that had finished keeps its result, the others pause."""
@@ -144,9 +154,9 @@ class Claims:
             if trial.state == "running" and (trial.owner == self.me.id or trial.owner not in self.alive):
                 attempt = Attempt(self.setup.spec, change.study.folder, copy.deepcopy(trial))
                 local.kill_marked(str(attempt.worker.path))
-                attempt.listen(self.untuned_loss(trial), judge=lambda *_: None)
+                attempt.listen(self.untuned(trial.variant), judge=lambda *_: None)
                 outcome.conclude(self.setup, attempt, orphaned=True)
-                if attempt.trial.state == "paused":
+                if attempt.trial.state == "paused" and not attempt.is_completing:
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
                     # keeps the next one from taking their obedient exit for a result. Earlier reports still count.
                     heard = attempt.trial.spans[-1]["reports"]
@@ -183,7 +193,8 @@ class Claims:
             return []
         pruned = []
         for stored, why in surplus:
-            parking.prune(self.setup.spec, trial := copy.deepcopy(stored), why)
+            trial = copy.deepcopy(stored)
+            parking.prune(self.setup.spec, trial, why, self.untuned(trial.variant))
             change.save(trial)
             self.remember(trial)
             pruned.append(trial)
@@ -192,23 +203,42 @@ class Claims:
     def why_not_run(self, trial: TrialRecord) -> str:
         return scheduler.SPENT if self.context.can_run(trial.variant) else "its variant could not be loaded"
 
-    def claim(self, change: StudyChange, manager: SlotManager) -> Attempt | None:
+    def choose(self, change: StudyChange, manager: SlotManager) -> TrialRecord | Proposal | None:
+        """A trial whose checkpoint turns out to be lost costs more than the search knew, so that is asked again."""
         self.context.holds = [key for key in self.setup.parts if manager.holds(key)]
-        chosen = scheduler.next_trial(self.present_spec, list(self.trials.values()), self.context)
+        while isinstance(chosen := scheduler.next_trial(self.present_spec, [*self.trials.values()], self.context), int):
+            trial = copy.deepcopy(self.trials[chosen])
+            if trial.checkpoint is None or self.can_load_checkpoint(trial, manager.slot):
+                return trial
+            trial.checkpoint, trial.parked, trial.parked_at = None, False, 0.0
+            rewind(trial)
+            change.save(trial)
+            self.remember(trial)
+        return chosen
+
+    def can_load_checkpoint(self, trial: TrialRecord, slot: Slot) -> bool:
+        assert trial.checkpoint is not None
+        path = self.study.folder.trial(trial.number).path / trial.checkpoint["path"]
+        was_emptied = trial.checkpoint.get("bytes") and not disk.size_of([path])
+        return trial.checkpoint["layout"] == self.layout_on(slot) and path.exists() and not was_emptied
+
+    def layout_on(self, slot: Slot) -> str:
+        resources = self.setup.spec.resources
+        return resources.parallelism.checkpoint_layout(resources.offload, slot.size)
+
+    def claim(self, change: StudyChange, manager: SlotManager) -> Attempt | None:
+        chosen = self.choose(change, manager)
         if chosen is None:
             self.idle_at = self.situation()
             return None
-        if isinstance(chosen, Proposal):
-            trial = change.add(chosen.params, optuna_attrs=chosen.optuna_attrs)
-        else:
-            trial = copy.deepcopy(self.trials[chosen])
-        spec, folder, slot = self.setup.spec, change.study.folder.trial(trial.number), manager.slot
-        layout = spec.resources.parallelism.checkpoint_layout(spec.resources.offload, slot.size)
-        if trial.checkpoint and not (
-            trial.checkpoint["layout"] == layout and (folder.path / trial.checkpoint["path"]).exists()
-        ):
-            trial.checkpoint = None
-            rewind(trial)
+        spec, slot = self.setup.spec, manager.slot
+        if manager.must_unload(chosen.variant if isinstance(chosen, TrialRecord) else spec.variant_key(chosen.params)):
+            manager.retire()  # the slot asks again once its worker is gone, and no other trial waits for that
+            return None
+        trial = (
+            chosen if isinstance(chosen, TrialRecord) else change.add(chosen.params, optuna_attrs=chosen.optuna_attrs)
+        )
+        folder, layout = change.study.folder.trial(trial.number), self.layout_on(slot)
         trial.state, trial.reason, trial.owner, trial.attempts = "running", None, self.me.id, trial.attempts + 1
         trial.events_read, trial.started, trial.finished, trial.world_size = 0, None, None, slot.size
         trial.parked = False
@@ -219,7 +249,9 @@ class Claims:
         self.setup.fit(trial, slot, self.trials.values())
         change.save(trial)
         self.remember(copy.deepcopy(trial))
-        return Attempt(spec, change.study.folder, trial)
+        attempt = Attempt(spec, change.study.folder, trial)
+        attempt.untuned = self.untuned(trial.variant)
+        return attempt
 
     def leave(self) -> None:
         with self.store.change() as change:

@@ -4,17 +4,40 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol import messages
+from sweeper.protocol.folders import StudyFolder, TrialFolder, files_in
+from sweeper.protocol.messages import Kept
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import best_of_variants, pareto_front, past_limit, ranked
+from sweeper.store.views import best_of_variants, pareto_front, past_limit, ranked, was_overruled
 
 
-def keep_weights(folder: StudyFolder, trial: TrialRecord) -> None:
+def keep_weights(study: StudyRecord, trial: TrialRecord) -> None:
     """Moves a complete trial's chosen weights to their lasting place. Doing it twice does no harm."""
-    own = folder.trial(trial.number)
-    if trial.state == "complete" and trial.finished and (chosen := own.path / trial.finished["weights"]).exists():
-        shutil.rmtree(own.weights, ignore_errors=True)
-        chosen.rename(own.weights)
+    if trial.state != "complete":
+        return
+    folder = study.folder.trial(trial.number)
+    if trial.finished is None:
+        _keep_a_scripts_weights(study, trial, folder)
+    elif (chosen := folder.path / trial.finished["weights"]).exists():
+        shutil.rmtree(folder.weights, ignore_errors=True)
+        chosen.rename(folder.weights)
+
+
+def _keep_a_scripts_weights(study: StudyRecord, trial: TrialRecord, folder: TrialFolder) -> None:
+    """Where a limit ruled out its best evaluation, what the script saved last is not what scored."""
+    kept = messages.read(folder.kept.note, Kept)
+    if kept is None or not was_overruled(study, trial):
+        return
+    if not folder.past_limit.exists():
+        if not files_in(folder.weights):
+            return
+        folder.weights.rename(folder.past_limit)
+    # A file that came later shows a script that saves after it reports, so that the copy is of an earlier evaluation.
+    saves_first = set(files_in(folder.past_limit)) <= set(kept.first_files)
+    metric, evaluation = study.settings["sweep"]["metric"], kept.evaluation or {}
+    is_chosen = (evaluation.get("progress"), evaluation.get(metric)) == (trial.selected_at, trial.value)
+    if saves_first and is_chosen and kept.copy and folder.kept.copy(kept.copy).exists():
+        folder.kept.copy(kept.copy).rename(folder.weights)
 
 
 def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
@@ -23,7 +46,7 @@ def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
     for trial in trials:
         own = folder.trial(trial.number)
         if not trial.is_open:
-            paths += [*own.snapshots(), *[own.script_checkpoint] * (trial.state != "complete")]
+            paths += [*own.snapshots(), own.kept.path, *[own.script_checkpoint] * (trial.state != "complete")]
         elif trial.state == "paused" and trial.checkpoint:
             # Another driver may have begun a later attempt.
             kept = {own.path / trial.checkpoint[name] for name in ("path", "weights") if trial.checkpoint[name]}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from sweeper import launchers
 from sweeper.driver import crash, disk, outcome, signals
 from sweeper.driver.attempt import Attempt
-from sweeper.driver.claims import Claims
+from sweeper.driver.claims import MOST_FAILURES, Claims
 from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import StoreUnavailable
@@ -22,7 +22,6 @@ from sweeper.wording import often_cut_text, params_text
 
 TICK_SECONDS, QUIET_TICK_SECONDS = 0.01, 0.05  # each waking stalls a trial that uses every core
 STORE_EVERY_SECONDS = 1.0
-MOST_FAILURES = 3
 MOST_WITHOUT_PROGRESS = 20  # such trials cost nothing, so a budget would never end them
 _STARTED_OVER = (
     "The script is resumable, but a trial started over. It must load what it saved in sweeper.checkpoint_dir(). "
@@ -42,6 +41,7 @@ class Halt:
 
 class Driver:
     def __init__(self, store: StudyStore, setup: Setup, screen: Screen) -> None:
+        self.setup = setup
         self.spec = setup.spec
         self.screen = screen
         self.claims = Claims(store, setup, self.say_once)
@@ -93,7 +93,7 @@ class Driver:
     def pause(self, halt: Halt) -> None:
         if self.halt is None or (self.halt.rescores and not halt.rescores):
             self.halt = halt
-            saving = (attempt for attempt in self.attempts() if attempt.trial.started or self.spec.resumable)
+            saving = (attempt for attempt in self.attempts() if self.spec.resumable or self.setup.will_save(attempt))
             if any(attempt.trial.state == "running" for attempt in saving):
                 self.screen.say("Pausing: running trials are saving checkpoints. Ctrl-C stops them now.")
 
@@ -121,7 +121,7 @@ class Driver:
             gone, attempt = manager.worker_is_gone(), manager.attempt
             if attempt is not None and attempt.trial.state == "running":
                 known = len(attempt.trial.history)
-                attempt.listen(self.claims.untuned_loss(attempt.trial), self.judge)
+                attempt.listen(self.claims.untuned(attempt.trial.variant), self.judge)
                 self.screen.evaluated(self.spec, attempt.trial, known)
                 if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
                     self.check_objective(attempt.trial)
@@ -243,7 +243,11 @@ class Driver:
             disk.remove(disk.surplus_weights(study, self.claims.trials.values()))
 
     def count_failure(self, trial: TrialRecord) -> None:
-        self.without_progress = 0 if trial.progress else self.without_progress + (not trial.is_open)
+        blames_variant = bool(trial.variant) and trial.state in ("failed", "oom")  # `Claims` sets such a one aside
+        if trial.progress:
+            self.without_progress = 0
+        elif not trial.is_open and not blames_variant:
+            self.without_progress += 1
         if self.without_progress >= MOST_WITHOUT_PROGRESS and self.claims.study.budget is not None:
             self.pause(Halt(f"Halted: {MOST_WITHOUT_PROGRESS} trials in a row ended with no progress.", True))
         why, _, account = (trial.reason or "").partition("\n")
@@ -255,6 +259,8 @@ class Driver:
             self.pause(Halt(account, rescores=True))
         elif trial.error and trial.variant in self.claims.study.faults:
             self.variant_failed(trial)
+        elif blames_variant:
+            return
         elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):
             self.failures += 1
             if self.failures >= MOST_FAILURES:
@@ -265,7 +271,6 @@ class Driver:
             self.failures = 0
 
     def variant_failed(self, trial: TrialRecord) -> None:
-        self.failures = 0
         label = next((each.label for each in self.spec.variants if each.key == trial.variant), trial.variant)
         if self.claims.study.sound_variants:
             self.say_once(f"The variant {label} gets no more trials in this run, and the others go on.")
@@ -275,7 +280,9 @@ class Driver:
     def start(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
         wanted = self.claims.study.of(trial.variant).lacks_baseline(self.spec) and self.claims.study.parent is None
-        if wanted and self.measurers.get(trial.variant) not in self.attempts() and not trial.checkpoint:
+        # A trial chooses its weights by the limits, so it cannot wait for another to measure what they start from.
+        needs_it = any(limit.is_relative for limit in self.spec.sweep.limits.values())
+        if wanted and not trial.checkpoint and (needs_it or self.measurers.get(trial.variant) not in self.attempts()):
             self.measurers[trial.variant] = attempt
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
         self.screen.say(

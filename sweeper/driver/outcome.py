@@ -7,6 +7,8 @@ from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
 from sweeper.driver.kinds import Outcome, Setup
 from sweeper.protocol.messages import State
+from sweeper.protocol.stopping import NEARLY_DONE
+from sweeper.search.endings import ENDING
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -29,7 +31,18 @@ def conclude(setup: Setup, attempt: Attempt, kernel_killed: bool = False, orphan
         trial.cut_at.append(trial.progress)
     if state == "paused" and has_saved and decision.park and not trial.stop_requested:
         trial.parked, trial.parked_at = True, trial.progress
+    elif state == "paused":
+        _note_ending(attempt)
     _settle(attempt, state, reason)
+
+
+def _note_ending(attempt: Attempt) -> None:
+    """Tells the search of an attempt that was cut off when only its saving was left."""
+    trial = attempt.trial
+    evaluation = selected(attempt.spec, trial, attempt.untuned)
+    if evaluation and (attempt.is_completing or trial.history[-1]["progress"] >= NEARLY_DONE):
+        reached = trial.history[-1]["progress"]
+        trial.spans[-1][ENDING] = {"progress": reached, "evaluation": dict(evaluation)}
 
 
 def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
@@ -39,8 +52,8 @@ def _settle(attempt: Attempt, state: State, reason: str | None) -> None:
         trial.state, trial.reason = "stopped", "stopped on request"
     if trial.state == "paused":
         attempt.rewind()
-    elif trial.state in ("complete", "pruned") and (evaluation := selected(attempt.spec, trial)):
-        # After rescoring, the best evaluation may be one whose weights are long gone.
+    elif trial.state in ("complete", "pruned") and (evaluation := selected(attempt.spec, trial, attempt.untuned)):
+        # After rescoring or a change of limits, the best evaluation may be one whose weights are long gone.
         kept = (point for point in trial.history if point["progress"] == (trial.finished or {}).get("selected_at"))
         evaluation = next(kept, evaluation)
         trial.value, trial.selected_at = evaluation[attempt.spec.sweep.metric], evaluation["progress"]
@@ -55,11 +68,12 @@ def set_aside(attempt: Attempt, reason: str, log: Path) -> None:
 
 
 def _outcome(setup: Setup, attempt: Attempt, has_saved: bool, kernel_killed: bool, orphaned: bool) -> Outcome:
-    trial, decision, kind = attempt.trial, attempt.decision, setup.spec.kind
+    trial, decision = attempt.trial, attempt.decision
     finished = trial.finished or {"outcome": None}
     if finished["outcome"] == "complete" and decision.state != "diverged":
         return "complete", decision.reason if decision.state == "complete" else None
-    is_unsaved = not has_saved if decision.park else decision.state == "complete" and kind.keeps_weights
+    # An order to park or to complete holds only once the trial's program has saved and ended well.
+    is_unsaved = attempt.is_completing or (decision.park and not has_saved)
     if decision.state and not is_unsaved:
         return decision.state, decision.reason
     if finished["outcome"] == "diverged":

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.trials import selected
 from sweeper.sizing.estimate import checkpoint_bytes
+from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
@@ -29,8 +30,8 @@ def why_not(spec: Spec, folder: StudyFolder, trials: Collection[TrialRecord]) ->
     return None
 
 
-def prune(spec: Spec, trial: TrialRecord, why: str) -> None:
+def prune(spec: Spec, trial: TrialRecord, why: str, untuned: Untuned) -> None:
     trial.reason = f"{trial.reason}; {why}" if trial.parked else why
     trial.state, trial.parked = "pruned", False
-    if evaluation := selected(spec, trial):
+    if evaluation := selected(spec, trial, untuned):
         trial.value, trial.selected_at = evaluation[spec.sweep.metric], evaluation["progress"]

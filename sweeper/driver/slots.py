@@ -1,6 +1,7 @@
 """One slot's devices, the worker on them, and the attempt that it serves."""
 
 import contextlib
+import dataclasses
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from sweeper.protocol.messages import Successor
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import Stop
 
-STOP_GRACE_SECONDS = 30.0  # for a trial that was told to stop to do so itself
+STOP_GRACE_SECONDS = 30.0  # for a trial that cannot win to stop by itself
 SIGNAL_SECONDS = 0.5
 REST_SECONDS = 20.0  # before a node that did not answer is tried again
 
@@ -54,17 +55,17 @@ class SlotManager:
     def marker_for(self, attempt: AttemptFolder, variant: str) -> str:
         return str((self.worker.folder if self.worker and self.holds(variant) else attempt).path)
 
+    def must_unload(self, variant: str) -> bool:
+        """Whether a worker waits here with another model, whose memory must be free before this variant loads."""
+        return self.waiting_at is not None and not self.holds(variant)
+
     def start(self, attempt: Attempt, measure_baseline: bool) -> None:
-        if self.waiting_at is not None and not self.holds(attempt.trial.variant):
-            self.retire()
-            deadline = time.monotonic() + STOP_GRACE_SECONDS
-            while not self.worker_is_gone() and time.monotonic() < deadline:  # its model's memory must be free
-                time.sleep(0.01)
         self.attempt, self.variant, folder = attempt, attempt.trial.variant, attempt.folder
         self.last_sign = self.last_tick = time.monotonic()
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
-        messages.write(folder.request, self.setup.request(attempt.trial, self.slot, measure_baseline))
+        request = self.setup.request(attempt.trial, self.slot, measure_baseline)
+        messages.write(folder.request, dataclasses.replace(request, untuned=dict(attempt.untuned or {})))
         if self.waiting_at is not None:
             messages.write(self.waiting_at.successor, Successor(str(folder.path)))
             self.waiting_at = None
@@ -108,7 +109,8 @@ class SlotManager:
     def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
         """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
         attempt.gone_at, decision = attempt.gone_at or now, attempt.decision
-        is_midway = not (decision.state or decision.pause) and 0 < attempt.trial.progress < NEARLY_DONE
+        is_told = attempt.has_heard_its_end if attempt.is_completing else decision.state is not None
+        is_midway = not (is_told or decision.pause) and 0 < attempt.trial.progress < NEARLY_DONE
         return is_midway and now - attempt.gone_at < SIGNAL_SECONDS and self.setup.clean_exit(attempt) is not None
 
     def enforce_limits(self, attempt: Attempt, now: float) -> None:
@@ -131,10 +133,10 @@ class SlotManager:
             self.retire()
 
     def end(self, stop: Stop) -> None:
-        """Between evaluations. The built-in trainer must first save the weights of a trial that is complete."""
+        """Between evaluations. A trial that is to complete is left to save its weights, and to end by itself."""
         assert self.attempt is not None
         self.attempt.end(stop.state, stop.reason)
-        if not (stop.state == "complete" and self.setup.spec.kind.keeps_weights):
+        if not self.attempt.is_completing:
             self.retire()
 
     def pause(self, at_once: bool) -> None:

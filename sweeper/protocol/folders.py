@@ -60,9 +60,23 @@ class CheckpointFolder(Folder):
     answers: Path = entry("answers.json")  # those of its weights, if an evaluation has generated them
 
 
+class KeptFolder(Folder):
+    """Holds a copy of what a script had saved at its best evaluation within the limits."""
+
+    note: Path = entry("kept.json")
+
+    def copy(self, name: str) -> Path:
+        return self.path / name
+
+
 class TrialFolder(Folder):
     weights: Path = entry("weights")
+    past_limit: Path = entry("past-limit")  # what a script saved last, if a better evaluation was past a limit
     script_checkpoint: Path = entry("checkpoint")
+
+    @property
+    def kept(self) -> KeptFolder:
+        return KeptFolder(self.path / "kept")
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"attempt-{number}")
@@ -110,6 +124,10 @@ class StudyFolder(Folder):
         """All that sweeper writes here. The folder may hold a user's own files too."""
         others = [self.confirm, self.smoke, self.tools, self.jobs]
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 def write_atomically(path: Path, text: str) -> None:

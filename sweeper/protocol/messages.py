@@ -30,9 +30,9 @@ class Request(
     Keyed,
     keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
     "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool "
-    "saved history workdir loss_sets fingerprints",
+    "saved history workdir loss_sets fingerprints untuned selection",
 ):
-    """What to run. A user's script needs only `params`, `metric`, `judged_at` and `resumable`."""
+    """What to run. A user's script needs only `params`, `metric`, `judged_at`, `resumable` and `selection`."""
 
     number: int
     params: Params
@@ -60,6 +60,8 @@ class Request(
     workdir: str | None = None  # where scorers run
     loss_sets: dict[str, str] | None = None  # by metric, the folder of its tokens
     fingerprints: dict[str, str] | None = None  # by metric, that of the stored scores
+    untuned: dict[str, float] | None = None  # the untuned model's scores, for the limits that are a change from them
+    selection: dict[str, Any] | None = None  # for a script: `sweep.direction` and `limits`, if these choose its score
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,15 @@ class Decision(Keyed, keys="answered stop_at state reason pause park"):
 @dataclass(frozen=True)
 class Successor(Keyed, keys="attempt"):
     attempt: str
+
+
+@dataclass(frozen=True)
+class Kept(Keyed, keys="first_files copy evaluation"):
+    """Describes the copy of a script's folder from its best evaluation within the limits."""
+
+    first_files: list[str]  # what the folder held at the script's first evaluation
+    copy: str | None = None  # the name of the copy
+    evaluation: dict[str, float] | None = None  # its progress and scores
 
 
 @dataclass(frozen=True)
@@ -165,12 +176,12 @@ class Failure(Keyed, keys="rank kind message time"):
 
 
 Event = Started | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
-Message = Event | Request | Decision | Successor | Failure
+Message = Event | Request | Decision | Successor | Failure | Kept
 _EVENTS: dict[str, type[Event]] = {
     "started": Started, "step": TrainStep, "report": Evaluation, "samples": Samples, "baseline": Baseline,
     "checkpoint": Checkpoint, "leaving": Leaving, "alive": Alive, "finished": Finished,
 }  # fmt: skip
-_OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure}
+_OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure, "kept": Kept}
 _TYPES = {kind: name for name, kind in (_EVENTS | _OTHERS).items()}
 M = TypeVar("M", bound=Message)
 

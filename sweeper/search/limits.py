@@ -1,43 +1,111 @@
 """What limits and further objectives mean for a search that goes by one score."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sweeper.search.trials import DEAD_STATES, PAST, Context, Past, curve, selected
-from sweeper.spec.limits import Limit, breach
+from sweeper.search.trials import DEAD_STATES, EXCESS, PAST, UNMET, Context, Past, curve, held_cost, selected
+from sweeper.spec.limits import Untuned, breach, excesses, measurable
 from sweeper.spec.metrics import dominates
 from sweeper.spec.settings import Spec
 
+CLOSER = 0.9  # an excess that has fallen to this share is on its way to the limit
+
+Courses = Mapping[str, Sequence[float]]  # by metric, one trial's excesses over time, from the untuned model's on
+
 
 def within_limits(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
-    """The trials, with copies of those that could not win as they stand. These become worse than any other."""
-    limits, metric = spec.sweep.limits, spec.sweep.metric
-    costs = [cost for trial in trials for _, cost in curve(spec, trial)] if limits else []
+    """Copies of the trials, in which each evaluation that cannot win is marked.
+
+    Unless more training may yet bring it within the limits, it also becomes worse than any other: the more so the
+    further past them it is, which shows the search the way back.
+    """
+    costs = [cost for trial in trials for _, cost in curve(spec, trial)] if spec.sweep.limits else []
     if not costs:
         return list(trials)
-    worst = spec.objective.score(max(costs) + (max(costs) - min(costs) or 1) / 2)
-
-    def judged(trial: Any) -> Any:
-        untuned, point = context.untuned.get(trial.variant), selected(spec, trial)
-        due = {name: limit for name, limit in limits.items() if untuned or not limit.is_relative}
-        due = {
-            name: limit
-            for name, limit in due.items()
-            if trial.state == "complete" or _moves_away(name, limit, trial, untuned)
-        }
-        if point and (why := breach(due, point, untuned)):
-            trial = copy.copy(trial)
-            trial.history = [each | {metric: worst, PAST: why} for each in trial.history]
-        return trial
-
-    return list(map(judged, trials))
+    marker = _Marker(spec, trials, context, costs)
+    return [marker.marked(trial) for trial in trials]
 
 
-def _moves_away(name: str, limit: Limit, trial: Past, untuned: Any) -> bool:
-    """A score that training improves may yet reach its limit. One that it worsens seldom comes back."""
-    values = [each[name] for each in (untuned or {}, *trial.history) if each.get(name) is not None]
-    return len(values) > 1 and (values[-1] > values[0] if limit.max is not None else values[-1] < values[0])
+def is_barred(spec: Spec, trial: Past) -> bool:
+    """Whether a marked trial has no score to win with, and is not on its way to one."""
+    scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
+    return bool(scored) and PAST in scored[-1] and held_cost(spec, trial) is None
+
+
+class _Marker:
+    def __init__(self, spec: Spec, trials: Sequence[Past], context: Context, costs: Sequence[float]) -> None:
+        self.spec = spec
+        self.context = context
+        self.worst = max(costs)
+        self.spread = (max(costs) - min(costs)) or 1.0
+        self.courses = {id(trial): _courses(spec, trial, context.untuned.get(trial.variant)) for trial in trials}
+        self.largest: dict[str, float] = {}
+        self.reachable: set[str] = set()  # the limits that training is not known to leave out of reach
+        for name in spec.sweep.limits:
+            courses = [by_name[name] for by_name in self.courses.values()]
+            self.largest[name] = max((excess for course in courses for excess in course), default=0.0)
+            if any(map(_came_closer, courses)) or all(len(course) < 2 for course in courses):
+                self.reachable.add(name)
+
+    def marked(self, trial: Past) -> Past:
+        untuned = self.context.untuned.get(trial.variant)
+        if trial.state == "complete":
+            final = self.final_evaluation(trial, untuned)
+            if final and breach(measurable(self.spec.sweep.limits, untuned), final, untuned):
+                return _with_history(trial, [self.rewritten(point, final, untuned) for point in trial.history])
+        return _with_history(trial, [self.marked_point(trial, point, untuned) for point in trial.history])
+
+    def final_evaluation(self, trial: Past, untuned: Untuned) -> Mapping[str, Any] | None:
+        """A complete trial keeps the evaluation that its weights had, whatever the limits have since become."""
+        chosen = selected(self.spec, trial, untuned)
+        if chosen and chosen["progress"] == trial.selected_at:
+            return chosen
+        return next((point for point in trial.history if point["progress"] == trial.selected_at), chosen)
+
+    def marked_point(self, trial: Past, point: dict[str, Any], untuned: Untuned) -> dict[str, Any]:
+        limits = measurable(self.spec.sweep.limits, untuned)
+        if not breach(limits, point, untuned):
+            return point
+        exceeded = [name for name, excess in excesses(limits, point, untuned).items() if (excess or 0) > 0]
+        if all(self.may_reach(name, self.courses[id(trial)][name]) for name in exceeded):
+            return point | {UNMET: True}
+        return self.rewritten(point, point, untuned)
+
+    def may_reach(self, name: str, course: Sequence[float]) -> bool:
+        """A score that training improves may yet reach its limit. One that it worsens seldom comes back."""
+        return _came_closer(course) or (name in self.reachable and course[-1] <= course[0])
+
+    def rewritten(self, point: dict[str, Any], judged_by: Mapping[str, Any], untuned: Untuned) -> dict[str, Any]:
+        metric = self.spec.sweep.metric
+        if point.get(metric) is None:
+            return point
+        limits = measurable(self.spec.sweep.limits, untuned)
+        shares = []
+        for name, excess in excesses(limits, judged_by, untuned).items():
+            if excess is None:
+                shares.append(1.0)
+            elif excess > 0:
+                shares.append(excess / self.largest[name])
+        excess = sum(shares) / len(limits)
+        score = self.spec.objective.score(self.worst + self.spread * (0.5 + excess))
+        return point | {metric: score, PAST: breach(limits, judged_by, untuned), EXCESS: excess, UNMET: True}
+
+
+def _with_history(trial: Past, history: list[dict[str, Any]]) -> Past:
+    changed = copy.copy(trial)
+    changed.history = history
+    return changed
+
+
+def _courses(spec: Spec, trial: Past, untuned: Untuned) -> Courses:
+    rows = [excesses(spec.sweep.limits, scores, untuned) for scores in (untuned or {}, *trial.history)]
+    return {name: [excess for row in rows if (excess := row[name]) is not None] for name in spec.sweep.limits}
+
+
+def _came_closer(course: Sequence[float]) -> bool:
+    first_past = next((excess for excess in course if excess > 0), None)
+    return first_past is not None and course[-1] <= CLOSER * first_past
 
 
 def costs_at(spec: Spec, trial: Past, fraction: float) -> list[float] | None:

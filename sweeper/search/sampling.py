@@ -16,9 +16,10 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search import compat, optuna_view, samplers
 from sweeper.search.auto.outlook import Outlook
+from sweeper.search.limits import is_barred
 from sweeper.search.pruning import steps_of
 from sweeper.search.purse import Purse
-from sweeper.search.trials import DEAD_STATES, Context, Past, curve, selected, standing_at
+from sweeper.search.trials import DEAD_STATES, EXCESS, Context, Past, curve, selected, standing_at
 from sweeper.search.variants import open_variants
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
@@ -36,7 +37,7 @@ class Proposal:
 
 def propose(spec: Spec, trials: Sequence[Past], context: Context) -> Proposal | None:
     """None once a finite space is used up, or no variant is affordable."""
-    left = Purse(spec, trials, context).unpromised if spec.has_variants else math.inf
+    left = Purse(spec, trials, context).for_a_new_trial if spec.has_variants else math.inf
     for point in spec.sweep.start_from:
         exact = (_exact(variant.space, point) for variant in spec.variants if variant.admits(point))
         is_new = not any(fixed.items() <= trial.params.items() for fixed in exact for trial in trials)
@@ -49,6 +50,14 @@ def complete(spec: Spec, trials: Sequence[Past], given: Params, context: Context
     """`given`, with the names that it leaves out sampled."""
     found = _first_new(spec, trials, given, context, math.inf)
     return found or next(_candidates(spec, trials, given, context, math.inf))
+
+
+def ask_sampler(spec: Spec, variant: Variant, trials: Sequence[Past], context: Context) -> Proposal | None:
+    """The sampler's own next point for a variant. Nothing stands in for it if it fails."""
+    free = {name: span for name, span in variant.space.items() if name not in variant.values}
+    if not free:
+        return None
+    return next(_asked(spec, variant, free, trials, variant.values, context, spec.sweep.sampler), None)
 
 
 def _exact(space: Space, point: Params) -> Params:
@@ -178,7 +187,17 @@ def _history(spec: Spec, trials: Sequence[Past], choice: samplers.Choice) -> Ite
             state, value = TrialState.PRUNED, None
         else:
             state, value = TrialState.COMPLETE, [told(worst if cost is None else cost), *more]
-        yield optuna_view.frozen(trial, params, distributions, state, value, {} if more else steps)
+        shown = optuna_view.frozen(trial, params, distributions, state, value, {} if more else steps)
+        if spec.sweep.limits:
+            shown.set_constraint("limits", _excess(spec, trial))
+        yield shown
+
+
+def _excess(spec: Spec, trial: Past) -> float:
+    """Optuna's samplers rank a trial whose constraint is above 0 behind all others, pruned ones too."""
+    if not is_barred(spec, trial):
+        return 0.0
+    return float(next(point[EXCESS] for point in reversed(trial.history) if EXCESS in point))
 
 
 def _other_values(spec: Spec, trials: Sequence[Past], directed: bool) -> list[list[float]]:

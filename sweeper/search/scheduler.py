@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from sweeper.protocol.stopping import judged_fraction
+from sweeper.protocol.stopping import NEARLY_DONE, judged_fraction
 from sweeper.search import pruning, sampling
 from sweeper.search.auto import policy
 from sweeper.search.auto.curves import rungs_of
+from sweeper.search.endings import is_owed_its_end
 from sweeper.search.leaning import leaning_on_loss
-from sweeper.search.limits import is_on_front, within_limits
+from sweeper.search.limits import is_barred, is_on_front, within_limits
 from sweeper.search.purse import Purse, is_rationed
 from sweeper.search.sampling import Proposal
-from sweeper.search.trials import Context, Past, Stop, curve, is_wanted, standing_at
+from sweeper.search.threads import on_one_core
+from sweeper.search.trials import Context, Past, Stop, curve, held_cost, is_wanted, standing_at, stated
 from sweeper.search.variants import is_owed_a_look
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
@@ -19,6 +21,7 @@ from sweeper.spec.settings import Spec
 SPENT = "the budget is spent"
 
 
+@on_one_core()
 def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Proposal | None:
     """A known trial's number, a new trial's values, or nothing to do. An interrupted trial comes first."""
     trials = _as_judged(spec, trials, context)
@@ -27,7 +30,7 @@ def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Pr
     waits = [
         each for each in waits if not (each.parked and is_rationed(spec)) or is_owed_a_look(spec, each, trials, context)
     ]
-    if ready := [trial for trial in waits if is_wanted(spec, trial) or purse.affords(trial)]:
+    if ready := [trial for trial in waits if _must_run(spec, trial, trials, context) or purse.affords(trial)]:
         return min(
             ready, key=lambda trial: (trial.state != "paused", trial.variant not in context.holds, trial.number)
         ).number
@@ -39,6 +42,10 @@ def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Pr
     if promoted:
         return promoted.number
     return sampling.propose(spec, trials, context) if purse.may_start() else None
+
+
+def _must_run(spec: Spec, trial: Past, trials: Sequence[Past], context: Context) -> bool:
+    return is_wanted(spec, trial) or is_owed_its_end(spec, trial, trials, context)
 
 
 def _as_judged(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
@@ -60,23 +67,38 @@ def decide(
     if at is None or is_wanted(spec, trial):
         return None
     try:
-        if spec.sweep.pruner in ("auto", "median", "halving"):  # one of Optuna's may have thresholds of the user's
-            trial, *others = _as_judged(spec, [trial, *others], context)
-        if spec.sweep.pruner != "auto":
-            peers = [other for other in others if other.variant == trial.variant]
-            is_spared = _is_untuned(trial, untuned_loss) or is_on_front(spec, trial, peers, at)
-            return None if is_spared else pruning.judge(spec, trial, peers, at, context)
-        purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
-        is_spared = _is_untuned(trial, untuned_loss) or is_owed_a_look(spec, trial, purse.trials, context)
-        is_spared = is_spared or (is_on_front(spec, trial, others, at) and purse.allows(trial))
-        if not is_rationed(spec) or (is_spared and purse.affords(trial)):
-            return None
-        return policy.judge(spec, trial, purse, context)
+        with on_one_core():
+            return _decide_at(spec, trial, others, context, at, _is_untuned(trial, untuned_loss))
     except Exception as error:
         context.warn(
             f"The pruner {classes.name_of(spec.sweep.pruner)} could not judge a trial, which goes on: {error!r}"
         )
         return None
+
+
+def _decide_at(
+    spec: Spec, given: Past, given_others: Sequence[Past], context: Context, at: float, is_untuned: bool
+) -> Stop | None:
+    trial, *others = _as_judged(spec, [given, *given_others], context)
+    purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
+    if is_owed_its_end(spec, trial, others, context):
+        return None
+    if purse.runs_out_for(trial):
+        why = f"{stated(spec, trial)}, and the budget does not reach to its next evaluation"
+        if held_cost(spec, trial) is None and purse.has_complete:
+            return Stop("pruned", why)
+        return Stop("complete", f"ended early: {why}")
+    if spec.sweep.pruner != "auto":
+        if spec.sweep.pruner not in ("median", "halving"):  # one of Optuna's may have thresholds of the user's
+            trial, others = given, list(given_others)
+        peers = [other for other in others if other.variant == trial.variant]
+        is_spared = is_untuned or is_on_front(spec, trial, peers, at)
+        return None if is_spared else pruning.judge(spec, trial, peers, at, context)
+    is_spared = is_untuned or is_owed_a_look(spec, trial, purse.trials, context)
+    is_spared = is_spared or (is_on_front(spec, trial, others, at) and purse.allows(trial))
+    if not is_rationed(spec) or (is_spared and purse.affords(trial)):
+        return None
+    return policy.judge(spec, trial, purse, context)
 
 
 def _is_untuned(trial: Past, untuned_loss: float | None) -> bool:
@@ -106,17 +128,38 @@ def crowded_out(spec: Spec, trials: Sequence[Past], context: Context) -> list[Pa
 def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tuple[Past, Stop]]:
     """The running trials to end now, between their evaluations, for a budget of device time to hold.
 
-    Until one is complete, the furthest is kept, and the others end once all the time that is left is needed for it.
+    Until there is a winner, the likeliest is kept, and the others end once all the time that is left is needed for it.
     """
     given, trials = {trial.number: trial for trial in trials}, _as_judged(spec, trials, context)
     purse = Purse(spec, trials, context)
     running = [trial for trial in trials if trial.state == "running" and not (spec.search and is_wanted(spec, trial))]
-    kept = None if purse.has_winner else max(running, key=lambda trial: trial.progress, default=None)
+    kept = None if purse.has_winner else max(running, key=lambda trial: _likelihood(spec, trial), default=None)
+    needed = (1 - kept.progress) * kept.weight if kept else 0
     ended = []
     for trial in running:
-        can_win = spec.sweep.select == "best" and bool(curve(spec, trial))
-        if purse.left <= 0 and can_win and (trial is kept or trial is purse.leader or not is_rationed(spec)):
+        if trial.progress >= NEARLY_DONE or is_owed_its_end(spec, trial, trials, context):
+            continue  # it may be saving a winner
+        if purse.left <= 0 and _may_complete_now(spec, trial, purse, trial is kept):
             ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
-        elif trial is not kept and purse.left <= ((1 - kept.progress) * kept.weight if kept else 0):
+        elif purse.left <= 0 and purse.has_complete and is_barred(spec, trial):
+            ended.append((trial, Stop("pruned", SPENT)))
+        elif trial is not kept and purse.left <= needed and not _holds_the_lead(spec, trial, purse):
             ended.append((trial, Stop("pruned", SPENT)))
     return [(given[trial.number], stop) for trial, stop in ended]
+
+
+def _likelihood(spec: Spec, trial: Past) -> tuple[bool, bool, float]:
+    """Higher for a trial that is likelier to become a winner soon."""
+    return held_cost(spec, trial) is not None, not is_barred(spec, trial), trial.progress
+
+
+def _holds_the_lead(spec: Spec, trial: Past, purse: Purse) -> bool:
+    return trial is purse.leader and spec.sweep.select == "best" and held_cost(spec, trial) is not None
+
+
+def _may_complete_now(spec: Spec, trial: Past, purse: Purse, is_kept: bool) -> bool:
+    if spec.sweep.select != "best" or not curve(spec, trial):
+        return False
+    if held_cost(spec, trial) is None:  # it cannot win, unless the limits are loosened
+        return is_kept and not purse.has_complete
+    return is_kept or trial is purse.leader or not is_rationed(spec)

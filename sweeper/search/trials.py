@@ -8,12 +8,15 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 
 from sweeper.protocol.messages import Params, State
 from sweeper.spec.budget import Spender
+from sweeper.spec.limits import Untuned, rank_within
 from sweeper.spec.settings import Spec
 
 Warn = Callable[[str], None]
 T = TypeVar("T")
 DEAD_STATES = ("diverged", "oom", "failed")
 PAST = "past a limit"  # in a point that `limits.py` has rewritten, the key of the reason
+EXCESS = "excess over the limits"  # and of how far past them it is, from 0 to 1
+UNMET = "not within the limits"  # marks a point that cannot win, rewritten or not
 FLAT = "flat score"  # in a point that `leaning.py` has rewritten, the key of its true score
 
 
@@ -29,6 +32,8 @@ class Past(Spender, Protocol):
     may_redo: float
     optuna_attrs: dict[str, Any]
     variant: str
+    selected_at: float | None
+    spans: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Context:
     sizes: Mapping[str, Size] | None = None  # by key, the variants that can run here; None for all
     faults: Collection[str] = ()  # the variants that get no new trials
     holds: Collection[str] = ()  # those that the free slot's worker can run without loading
-    untuned: Mapping[str, Mapping[str, float] | None] = field(default_factory=dict)  # each variant's scores
+    untuned: Mapping[str, Untuned] = field(default_factory=dict)  # each variant's scores
     _last: dict[str, Any] = field(default_factory=dict)
 
     def size_of(self, variant: str) -> Size:
@@ -109,6 +114,14 @@ def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:
     return [(point["progress"], cost(point[metric])) for point in trial.history if point.get(metric) is not None]
 
 
+def held_cost(spec: Spec, trial: Past) -> float | None:
+    """The cost with which a trial would complete now, if that is within the limits as `limits.py` has marked them."""
+    points = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
+    if spec.sweep.select == "last":
+        points = points[-1:]
+    return min((spec.objective.cost(point[spec.sweep.metric]) for point in points if UNMET not in point), default=None)
+
+
 def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
     """The score that the trial would have had, had it ended at its first evaluation at or past `fraction`."""
     best = None
@@ -119,9 +132,9 @@ def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
     return None
 
 
-def selected(spec: Spec, trial: Past) -> Mapping[str, Any] | None:
-    """The evaluation that gives the trial its score. The lower loss wins a tie, as it does for the saved weights."""
+def selected(spec: Spec, trial: Past, untuned: Untuned = None) -> Mapping[str, Any] | None:
+    """The evaluation that gives the trial its score: the last, or the best of those that are within the limits."""
     scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
     if not scored or spec.sweep.select == "last":
         return scored[-1] if scored else None
-    return min(scored, key=spec.objective.rank)
+    return min(scored, key=lambda point: rank_within(spec.objective, spec.sweep.limits, point, untuned))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sweeper.protocol.messages import OPEN_STATES, Params
+from sweeper.search.limits import is_barred
 from sweeper.search.trials import Context, Past
 from sweeper.spec.budget import ROUNDING, Ledger
 from sweeper.spec.settings import Spec
@@ -36,6 +37,9 @@ def is_owed_a_look(spec: Spec, trial: Past, trials: Sequence[Past], context: Con
     whole = sum(context.size_of(each.key).weight for each in variants)
     depth = min(1.0, FAIR_SHARE * (ledger.trained + ledger.left()) / whole)
     own = [each for each in trials if each.variant == trial.variant and each.state in _SEEN]
+    own = [each for each in own if each.state == "complete" or not is_barred(spec, each)]
+    if is_barred(spec, trial):
+        return False
     if any(each.state == "complete" or each.progress >= depth - ROUNDING for each in own):
         return False
     return trial.number == max((each for each in own if each.state != "pruned"), key=lambda each: each.progress).number

@@ -57,6 +57,7 @@ class Ledger:
         furthest = max(trials, key=lambda trial: trial.progress, default=None)
         self.reports = [point["progress"] for point in furthest.history] if furthest else []
         self.trained = math.fsum(map(self.cost, trials))
+        self.redone = self.trained - math.fsum(trial.progress * trial.weight for trial in trials)  # after kills
         self.spent = sum(trial.device_seconds for trial in trials) / 3600 if self.counts_time else self.trained
 
     def cost(self, trial: Spender) -> float:
@@ -83,5 +84,5 @@ class Ledger:
         return (self.total - self.spent) / (PACE_MARGIN * pace) if (pace := self.pace()) else math.inf
 
     def has_room(self, weight: float = 1.0) -> bool:
-        """For one more whole trial."""
+        """For that much more training, in full trials."""
         return self.left() >= weight - ROUNDING

@@ -5,8 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from sweeper.spec.metrics import Objective
 from sweeper.spec.values import Number, Section, either
 from sweeper.wording import score_text, value_text
+
+ROUNDING = 1e-9  # a score this far past a bound is on it
 
 Bound = Annotated[
     Annotated[str, Field(pattern=r"^[+-](\d+\.?\d*|\.\d+)%?$")] | Number,
@@ -31,6 +34,11 @@ class Limit(Section):
         return isinstance(self.min, str) or isinstance(self.max, str)
 
 
+Limits = Mapping[str, Limit]
+Untuned = Mapping[str, float] | None  # the untuned model's scores, once they are known
+Rank = tuple[bool, float, float]
+
+
 def _bound(given: str | float, untuned: float | None) -> float | None:
     if not isinstance(given, str):
         return given
@@ -38,16 +46,52 @@ def _bound(given: str | float, untuned: float | None) -> float | None:
     return None if untuned is None else untuned + (abs(untuned) * change / 100 if given.endswith("%") else change)
 
 
-def breach(limits: Mapping[str, Limit], scores: Mapping[str, Any], untuned: Mapping[str, float] | None) -> str | None:
+def _excess(limit: Limit, score: float | None, untuned: float | None) -> float | None:
+    """How far a score lies past the nearer bound: at most 0 within the limit, and None if that cannot be told."""
+    distances = []
+    for given, sign in ((limit.min, -1), (limit.max, 1)):
+        if given is None:
+            continue
+        bound = _bound(given, untuned)
+        if score is None or bound is None:
+            return None
+        distances.append(sign * (score - bound))
+    furthest = max(distances)
+    return furthest if furthest > ROUNDING else min(furthest, 0.0)
+
+
+def excesses(limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> dict[str, float | None]:
+    """By metric, how far these scores lie past its limit."""
+    return {name: _excess(limit, scores.get(name), (untuned or {}).get(name)) for name, limit in limits.items()}
+
+
+def breach(limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> str | None:
     """Which limit these scores are past, in words. One that cannot be checked is not kept either."""
-    for name, limit in limits.items():
-        own, before = scores.get(name), (untuned or {}).get(name)
-        for given, sign, side in ((limit.min, -1, "below"), (limit.max, 1, "above")):
-            if given is None:
-                continue
-            if own is None or (bound := _bound(given, before)) is None:
-                return f"{'it' if own is None else 'the untuned model'} has no {name}, which sweep.limits bounds"
-            if sign * (own - bound) > 1e-9:
-                source = f" ({value_text(given)} from the untuned {score_text(before)})" * isinstance(given, str)
-                return f"its {name} of {score_text(own)} is {side} the limit of {score_text(bound)}{source}"
+    for name, excess in excesses(limits, scores, untuned).items():
+        if excess is None:
+            whose = "it" if scores.get(name) is None else "the untuned model"
+            return f"{whose} has no {name}, which sweep.limits bounds"
+        if excess > 0:
+            return _breach_text(name, limits[name], scores[name], (untuned or {}).get(name))
     return None
+
+
+def _breach_text(name: str, limit: Limit, score: float, untuned: float | None) -> str:
+    lowest = None if limit.min is None else _bound(limit.min, untuned)
+    given, side = (limit.min, "below") if lowest is not None and score < lowest else (limit.max, "above")
+    assert given is not None
+    text = f"its {name} of {score_text(score)} is {side} the limit of {score_text(_bound(given, untuned))}"
+    if isinstance(given, str):
+        text += f" ({value_text(given)} from the untuned {score_text(untuned)})"
+    return text
+
+
+def measurable(limits: Limits, untuned: Untuned) -> dict[str, Limit]:
+    """Leaves out the limits that are a change from the untuned model, until that has been scored."""
+    return {name: limit for name, limit in limits.items() if name in (untuned or {}) or not limit.is_relative}
+
+
+def rank_within(objective: Objective, limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> Rank:
+    """Ranks one trial's evaluations. Lower is better, and any within the limits beats all that are past one."""
+    is_past = breach(measurable(limits, untuned), scores, untuned) is not None
+    return is_past, *objective.rank(scores)

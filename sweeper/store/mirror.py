@@ -7,7 +7,7 @@ stored id is checked before each use, and what is no longer ours is left alone. 
 import contextlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
@@ -20,7 +20,7 @@ from sqlalchemy import orm
 from sweeper.errors import InputError
 from sweeper.spec.space import Dimension, Range
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import scores_of
+from sweeper.store.views import constraints_of, scores_of
 
 STEPS = 1_000_000  # an intermediate value's step is its progress in millionths
 
@@ -32,10 +32,12 @@ _STATES = {
     "failed": TrialState.FAIL,
 }  # the other endings are PRUNED, so that they can never be Optuna's best trial
 _NAMES = "study:metric_names"
+_CONSTRAINT = "constraints:"  # begins the name of each of a trial's system attributes that is a constraint
 _OWNER = "sweeper:uid"  # the system attribute that says whose study it is
 _STUDIES = sql.table("studies", *map(sql.column, ("study_id", "study_name")))
 _ATTRIBUTES = sql.table("study_system_attributes", *map(sql.column, ("study_id", "key", "value_json")))
-_TRIALS = sql.table("trials", *map(sql.column, ("trial_id", "study_id", "state")))
+_TRIALS = sql.table("trials", *map(sql.column, ("trial_id", "study_id", "number", "state")))
+_TRIAL_ATTRIBUTES = sql.table("trial_system_attributes", *map(sql.column, ("trial_id", "key", "value_json")))
 _PARAMS = sql.table("trial_params", *map(sql.column, ("trial_id", "param_name", "param_value", "distribution_json")))
 
 
@@ -140,6 +142,43 @@ class Mirror:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
             values = None if trial.value is None else [trial.value, *_other_values(study, trial)]
             storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
+
+    def set_constraints(self, connection: sql.Connection, study: StudyRecord, trials: Sequence[TrialRecord]) -> None:
+        """Limits and scores may change after a trial has ended, when Optuna's own calls refuse to touch it."""
+        table = _TRIAL_ATTRIBUTES
+        ours = _own_trials(study).with_only_columns(_TRIALS.c.trial_id)
+        if len(trials) == 1:
+            ours = ours.where(_TRIALS.c.trial_id == trials[0].optuna_id)
+        connection.execute(table.delete().where(table.c.key.startswith(_CONSTRAINT), table.c.trial_id.in_(ours)))
+        known = set(connection.scalars(ours))
+        rows = [
+            {"trial_id": trial.optuna_id, "key": _CONSTRAINT + name, "value_json": json.dumps(excess)}
+            for trial in trials
+            if trial.optuna_id in known
+            for name, excess in constraints_of(study, trial).items()
+        ]
+        if rows:
+            connection.execute(table.insert(), rows)
+
+    def copy_in_memory(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> optuna.Study:
+        """Its constraints are the limits of `study`, which may be newer than the stored ones."""
+        constraints = {trial.optuna_id: constraints_of(study, trial) for trial in trials}
+        memory = optuna.storages.InMemoryStorage()
+        with self._on(connection) as storage:
+            copy_id = memory.create_new_study(storage.get_study_directions(study.optuna_id), study.name)
+            for key, value in storage.get_study_system_attrs(study.optuna_id).items():
+                memory.set_study_system_attr(copy_id, key, value)
+            for key, value in storage.get_study_user_attrs(study.optuna_id).items():
+                memory.set_study_user_attr(copy_id, key, value)
+            numbers = sql.select(_TRIALS.c.number, _TRIALS.c.trial_id).where(_TRIALS.c.study_id == study.optuna_id)
+            ids = {row.number: row.trial_id for row in connection.execute(numbers)}
+            for theirs in storage.get_all_trials(study.optuna_id):
+                attributes = theirs.system_attrs.items()
+                theirs.system_attrs = {key: value for key, value in attributes if not key.startswith(_CONSTRAINT)}
+                for name, excess in constraints.get(ids[theirs.number], {}).items():
+                    theirs.set_constraint(name, excess)
+                memory.create_new_trial(copy_id, theirs)
+        return optuna.load_study(study_name=study.name, storage=memory)
 
 
 def _own_study_id(study: StudyRecord) -> sql.Select[Any]:

@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 from sweeper.protocol.messages import Params, State
 from sweeper.spec.budget import Ledger
-from sweeper.spec.limits import Limit, breach
-from sweeper.spec.metrics import dominates
+from sweeper.spec.last_resort import least_share
+from sweeper.spec.limits import Limit, breach, excesses
+from sweeper.spec.metrics import Objective, dominates
 from sweeper.spec.settings import Spec
 from sweeper.store.records import HeldOutScores, StudyRecord, TrialRecord
 
@@ -56,10 +57,30 @@ def scores_of(trial: TrialRecord) -> dict[str, Any]:
 
 def past_limit(study: StudyRecord, trial: TrialRecord) -> str | None:
     """Why a trial with a score cannot win."""
-    if trial.value is None or not (written := study.settings["sweep"]["limits"]):
+    if trial.value is None or not (limits := _limits_of(study)):
         return None
-    limits = {name: Limit(**bounds) for name, bounds in written.items()}
     return breach(limits, scores_of(trial), study.of(trial.variant).baseline)
+
+
+def was_overruled(study: StudyRecord, trial: TrialRecord) -> bool:
+    """Whether the trial had a better evaluation than the one that counts."""
+    sweep = study.settings["sweep"]
+    if sweep["select"] != "best" or trial.value is None:
+        return False
+    objective = Objective(sweep["metric"], sweep["direction"])
+    return min(map(objective.rank, trial.history)) < objective.rank(scores_of(trial))
+
+
+def constraints_of(study: StudyRecord, trial: TrialRecord) -> dict[str, float]:
+    """The limits as Optuna takes them: by metric, a number that is above 0 for a trial that cannot win."""
+    if trial.value is None or not (limits := _limits_of(study)):
+        return {}
+    by_name = excesses(limits, scores_of(trial), study.of(trial.variant).baseline)
+    return {name: 1.0 if excess is None else excess for name, excess in by_name.items()}
+
+
+def _limits_of(study: StudyRecord) -> dict[str, Limit]:
+    return {name: Limit(**bounds) for name, bounds in study.settings["sweep"]["limits"].items()}
 
 
 def view_of(trial: TrialRecord, study: StudyRecord) -> Trial:
@@ -147,9 +168,11 @@ def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
     """For another trial, in the count and in the budget."""
     if len(trials) >= study.target or study.budget is None:
         return len(trials) < study.target
-    return Ledger(study.budget, trials).has_room(
-        min(study.weight_of(each.key) for each in study.sound_variants or study.spec.variants)
-    )
+    spec = study.spec
+    complete = [trial for trial in trials if trial.state == "complete"]
+    has_winner = any(not past_limit(study, trial) for trial in complete)
+    cheapest = min(study.weight_of(variant.key) for variant in study.sound_variants or spec.variants)
+    return Ledger(study.budget, trials).has_room(cheapest * least_share(spec, has_winner, bool(complete)))
 
 
 def is_finished(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:

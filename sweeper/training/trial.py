@@ -4,7 +4,7 @@ import enum
 import math
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from sweeper.errors import ScorerChanged, ScorerFailed
 from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import CheckpointFolder
 from sweeper.protocol.messages import Baseline, Checkpoint, Evaluation, Finished, Request, Samples, Started, TrainStep
+from sweeper.spec.limits import Rank, rank_within
 from sweeper.training import chaining, compat, memory, saving, sharding
 from sweeper.training.evaluation.evaluator import Evaluator
 from sweeper.training.saving import TrialState
@@ -70,15 +71,19 @@ class TrialCallback(TrainerCallback):
         # Most trials are pruned or improve again, so adapters wait in host memory until someone needs them.
         self.holds_weights = not (self.settings.trains_base or self.settings.strategy.is_sharded)
         self.best_step = self.folder.step_of(self.state.best_weights) if self.state.best_weights else None
+        self.untuned = self.request.untuned
         self.best_rank = self.rank_of_best()
 
-    def rank_of_best(self) -> tuple[float, float] | None:
-        """By the stored history, since a scorer may have changed while the trial waited."""
+    def rank(self, scores: Mapping[str, Any]) -> Rank:
+        return rank_within(self.settings.objective, self.settings.sweep.limits, scores, self.untuned)
+
+    def rank_of_best(self) -> Rank | None:
+        """By the stored history, since a scorer or a limit may have changed while the trial waited."""
         if self.best_step is None:
             return None
         at = self.feed.schedule.progress(self.best_step)
-        found = (self.settings.objective.rank(point) for point in self.request.history or () if point["progress"] == at)
-        return next(found, (self.state.best_cost or 0.0, math.inf))
+        found = (self.rank(point) for point in self.request.history or () if point["progress"] == at)
+        return next(found, (False, self.state.best_cost or 0.0, math.inf))
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.once_wrapped(self.trainer)
@@ -90,7 +95,9 @@ class TrialCallback(TrainerCallback):
             self.ending = Finished("paused")
             raise Ended
         if self.request.measure_baseline:  # fresh adapters change nothing, so this is the untuned model
-            self.channel.send(self.baseline())
+            baseline = self.baseline()
+            self.untuned = baseline.metrics
+            self.channel.send(baseline)
         self.last_checkpoint = time.monotonic()
         if self.checkpoint and (self.request.saved or {}).get("unevaluated"):
             self.conclude_step(self.state.step, Order.GO_ON, evaluates=True)
@@ -222,10 +229,10 @@ class TrialCallback(TrainerCallback):
             return Finished("stopped"), order
         if not all(map(math.isfinite, metrics.values())):
             return Finished("diverged", reason=f"the eval loss became {metrics['eval_loss']}"), order
-        rank = self.settings.objective.rank(metrics)
+        rank = self.rank(metrics)
         improved = self.best_rank is None or rank < self.best_rank
         if improved if sweep.select == "best" else step == schedule.steps:
-            state.best_cost, self.best_rank, self.best_step, self.held = rank[0], rank, step, None
+            state.best_cost, self.best_rank, self.best_step, self.held = rank[1], rank, step, None
             if step < schedule.steps and self.holds_weights:
                 self.held = step, saving.Snapshot(self.trainer.model if self.ranks.rank == 0 else None)
             else:

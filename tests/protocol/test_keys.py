@@ -28,7 +28,7 @@ MESSAGES = [
         "request",
         "number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
         "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand "
-        "saved history workdir loss_sets fingerprints",
+        "saved history workdir loss_sets fingerprints untuned selection",
     ),
 ]
 RECORDS = {

@@ -62,7 +62,7 @@ def _with_weights(study: Study, trial: Trial) -> Trial:
     if trial.weights:
         return trial
     for retry in study.trials():
-        if retry.retry_of == trial.number and retry.weights:
+        if retry.retry_of == trial.number and retry.weights and (trial.past_limit or not retry.past_limit):
             return retry
     raise InputError(f"The weights of trial {trial.number} were not kept. To get them, {_train_again(study, trial)}")
 

@@ -8,7 +8,9 @@ from sweeper.spec.settings import Train
 from sweeper.store.records import StudyRecord
 from sweeper.store.views import Trial
 
-_FOR_ONE_TRIAL = {"metric", "direction", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout"}
+_FOR_ONE_TRIAL = {
+    "metric", "direction", "limits", "evaluate_at", "select", "generation", "checkpoint_every", "stall_timeout",
+}  # fmt: skip
 
 
 def final_spec(record: StudyRecord, trial: Trial) -> str:

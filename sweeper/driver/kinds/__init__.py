@@ -13,6 +13,7 @@ from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Request, State
 from sweeper.search.trials import Earlier
+from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
@@ -35,6 +36,7 @@ class Setup(abc.ABC):
     questions: Sequence[Question] = ()
     loss_sets: Mapping[str, Path] = field(default_factory=dict)
     fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the metrics
+    untuned: Mapping[str, Untuned] = field(default_factory=dict)  # by variant, where a parent study has measured it
 
     @property
     def parts(self) -> Mapping[str, "Setup"]:

@@ -40,12 +40,21 @@ class ScriptSetup(Setup):
             metric=self.spec.sweep.metric,
             judged_at=judged_at,
             resumable=self.spec.resumable,
+            selection=self.selection(),
         )
+
+    def selection(self) -> dict[str, Any] | None:
+        """What a script's end of the protocol needs to keep a copy of its best weights within the limits."""
+        sweep = self.spec.sweep
+        if not sweep.limits or sweep.select != "best":
+            return None
+        return sweep.model_dump(mode="json", include={"direction", "limits"})
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         folder.trial.weights.mkdir(exist_ok=True)
         saved = folder.trial.script_checkpoint
-        disk.remove([] if self.spec.resumable else [saved])
+        if not self.spec.resumable:
+            disk.remove([saved, folder.trial.kept.path])
         saved.mkdir(exist_ok=True)
         number, own = str(trial.number), str(folder.trial.weights)
         values = {"trial": number, "trial_dir": own} | trial.params
@@ -74,6 +83,9 @@ class ScriptSetup(Setup):
         return True
 
     def will_save(self, attempt: Attempt) -> bool:
+        is_told = attempt.is_completing and attempt.has_heard_its_end
+        if is_told or attempt.trial.progress >= 1:  # it is saving its result
+            return True
         waited = time.monotonic() - (attempt.paused_at or 0)
         return self.spec.resumable and ("leaving" in attempt.trial.spans[-1] or waited < NEXT_REPORT_SECONDS)
 
@@ -81,10 +93,11 @@ class ScriptSetup(Setup):
         trial, metric = attempt.trial, self.spec.sweep.metric
         if crash.exit_status(attempt.worker) != 0:
             return None
-        if (attempt.decision.pause or attempt.worker.notice.exists()) and trial.progress < NEARLY_DONE:
+        is_done = trial.progress >= NEARLY_DONE or (attempt.is_completing and attempt.has_heard_its_end)
+        if (attempt.decision.pause or attempt.worker.notice.exists()) and not is_done:
             return "paused", None
         if selected(self.spec, trial) is not None:
-            return "complete", None
+            return "complete", attempt.decision.reason if attempt.is_completing else None
         names = sorted({name for point in trial.history for name in point} - {"progress"})
         said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
         return "failed", f"{NO_OBJECTIVE} {metric}. {said}\n  Log: {attempt.folder.trial.log()}"

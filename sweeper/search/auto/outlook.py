@@ -13,7 +13,7 @@ from sweeper.search.auto import cube, curves
 from sweeper.search.auto.forecast import Forecast
 from sweeper.search.auto.guides import guides_for
 from sweeper.search.purse import Purse
-from sweeper.search.trials import Context, Past
+from sweeper.search.trials import Context, Past, held_cost
 from sweeper.search.variants import open_variants
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import Space, point_id
@@ -55,19 +55,16 @@ class Outlook:
         return curves.rungs_passed(self.rungs, trial.history[-1]["progress"] if trial.history else 0)
 
     def _bar(self, pending: Sequence[tuple[Params, int]]) -> float:
-        """The score to beat: in hand or expected of a running trial, and until one is complete, of any point."""
-        is_best = self.spec.sweep.select == "best"
-        states = ("complete", *OPEN_STATES) if is_best else ("complete",)
-        held = [
-            each.best if is_best else each.scores[max(each.scores)]
-            for each in self.curves
-            if each.scores and each.trial.state in states
-        ]
+        """The score to beat: in hand or expected of a running trial, and until there is a winner, of any point."""
+        states = ("complete", *OPEN_STATES) if self.spec.sweep.select == "best" else ("complete",)
+        costs = [(trial, held_cost(self.spec, trial)) for trial in self.trials if trial.state in states]
+        held = [cost for _, cost in costs if cost is not None]
+        has_winner = any(trial.state == "complete" and cost is not None for trial, cost in costs)
         found = [float(self.forecast.warp(min(held)))] if held else []
         if pending and (due := [(point, rung) for point, rung in pending if self.scoring[rung]]):
             means = self.forecast.predict([point for point, _ in due])[0]
             found += [means[index, rung] for index, (_, rung) in enumerate(due)]
-        if not any(each.trial.state == "complete" for each in self.curves) and (points := self.candidates({})):
+        if not has_winner and (points := self.candidates({})):
             found.append(self.forecast.predict(points)[0][:, self.scoring].min())
         return min(found, default=0.0)
 
@@ -83,7 +80,7 @@ class Outlook:
         """Of the variants that a new trial may be of."""
         if not self.spec.has_variants:
             return [self.space]
-        left = math.inf if fixed else Purse(self.spec, self.trials, self.context).unpromised
+        left = math.inf if fixed else Purse(self.spec, self.trials, self.context).for_a_new_trial
         return [each.space for each in open_variants(self.spec, self.trials, self.context, fixed, left)]
 
     def _for_its_cost(self, points: Sequence[Params]) -> np.ndarray | float:

@@ -1,0 +1,46 @@
+"""A script saves its best weights, and knows nothing of limits. So the best within them are copied as it reports."""
+
+import dataclasses
+import math
+import shutil
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from sweeper.protocol import messages
+from sweeper.protocol.folders import TrialFolder, files_in
+from sweeper.protocol.messages import Evaluation, Kept
+from sweeper.spec.limits import Limit, breach
+from sweeper.spec.metrics import Objective
+
+
+def keep_if_best(trial: TrialFolder, report: Evaluation, metric: str, selection: Mapping[str, Any]) -> None:
+    """The note names a copy only once that is whole, and the one before is removed only then."""
+    objective = Objective(metric, selection["direction"])
+    limits = {name: Limit(**bounds) for name, bounds in selection["limits"].items()}
+    evaluation = {name: value for name, value in report.metrics.items() if math.isfinite(value)}
+    evaluation["progress"] = report.progress
+    if metric not in evaluation and f"eval_{metric}" in evaluation:  # as a Trainer names it
+        evaluation[metric] = evaluation[f"eval_{metric}"]
+    if metric not in evaluation:
+        return
+    kept = messages.read(trial.kept.note, Kept)
+    if kept is None:
+        kept = Kept(first_files=files_in(trial.weights))
+        trial.kept.path.mkdir(exist_ok=True)
+        messages.write(trial.kept.note, kept)
+    if breach(limits, evaluation, None) or report.progress >= 1 or not _replaces(kept, evaluation, objective):
+        return
+    name = uuid.uuid4().hex
+    shutil.copytree(trial.weights, trial.kept.copy(name))
+    messages.write(trial.kept.note, dataclasses.replace(kept, copy=name, evaluation=evaluation))
+    for other in trial.kept.path.glob("*/"):
+        if other.name != name:
+            shutil.rmtree(other, ignore_errors=True)
+
+
+def _replaces(kept: Kept, evaluation: Mapping[str, float], objective: Objective) -> bool:
+    if kept.evaluation is None:
+        return True
+    is_repeated = evaluation["progress"] <= kept.evaluation["progress"]  # after a kill: the driver forgets it too
+    return is_repeated or objective.rank(evaluation) < objective.rank(kept.evaluation)

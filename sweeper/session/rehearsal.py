@@ -1,0 +1,74 @@
+"""Tries a sampler and a pruner that the spec names by class on made-up scores, before any trial is paid for."""
+
+import random
+from pathlib import Path
+
+from sweeper.errors import InputError
+from sweeper.search import pruning, sampling
+from sweeper.search.threads import on_one_core
+from sweeper.search.trials import Context
+from sweeper.spec import classes
+from sweeper.spec.settings import Spec
+from sweeper.spec.variants import Variant
+from sweeper.store.records import TrialRecord
+
+# Optuna's samplers begin with random trials, ten unless they are told otherwise. Some import a package only after them.
+USUAL_STARTUP = 10
+
+
+def rehearse(spec: Spec, folder: Path) -> None:
+    """Runs a made-up study of the variant with the most searched names. `folder` holds a user's own classes."""
+    sweep = spec.sweep
+    if isinstance(sweep.sampler, str) and isinstance(sweep.pruner, str):
+        return
+    if isinstance(sweep.sampler, str):
+        spec = spec.with_settings({"sweep.sampler": "random"})
+    variant = max(spec.variants, key=lambda variant: len(variant.space) - len(variant.values))
+    context = Context(folder)
+    trials: list[TrialRecord] = []
+    with on_one_core():
+        for _ in range(int(min(_startup_trials(spec) + 2, spec.points))):
+            trial = _sample(spec, variant, trials, context)
+            if trial is None:
+                return
+            _train(spec, trial, trials, context)
+            trials.append(trial)
+
+
+def _startup_trials(spec: Spec) -> int:
+    arguments = {} if isinstance(spec.sweep.sampler, str) else spec.sweep.sampler.get("args") or {}
+    given = arguments.get("n_startup_trials") if isinstance(arguments, dict) else None
+    return given if isinstance(given, int) else USUAL_STARTUP
+
+
+def _sample(spec: Spec, variant: Variant, trials: list[TrialRecord], context: Context) -> TrialRecord | None:
+    try:
+        proposal = sampling.ask_sampler(spec, variant, trials, context)
+    except Exception as error:  # a user's class may raise anything
+        raise _refusal(spec, "sampler", error) from None
+    if proposal is None:
+        return None
+    return TrialRecord(len(trials), proposal.params, "running", variant=variant.key, optuna_attrs=proposal.optuna_attrs)
+
+
+def _train(spec: Spec, trial: TrialRecord, others: list[TrialRecord], context: Context) -> None:
+    """The pruner is asked at each evaluation, and its answers are passed over."""
+    scores = random.Random(trial.number)
+    for progress in spec.sweep.evaluate_at:
+        trial.progress = progress
+        trial.history.append({"progress": progress} | {aim.metric: scores.random() for aim in spec.objectives})
+        if progress < 1 and not isinstance(spec.sweep.pruner, str):
+            try:
+                pruning.judge(spec, trial, others, progress, context)
+            except Exception as error:
+                raise _refusal(spec, "pruner", error) from None
+    trial.state = "complete"
+
+
+def _refusal(spec: Spec, role: str, error: Exception) -> InputError:
+    name = classes.name_of(getattr(spec.sweep, role))
+    cause = error.__cause__ if isinstance(error.__cause__, ModuleNotFoundError) else error
+    fix = f"\n  Install the package that has {cause.name}." if isinstance(cause, ModuleNotFoundError) else ""
+    return InputError(
+        f"sweep.{role}: {name} fails when it is tried on this search: {type(cause).__name__}: {cause}{fix}"
+    )
