@@ -9,7 +9,14 @@ from sweeper.spec.settings import Model
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # With any of these, a layer's change is not the product of two matrices, or it is no linear layer.
-_NOT_PLAIN = ("use_dora", "lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens")
+_NOT_PLAIN = (
+    "use_dora", "lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config",
+    "kasa_config", "use_bdlora", "velora_config", "monteclora_config",
+)  # fmt: skip
+# The values of `init_lora_weights` that are known to leave the base model's weights as they are.
+_KEEPS_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT makes the same change to the base each time that it loads one of these. The others need data or chance.
+_CHANGES_BASE_ON_LOADING = ("pissa", "olora", "loftq")
 
 
 def is_adapter(folder: Path) -> bool:
@@ -30,6 +37,23 @@ def check_joinable(name: str, config: dict[str, Any]) -> None:
             f"{name} uses {others[0]}, and only plain LoRA can be joined with another "
             "adapter. Merge it into its base, as sweeper export --merge does, and give that folder as model.name."
         )
+    _check_base_is_kept(name, str(config.get("init_lora_weights", True)))
+
+
+def _check_base_is_kept(name: str, initialisation: str) -> None:
+    """PiSSA and its kind move a part of the base's weights into the adapter. On the plain base it would count twice."""
+    kind = initialisation.lower()
+    if kind in _KEEPS_BASE:
+        return
+    where = "Load it with PEFT" if kind in _CHANGES_BASE_ON_LOADING else "Take the model as it was trained"
+    lines = [
+        f"{name} was initialised by {initialisation} (init_lora_weights), so it fits only a base model that was "
+        "changed in the same way.",
+        f"{where}, call merge_and_unload(), save that with its tokenizer, and give the folder as model.name.",
+    ]
+    if kind != "loftq":
+        lines.append("Or save it as plain LoRA, with save_pretrained's path_initial_model_for_weight_conversion.")
+    raise InputError("\n  ".join(lines))
 
 
 def as_base_and_adapter(model: Model, name: str, folder: Path) -> dict[str, Any]:
