@@ -12,7 +12,8 @@ from sweeper.data.prepare import prepare
 from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.adapters import as_base_and_adapter, is_adapter
+from sweeper.session.own_defaults import require_eval_set
+from sweeper.spec.adapters import as_base_and_adapter, check_joinable, is_adapter, read_config
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
@@ -27,6 +28,7 @@ def tokens_of(
     rows: Prepared | None = None,
 ) -> Prepared:
     """A variant is evaluated on the `rows` that it shares with the others."""
+    require_eval_set(spec)
     if rows is not None:
         eval_rows.check_whole(found := tokens_of(eval_rows.applied(spec, rows), files, stored, say, trust_data))
         return found
@@ -35,11 +37,24 @@ def tokens_of(
         if own is not None:
             say(f"The tokens in {own.path} are missing or damaged, and are made again from the data.")
         return prepare(spec, files)
+    if adapter := spec.built_in()[0].adapter:
+        _check_kept_adapter(adapter, own)
     if trust_data:
         return own
     inputs = Inputs(spec, files.commit)
     migrations.recover_origin(own, inputs, stored.spec)
     return continuing.tokens_for(spec, files, inputs, own)
+
+
+def _check_kept_adapter(name: str, tokens: Prepared) -> None:
+    """Trials train beside the study's copy, which is all that `resume` looks at."""
+    if not tokens.adapter.exists():
+        return
+    try:
+        check_joinable(name, read_config(tokens.adapter))
+    except InputError as error:
+        advice = "This study's trials did not start from that adapter's model. Start another with --set study=NAME."
+        raise InputError(f"{error}\n  {advice}") from None
 
 
 def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelFiles]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sweeper.errors import InputError
+from sweeper.spec.held_out import EVAL_IS_NEEDED
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say, params_text
@@ -9,9 +11,16 @@ from sweeper.wording import Say, params_text
 
 def with_own_defaults(spec: Spec, stored: StudyRecord | None) -> Spec:
     """They stand in for what the spec leaves out, or leaves at `auto`."""
-    if stored is None or not _applies(spec, stored):
-        return spec
-    return spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
+    if stored is not None and _applies(spec, stored):
+        spec = spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
+    require_eval_set(spec)
+    return spec
+
+
+def require_eval_set(spec: Spec) -> None:
+    """Refuses a `data.eval` of null that no default of the study's own stands in for."""
+    if spec.data and spec.data.eval is None:
+        raise InputError(EVAL_IS_NEEDED)
 
 
 def written_out(spec: Spec, stored: StudyRecord) -> Spec:
@@ -38,6 +47,8 @@ def _is_left_open(spec: Spec, name: str) -> bool:
     if name == "train.learning_rate":  # loading a spec writes its objective's default in
         return spec.train.learning_rate == spec.train.task.learning_rate(spec.train.method)
     section, setting = _place_of(spec, name)
+    if name == "data.eval" and section.eval is None:  # to a study with this default, null has always meant the default
+        return True
     return setting not in section.model_fields_set or getattr(section, setting) == "auto"
 
 

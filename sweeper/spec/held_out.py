@@ -1,6 +1,11 @@
-"""How many rows `auto` holds out of the training data."""
+"""Which rows are held out of the training data, and how many under `auto`."""
 
 FEWEST_FOR_TEST = 1000  # rows
+EVAL_IS_NEEDED = (
+    "data.eval cannot be null. Trials are ranked on rows that they did not train on: without those, the winner would "
+    "be the trial that memorised the most.\n"
+    "  Leave data.eval out to have a share held out, or give a file or a fraction such as 0.05."
+)
 
 
 def auto_size(split: str, rows: int) -> float:

@@ -115,9 +115,10 @@ def _codec(name: str) -> str:
 class Data(Section):
     train: Sources
     """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of them is their union."""
-    eval: HeldOut = "auto"
+    eval: HeldOut | None = "auto"
     """One source, or the fraction of `train` to hold out. Equal prompts stay on one side. `auto` holds out a tenth:
-    at least 100 rows or a fifth, whichever is fewer, and at most 1,000."""
+    at least 100 rows or a fifth, whichever is fewer, and at most 1,000. `null` is refused, since trials are ranked
+    on these rows."""
     test: HeldOut | None = "auto"
     """As `eval`, but nothing is chosen by it: the winner and the untuned model are scored on it at the end. From
     1,000 rows on, `auto` holds out a twentieth, and at most 500. `null` is none."""

@@ -50,6 +50,7 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
     paths.settle(written, document)
     spec = _validate(document)
     if inputs:
+        rules.check_eval_set(spec, document)
         _for_each_variant(spec, document, rules.check_inputs)
     return spec, document.folder
 
@@ -103,7 +104,7 @@ def _drop_empty_sections(values: dict[str, Any]) -> None:
     """`train:` with nothing under it means the defaults. An empty `search` entry is how `--set` removes one."""
     containers = {key[-1] for key in SECTIONS if key} | {"search", "columns", "added_tokens", "start_from", "tags"}
     containers |= {"chat_template_args", "learn_from", "metrics", "limits"}
-    containers.remove("test")  # null asks for no test set
+    containers -= {"eval", "test"}  # null asks for no such set
     for name, value in list(values.items()):
         if isinstance(value, dict):
             drop = [key for key, item in value.items() if item is None and (name == "search" or key in containers)]

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from sweeper.errors import suggest
 from sweeper.spec import classes
 from sweeper.spec.adapters import ADAPTER_CONFIG, is_adapter
+from sweeper.spec.held_out import EVAL_IS_NEEDED
 from sweeper.spec.loading import metrics, objectives, paths
 from sweeper.spec.loading.diagnostics import problem
 from sweeper.spec.loading.document import Document, Key, dotted
@@ -71,6 +72,12 @@ def _value_fault(space: Space, name: str, value: Any) -> str | None:
     if not contains(space[name], value):
         return f"{name}={value} is outside search.{name}: {describe(space[name])}. Widen the search first."
     return None
+
+
+def check_eval_set(spec: Spec, document: Document) -> None:
+    """A study that has a folder may have begun with this spec. That is judged once its store is open."""
+    if spec.data and spec.data.eval is None and not spec.folder.exists():
+        raise document.error(("data", "eval"), EVAL_IS_NEEDED)
 
 
 def check_inputs(spec: Spec, document: Document) -> None:
