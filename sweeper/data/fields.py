@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
@@ -14,8 +14,9 @@ from sweeper.data.chat.conversations import Message, as_list, read_conversation,
 from sweeper.data.chat.tools import match_up, read_tools
 from sweeper.data.examples import Conversation, Pair
 from sweeper.data.notes import Notes
-from sweeper.data.rows import Row, Uncomputed, as_switch, as_text, column_key, is_blank
+from sweeper.data.rows import Missing, Row, Uncomputed, as_switch, as_text, column_key, is_blank
 from sweeper.errors import InputError
+from sweeper.spec.cells import without_text
 
 _SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _TOOLS = ("tools", "functions", "toolconfig", "tool_config")
@@ -46,6 +47,7 @@ class Reading:
     variables: set[str]  # the columns that those name
     # Where prompts go in the model's chat template by default: whether one is written in it already.
     is_in_template: Callable[[str], bool] | None = None
+    prompt_variables: set[str] = field(default_factory=set)  # the columns that the prompt's template names
 
 
 class Fields:
@@ -81,6 +83,8 @@ class Fields:
             raise self.row.error(
                 f"cell {value} ({name}) is a formula with no stored value. Open the file in a spreadsheet, and save it."
             )
+        if thing := without_text(value):
+            raise self.row.error(f"{name} holds {thing}, which cannot be read as text. Convert it to a string.")
         return value
 
     def render(self, role: str) -> str:
@@ -110,7 +114,7 @@ class Fields:
             return []
         value = self.values.get(name)
         passages = [as_text(passage) for passage in (value if isinstance(value, list) else [value])]
-        if None in passages:
+        if None in passages and not without_text(value):
             return []
         self.cell(name)
         return [passage for passage in passages if passage and passage.strip()]
@@ -200,7 +204,7 @@ class Fields:
             texts = [as_text(part) for part in turn] if isinstance(turn, list | tuple) else []
             if len(texts) != 2 or texts[0] is None or texts[1] is None:
                 raise self.row.error(f"{self.name('history')} must be a list of [instruction, response] pairs.")
-            turns.append((texts[0], texts[1]))
+            turns.append((Missing() if turn[0] is None else texts[0], texts[1]))
         return turns
 
     def note_unread(self) -> None:

@@ -13,7 +13,7 @@ from sweeper.errors import InputError
 from sweeper.protocol.keys import Keyed
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 
-FORMAT = 3  # goes up when the same inputs may give other tokens
+FORMAT = 4  # goes up when the same inputs may give other tokens
 _SHAPING = {"pad_token", "added_tokens", "chat_template", "chat_template_args"}
 
 

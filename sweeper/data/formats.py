@@ -1,6 +1,7 @@
 """Rows to examples: finds which columns hold what, and builds the example."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 
 import jinja2
@@ -8,7 +9,8 @@ import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sweeper.data import column_hints, labels, pairs
+from sweeper.data import column_hints, labels, pairs, prompts
+from sweeper.data.chat.tools import typed
 from sweeper.data.examples import Document, Example
 from sweeper.data.fields import OPTIONAL, Fields, Reading
 from sweeper.data.notes import Notes
@@ -69,6 +71,7 @@ _TEMPLATES = ImmutableSandboxedEnvironment(
     keep_trailing_newline=True,
     finalize=lambda value: value if (text := as_text(value)) is None else text,
 )
+_TEMPLATES.policies["json.dumps_function"] = lambda value, **options: json.dumps(typed(value), **options)
 
 
 def columns_in(template: str) -> list[str]:
@@ -92,6 +95,7 @@ class RowParser(Reading):
                 self.variables |= set(map(column_key, columns_in(source)))
             except jinja2.TemplateSyntaxError as error:
                 raise InputError(f"data.template.{role} is not valid Jinja: {error.message}") from None
+        self.prompt_variables = set(map(column_key, columns_in((data.template or {}).get("prompt", ""))))
 
     def recognises(self, names: Sequence[str]) -> bool:
         keys = {column_key(name) for name in names}
@@ -129,6 +133,8 @@ class RowParser(Reading):
             example = self._example(matched[0], fields)
             if isinstance(example, str):
                 self.notes.count(example, row.place)
+                continue
+            if not prompts.admits(example, fields):
                 continue
             self.found.add("chat" if self.format == "chat" or fields.became_chat else matched[0])
             fields.note_unread()

@@ -25,6 +25,13 @@ SPEAKER_KEYS = ("role", "from", "speaker")
 class Literal(str):
     """A JSON number, kept as it was typed: 1.50 is not 1.5."""
 
+    def __repr__(self) -> str:
+        return str(self)  # so a list of numbers prints without quotation marks
+
+
+class Missing(str):
+    """Blank text that stands for no value, such as a table's empty cell. It differs from a "" that was written."""
+
 
 class Uncomputed(str):
     """The address of a spreadsheet cell whose formula has no stored value."""
@@ -74,6 +81,10 @@ def as_switch(value: Any) -> bool | None:
 
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or isinstance(value, Missing)
 
 
 def check_nesting(value: Any, place: str, depth: int = 0) -> None:

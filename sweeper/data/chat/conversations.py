@@ -11,7 +11,7 @@ from typing import Any
 
 from sweeper.data.chat.tools import by_key, first_of, read_calls, typed
 from sweeper.data.readers.json_files import parse_json
-from sweeper.data.rows import SPEAKER_KEYS, Row, as_switch, as_text, column_key, is_blank
+from sweeper.data.rows import SPEAKER_KEYS, Missing, Row, as_switch, as_text, column_key, is_blank
 from sweeper.errors import suggest
 
 Message = dict[str, Any]
@@ -54,7 +54,7 @@ def read_conversation(value: Any, row: Row, field: str, unread: Callable[[str], 
     """`unread` is told of each key that means nothing here."""
     messages: list[Message] = []
     for index, given in enumerate(as_list(value, row, field)):
-        turn = given if isinstance(given, dict) else {"role": ("user", "assistant")[index % 2], "content": given or ""}
+        turn = given if isinstance(given, dict) else {"role": ("user", "assistant")[index % 2], "content": given}
         for message in _Turn(row, f"{field}[{index}]", unread).read(turn):
             last = messages[-1] if messages else {}
             only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"]
@@ -115,6 +115,9 @@ class _Turn:
             "tool_call_id": as_text(first_of(keys, *_IDS)) if role == "tool" else None,
             "untrained": not trained,
         }
+        is_written = any(isinstance(keys.get(name), str) for name in _CONTENT)
+        if role == "user" and not (message["content"] or is_written):
+            message["content"] = Missing()
         message = {name: value for name, value in message.items() if value or name == "content"}
         return self.results + ([message] if message["content"] or self.calls or not self.results else [])
 

@@ -8,6 +8,7 @@ from sweeper.data.readers.decoding import open_bytes
 from sweeper.data.readers.json_files import parse_json
 from sweeper.data.rows import Row
 from sweeper.errors import InputError
+from sweeper.spec.cells import from_arrow
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -37,17 +38,4 @@ def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
 def _rows(batch: Any) -> Iterator[dict[str, Any]]:
     kinds = {field.name: field.type for field in batch.schema}
     for row in batch.to_pylist(maps_as_pydicts="lossy"):
-        yield {name: _as_written(value, kinds[name]) for name, value in row.items()}
-
-
-def _as_written(value: Any, kind: Any) -> Any:
-    """Arrow gives each object every key that any row has, as null, and keeps values of mixed types as JSON text."""
-    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-        return parse_json(value)
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_written(item, kind.value_type) for item in value]
-    if isinstance(value, dict) and hasattr(kind, "item_type"):
-        return {name: _as_written(item, kind.item_type) for name, item in value.items()}
-    if isinstance(value, dict) and hasattr(kind, "field"):
-        return {name: _as_written(item, kind.field(name).type) for name, item in value.items() if item is not None}
-    return value
+        yield {name: from_arrow(value, kinds[name], parse_json) for name, value in row.items()}

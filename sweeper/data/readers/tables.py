@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.data.readers.decoding import lines
-from sweeper.data.rows import MAX_ROW_CHARACTERS, Recognises, Row, column_key, too_large
+from sweeper.data.rows import MAX_ROW_CHARACTERS, Missing, Recognises, Row, column_key, too_large
 from sweeper.errors import InputError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
@@ -124,4 +124,5 @@ def rows_under_header(name: str, records: Iterable[Record], recognises: Recognis
             )
         if ragged:
             cells += [""] * (width - len(cells))
+        cells = [cell if cell.strip() else Missing(cell) for cell in cells]
         yield Row(f"{name}:{line}", {title.strip(): cell for title, cell in zip(header, cells, strict=False) if title})

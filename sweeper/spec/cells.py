@@ -1,0 +1,65 @@
+"""The cells of typed tables, in memory or in Arrow's files, as their owner sees them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+# The one key of an object that stands, in a file of rows, for a value that has no text. It holds what that value was.
+NO_TEXT = "sweeper:no_text"
+
+
+def from_arrow(value: Any, kind: Any, parse_json: Callable[[str], Any]) -> Any:
+    """Undoes what Arrow did to a value of the type `kind`.
+
+    Arrow gives each object every key that any row has, as null. It keeps values of mixed types as JSON text, and hands
+    Python every float in 64 bits.
+    """
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_json(value)
+    if isinstance(value, bytes):
+        return decoded(value)
+    if isinstance(value, float):
+        return _float_from_arrow(value, kind)
+    if isinstance(value, list):
+        item_kind = getattr(getattr(kind, "storage_type", kind), "value_type", None)
+        return [from_arrow(item, item_kind, parse_json) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "item_type"):
+        return {decoded(name): from_arrow(item, kind.item_type, parse_json) for name, item in value.items()}
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        given = {name: item for name, item in value.items() if item is not None}
+        return {name: from_arrow(item, kind.field(name).type, parse_json) for name, item in given.items()}
+    return value
+
+
+def _float_from_arrow(value: float, kind: Any) -> float | None:
+    import numpy as np
+
+    kind = getattr(kind, "value_type", kind)  # a column of categories has the type of its indices too
+    narrow = {"halffloat": np.float16, "float": np.float32}.get(str(kind))
+    return as_printed(narrow(value) if narrow else value)
+
+
+def as_printed(number: Any) -> float | None:
+    """Returns a float of any width with the digits that it prints, so a 32-bit 0.1 is 0.1. NaN is a missing value."""
+    return None if math.isnan(number) else float(str(number))
+
+
+def decoded(value: Any) -> Any:
+    """Returns bytes as text if they are UTF-8, and anything else as it is."""
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value
+
+
+def without_text(value: Any) -> str | None:
+    """Names the first thing in a cell that has no text to be trained on, if there is one."""
+    if isinstance(value, bytes):
+        return "bytes that are not UTF-8"
+    if isinstance(value, dict):
+        return value.get(NO_TEXT) or without_text(list(value.values()))
+    if isinstance(value, list):
+        return next(filter(None, map(without_text, value)), None)
+    return None
