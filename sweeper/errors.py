@@ -8,8 +8,9 @@ from collections.abc import Iterable
 QUICKSTART_HINT = "To try sweeper on any machine, run the quickstart: sweeper init && sweeper run sweep.yaml"
 
 _SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|API_?KEY|ACCESS_KEY)$|PASSWORD$", re.IGNORECASE)
+# Of a URL's password, this finds only what comes before. It then reaches to the last @ of its word.
 _SECRET_TEXT = re.compile(
-    r"(://[^/:@\s]*:)\S+(?=@)|(password=)[^&\s]+|(\b)hf_[A-Za-z0-9]{30,}|(\b)wandb_v1_\w+", re.IGNORECASE
+    r"(?P<user>://[^/:@\s]*:)|(?P<name>password=)[^&\s]+|\bhf_[A-Za-z0-9]{30,}|\bwandb_v1_\w+", re.IGNORECASE
 )
 
 
@@ -66,4 +67,18 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
-    return _SECRET_TEXT.sub(lambda match: "".join(filter(None, match.groups())) + "***", text)
+    return re.sub(r"\S+", lambda word: _redact_word(word[0]), text)
+
+
+def _redact_word(word: str) -> str:
+    """The last @ is looked for only once. Looking from each URL would take quadratic time on a line that has none."""
+    last_at = word.rfind("@")
+    pieces = []
+    copied = searched = 0
+    while match := _SECRET_TEXT.search(word, searched):
+        if match["user"] and match.end() >= last_at:  # a host and its port
+            searched = match.start() + 1
+            continue
+        pieces += [word[copied : match.start()], match["user"] or match["name"] or "", "***"]
+        copied = searched = last_at if match["user"] else match.end()
+    return "".join(pieces) + word[copied:]
