@@ -1,9 +1,7 @@
-"""The process in which a user's scorer runs: `python -m ... REQUEST RESULT TRACE`. See `scorers.py`."""
+"""The process in which a user's scorer runs: `python -m ... FOLDER`. See `scorers.py`."""
 
-import ast
 import asyncio
 import faulthandler
-import hashlib
 import importlib
 import inspect
 import json
@@ -11,7 +9,6 @@ import math
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from importlib.util import module_from_spec, spec_from_file_location
@@ -19,22 +16,40 @@ from pathlib import Path
 from typing import IO, Any
 
 from sweeper.errors import suggest
+from sweeper.metrics.import_watch import ImportWatch
+from sweeper.protocol.folders import Folder, entry, write_atomically
+
+TRACE_SIGNAL = signal.SIGUSR2  # makes the process write down where it is, and die
 
 _TEXTS = ("prompts", "completions", "references")
+
+
+class CallFolder(Folder):
+    """The temporary files of one call."""
+
+    request: Path = entry("request")
+    result: Path = entry("result")
+    trace: Path = entry("trace")  # why there is no result
+    output: Path = entry("output")
+    progress: Path = entry("progress")  # grows by a byte as the import and each run of answers begin
+    imports: Path = entry("imports")
+    exit_status: Path = entry("exit-status")
+    notice: Path = entry("notice")
 
 
 class Misfit(Exception):
     """The scorer is not there, or does not take or return what it should."""
 
 
-def load(scorer: str) -> tuple[Callable[..., Any], str]:
-    """The function, and a digest of its code."""
+def load(scorer: str, log: Path, started: float) -> tuple[Callable[..., Any], str]:
+    """The function, and a digest of its code. What it imports later on is noted in `log`."""
     where, _, name = scorer.rpartition(":")
     if where.endswith(".py"):
         path = Path(where).expanduser().absolute()
         if not path.is_file():
             raise Misfit(f"was not found: {path} does not exist.")
         sys.path.insert(0, str(path.parent))
+        watch = ImportWatch(log, started, path.parent)
         # By its path: a module of that name, such as `math` or `code`, may already be imported.
         found = spec_from_file_location(f"{path.stem}_scorer" if path.stem in sys.modules else path.stem, path)
         assert found and found.loader
@@ -42,23 +57,12 @@ def load(scorer: str) -> tuple[Callable[..., Any], str]:
         found.loader.exec_module(module)
     else:
         sys.path.insert(0, str(Path.cwd()))
+        watch = ImportWatch(log, started, Path.cwd())
         module = importlib.import_module(where)
     if not callable(function := getattr(module, name, None)):
         functions = (each for each, value in vars(module).items() if inspect.isfunction(value))
         raise Misfit(f"was not found: {where} has no function {name}. {suggest(name, functions)}")
-    return function, _source_digest(module, Path(sys.path[0]))
-
-
-def _source_digest(module: Any, folder: Path) -> str:
-    """Of the module, and the user's own that it imported. Comments and layout do not count."""
-    files = {
-        Path(file) for each in list(sys.modules.values()) if (file := inspect.getattr_static(each, "__file__", None))
-    }
-    libraries = [Path(sys.prefix, "lib"), Path(sys.base_prefix, "lib"), Path(__file__).parents[1]]
-    own = {file for file in files if file.is_relative_to(folder) and not any(map(file.is_relative_to, libraries))}
-    own = {file for file in own if "site-packages" not in file.parts} | {Path(module.__file__ or "")}
-    texts = sorted(ast.unparse(ast.parse(file.read_bytes())) for file in own if file.suffix == ".py")
-    return hashlib.sha256(repr(texts).encode()).hexdigest()
+    return function, watch.begin_calls(module)
 
 
 def arguments_for(function: Callable[..., Any], questions: list[dict[str, Any]], answers: list[str]) -> dict[str, Any]:
@@ -89,32 +93,32 @@ def checked(returned: Any, count: int) -> list[float]:
     return list(map(float, values))
 
 
-def score(request: dict[str, Any], trace: IO[str]) -> dict[str, Any]:
-    faulthandler.dump_traceback_later(request["seconds"], exit=True, file=trace)  # even if C code holds the interpreter
+def score(folder: CallFolder) -> dict[str, Any]:
+    request = json.loads(folder.request.read_text())
     if Path(request["workdir"]).is_dir():
         os.chdir(request["workdir"])
-    function, source = load(request["scorer"])
+    _restart_time_limit(folder)
+    function, source = load(request["scorer"], folder.imports, request["started"])
     scores = []
     for answers in request["runs"]:
-        faulthandler.dump_traceback_later(request["seconds"], exit=True, file=trace)
+        _restart_time_limit(folder)
         returned = function(**arguments_for(function, request["questions"], answers))
         scores.append(checked(asyncio.run(returned) if inspect.iscoroutine(returned) else returned, len(answers)))
     return {"scores": scores, "source": source}
 
 
-def _exit_with_caller(pipe: int) -> None:
-    os.read(pipe, 1)
-    os.killpg(0, signal.SIGKILL)
+def _restart_time_limit(folder: CallFolder) -> None:
+    with folder.progress.open("ab") as progress:
+        progress.write(b".")
 
 
-def main(request: Path, result: Path, trace: IO[str]) -> None:
-    threading.Thread(target=_exit_with_caller, args=[os.dup(0)], daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def main(folder: CallFolder, trace: IO[str]) -> None:
+    os.setpgid(0, 0)  # a scorer that signals its own group must not hit the supervisor
     sys.dont_write_bytecode = True  # it would hide an edit that was made within the second, and kept the length
     faulthandler.enable(trace)
+    faulthandler.register(TRACE_SIGNAL, trace, chain=True)  # this works even while C code holds the interpreter
     try:
-        result.with_suffix(".partial").write_text(json.dumps(score(json.loads(request.read_text()), trace)))
-        result.with_suffix(".partial").rename(result)
+        write_atomically(folder.result, json.dumps(score(folder)))
     except Misfit as error:
         trace.write(str(error))
     except BaseException as error:
@@ -128,4 +132,5 @@ def main(request: Path, result: Path, trace: IO[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]).open("w", encoding="utf-8", errors="replace"))  # noqa: SIM115
+    call_folder = CallFolder(Path(sys.argv[1]))
+    main(call_folder, call_folder.trace.open("w", encoding="utf-8", errors="replace"))

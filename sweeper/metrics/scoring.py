@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from sweeper.metrics import scorers
+from sweeper.metrics.late_imports import RECORD_FOLDER
+from sweeper.metrics.reasoning import answer_in
 from sweeper.protocol.examples import Examples, Question
 from sweeper.spec.metrics import METRICS
 from sweeper.spec.settings import Measure
@@ -49,13 +51,14 @@ def extracted(pattern: str, text: str) -> str | None:
     return last and next((group for group in last.groups() if group is not None), last[0])
 
 
-def _built_in(measure: Measure, answers: list[str], references: list[str]) -> list[Any]:
+def _built_in(measure: Measure, said: list[str | None], references: list[str]) -> list[Any]:
+    """None stands for no answer, which scores 0 whatever the reference is."""
     assert measure.kind
     each = _function(str(METRICS[measure.kind].each))
-    if measure.extract is None:
-        return list(each(answers, references))
-    said = [extracted(measure.extract, text) for text in answers]
-    meant = [text if (found := extracted(measure.extract, text)) is None else found for text in references]
+    meant = references
+    if measure.extract is not None:
+        said = [None if text is None else extracted(measure.extract, text) for text in said]
+        meant = [text if (part := extracted(measure.extract, text)) is None else part for text in references]
     rows = each([text or "" for text in said], meant)
     return [0.0 if text is None and isinstance(row, float) else row for text, row in zip(said, rows, strict=True)]
 
@@ -71,14 +74,27 @@ class Scoring:
     questions: Sequence[Question]
     workdir: Path  # where scorers are looked for, and run
     alive: Callable[[], None] = lambda: None
+    study_folder: Path | None = None  # remembers what scorers import once they are called
+    is_try: bool = False  # on references, to find the fingerprints that the study goes on with
 
     def rows(self, name: str, measure: Measure, runs: Sequence[list[str]]) -> tuple[list[list[Any]], str]:
         """The examples' rows for each run of answers, and the metric's fingerprint as it now is."""
+        references = [question.reference for question in self.questions]
+        answers = [[answer_in(text, references[index]) for index, text in enumerate(run)] for run in runs]
         if measure.scorer is None:
-            references = [question.reference for question in self.questions]
-            return [_built_in(measure, run, references[: len(run)]) for run in runs], fingerprint(measure)
-        scores, source = scorers.call(name, measure, self.workdir, self.questions, runs, self.alive)
-        return scores, fingerprint(measure, source)
+            return [_built_in(measure, run, references[: len(run)]) for run in answers], fingerprint(measure)
+        completions = [[text or "" for text in run] for run in answers]
+        called = scorers.call(name, measure, self.workdir, self.questions, completions, self.alive)
+        return called.scores, self._fingerprint_of(measure, called)
+
+    def _fingerprint_of(self, measure: Measure, called: scorers.Called) -> str:
+        at_import = fingerprint(measure, called.source)
+        record = None
+        if self.study_folder:  # one for each version of the scorer, since another may import other modules
+            record = self.study_folder / RECORD_FOLDER / at_import
+        if late := called.late_imports.counted(self.workdir, record, self.is_try):
+            return fingerprint(measure, repr([called.source, late]))
+        return at_import
 
 
 def with_rows(examples: Examples, name: str, measure: Measure, rows: list[Any] | None) -> Examples:

@@ -63,12 +63,13 @@ def tried(
     """Each metric's fingerprint. A scorer is tried on a few references, or without questions, only loaded."""
     found = {name: fingerprint(spec.measures[name], Prepared(path).summary()["digest"]) for name, path in sets.items()}
     references = [question.reference for question in questions]
+    scoring = Scoring(questions, workdir, study_folder=spec.folder, is_try=True)
     for name, measure in spec.measures_of("answers").items():
         if measure.extract and references:
             _check_pattern(name, measure.extract, references, say)
         try:
             runs = [references[:TRIED_ON]] if references and measure.scorer else []
-            found[name] = Scoring(questions, workdir).rows(name, measure, runs)[1]
+            found[name] = scoring.rows(name, measure, runs)[1]
         except ScorerFailed as error:
             raise InputError(str(error)) from None
     return found

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.driver.claims import Claims
 from sweeper.driver.kinds.built_in import BuiltInSetup
-from sweeper.errors import InputError
+from sweeper.errors import InputError, ScorerChanged
 from sweeper.metrics.scoring import Scoring, value_of, with_rows
 from sweeper.protocol.examples import Examples
 from sweeper.search.trials import selected
@@ -76,7 +76,14 @@ def rescore(
         for key in {each.variant for each in due}:
             own = [each for each in due if each.variant == key]
             runs = [each.examples.answers[:count] for each in own]
-            for each, rows in zip(own, Scoring(questions[key], workdir).rows(name, measure, runs)[0], strict=True):
+            scoring = Scoring(questions[key], workdir, study_folder=spec.folder)
+            scores, fingerprint = scoring.rows(name, measure, runs)
+            if fingerprint != fingerprints[name]:
+                raise ScorerChanged(
+                    f"The scorer {measure.scorer} of metrics.{name} changed while the stored answers were being "
+                    "scored, so no score was replaced. Run the same command again."
+                )
+            for each, rows in zip(own, scores, strict=True):
                 each.set(name, measure, rows)
         for each in lost:
             each.set(name, measure, None)

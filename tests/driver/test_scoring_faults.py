@@ -22,6 +22,17 @@ def share(completions, words, **columns):
     count = len(Path("calls").read_text()) * (len(words) > 4)
     exec(Path("mischief").read_text())
 """ + SCORER.split("\n", 2)[2]
+# The helper is edited right after it has scored the untuned model.
+LATE_IMPORT = """
+from pathlib import Path
+def share(completions):
+    if len(completions) <= 4:
+        return [0] * len(completions)
+    from helper import N
+    if N == 1:
+        Path("helper.py").write_text("N = 2")
+    return [N] * len(completions)
+"""
 # Holds the ranks in the middle of generating, for as long as the file `hold` exists.
 HOLDING = """
 import os, sys, time
@@ -99,3 +110,12 @@ def test_a_scorer_that_is_edited_while_the_study_runs_is_never_mixed_with_the_ol
     study = sweeper.run(counting_spec(models, f"if count == 2: Path('checks.py').write_text({edited!r})"))
     assert steps_trained(2) == list(range(7, 127, 7))
     assert all(point["share"] >= 100 for point in [*study.best().history, study.status()["baseline"]])
+
+
+def test_a_module_that_only_real_answers_import_is_watched_while_the_study_runs(models):
+    spec = spec_in(models)
+    Path("checks.py").write_text(LATE_IMPORT)
+    Path("helper.py").write_text("N = 1")
+    study = sweeper.run(write_spec(spec))
+    assert [point["share"] for point in [study.status()["baseline"], *study.best().history]] == [2, 2, 2]
+    assert steps_trained(2) == list(range(7, 127, 7)) and study.best().attempts == 2

@@ -24,6 +24,7 @@ from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import AttemptFolder, write_atomically
 from sweeper.protocol.messages import Request
 from sweeper.spec.metrics import LOSS_METRICS
+from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import failures
 from sweeper.training.batching.schedule import deal
@@ -154,7 +155,7 @@ class Evaluator:
         tokens = [found[index] for index in sorted(found)] if len(found) == len(self.data.questions) else []
         wording = self.generator.wording
         cut = [index for index, ids in enumerate(tokens) if wording.end(ids) is None]
-        return Examples(answers=list(map(wording.text, tokens)), cut=cut)
+        return Examples(answers=list(map(wording.text, tokens, self.data.questions)), cut=cut)
 
     def scored(self, examples: Examples) -> Examples:
         """Rank 0 scores. A scorer may take minutes, so the others wait for a file, and not in a collective."""
@@ -176,13 +177,11 @@ class Evaluator:
         return examples
 
     def _rows(self, name: str, answers: list[str]) -> list[Any]:
-        scoring, measure = (
-            Scoring(self.data.questions, Path(self.request.workdir or "."), self.alive),
-            self.on_answers[name],
-        )
+        measure = self.on_answers[name]
+        study_folder = Spec.model_validate(self.request.spec).folder
+        scoring = Scoring(self.data.questions, Path(self.request.workdir or "."), self.alive, study_folder)
         (rows,), fingerprint = scoring.rows(name, measure, [answers])
         if (self.request.fingerprints or {}).get(name, fingerprint) != fingerprint:
-            raise ScorerChanged(
-                f"The scorer {measure.scorer} of metrics.{name} has changed since it gave the stored scores."
-            )
+            what = f"The scorer {measure.scorer}" if measure.scorer else "The definition"
+            raise ScorerChanged(f"{what} of metrics.{name} has changed since it gave the stored scores.")
         return rows

@@ -13,6 +13,8 @@ from transformers import Cache, DynamicCache, GenerationConfig, StoppingCriteria
 
 from sweeper.data import architectures
 from sweeper.data.prepared import Prepared
+from sweeper.metrics import reasoning
+from sweeper.protocol.examples import Question
 from sweeper.training import failures
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import deal
@@ -33,10 +35,20 @@ class Wording:
     def end(self, ids: list[int]) -> int | None:
         return next((index for index, token in enumerate(ids) if token in self.stops), None)
 
-    def text(self, ids: list[int]) -> str:
-        if self.lead is None:
-            return str(self.tokenizer.decode(ids[: self.end(ids)], skip_special_tokens=True))
-        return str(self.tokenizer.decode(ids[: self.end(ids)]).rpartition(self.lead)[2])
+    def text(self, ids: list[int], question: Question | None = None) -> str:
+        """Reasoning that never closes is kept with its opening marker, by which the metrics know it for no answer."""
+        ids = ids[: self.end(ids)]
+        marked = str(self.tokenizer.decode(ids))
+        if question and (block := reasoning.opened_by(question.prompt)):
+            # Outside a chat, the task may be to write the reasoning alone.
+            must_close = self.lead is not None or block.closer in question.reference
+            if must_close and block.closer not in marked:
+                return block.opener + marked
+        if self.lead is not None:
+            return marked.rpartition(self.lead)[2]
+        if reasoning.unclosed(marked):
+            return marked
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
 
 def batch_size_for(model: Any, width: int, tokens: int, spare_bytes: int) -> int:

@@ -1,0 +1,73 @@
+"""Stored answers whose reasoning never closed. Format 1 scored such reasoning as if it were the answer."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Connection, select, update
+
+from sweeper.metrics import reasoning
+from sweeper.store import schema
+from sweeper.store.records import StudyRecord
+
+Body = dict[str, Any]
+
+_OUTDATED = "format 1"  # equals no fingerprint, so the answers are scored again before the study goes on
+
+
+def migrate(connection: Connection) -> None:
+    """The studies' and the trials' own rows must be in format 2 already."""
+    studies = [StudyRecord.loads(body) for body in connection.scalars(select(schema.studies.c.body)).all()]
+    for study in studies:
+        if study.parent is not None:
+            continue
+        family = [study.uid, *(child.uid for child in studies if child.parent == study.uid)]
+        if sum(_mark_answers(connection, study, uid) for uid in family):
+            study.scored_with |= dict.fromkeys(study.spec.measures_of("answers"), _OUTDATED)
+            row = update(schema.studies).where(schema.studies.c.uid == study.uid)
+            connection.execute(row.values(body=study.dumps()))
+
+
+def _mark_answers(connection: Connection, study: StudyRecord, uid: str) -> int:
+    """Goes through `study` or its child, as `uid` says. Returns how many answers would now score otherwise."""
+    points = schema.points
+    questions = {key: _questions(connection, study.of(key)) for key in ("", *study.variants)}
+    variants = {study.of(key).baseline_number: key for key in questions}
+    for body in connection.scalars(select(schema.trials.c.body).where(schema.trials.c.study == uid)).all():
+        trial = json.loads(body)
+        variants[trial["number"]] = trial["variant"]
+    count = 0
+    for number, variant in variants.items():
+        of_trial = (points.c.study == uid, points.c.number == number)
+        query = select(points.c.sequence, points.c.example_losses).where(*of_trial)
+        for sequence, text in connection.execute(query.where(points.c.example_losses.is_not(None))).all():
+            examples = json.loads(text)
+            if _add_openers(examples, questions[variant]):
+                row = update(points).where(*of_trial, points.c.sequence == sequence)
+                connection.execute(row.values(example_losses=json.dumps(examples)))
+            for answer, question in zip(examples.get("answers", ()), questions[variant], strict=False):
+                count += reasoning.answer_in(answer, question["reference"]) != answer
+    return count
+
+
+def _questions(connection: Connection, study: StudyRecord) -> list[Body]:
+    points = schema.points
+    query = select(points.c.body).where(points.c.study == study.uid, points.c.number == study.questions_number)
+    return [json.loads(body) for body in connection.scalars(query.order_by(points.c.sequence))]
+
+
+def _add_openers(examples: Body, questions: list[Body]) -> bool:
+    """Where the prompt opened the reasoning, format 1 kept only what followed the closer, or all if none came.
+
+    An answer that was cut off is taken for reasoning, unless it begins with the white space that follows a closer.
+    """
+    has_changed = False
+    for index in examples.get("cut", ()):
+        if index >= len(questions) or not (block := reasoning.opened_by(questions[index]["prompt"])):
+            continue
+        answer = examples["answers"][index]
+        reference = questions[index]["reference"]
+        space = reference.removesuffix(reference.lstrip())
+        if block.closer not in answer and not (space and answer.startswith(space)):
+            examples["answers"][index] = block.opener + answer
+            has_changed = True
+    return has_changed
