@@ -56,7 +56,12 @@ def test_the_fingerprint_follows_a_module_in_a_folder_that_the_scorer_puts_on_th
     for folder in ("project", "common"):
         Path(folder).mkdir()
     monkeypatch.chdir("project")
-    source = "import sys\nsys.path.append('../common')\nfrom helper import N\ndef check(): return [N, N]"
+    source = """
+    import os, sys
+    sys.path.append(os.path.abspath("../common"))
+    from helper import N
+    def check(): return [N, N]
+    """
     Path("../common/helper.py").write_text("N = 1")
     first = call(source)[1]
     Path("../common/helper.py").write_text("N = 2")
