@@ -1,6 +1,7 @@
 """A file, glob, folder or Hub dataset to rows. The content decides how a file is read, not its extension."""
 
 import glob
+import itertools
 import os
 import re
 import zlib
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import charsets
-from sweeper.data.readers import arrow, decoding, json_files, tables, workbooks
+from sweeper.data.readers import arrow, decoding, empty_rows, json_files, tables, workbooks
 from sweeper.data.rows import Recognises, Row, Warn
 from sweeper.errors import InputError, redact
 from sweeper.spec.settings import Data, HubSource
+from sweeper.spec.slices import parts_in, ranges_of
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt", ".gz"}
 _NOT_DATA = ("readme", "license", "dataset_info", "~$")
@@ -50,13 +52,65 @@ def read_source(
     held_out: Collection[Path] = (),
 ) -> Iterator[Iterator[Row]]:
     """One run of rows for each file, since each may have its own columns. A glob or a folder skips `held_out`."""
-    if isinstance(source, HubSource):
+    if isinstance(source, HubSource) and is_sliced_here(source.hub):
+        yield from _read_slice(source, recognises, encoding, warn)
+    elif isinstance(source, HubSource):
         yield arrow.read_dataset(_load_from_hub(source), f"{source.hub} ({source.split})")
     elif _is_saved_dataset(Path(source)):
         yield arrow.read_dataset(_load_from_disk(source, purpose), source)
     else:
         for path in _files_for(source, purpose, warn, held_out):
             yield read_file(path, recognises, encoding, warn)
+
+
+def is_sliced_here(hub: str) -> bool:
+    """Returns whether `hub` is a file, a glob or a saved dataset, none of which `load_dataset` takes."""
+    path = Path(hub)
+    return path.is_absolute() and (not path.is_dir() or _is_saved_dataset(path))
+
+
+def size_of(source: str, recognises: Recognises) -> int:
+    """Returns how many rows `datasets` would count in a file or a glob."""
+    return sum(_sizes(source, recognises, "auto").values())
+
+
+def _sizes(source: str, recognises: Recognises, encoding: str) -> dict[Path, int]:
+    """Returns each file's number of rows, with the files in the order in which `datasets` joins them."""
+    sizes = {}
+    for path in sorted(files_of(source), key=str):
+        sizes[path] = sum(1 for _ in read_file(path, recognises, encoding, with_empty=True))
+    return sizes
+
+
+def _read_slice(source: HubSource, recognises: Recognises, encoding: str, warn: Warn) -> Iterator[Iterator[Row]]:
+    if source.config or source.revision:
+        raise InputError(f"{source.hub} is on this machine, and has no config or revision. Give only its split.")
+    if _is_saved_dataset(Path(source.hub)):
+        yield arrow.read_dataset(_saved_slice(source), f"{source.hub} ({source.split})")
+        return
+    sizes = _sizes(source.hub, recognises, encoding)
+    for _, wanted in _ranges(source, {"train": sum(sizes.values())}):
+        for path, part in parts_in(wanted, sizes):
+            rows = read_file(path, recognises, encoding, warn, with_empty=True)
+            taken = itertools.islice(rows, part.start, part.stop)
+            yield (row for row in taken if not isinstance(row, empty_rows.EmptyRow))
+
+
+def _saved_slice(source: HubSource) -> Any:
+    import datasets
+
+    splits = datasets.load_from_disk(source.hub)
+    if not isinstance(splits, datasets.DatasetDict):
+        splits = {"train": splits}
+    parts = _ranges(source, {name: len(rows) for name, rows in splits.items()})
+    return datasets.concatenate_datasets([splits[name].select(wanted or []) for name, wanted in parts])
+
+
+def _ranges(source: HubSource, sizes: dict[str, int]) -> list[tuple[str, range]]:
+    try:
+        return ranges_of(source.split, sizes)
+    except InputError as error:
+        raise InputError(f"{source.hub}: {error}") from None
 
 
 def held_out_files(data: Data, split: str) -> set[Path]:
@@ -104,8 +158,13 @@ def _listed(some: list[Path], files: list[Path]) -> str:
 
 
 def read_file(
-    path: Path, recognises: Recognises, encoding: str = "auto", warn: Warn = lambda line: None
+    path: Path,
+    recognises: Recognises,
+    encoding: str = "auto",
+    warn: Warn = lambda line: None,
+    with_empty: bool = False,
 ) -> Iterator[Row]:
+    """`with_empty` adds an `EmptyRow` wherever `datasets` has a row with nothing in it."""
     try:
         with decoding.open_bytes(path) as file:
             magic = file.read(4)
@@ -118,7 +177,7 @@ def read_file(
         else:
             if encoding == "auto":
                 encoding = _detected(path, warn)
-            yield from _text_rows(path, recognises, encoding, warn)
+            yield from _text_rows(path, recognises, encoding, warn, with_empty)
     except UnicodeError:
         raise decoding.undecodable(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:
@@ -135,7 +194,7 @@ def _detected(path: Path, warn: Warn) -> str:
     return encoding
 
 
-def _text_rows(path: Path, recognises: Recognises, encoding: str, warn: Warn) -> Iterator[Row]:
+def _text_rows(path: Path, recognises: Recognises, encoding: str, warn: Warn, with_empty: bool) -> Iterator[Row]:
     with decoding.open_text(path, encoding, "replace") as file:
         head = file.read(4096).removeprefix("\ufeff")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -147,11 +206,19 @@ def _text_rows(path: Path, recognises: Recognises, encoding: str, warn: Warn) ->
         return json_files.read_json(path, encoding, recognises, warn)
     delimiter, has_header = tables.find_delimiter(path, encoding, recognises)
     if suffix in (".csv", ".tsv") or (has_header and tables.is_table(path, encoding, delimiter, recognises)):
-        return tables.read_delimited(path, encoding, delimiter, recognises)
+        rows = tables.read_delimited(path, encoding, delimiter, recognises)
+        return empty_rows.in_table(rows, path, encoding, delimiter) if with_empty else rows
     if suffix in (".json", ".jsonl", ".ndjson"):
         return json_files.read_json(path, encoding, recognises, warn)
-    numbered = enumerate(decoding.lines(path, encoding), start=1)
-    return (Row(f"{path}:{number}", {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
+    return _plain_text_rows(path, encoding, with_empty)
+
+
+def _plain_text_rows(path: Path, encoding: str, with_empty: bool) -> Iterator[Row]:
+    for number, line in enumerate(decoding.lines(path, encoding), start=1):
+        if line.strip():
+            yield Row(f"{path}:{number}", {"text": line.rstrip("\n")})
+        elif with_empty:
+            yield empty_rows.EmptyRow(f"{path}:{number}", {})
 
 
 def _is_saved_dataset(path: Path) -> bool:

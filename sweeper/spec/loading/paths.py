@@ -1,6 +1,7 @@
 """Makes the paths in a spec absolute: from the file's folder, or for `--set`, from the working directory."""
 
 import difflib
+import glob
 import os
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,13 @@ def settle(spec: Spec, document: Document) -> None:
         values["model"] |= adapters.as_base_and_adapter(spec.built_in()[0], str(folder), folder)
 
 
+def _is_local(written: str, path: Path) -> bool:
+    """Returns whether a source's `hub` names files on this machine."""
+    if written.startswith((".", "/", "~")) or path.exists():
+        return True
+    return bool(glob.glob(str(path), recursive=True))  # noqa: PTH207
+
+
 def settled_point(document: Document, point: dict[str, Any], key: Key) -> dict[str, Any]:
     return {name: settled(document, name, value, key) for name, value in point.items()}
 
@@ -48,7 +56,8 @@ def settled(document: Document, name: str, value: Any, key: Key | None = None) -
         sources = [settled(document, name, each, key) for each in value]
         return sources if len(sources) != 1 else sources[0]
     if name in _SOURCES and isinstance(value, dict) and isinstance(value.get("hub"), str):
-        return value | ({"hub": str(folder)} if (folder := absolute(value["hub"], "hub")).is_dir() else {})
+        path = absolute(value["hub"], "hub")
+        return value | {"hub": str(path)} if _is_local(value["hub"], path) else value
     if name not in NAMES or not isinstance(value, str) or (name == "model.chat_template" and "{" in value):
         return value
     path = absolute(value)
