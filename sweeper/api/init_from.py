@@ -11,18 +11,15 @@ from typing import Any
 import regex
 
 from sweeper.api.init import BUDGETS, SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
-from sweeper.data.formats import RowParser
-from sweeper.data.readers.sources import read_source
-from sweeper.data.rows import Row
+from sweeper.api.init_data import circumstances
 from sweeper.errors import InputError, redact
 from sweeper.launchers.devices import GpusUnknown, visible_gpus
 from sweeper.spec.foreign import axolotl, detection, llama_factory, trl
-from sweeper.spec.foreign.config import Config, is_here
-from sweeper.spec.foreign.conversion import Circumstances, Conversion, Source
+from sweeper.spec.foreign.config import Config
+from sweeper.spec.foreign.conversion import Conversion, nested
 from sweeper.spec.loading import load_with_folder
 from sweeper.spec.loading.diagnostics import SECTIONS
-from sweeper.spec.objectives import OBJECTIVES
-from sweeper.spec.settings import Data, Spec
+from sweeper.spec.settings import Spec
 from sweeper.wording import Say, printable
 
 _TOOLS = {detection.AXOLOTL: axolotl, detection.LLAMA_FACTORY: llama_factory, detection.TRL: trl}
@@ -42,7 +39,7 @@ def write_converted(
         raise InputError(f"{file} is for {tool}, and says what it trains. --objective is for TRL's configs.")
     refuse_to_overwrite(folder / SPEC_FILE, None)
     count, how_known = (gpus, "as --gpus says") if gpus else _gpus_here()
-    out = Conversion(Circumstances(count, objective, _columns_of, _counter()))
+    out = Conversion(circumstances(count, objective, say))
     _TOOLS[tool].convert(out, config)
     batch = f"batch_size was {out.batch_size}: {out.remarks['train.batch_size']}, {how_known}."
     out.assumed.insert(0, batch + " If it ran on another number, give --gpus N." * (not gpus))
@@ -64,29 +61,6 @@ def _gpus_here() -> tuple[int, str]:
     except GpusUnknown:  # as on a login node
         count = 0
     return count or 1, "as on this machine" if count else "since none is visible here"
-
-
-def _rows(source: Source) -> Iterator[Row] | None:
-    """None for what would need the network, or is missing."""
-    if not isinstance(source, str) or not is_here(source):
-        return None
-    parsers = [RowParser(Data(train=source), task=task) for task in OBJECTIVES.values()]
-    files = read_source(source, "train", lambda names: any(parser.recognises(names) for parser in parsers))
-    return (row for rows in files for row in rows)
-
-
-def _columns_of(source: Source) -> list[str] | None:
-    return next((list(row.fields) for row in _rows(source) or ()), None)
-
-
-def _counter() -> Callable[[Source], int | None]:
-    """Reads a file once, however many settings need its length."""
-
-    @functools.cache
-    def count(path: str) -> int | None:
-        return None if (rows := _rows(path)) is None else sum(1 for _ in rows)
-
-    return lambda source: count(source) if isinstance(source, str) else None
 
 
 def _range_around(factor: int, value: float) -> dict[str, Any]:
@@ -124,12 +98,8 @@ def _search_around(out: Conversion) -> None:
 
 
 def _validate(out: Conversion, file: Path) -> None:
-    values: dict[str, Any] = {}
-    for name, value in out.settings.items():
-        section, _, setting = name.rpartition(".")
-        (values.setdefault(section, {}) if section else values)[setting] = value
     try:
-        load_with_folder(values, inputs=False)
+        load_with_folder(nested(out.settings), inputs=False)
     except InputError as error:
         raise InputError(f"{file} has settings that cannot work together here.\n{error}") from None
 
@@ -145,6 +115,11 @@ def _make_paths_relative(out: Conversion, folder: Path) -> None:
     """Those within the working directory, so that the spec moves with the project."""
 
     def moved(source: Any) -> Any:
+        if isinstance(source, dict):
+            path = moved(source["hub"])
+            if path != source["hub"] and not path.startswith("."):
+                path = f"./{path}"  # Without the dot, a missing file would be looked for on the Hub.
+            return source | {"hub": path}
         is_within = isinstance(source, str) and Path(source).is_relative_to(Path.cwd())
         return os.path.relpath(source, folder) if is_within else source
 

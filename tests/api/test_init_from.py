@@ -2,63 +2,31 @@
 
 import json
 import math
-import textwrap
 from pathlib import Path
 
 import pytest
 
 import sweeper
-from sweeper.data.formats import RowParser
-from sweeper.data.rows import Row
-from sweeper.spec import load_spec
 from tests.support import reference, tiny
-from tests.support.commands import cli, pretend_gpus, write_spec
-
-AXOLOTL = {"base_model": "acme/base", "learning_rate": 2e-4, "datasets": [{"path": "acme/rows", "type": "alpaca"}]}
-AXOLOTL_LORA = AXOLOTL | {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
-FACTORY = {"model_name_or_path": "acme/base", "dataset": "mine"}
-TRL = {"model_name_or_path": "acme/base", "dataset_name": "acme/rows"}
-CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]}
-SECRET = "hush-0123456789"
+from tests.support.commands import cli, pretend_gpus
+from tests.support.importing import (
+    AXOLOTL,
+    AXOLOTL_LORA,
+    CHAT,
+    FACTORY,
+    SECRET,
+    TRL,
+    Converted,
+    describe,
+    refusal,
+    start_offline,
+    written,
+)
 
 
 @pytest.fixture(autouse=True)
-def one_dataset_and_no_gpus(in_scratch_folder, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    describe(mine={"hf_hub_url": "acme/rows"})
-
-
-def describe(folder="data", **entries):
-    Path(folder).mkdir(exist_ok=True, parents=True)
-    Path(folder, "dataset_info.json").write_text(json.dumps(entries, indent="\t"))
-
-
-def written(config, name="theirs"):
-    if isinstance(config, dict):
-        return write_spec(config, name)
-    Path(f"{name}.yaml").write_text(textwrap.dedent(config).lstrip("\n"))
-    return f"{name}.yaml"
-
-
-class Converted:
-    def __init__(self, config, *options, name="theirs", folder="new"):
-        self.said = cli("init", folder, "--from", written(config, name), *options).output
-        self.path = Path(folder, "sweep.yaml")
-        self.spec = load_spec(self.path)
-        self.model, self.data = self.spec.built_in()
-        self.first = self.spec.train_with(self.spec.sweep.start_from[0])
-        lines = self.said.partition("Not carried over:\n")[2].splitlines()[:-1]
-        self.lost = {line.split(": ")[1] for line in lines}
-
-    def example(self, **row):
-        parser = RowParser(self.data, task=self.spec.train.task)
-        return next(parser.examples([Row("row", row)]))[1]
-
-
-def refusal(config, *options, name="theirs"):
-    said = cli("init", "new", "--from", written(config, name), *options, code=2).stderr
-    assert not Path("new").exists()
-    return said
+def offline(in_scratch_folder, monkeypatch):
+    start_offline(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +143,12 @@ def test_the_visible_gpus_count_unless_they_share_their_examples(monkeypatch):
         ({"warmup_steps": 7, "val_set_size": 0.25}, 3 * 38, 7),
         ({"warmup_steps": 7, "val_set_size": 40}, 3 * 40, 7),
         ({"warmup_steps": 7, "max_steps": 30}, 30, 7),
-        ({"max_steps": 10_000}, 10_000, 100),
+        ({"max_steps": 10_000, "num_epochs": 300}, 10_000, 100),
+        ({"max_steps": 10_000, "val_set_size": 40}, 10_000, 3),
+        ({"warmup_ratio": 0.1, "val_set_size": 0.25}, 3 * 38, 11),
+        ({"warmup_ratio": 0.01, "val_set_size": 0.25}, 3 * 38, 2),
+        ({"warmup_steps": 1, "val_set_size": 0.25}, 3 * 38, 2),
+        ({"warmup_steps": 0, "warmup_ratio": 0.1, "val_set_size": 0.25}, 3 * 38, 0),
     ],
 )
 def test_warm_up_takes_as_many_steps_as_it_did(more, steps, warm):
@@ -216,6 +189,9 @@ def test_files_that_are_not_here_are_named_and_still_converted():
             "{Be} brief. {#Add} 3 4\n",
         ),
         ({"format": "{input}", "no_input_format": "{instruction}?"}, {"instruction": "Add", "output": "007"}, "Add?"),
+        ({"format": "Q: {instruction} {input}"}, {"instruction": "Add", "output": "007"}, "Add "),
+        ({"system_prompt": "Be brief. "}, {"instruction": "Add", "system": "", "output": "007"}, "Add "),
+        ({"system_prompt": "Be brief. "}, {"instruction": "Add", "system": "Sum: ", "output": "007"}, "Sum: Add "),
     ],
 )
 def test_axolotls_prompts_are_built_as_it_builds_them(kind, row, prompt):
@@ -241,7 +217,7 @@ def test_datasets_of_two_kinds_are_joined_if_their_columns_are_the_usual_ones():
     made = Converted(FACTORY | {"dataset": "a, b", "max_samples": 100})
     assert [source.hub for source in made.data.train] == ["acme/rows", "acme/chats"]
     assert made.example(instruction="Hi", output="Yes?") == made.example(conversations=CHAT["messages"])
-    assert (made.data.max_train_examples, made.lost) == (200, {"a", "max_samples"})
+    assert ([source.split for source in made.data.train], made.lost) == (["train[:100]"] * 2, {"a"})
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""An Axolotl config. Its defaults are those of its `utils/schemas/` and `core/builders/`."""
+"""An Axolotl config. Its defaults are those of 0.19.0's `utils/schemas/`, `utils/data/` and `core/builders/`."""
 
 import math
+from functools import partial
 
-from sweeper.spec.foreign import axolotl_datasets, datasets, training
-from sweeper.spec.foreign.config import Config, Share
+from sweeper.spec.foreign import axolotl_datasets, datasets, packing, sources, training
+from sweeper.spec.foreign.config import Amount, Config, Share
 from sweeper.spec.foreign.conversion import Conversion
 from sweeper.spec.foreign.sharding import carry_sharding
 from sweeper.spec.values import Count, Positive
@@ -21,6 +22,7 @@ _HARMLESS = rf"""{training.HARMLESS}
     | eval_(table_size|max_new_tokens|table_max_new_tokens|sample_packing|causal_lm_metrics) | do_\w+_eval | bench_.*
     | (flash|sdp|xformers|flex|sage)_attention | (flash|flex)_attn_.* | unsloth_.* | lora_\w+_kernel | tiled_mlp.*
     | cut_cross_entropy | chunked_cross_entropy.* | pad_to_sequence_len | batch_flattening | sample_packing_.*
+    | multipack_real_batches
     | loss_watchdog_.* | auto_resume_from_checkpoints | device(_map)? | world_size | max_memory | gpu_memory_limit
     | lora_on_cpu | lora_fan_in_fan_out | qlora_sharded_model_loading | gradio_.* | dp_(shard|replicate)_size
     | heads_k_stride | ring_attn_func | shuffle_(before_merging|merged)_datasets
@@ -31,6 +33,8 @@ _OFF = (
 )  # fmt: skip
 _NEUTRAL = training.NEUTRAL | dict.fromkeys(_OFF, False) | {"num_labels": 1, "dpo_label_smoothing": 0}
 _TOO_LONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
+# Under these, a micro-batch is packed as one long sequence.
+_FLAT_ATTENTION = ("flash", "flex", "xformers", "sage")
 
 
 def convert(out: Conversion, config: Config) -> None:
@@ -40,7 +44,10 @@ def convert(out: Conversion, config: Config) -> None:
     _model(out, config)
     _steps(out, config)
     _data(out, config)
+    if config.switch("sample_packing") and out.objective == "sft":
+        _packing(out, config)
     _warmup(out, config)
+    _name_ignored_keys(out, config)
     carry_sharding(out, config)
     for plugin in config.names("plugins"):
         if "liger" not in plugin and "cut_cross_entropy" not in plugin:
@@ -75,7 +82,7 @@ def _adapters(out: Conversion, config: Config) -> None:
         config.required(name, "Axolotl has no default")
     out.set("train.lora_r", config.get("lora_r", Count))
     out.set("train.lora_alpha", config.get("lora_alpha", Positive))
-    out.set("train.lora_dropout", config.get("lora_dropout", Share, 0.0))
+    training.carry_dropout(out, config, 0.0, is_turned_off=out.objective != "sft")
     targets = config.names("lora_target_modules")
     if config.switch("lora_target_linear"):
         if others := [name for name in targets if "embed" in name or name == "lm_head"]:
@@ -112,10 +119,20 @@ def _model(out: Conversion, config: Config) -> None:
 
 
 def _dtype(config: Config) -> str | None:
-    is_auto = config.raw("bf16") in (None, "auto")
-    bf16 = config.switch("bfloat16") | (not is_auto and (config.raw("bf16") == "full" or config.switch("bf16")))
-    fp16, fp32 = config.switch("fp16") | config.switch("float16"), config.switch("float32")
-    return "bf16" if bf16 else "fp16" if fp16 else None if is_auto and not fp32 else "fp32"
+    """Returns None for `auto`, which `bf16` is only if it is left out or says so. Left empty, it is off."""
+    is_auto = "bf16" not in config.values or config.raw("bf16") == "auto"
+    bf16 = not is_auto and (config.raw("bf16") == "full" or config.switch("bf16"))
+    fp16 = config.switch("fp16") | config.switch("float16")
+    fp32 = config.switch("float32")
+    if config.switch("bfloat16") or bf16:
+        return "bf16"
+    if fp16:
+        return "fp16"
+    if fp32:
+        return "fp32"
+    if is_auto:
+        return None
+    return "fp16" if config.switch("load_in_8bit") else "fp32"
 
 
 def _steps(out: Conversion, config: Config) -> None:
@@ -126,8 +143,6 @@ def _steps(out: Conversion, config: Config) -> None:
     along_sequence = config.first("context_parallel_size", "sequence_parallel_degree")
     sharing = math.prod(config.get(name, Count, 1) for name in (along_sequence, "tensor_parallel_size"))
     training.carry_batch(out, per_device, max(1, accumulation), sharing)
-    if config.switch("sample_packing"):
-        training.lose_packing(out, config, "sample_packing")
     training.carry_length(out, config, "num_epochs", 1.0)
     training.carry_optimizer(out, config, "optimizer", "lr_scheduler", "cosine")
 
@@ -145,7 +160,9 @@ def _data(out: Conversion, config: Config) -> None:
     out.set("data.too_long", _TOO_LONG[too_long])
     if config.switch("train_on_inputs") and out.objective == "sft":
         out.set("data.loss_on", "all")
-    datasets.carry_datasets(out, *([axolotl_datasets.read(out, each) for each in part] for part in (train, test)))
+    trained_on = [axolotl_datasets.read(out, entry, is_eval=False) for entry in train]
+    scored_on = [axolotl_datasets.read(out, entry, is_eval=True) for entry in test]
+    datasets.carry_datasets(out, trained_on, scored_on)
     datasets.carry_held_out(out, config, "val_set_size")
     chats = [each for each in train if axolotl_datasets.is_chat(each)]
     if chats:
@@ -158,7 +175,10 @@ def _chat_template(out: Conversion, config: Config, chats: list[Config]) -> None
         family = entry.text("type").partition(".")[0]
         if family in ("chatml", "llama3"):
             return entry, "type", family
-        owner = entry if entry.has("chat_template") or entry.has("chat_template_jinja") else config
+        # By then, the tokenizer's default is the template that the config names at its top.
+        names_one = entry.text("chat_template") not in ("", "tokenizer_default")
+        has_jinja = entry.has("chat_template_jinja") and not entry.has("chat_template")
+        owner = entry if names_one or has_jinja else config
         name = "chat_template_jinja" if owner.text("chat_template", "jinja") == "jinja" else "chat_template"
         return owner, name, owner.text(name)
 
@@ -175,11 +195,57 @@ def _chat_template(out: Conversion, config: Config, chats: list[Config]) -> None
     out.set("data.system", config.text("default_system_message"))
 
 
-def _warmup(out: Conversion, config: Config) -> None:
-    if config.has("warmup_steps") or config.has("warmup_ratio"):
-        training.carry_warmup(out, config)
-    elif total := out.steps():
-        steps = min(int(0.03 * total), 100)
-        training.set_warmup_steps(out, 2 if steps == 1 else steps, total)
+def _packing(out: Conversion, config: Config) -> None:
+    attention = config.text("attn_implementation")
+    can_flatten = any(kind in attention or config.switch(f"{kind}_attention") for kind in _FLAT_ATTENTION)
+    joined = 1 if config.switch("multipack_real_batches", not can_flatten) else config.get("micro_batch_size", Count, 1)
+    capacity = joined * out.settings["data.max_length"]
+    pack: packing.Packer
+    if config.switch("sample_packing_sequentially"):
+        pack = partial(packing.shuffled_next_fit, capacity=capacity)
     else:
-        out.set("train.warmup_ratio", 0.03, "Axolotl's default, which also stops at 100 steps")
+        group = config.get("sample_packing_group_size", Count, 100_000)
+        most = config.get("sample_packing_bin_size", Count, 200)
+        pack = partial(packing.shuffled_first_fit, capacity=capacity, group=group, most=most)
+    packing.carry_packing(out, config, "sample_packing", lambda lengths: pack(lengths) / joined)
+
+
+def _warmup(out: Conversion, config: Config) -> None:
+    """Axolotl rounds a share down to whole steps, and makes two steps of one."""
+    total = out.steps()
+    ratio = config.get("warmup_ratio", Share, 0.03)
+    if config.has("warmup_steps"):
+        steps = config.get("warmup_steps", Amount)
+        training.carry_warmup_steps(out, config, 2 if steps == 1 else steps)
+    elif total is None:
+        remark = "" if config.has("warmup_ratio") else "Axolotl's default, which also stops at 100 steps"
+        out.set("train.warmup_ratio", ratio, remark)
+    else:
+        # It takes the share of the epochs' steps, even where max_steps makes the run longer.
+        in_epochs = out.steps_in(config.get("num_epochs", Positive, 1.0)) or total
+        steps = int(ratio * min(in_epochs, total))
+        if not config.has("warmup_ratio"):
+            steps = min(steps, 100)
+        training.set_warmup_steps(out, 2 if steps == 1 else steps, total)
+
+
+def _name_ignored_keys(out: Conversion, config: Config) -> None:
+    """Says which keys are carried over as they are written, although Axolotl 0.19 does nothing with them."""
+
+    def name(owner: Config, key: str, when: str) -> None:
+        out.assumed.append(f"{owner.label(key)} is taken at its word, although Axolotl 0.19 ignores it{when}.")
+
+    if config.has("batch_size") and "gradient_accumulation_steps" not in config.values:
+        name(config, "batch_size", " in a step, and accumulates nothing")
+    if config.switch("load_in_4bit") and config.text("adapter") == "lora":
+        name(config, "load_in_4bit", " unless the adapter is qlora")
+    if config.switch("float32") and config.values.get("bf16", "auto") == "auto":
+        name(config, "float32", " unless bf16 is false")
+    if "data.system" in out.settings:
+        name(config, "default_system_message", "")
+    for entry in config.sections("datasets"):
+        is_chat = entry.raw("type") == "chat_template"
+        if is_chat and entry.has("chat_template_jinja") and not entry.has("chat_template"):
+            name(entry, "chat_template_jinja", " without chat_template: jinja")
+        if "[" in entry.text("split") and sources.is_saved(config.path(entry.text("path"))):
+            name(entry, "split", " for a saved dataset")

@@ -2,9 +2,9 @@
 
 import string
 
-from sweeper.spec.foreign import datasets
+from sweeper.spec.foreign import datasets, sources
 from sweeper.spec.foreign.config import Config
-from sweeper.spec.foreign.conversion import Conversion
+from sweeper.spec.foreign.conversion import Conversion, Source
 from sweeper.spec.foreign.datasets import Dataset, Layout, cell, if_filled
 
 _HARMLESS = r"ds_type|trust_remote_code|preprocess_shards|chat_template(_jinja)?|train_on_split"
@@ -16,6 +16,7 @@ _CHATS = ("chat_template", "sharegpt", "chatml", "llama3", "bradley_terry", "orp
 # What may follow the dot in a type of pairs, and the prompt's column where the type fixes one.
 _PAIR_TYPES = {"default": "messages", "icr": "input", "intel": "question", "prompt_pairs": "prompt"}
 _PAIR_TYPES |= dict.fromkeys(("argilla", "argilla_chat", "ultra", "chat_template"), "")
+_USUAL_PROMPTS = ("prompt", "input", "question", "instruction")  # as chatml.default and llama3.default try them
 _ALPACA = (
     "Below is an instruction that describes a task"
     + if_filled("input", ", paired with an input that provides further context")
@@ -30,11 +31,13 @@ def is_chat(entry: Config) -> bool:
     return isinstance(kind := entry.raw("type"), str) and kind.partition(".")[0] in _CHATS
 
 
-def read(out: Conversion, entry: Config) -> Dataset:
-    sources = datasets.loaded(out, entry, "path", entry.text("name"), entry.text("split", "train"))
-    layout = _answers(out, entry) if out.objective == "sft" else _pairs(out, entry)
+def read(out: Conversion, entry: Config, is_eval: bool) -> Dataset:
+    # Axolotl's loader for DPO and ORPO takes the train split of a test dataset too.
+    usual_split = "test" if is_eval and out.objective in ("sft", "reward") else "train"
+    places = sources.loaded(out, entry, "path", entry.text("name"), entry.text("split", usual_split), is_eval)
+    layout = _answers(out, entry) if out.objective == "sft" else _pairs(out, entry, places[0])
     out.lose_the_rest(entry, _HARMLESS, _NEUTRAL)
-    return Dataset(entry, "path", sources, layout)
+    return Dataset(entry, "path", places, layout)
 
 
 def _answers(out: Conversion, entry: Config) -> Layout:
@@ -73,19 +76,27 @@ def _own_prompt(out: Conversion, own: Config) -> Layout:
     columns = {role: own.text(f"field_{role}", role) for role in ("instruction", "input", "output", "system")}
     cells = {role: cell(columns[role]) for role in ("instruction", "input")}
     prompt = _jinja(own, "format", "{instruction} {input} ", cells)
-    if own.has("no_input_format") or not own.has("format"):
-        bare = _jinja(own, "no_input_format", "{instruction} ", cells)
-        prompt = prompt if bare == prompt else if_filled(columns["input"], prompt, bare)
+    bare = _jinja(own, "no_input_format", "{instruction} ", cells)
+    if own.has("format") and not own.has("no_input_format"):
+        out.assumed.append(
+            f"{own.label('format')} has no no_input_format beside it, so as in Axolotl, a row without an input has "
+            "its bare instruction for a prompt."
+        )
+    if bare != prompt:
+        prompt = if_filled(columns["input"], prompt, bare)
     own_system, usual = (
         _jinja(own, "system_format", "{system}", {"system": text}) if text else ""
         for text in (cell(columns["system"]), _literal(own.text("system_prompt")))
     )
     out.lose_the_rest(own)
-    prompt = if_filled(columns["system"], own_system, usual) + prompt
+    system = if_filled(columns["system"], own_system)
+    if usual:  # Only a row without the column gets it, and not one whose cell is empty.
+        system += f"{{% if {columns['system']!r} not in row %}}{usual}{{% endif %}}"
+    prompt = system + prompt
     return Layout({"columns": {"completion": columns["output"]}, "template": {"prompt": prompt}})
 
 
-def _pairs(out: Conversion, entry: Config) -> Layout:
+def _pairs(out: Conversion, entry: Config, source: Source) -> Layout:
     if isinstance(entry.raw("type"), dict):
         return _own_pair(out, entry.section("type"))
     if (kind := entry.text("type")) == "user_defined.default":
@@ -99,7 +110,11 @@ def _pairs(out: Conversion, entry: Config) -> Layout:
     _refuse_unusual_turns(out, entry)
     keys = {"prompt": "field_messages", "chosen": "field_chosen", "rejected": "field_rejected"}
     columns = {role: entry.text(key) for role, key in keys.items() if entry.text(key, role) != role}
-    fixed = {"prompt": _PAIR_TYPES[variant]} if _PAIR_TYPES[variant] and out.objective == "dpo" else {}
+    prompt = _PAIR_TYPES[variant]
+    if variant == "default" and kind.partition(".")[0] in ("chatml", "llama3"):
+        present = out.given.columns_of(source) or []
+        prompt = next((name for name in _USUAL_PROMPTS if name in present), "")
+    fixed = {"prompt": prompt} if prompt and out.objective == "dpo" else {}
     return Layout({"format": "chat", "columns": fixed | columns}, None if columns else {"format": "chat"})
 
 

@@ -1,7 +1,7 @@
 """What is made of a config: sweeper's settings, with all that was assumed or lost on the way."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +11,28 @@ from sweeper.spec.held_out import auto_size
 Source = str | dict[str, str]  # as `data.train` takes it
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns settings by dotted name in the shape of a spec."""
+    values: dict[str, Any] = {}
+    for name, value in settings.items():
+        section, _, setting = name.rpartition(".")
+        if section:
+            values.setdefault(section, {})[setting] = value
+        else:
+            values[name] = value
+    return values
+
+
 @dataclass(frozen=True)
 class Circumstances:
-    """What a config does not say. Both functions give None for data that is not on this machine."""
+    """What a config does not say. The functions of a source give None for data that is not on this machine."""
 
     gpus: int
     objective: str | None
     columns_of: Callable[[Source], list[str] | None]
     rows_of: Callable[[Source], int | None]
+    size_of: Callable[[str], int | None]  # a file's rows as a slice counts them, with the empty ones
+    lengths_of: Callable[[Mapping[str, Any]], Sequence[int]]  # the training examples' tokens, under these settings
 
 
 @dataclass
@@ -28,6 +42,7 @@ class Conversion:
     remarks: dict[str, str] = field(default_factory=dict)  # on those
     assumed: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
+    examples: int | None = None  # those that are trained on, if the data was tokenised
 
     def set(self, name: str, value: Any, remark: str = "") -> None:
         """An empty value leaves sweeper's default."""
@@ -51,19 +66,25 @@ class Conversion:
         return None if None in counts else sum(filter(None, counts))
 
     def steps(self) -> int | None:
-        """The first trial's, if every row makes one example."""
+        """Returns the first trial's optimiser steps, or None if the data cannot be counted."""
         if "train.max_steps" in self.settings:
             return int(self.settings["train.max_steps"])
+        return self.steps_in(self.settings["train.epochs"])
+
+    def steps_in(self, epochs: float) -> int | None:
+        if not (examples := self.examples or self._training_rows()):
+            return None
+        whole_epochs, rest = divmod(max(1, round(examples * epochs)), examples)
+        return whole_epochs * math.ceil(examples / self.batch_size) + math.ceil(rest / self.batch_size)
+
+    def _training_rows(self) -> int | None:
         if not (rows := self.rows()):
             return None
         held_out = self.settings["data.eval"]
         eval_rows = auto_size("eval", rows) if held_out == "auto" else 0
         if isinstance(held_out, float):
             eval_rows = rows * held_out
-        rows -= round(eval_rows) + round(auto_size("test", rows))
-        rows, batch = max(1, min(rows, self.settings.get("data.max_train_examples", rows))), self.batch_size
-        epochs, rest = divmod(max(1, round(rows * self.settings["train.epochs"])), rows)
-        return int(epochs * math.ceil(rows / batch) + math.ceil(rest / batch))
+        return max(1, rows - round(eval_rows) - round(auto_size("test", rows)))
 
     @property
     def batch_size(self) -> int:

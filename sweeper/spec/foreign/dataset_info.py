@@ -1,21 +1,24 @@
 """LLaMA-Factory's `dataset_info.json`, which says where each named dataset is and what its columns are."""
 
 import difflib
+import glob
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sweeper.errors import suggest
-from sweeper.spec.foreign import datasets
+from sweeper.spec.foreign import datasets, sources
 from sweeper.spec.foreign.config import Config
 from sweeper.spec.foreign.conversion import Conversion, Source
 from sweeper.spec.foreign.datasets import Dataset, Layout, cell, if_filled
+from sweeper.spec.values import Count
 
 _FILE = "dataset_info.json"
 _TAGS = {"role": "role", "content": "content", "user": "user", "assistant": "assistant", "system": "system"}
 _TAGS |= {"observation": "tool", "function": "call"}
 _CHAT = {"format": "chat"}
+_TEXT = {"format": "text"}
 _JOINED = "an empty line parts an instruction from its input, not a line break."
 
 
@@ -28,13 +31,14 @@ def read(out: Conversion, config: Config, is_text: bool) -> tuple[list[Dataset],
     def named(key: str, name: str) -> Dataset:
         if info is None:
             layout = _layout(out, replace(config, values={}), is_text)
-            return Dataset(config, key, [datasets.on_hub(config, key, name)], layout)
+            split = _first_rows(out, config, "train", size=None)
+            return Dataset(config, key, [sources.on_hub(config, key, name, split=split)], layout)
         if not info.has(name):
             hint = suggest(name, difflib.get_close_matches(name, info.values)) or "Add it there."
             raise config.error(key, f"names {name}, which {info.document.name} does not have. {hint}")
         entry = info.section(name)
-        dataset = Dataset(info, name, [_source(out, entry)], _layout(out, entry, is_text))
-        out.lose_the_rest(entry, r"(ms|om)_hub_url|file_sha1", {"split": "train"})
+        dataset = Dataset(info, name, _sources(out, config, entry), _layout(out, entry, is_text))
+        out.lose_the_rest(entry, r"(ms|om)_hub_url|file_sha1")
         return dataset
 
     train, evaluation = ([named(key, name) for name in config.names(key, True)] for key in ("dataset", "eval_dataset"))
@@ -55,17 +59,35 @@ def _find(config: Config) -> Path:
     )
 
 
-def _source(out: Conversion, entry: Config) -> Source:
+def _sources(out: Conversion, config: Config, entry: Config) -> list[Source]:
+    split = entry.text("split", "train")
     if hub := entry.text("hf_hub_url"):
         if entry.has("folder"):
             raise entry.error("folder", "picks files of a Hub dataset. Download them, and give them as file_name.")
         entry.skip("file_name")
-        return datasets.on_hub(entry, "hf_hub_url", hub, config=entry.text("subset"), split=entry.text("split"))
+        split = _first_rows(out, config, split, size=None)
+        return [sources.on_hub(entry, "hf_hub_url", hub, config=entry.text("subset"), split=split)]
     for name in ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"):
         if entry.has(name):
             raise entry.error(name, "is a source that sweeper cannot read. Save the rows, and give them as file_name.")
     file = entry.required("file_name", "the dataset's file, or else an hf_hub_url")
-    return datasets.local(out, entry, "file_name", Path(os.path.normpath(entry.document.folder / file)))
+    path = Path(os.path.normpath(entry.document.folder / file))
+    if config.has("max_samples"):
+        split = _first_rows(out, config, split, out.given.size_of(str(path)))
+    if "[" in split and path.is_dir():
+        path = Path(glob.escape(str(path)), "*")  # It reads all of a folder's files as one split.
+    return sources.in_files(out, entry, "file_name", [path], split)
+
+
+def _first_rows(out: Conversion, config: Config, split: str, size: int | None) -> str:
+    """Returns the slice that `max_samples` leaves of a dataset, which has `size` rows if that is known."""
+    most = config.get("max_samples", Count)
+    if most is None or (size is not None and size <= most):
+        return split
+    if "[" in split or "+" in split:
+        out.lose(config, "max_samples", f"it is not applied to the slice {split}. Narrow that slice in the spec.")
+        return split
+    return f"{split}[:{most}]"
 
 
 def _layout(out: Conversion, entry: Config, is_text: bool) -> Layout:
@@ -81,7 +103,7 @@ def _layout(out: Conversion, entry: Config, is_text: bool) -> Layout:
     if has_pairs:
         named |= {role: columns.required(role, "that answer's column") for role in ("chosen", "rejected")}
     if is_text:
-        layout = Layout({"columns": {"text": columns.text("prompt", "instruction")}, "too_long": "split"})
+        layout = _text(columns)
     elif formatting == "alpaca":
         layout = _alpaca(out, columns, named, has_pairs)
     else:
@@ -93,9 +115,37 @@ def _layout(out: Conversion, entry: Config, is_text: bool) -> Layout:
     return layout
 
 
+def _asked(columns: Config) -> tuple[str, str]:
+    """Returns the columns that make a prompt, of which the second may be empty.
+
+    Once `columns` is given, those that it leaves out are not read.
+    """
+    if not columns.values:
+        return "instruction", "input"
+    prompt = columns.text("prompt")
+    query = columns.text("query")
+    if prompt:
+        return prompt, query
+    if not query:
+        raise columns.error("prompt", "is missing. Add it: once columns is given, LLaMA-Factory has no default.")
+    return query, ""
+
+
+def _joined(prompt: str, query: str) -> str:
+    if not query:
+        return cell(prompt)
+    return cell(prompt) + if_filled(query, f"\n{cell(query)}")
+
+
+def _text(columns: Config) -> Layout:
+    prompt, query = _asked(columns)
+    if query:
+        return Layout(_TEXT | {"template": {"text": _joined(prompt, query)}})
+    return Layout({"columns": {"text": prompt}})
+
+
 def _alpaca(out: Conversion, columns: Config, named: dict[str, str], has_pairs: bool) -> Layout:
-    """A query column that `columns` leaves out is not read."""
-    prompt, query = columns.text("prompt", "instruction"), columns.text("query", "" if columns.values else "input")
+    prompt, query = _asked(columns)
     response = columns.text("response", "output")
     roles = {"instruction": prompt} | ({"input": query} if query else {}) | named
     roles |= {} if has_pairs else {"output": response}
@@ -105,7 +155,7 @@ def _alpaca(out: Conversion, columns: Config, named: dict[str, str], has_pairs: 
         exact = _CHAT | {"columns": roles}
         out.lose(columns, "history", f"beside a history, {_JOINED}")
         return Layout(exact, _CHAT if _are_usual(roles) else None)
-    asked = cell(prompt) + (if_filled(query, f"\n{cell(query)}") if query else "")
+    asked = _joined(prompt, query)
     exact = _CHAT | {"columns": ({} if has_pairs else {"completion": response}) | named, "template": {"prompt": asked}}
     return Layout(exact, _CHAT if _are_usual(roles) else None, _JOINED)
 

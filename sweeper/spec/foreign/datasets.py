@@ -1,16 +1,11 @@
-"""A config's datasets as sweeper's `data`: where the rows are, and one way to read them all."""
+"""A config's datasets as sweeper's `data`: one way to read them all, and the rows that are held out."""
 
-import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from sweeper.spec.foreign.config import Amount, Config, is_here
+from sweeper.spec.foreign.config import Amount, Config
 from sweeper.spec.foreign.conversion import Conversion, Source
-from sweeper.spec.foreign.training import HUB_ID
 
-_BUILDERS = ("json", "csv", "parquet", "text", "arrow")  # what `load_dataset` takes in place of a path
-_FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|arrow|gz)", re.IGNORECASE)
 # The words of a conversation that sweeper knows without being told.
 TURN_WORDS = {
     "role": ("role", "from", "speaker"),
@@ -39,45 +34,6 @@ class Dataset:
     name: str  # the key that a message about it points at
     sources: list[Source]
     layout: Layout
-
-
-def local(out: Conversion, config: Config, name: str, path: Path) -> str:
-    if not is_here(path):
-        out.assumed.append(f"{config.label(name)}: {path} is not here. Put it there, or mend the spec.")
-    return str(path)
-
-
-def on_hub(config: Config, name: str, hub: str, /, **more: str) -> Source:
-    if not HUB_ID.fullmatch(hub):
-        raise config.error(name, "must be a Hub id, such as owner/name.")
-    return {"hub": hub} | {key: value for key, value in more.items() if value and (key, value) != ("split", "train")}
-
-
-def loaded(out: Conversion, config: Config, name: str, subset: str, split: str) -> list[Source]:
-    """What `datasets.load_dataset` reads for the path at `name`, with the `data_files` and `revision` beside it."""
-    written, revision = config.required(name, "a file, a folder or a Hub id"), config.text("revision")
-    if isinstance(config.raw("data_files"), dict):
-        files = config.section("data_files").names(split.partition("[")[0])
-        if not files:
-            raise config.error("data_files", f"has no files for the split {split}. Add them.")
-        split = "train" + "".join(split.partition("[")[1:])
-    else:
-        files = config.names("data_files")
-    if any("://" in each for each in (written, *files)):
-        raise config.error("data_files" if files else name, "is a URL. Download it, and give the file.")
-    path = config.path(written)
-    is_builder = written in _BUILDERS and bool(files)
-    if not is_builder and not is_here(path) and HUB_ID.fullmatch(written) and not _FILE.fullmatch(written):
-        if not files:
-            return [on_hub(config, name, written, config=subset, split=split, revision=revision)]
-        if not all(is_here(config.path(file)) for file in files):
-            raise config.error("data_files", "picks files of a Hub dataset. Download them, and give their paths.")
-    if path.is_dir() and not files and (subset or split != "train") and not (path / "dataset_dict.json").exists():
-        return [{"hub": str(path), "split": split} | ({"config": subset} if subset else {})]
-    if split not in ("train", "test", "validation"):
-        out.lose(config, name, f"its split {split} is not applied to a local file. See data.max_train_examples.")
-    paths = [path / file if is_here(path / file) else config.path(file) for file in files] or [path]
-    return [local(out, config, name, each) for each in paths]
 
 
 def refuse_unusual_word(config: Config, name: str, kind: str) -> None:

@@ -1,7 +1,9 @@
-"""A LLaMA-Factory config. Its defaults are those of its `hparams/`, and otherwise transformers'."""
+"""A LLaMA-Factory config. Its defaults are those of 0.9.5's `hparams/` and `data/`, and otherwise transformers'."""
 
-from sweeper.spec.foreign import dataset_info, datasets, training
-from sweeper.spec.foreign.config import Config, Share
+from functools import partial
+
+from sweeper.spec.foreign import dataset_info, datasets, packing, training
+from sweeper.spec.foreign.config import Config
 from sweeper.spec.foreign.conversion import Conversion
 from sweeper.spec.foreign.sharding import carry_sharding
 from sweeper.spec.values import Count, Positive
@@ -35,6 +37,7 @@ def convert(out: Conversion, config: Config) -> None:
     _model(out, config)
     training.carry_trainer_arguments(out, config, 5e-5)
     _data(out, config)
+    _packing(out, config)
     training.carry_warmup(out, config)
     carry_sharding(out, config)
     out.lose_the_rest(config, _HARMLESS, _NEUTRAL)
@@ -70,7 +73,7 @@ def _adapters(out: Conversion, config: Config) -> None:
         return
     out.set("train.lora_r", rank := config.get("lora_rank", Count, 8))
     out.set("train.lora_alpha", config.get("lora_alpha", Positive, 2 * rank))
-    out.set("train.lora_dropout", config.get("lora_dropout", Share, 0.0))
+    training.carry_dropout(out, config, 0.0, is_turned_off=out.objective in ("dpo", "orpo"))
     targets = config.names("lora_target", commas=True)
     training.carry_targets(out, config, "lora_target", "all-linear" if targets in ([], ["all"]) else targets)
     out.set("train.modules_to_save", config.names("additional_target", commas=True))
@@ -101,9 +104,6 @@ def _data(out: Conversion, config: Config) -> None:
     datasets.carry_length(out, config.get("cutoff_len", training.Length, 2048))
     datasets.carry_datasets(out, *dataset_info.read(out, config, is_text))
     datasets.carry_held_out(out, config, "val_size")
-    _sample(out, config)
-    if config.switch("packing", is_text) | config.switch("neat_packing"):
-        training.lose_packing(out, config, config.first("packing", "neat_packing"))
     if is_text:
         config.skip("template", "default_system", "enable_thinking", "train_on_prompt")
         return
@@ -116,14 +116,17 @@ def _data(out: Conversion, config: Config) -> None:
     out.set("data.system", config.text("default_system"))
 
 
-def _sample(out: Conversion, config: Config) -> None:
-    """`max_samples` holds for each dataset, before any is held out."""
-    if not (most := config.get("max_samples", Count)):
-        return
-    counts = [out.given.rows_of(source) for source in out.settings["data.train"]]
-    if all(count is not None and count <= most for count in counts):
-        return
-    held_out = out.settings["data.eval"] if config.has("val_size") else None
-    kept = sum(min(most, count or most) for count in counts) * (1 - held_out if isinstance(held_out, float) else 1)
-    out.set("data.max_train_examples", size := max(1, round(kept)))
-    out.lose(config, "max_samples", f"up to {size:,} rows are drawn from all the data, not the first of each dataset.")
+def _packing(out: Conversion, config: Config) -> None:
+    """Only `pt` and `sft` pack, and `pt` does so by default."""
+    is_text = config.text("stage") == "pt"
+    is_asked_for = config.switch("packing") | config.switch("neat_packing")
+    if is_asked_for:
+        out.set("data.max_length", out.settings["data.max_length"] - 1, "one less than cutoff_len, as with packing")
+    length = out.settings["data.max_length"]
+    name = "neat_packing" if config.switch("neat_packing") else "packing"
+    if is_text and (is_asked_for or not config.has("packing")):
+        out.set("data.too_long", "split")
+        packing.carry_packing(out, config, name, partial(packing.end_to_end, capacity=length))
+    elif is_asked_for and out.objective == "sft":
+        group = config.get("preprocessing_batch_size", Count, 1000)
+        packing.carry_packing(out, config, name, partial(packing.first_fit_decreasing, capacity=length, group=group))

@@ -90,7 +90,8 @@ def carry_targets(out: Conversion, config: Config, name: str, targets: str | lis
     if not targets:
         targets = ["q_proj", "v_proj"]
         out.assumed.append(
-            f"{config.label(name)} is not set, so PEFT chose: q_proj and v_proj, as for Llama, Mistral, Qwen and Gemma."
+            f"{config.label(name)} is not set, so it is PEFT's choice for Llama, Mistral, Qwen and Gemma: "
+            "q_proj and v_proj."
         )
     elif isinstance(targets, list) and len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
         targets = targets[0]
@@ -101,21 +102,22 @@ def carry_targets(out: Conversion, config: Config, name: str, targets: str | lis
     out.set("train.target_modules", targets)
 
 
+def carry_dropout(out: Conversion, config: Config, default: float, is_turned_off: bool) -> None:
+    """Trainers for pairs turn off every dropout layer once the adapters are in place, and so theirs too."""
+    dropout = config.get("lora_dropout", Share, default)
+    if dropout and is_turned_off:
+        out.set("train.lora_dropout", 0.0, f"the config's trainer turns off its {dropout:g} for pairs")
+        out.assumed.append(f"lora_dropout was 0, not {dropout:g}: the {out.objective} trainer turns all dropout off.")
+    else:
+        out.set("train.lora_dropout", dropout)
+
+
 def carry_batch(out: Conversion, per_device: int, accumulation: int, sharing: int = 1) -> None:
     """`sharing` GPUs work on the same examples."""
     gpus = max(1, out.given.gpus // sharing)
     devices = f"{gpus} GPU{'s' * (gpus > 1)}" if sharing == 1 else f"{gpus} x {sharing} GPUs that share their examples"
     product = f"{per_device} per device x {accumulation} accumulated x {devices}"
     out.set("train.batch_size", per_device * accumulation * gpus, product)
-
-
-def lose_packing(out: Conversion, config: Config, name: str) -> None:
-    out.lose(
-        config,
-        name,
-        f"a step there held {out.batch_size} packed sequences, and so more examples than the {out.batch_size} here. "
-        "To match it, multiply batch_size by the examples that fit in max_length.",
-    )
 
 
 def carry_length(out: Conversion, config: Config, epochs: str, default: float) -> None:
@@ -145,10 +147,15 @@ def carry_optimizer(out: Conversion, config: Config, optimizer: str, scheduler: 
 
 
 def carry_warmup(out: Conversion, config: Config) -> None:
-    """Needs the data and the batch size. Below 1, transformers takes `warmup_steps` as a share."""
-    steps, ratio = config.get("warmup_steps", Amount, 0), config.get("warmup_ratio", Share, 0.0)
+    """The data and the batch size must be carried over first."""
+    ratio = config.get("warmup_ratio", Share, 0.0)
+    carry_warmup_steps(out, config, config.get("warmup_steps", Amount) or ratio)
+
+
+def carry_warmup_steps(out: Conversion, config: Config, steps: float) -> None:
+    """Below 1, transformers takes `steps` as a share."""
     if steps < 1:
-        out.set("train.warmup_ratio", steps or ratio)
+        out.set("train.warmup_ratio", steps)
     elif total := out.steps():
         set_warmup_steps(out, int(steps), total)
         if steps >= total:

@@ -1,11 +1,15 @@
-"""A config for TRL's command line: its script's, its trainer's and its model's arguments in one mapping."""
+"""A config for TRL's command line: its script's, its trainer's and its model's arguments in one mapping.
+
+Its defaults are those of TRL 1.20.
+"""
 
 import re
+from functools import partial
 from pathlib import Path
 
-from sweeper.spec.foreign import datasets, training
-from sweeper.spec.foreign.config import Config, Share
-from sweeper.spec.foreign.conversion import Conversion, Source
+from sweeper.spec.foreign import datasets, packing, sources, training
+from sweeper.spec.foreign.config import Config
+from sweeper.spec.foreign.conversion import Conversion
 from sweeper.spec.foreign.datasets import Dataset, Layout
 from sweeper.spec.foreign.sharding import carry_sharding
 from sweeper.spec.values import Count, Positive
@@ -30,6 +34,7 @@ _HARMLESS = rf"""{training.HARMLESS}
 _OFF = ("dataset_streaming", "label_smoothing", "use_weighting", "sync_ref_model", "center_rewards_coefficient")
 _NEUTRAL = training.NEUTRAL | dict.fromkeys(_OFF, False)
 _NEUTRAL |= {"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "disable_dropout": True}
+_ROWS_PACKED_TOGETHER = 1000  # a batch of `Dataset.map`
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -46,14 +51,16 @@ def convert(out: Conversion, config: Config) -> None:
     training.carry_trainer_arguments(out, config, LEARNING_RATES[out.objective])
     _rows(out, config, columns)
     datasets.carry_held_out(out, config, "test_split_size")
+    if out.objective == "sft" and config.switch("packing"):
+        _packing(out, config)
     training.carry_warmup(out, config)
     carry_sharding(out, config)
     out.lose_the_rest(config, _HARMLESS, _NEUTRAL)
 
 
 def _datasets(out: Conversion, config: Config) -> tuple[list[Dataset], list[Dataset]]:
-    def named(entry: Config, key: str, subset: str, split: str) -> Dataset:
-        return Dataset(entry, key, datasets.loaded(out, entry, key, entry.text(subset), split), Layout())
+    def named(entry: Config, key: str, subset: str, split: str, is_eval: bool = False) -> Dataset:
+        return Dataset(entry, key, sources.loaded(out, entry, key, entry.text(subset), split, is_eval), Layout())
 
     splits = config.text("dataset_train_split", "train"), config.text("dataset_test_split", "test")
     if mixture := config.sections("datasets"):
@@ -70,9 +77,11 @@ def _datasets(out: Conversion, config: Config) -> tuple[list[Dataset], list[Data
         "no",
         "false",
     )
-    source: Source = train[0].sources[0]
-    has_splits = isinstance(source, dict) or Path(source).is_dir()
-    return train, [named(config, "dataset_name", subset, splits[1])] if is_evaluated and has_splits else []
+    path = config.path(config.text("dataset_name"))
+    is_one_file = path.is_file() or (isinstance(train[0].sources[0], str) and not path.is_dir())
+    if not is_evaluated or is_one_file:
+        return train, []
+    return train, [named(config, "dataset_name", subset, splits[1], is_eval=True)]
 
 
 def _objective(out: Conversion, config: Config, columns: list[str] | None) -> None:
@@ -120,7 +129,10 @@ def _adapters(out: Conversion, config: Config) -> None:
         return
     out.set("train.lora_r", config.get("lora_r", Count, 16))
     out.set("train.lora_alpha", config.get("lora_alpha", Positive, 32))
-    out.set("train.lora_dropout", config.get("lora_dropout", Share, 0.05))
+    has_no_dropout = out.objective != "sft" and config.switch("disable_dropout", True)
+    if out.objective != "sft" and not has_no_dropout:
+        out.lose(config, "disable_dropout", "the adapters keep their dropout, but the model's own is off for pairs.")
+    training.carry_dropout(out, config, 0.05, is_turned_off=has_no_dropout)
     training.carry_targets(out, config, "lora_target_modules", config.names("lora_target_modules"))
     heads = ("score", "classifier") if out.objective == "reward" else ()  # always trained whole
     out.set("train.modules_to_save", [name for name in config.names("lora_modules_to_save") if name not in heads])
@@ -145,6 +157,22 @@ def _model(out: Conversion, config: Config) -> None:
             out.lose(config, "chat_template_path", "the model's own template is used. See model.chat_template.")
 
 
+def _packing(out: Conversion, config: Config) -> None:
+    if (length := out.settings["data.max_length"]) == "auto":
+        raise config.error("packing", "needs a max_length. Add it.")
+    strategy = config.text("packing_strategy", "bfd")
+    if strategy not in ("bfd", "bfd_split", "wrapped"):
+        raise config.error("packing_strategy", "must be one of bfd, bfd_split, wrapped.")
+    if strategy != "bfd" and "text" in out.settings.get("data.columns", {}):
+        out.set("data.too_long", "split", f"as {strategy} packing does")
+    packer: packing.Packer
+    if strategy == "wrapped":
+        packer = partial(packing.end_to_end, capacity=length)
+    else:
+        packer = partial(packing.best_fit_decreasing, capacity=length, group=_ROWS_PACKED_TOGETHER)
+    packing.carry_packing(out, config, "packing", packer)
+
+
 def _rows(out: Conversion, config: Config, columns: list[str] | None) -> None:
     if config.values.get("max_length", 0) is None and not config.has("max_seq_length"):
         out.set("data.max_length", "auto", "the config has no limit")
@@ -154,8 +182,6 @@ def _rows(out: Conversion, config: Config, columns: list[str] | None) -> None:
         out.set("data.too_long", "drop")
     if out.objective != "sft":
         return
-    if config.switch("packing"):
-        training.lose_packing(out, config, "packing")
     text, on_assistant = config.text("dataset_text_field", "text"), config.switch("assistant_only_loss")
     on_completion = config.get("completion_only_loss", bool)
     if on_assistant or (columns is None and on_completion):

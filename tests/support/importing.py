@@ -1,0 +1,57 @@
+"""Runs `init --from` on a config, and reads the spec that it writes."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from sweeper.data.formats import RowParser
+from sweeper.data.rows import Row
+from sweeper.spec import load_spec
+from tests.support.commands import cli, write_spec
+
+AXOLOTL = {"base_model": "acme/base", "learning_rate": 2e-4, "datasets": [{"path": "acme/rows", "type": "alpaca"}]}
+AXOLOTL_LORA = AXOLOTL | {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
+FACTORY = {"model_name_or_path": "acme/base", "dataset": "mine"}
+TRL = {"model_name_or_path": "acme/base", "dataset_name": "acme/rows"}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]}
+SECRET = "hush-0123456789"
+
+
+def start_offline(monkeypatch):
+    """Leaves no GPU and no Hub, and one dataset for LLaMA-Factory."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    describe(mine={"hf_hub_url": "acme/rows"})
+
+
+def describe(folder="data", **entries):
+    Path(folder).mkdir(exist_ok=True, parents=True)
+    Path(folder, "dataset_info.json").write_text(json.dumps(entries, indent="\t"))
+
+
+def written(config, name="theirs"):
+    if isinstance(config, dict):
+        return write_spec(config, name)
+    Path(f"{name}.yaml").write_text(textwrap.dedent(config).lstrip("\n"))
+    return f"{name}.yaml"
+
+
+class Converted:
+    def __init__(self, config, *options, name="theirs", folder="new"):
+        self.said = cli("init", folder, "--from", written(config, name), *options).output
+        self.path = Path(folder, "sweep.yaml")
+        self.spec = load_spec(self.path)
+        self.model, self.data = self.spec.built_in()
+        self.first = self.spec.train_with(self.spec.sweep.start_from[0])
+        lines = self.said.partition("Not carried over:\n")[2].splitlines()[:-1]
+        self.lost = {line.split(": ")[1] for line in lines}
+
+    def example(self, **row):
+        parser = RowParser(self.data, task=self.spec.train.task)
+        return next(parser.examples([Row("row", row)]))[1]
+
+
+def refusal(config, *options, name="theirs"):
+    said = cli("init", "new", "--from", written(config, name), *options, code=2).stderr
+    assert not Path("new").exists()
+    return said
