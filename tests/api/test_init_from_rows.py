@@ -117,6 +117,12 @@ def test_empty_rows_count_in_a_slice_as_they_do_for_datasets(builder, name, cont
     assert texts_of(made.data) == picked_by_datasets(builder, name, "train[25%:60%]")
 
 
+def test_a_title_above_the_header_does_not_move_a_slice():
+    Path("rows.csv").write_text("Orders,\n,\ntext,id\n,\na,1\nb,2\nc,3\n")
+    made = Converted(AXOLOTL | {"datasets": [entry("rows.csv", split="train[:3]")]})
+    assert texts_of(made.data) == ["a", "b"]
+
+
 @pytest.mark.parametrize("files", [["c.jsonl", "a.jsonl", "b.jsonl"], "*.jsonl"])
 def test_several_files_are_sliced_as_one(files):
     for name, count in (("a", 11), ("b", 4), ("c", 20)):

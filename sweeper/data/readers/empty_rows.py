@@ -15,17 +15,24 @@ class EmptyRow(Row):
 
 def in_table(rows: Iterator[Row], path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
     """Yields a table's rows, with those of empty cells back in their places."""
-    yield from heapq.merge(rows, _of_empty_cells(path, encoding, delimiter), key=_line_of)
+    first = next(rows, None)
+    if first is None:
+        return
+    empty = _of_empty_cells(path, encoding, delimiter, _line_of(first))
+    yield from heapq.merge([first], rows, empty, key=_line_of)
 
 
-def _of_empty_cells(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+def _of_empty_cells(path: Path, encoding: str, delimiter: str, first_line: int) -> list[Row]:
+    """Returns those under the header, which is the last filled row before `first_line`."""
     reader = csv.reader(lines(path, encoding), delimiter=delimiter)
-    is_under_header = False
+    empty: list[Row] = []
     for cells in reader:
-        if any(cell.strip() for cell in cells):
-            is_under_header = True
-        elif is_under_header and len(cells) > 1:  # `datasets` too skips a line without any delimiter.
-            yield EmptyRow(f"{path}:{reader.line_num}", {})
+        is_filled = any(cell.strip() for cell in cells)
+        if is_filled and reader.line_num < first_line:
+            empty.clear()
+        elif not is_filled and len(cells) > 1:  # `datasets` too skips a line without any delimiter.
+            empty.append(EmptyRow(f"{path}:{reader.line_num}", {}))
+    return empty
 
 
 def _line_of(row: Row) -> int:
