@@ -73,7 +73,7 @@ class Model(Section):
 
 class HubSource(Section):
     hub: Text
-    """Dataset id, as `datasets.load_dataset` takes it."""
+    """Dataset id, as `datasets.load_dataset` takes it; or a local file, glob or folder to take a split or slice of."""
     config: Text | None = None
     """The dataset's configuration."""
     split: Text = "train"

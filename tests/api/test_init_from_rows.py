@@ -11,6 +11,7 @@ from sweeper.data.readers.sources import read_source
 from sweeper.errors import InputError
 from sweeper.spec import load_spec
 from tests.support import tiny
+from tests.support.commands import cli
 from tests.support.importing import (
     AXOLOTL,
     FACTORY,
@@ -194,3 +195,10 @@ def test_a_spec_that_asks_a_file_for_what_it_lacks_is_told_so(source, said):
     spec = load_spec({"model": {"name": "acme/base"}, "data": {"train": source}})
     with pytest.raises(InputError, match=said):
         texts_of(spec.data)
+
+
+def test_check_names_a_sliced_file_that_is_missing():
+    file = Path(tiny.write_jsonl("rows.jsonl", numbered("row", 10)))
+    made = Converted(AXOLOTL | {"datasets": [entry("rows.jsonl", split="train[:10%]")]}, folder=".")
+    file.unlink()
+    assert f"{file} does not exist" in cli("check", made.path, code=2).stderr

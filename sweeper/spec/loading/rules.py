@@ -18,7 +18,7 @@ from sweeper.spec.held_out import EVAL_IS_NEEDED
 from sweeper.spec.loading import metrics, objectives, paths
 from sweeper.spec.loading.diagnostics import problem
 from sweeper.spec.loading.document import Document, Key, dotted
-from sweeper.spec.settings import SPLITS, Data, Spec, Train
+from sweeper.spec.settings import SPLITS, Data, HubSource, Spec, Train
 from sweeper.spec.space import Range, Space, contains, describe, size_of
 from sweeper.spec.strategies import STRATEGIES
 from sweeper.spec.variants import LORA_SETTINGS
@@ -97,6 +97,8 @@ def check_inputs(spec: Spec, document: Document) -> None:
         raise document.error(("model", "adapter"), f"{adapter} is not an adapter's folder: it has no {ADAPTER_CONFIG}.")
     sources: list[tuple[Key, Any]] = [(("data", split), each) for split in SPLITS for each in data.sources(split)]
     for key, source in sources + [(("metrics", name, "data"), each.data) for name, each in spec.metrics.items()]:
+        if isinstance(source, HubSource) and source.hub.startswith("/"):
+            source = source.hub
         if isinstance(source, str) and not Path(source).exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
             base = document.base_of(key)
             hint = f"Paths here start from {base}. For a Hub dataset, write {{hub: ID}}."
