@@ -6,6 +6,7 @@ from typing import Any
 from sweeper.api.study import Study, open_study
 from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
+from sweeper.results import data_warnings
 from sweeper.results.pairing import resampled
 from sweeper.spec.loading import SpecSource
 from sweeper.spec.metrics import LOSS_METRICS, Objective
@@ -36,6 +37,7 @@ def compare(*names: SpecSource | Study, storage: str | None = None) -> list[dict
                 "metric": reader.study.spec.sweep.metric,
                 "scores": scores_of(trial),
                 "against_first": _paired(winners[0], (reader, trial)) if index else None,
+                "warnings": data_warnings.lines(reader.study),
             }
             for index, (reader, trial) in enumerate(winners)
         ]

@@ -146,6 +146,9 @@ def print_comparison(found: list[dict[str, Any]]) -> None:
             line += f" (95% interval {' to '.join(map(score_text, interval))})"
             line += ", so they cannot be told apart" * (interval[0] <= 0 <= interval[1])
         say(f"{line}.")
+    for result in found:
+        for warning in result["warnings"]:
+            say(f"{result['study']}: {warning}")
 
 
 def print_status(status: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ class Notes:
         self._found: dict[tuple[str, str], dict[str, Any]] = {}
 
     def count(self, what: str, place: str, mend: str | None = None) -> None:
-        """`what` follows a number, as in `rows were truncated`."""
+        """`what` follows a number, as in `rows were truncated`. It may be published, so it quotes nothing of a row."""
         new = {"source": self.source, "count": 0, "what": what, "first": place} | ({"mend": mend} if mend else {})
         self._found.setdefault((self.source, what), new)["count"] += 1
 

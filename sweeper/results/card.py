@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.data.chat.facts import QUESTION
-from sweeper.results import held_out
+from sweeper.results import data_warnings, held_out
 from sweeper.results import verdict as verdicts
 from sweeper.results.snippet import Usage, snippet
 from sweeper.spec.loading.document import to_yaml
@@ -40,7 +40,7 @@ class Card:
 
 
 def model_card(card: Card) -> str:
-    sections = [_header, _introduction, _test_scores, _eval_scores, _verdict, _use, _advice, _recipe]
+    sections = [_header, _introduction, _test_scores, _eval_scores, _verdict, _data_warnings, _use, _advice, _recipe]
     return "\n\n".join(text for section in sections if (text := section(card))) + "\n"
 
 
@@ -121,6 +121,12 @@ def _verdict(card: Card) -> str:
         return ""
     listed = "\n".join(f"- {line}" for line in lines)
     return f"On that eval set, of trial {card.trial.number} as it was trained:\n\n{listed}"
+
+
+def _data_warnings(card: Card) -> str:
+    """The local card may be uploaded by hand, so it too has them only in the form that may be published."""
+    listed = "\n".join(f"- {_text(line)}" for line in data_warnings.public_lines(card.study))
+    return f"## Warnings about the data\n\n{listed}" if listed else ""
 
 
 def _use(card: Card) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.protocol.stopping import NEARLY_DONE
+from sweeper.results.trend import improves_towards
 from sweeper.search.trials import curve
 from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec, Train
@@ -35,7 +36,7 @@ def about(
         return doubts
     complete = (trial for trial in trials if trial.state == "complete")
     equals = [trial for trial in complete if trial.number in tied or _is_close(trial, winner)]
-    return _edges(study, f"{argument} {_more(study, trials)}", winner, equals) + _about_its_curve(
+    return _edges(study, f"{argument} {_more(study, trials)}", trials, winner, equals) + _about_its_curve(
         study, argument, winner
     )
 
@@ -85,11 +86,14 @@ def _more(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
     return " ".join(flags)
 
 
-def _edges(study: StudyRecord, extended: str, winner: TrialRecord, equals: Sequence[TrialRecord]) -> list[str]:
+def _edges(
+    study: StudyRecord, extended: str, trials: Sequence[TrialRecord], winner: TrialRecord, equals: Sequence[TrialRecord]
+) -> list[str]:
     """A trial away from the edge that did as well shows that the edge is not what won."""
     spec, lines = study.spec, []
     own = next((each for each in spec.variants if each.key == winner.variant), Variant({}, {}))
     equals = [trial for trial in equals if trial.variant == own.key]
+    siblings = [trial for trial in trials if trial.variant == own.key]
     for name, dimension in own.space.items():
         if name in own.values or not all(name in trial.params for trial in equals):
             continue
@@ -102,11 +106,13 @@ def _edges(study: StudyRecord, extended: str, winner: TrialRecord, equals: Seque
             wider
             and _is_allowed(spec, name, wider)
             and all(_widened(dimension, t.params[name]) == wider for t in equals)
+            and improves_towards(spec, siblings, name, dimension, winner.params[name])
         ):
             line = json.dumps(wider).replace('"', "")
             lines.append(
-                f"{name}={value_text(winner.params[name])} is at the edge of its range. With {name}: {line} under "
-                f"search, more trials would look further: sweeper resume {extended} "
+                f"{name}={value_text(winner.params[name])} is at the edge of its range, and scores improve towards "
+                f"it. With {name}: {line} under search, "
+                f"more trials would look further: sweeper resume {extended} "
                 f"--set {shlex.quote(f'search.{place}={line}')}"
             )
     return lines

@@ -1,14 +1,19 @@
 """The choice among finalists that were retrained on new seeds."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sweeper.errors import RunError
+from sweeper.results.bounds import Bounds
 from sweeper.results.statistics import mean_interval, tied_over_seeds
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 from sweeper.wording import score_text
+
+# Equal scores show no spread. The least and the greatest of six are a 95% interval for the median, whatever it is.
+FEWEST_EQUAL_SCORES = 6
 
 
 def seed_for(spec: Spec, trial: int, repeat: int) -> int:
@@ -47,17 +52,66 @@ def conclude(spec: Spec, runs: Mapping[int, Sequence[TrialRecord]]) -> dict[str,
     }
 
 
+def supported(confirmation: dict[str, Any], bounds: Bounds) -> dict[str, Any]:
+    """Returns what may be shown of a stored confirmation.
+
+    An interval lies within the metric's bounds, and is None where the seeds are too few for one. Where they are too few
+    to rank the finalists, all that did not diverge are tied.
+    """
+    sound = [finalist for finalist in confirmation["finalists"] if not finalist["diverged"]]
+    tied = confirmation["tied"]
+    is_spread_unknown = all(_hides_its_spread(finalist) for finalist in sound)
+    if is_spread_unknown or any(_is_too_wide(finalist["interval"], bounds) for finalist in sound):
+        tied = [finalist["number"] for finalist in sound if finalist["number"] != confirmation["choice"]]
+    finalists = [finalist | {"interval": _interval(finalist, bounds)} for finalist in confirmation["finalists"]]
+    return confirmation | {"tied": tied, "finalists": finalists}
+
+
+def _interval(finalist: dict[str, Any], bounds: Bounds) -> list[float] | None:
+    if finalist["diverged"] or _hides_its_spread(finalist) or _is_too_wide(finalist["interval"], bounds):
+        return None
+    return list(bounds.clipped(finalist["interval"]))
+
+
+def _hides_its_spread(finalist: dict[str, Any]) -> bool:
+    return len(set(finalist["scores"])) == 1 and len(finalist["scores"]) < FEWEST_EQUAL_SCORES
+
+
+def _is_too_wide(interval: Sequence[float], bounds: Bounds) -> bool:
+    """That is as wide as all that the metric can be. With no upper bound, it is one that passes the lower."""
+    low, high = interval
+    if bounds.high == math.inf:
+        return low < bounds.low
+    return high - low >= bounds.width
+
+
+def _finalist_line(finalist: dict[str, Any], metric: str) -> str:
+    count = len(finalist["seeds"])
+    start = f"Trial {finalist['number']}"
+    if finalist["diverged"]:
+        return f"{start} diverged on {finalist['diverged']} of {count} new seeds, and is out."
+    mean = f"{start}: mean {metric} {score_text(finalist['mean'])} over {count} new seeds"
+    if finalist["interval"]:
+        low, high = map(score_text, finalist["interval"])
+        return f"{mean} (95% interval {low} to {high})."
+    if _hides_its_spread(finalist):
+        return f"{mean}, which all gave that score, and are too few for an interval."
+    return f"{mean}, which are too few for an interval. They gave {', '.join(map(score_text, finalist['scores']))}."
+
+
 def sentences(confirmation: dict[str, Any], metric: str, is_test_shown: bool) -> list[str]:
-    lines, choice = [], confirmation["choice"]
-    for finalist in confirmation["finalists"]:
-        count, start = len(finalist["seeds"]), f"Trial {finalist['number']}"
-        if finalist["diverged"]:
-            lines.append(f"{start} diverged on {finalist['diverged']} of {count} new seeds, and is out.")
-        else:
-            low, high = map(score_text, finalist["interval"])
-            mean = score_text(finalist["mean"])
-            lines.append(f"{start}: mean {metric} {mean} over {count} new seeds (95% interval {low} to {high}).")
-    if tied := confirmation["tied"]:
+    """`confirmation` is as `supported` returns it."""
+    lines = [_finalist_line(finalist, metric) for finalist in confirmation["finalists"]]
+    choice = confirmation["choice"]
+    tied = confirmation["tied"]
+    sound = [finalist for finalist in confirmation["finalists"] if not finalist["diverged"]]
+    seeds = min(len(finalist["seeds"]) for finalist in sound)
+    if tied and (seeds == 2 or not all(finalist["interval"] for finalist in sound)):
+        lines.append(
+            f"Trial {choice} has the best mean, but {seeds} seeds are too few to tell it from {trials_text(tied)}. "
+            "With more --seeds, sweeper confirm trains only the new ones."
+        )
+    elif tied:
         lines.append(f"Trial {choice} has the best mean, but cannot be told apart from {trials_text(tied)}.")
     elif len(confirmation["finalists"]) > 1:
         lines.append(f"Trial {choice} is better than the other finalists.")

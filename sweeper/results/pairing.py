@@ -1,10 +1,13 @@
 """Lines up models' stored results example by example, for the bootstrap in `statistics.py`."""
 
+import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sweeper.protocol.examples import Examples
+from sweeper.results import bounds
 from sweeper.spec.metrics import LOSS_METRICS, Objective
 from sweeper.spec.settings import Spec
 from sweeper.store.answers import examples_of
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from sweeper.results.statistics import Comparison
 
 FEWEST_PROMPTS = 10
+_LARGEST_LOSS = math.floor(math.log(sys.float_info.max))
 Model = tuple[StudyReader, TrialRecord | None]  # a trial, or the reader's untuned model
 
 
@@ -57,7 +61,9 @@ def paired(
     numbered = np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
     if metric not in LOSS_METRICS:
         kind = spec.measures[metric].kind
-        return compare_scores(np.array(tallied(kind, rows), float), numbered, total_of(kind), -objective.cost(1))
+        comparison = compare_scores(np.array(tallied(kind, rows), float), numbered, total_of(kind), -objective.cost(1))
+        possible = bounds.of_built_in(spec, metric).of_a_gain
+        return dataclasses.replace(comparison, gain_interval=possible.clipped(comparison.gain_interval))
     if any(len(each) != len(groups) for each in targets):
         return None
     losses = np.array(rows)
@@ -68,7 +74,9 @@ def paired(
 
 
 def in_its_unit(interval: Sequence[float], metric: str, untuned: float | None) -> list[float]:
-    """A gain in perplexity is resampled as one in the loss."""
-    if metric == "perplexity" and untuned:
-        return [untuned * (1 - math.exp(-end)) for end in interval]
-    return list(interval)
+    """A gain in perplexity is resampled as one in the loss. It leads to no perplexity below 1, or beyond any number."""
+    if metric != "perplexity" or not untuned:
+        return list(interval)
+    loss = math.log(untuned)
+    possible = bounds.Bounds(loss - _LARGEST_LOSS, loss)
+    return [untuned - math.exp(loss - gain) for gain in possible.clipped(interval)]

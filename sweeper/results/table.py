@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jinja2
 
+from sweeper.results import data_warnings
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import contenders, past_limit, winner_of
 from sweeper.wording import printable, score_text, value_text
@@ -12,7 +13,9 @@ MOST_ROWS = 30
 # A notebook would take text between dollar signs for mathematics.
 _TABLE = """<table class="tex2jax_ignore mathjax_ignore"><caption>{{ caption }}</caption>
 <thead><tr>{% for title in titles %}<th>{{ title }}</th>{% endfor %}</tr></thead><tbody>
-{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody></table>"""
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody></table>
+{%- if warnings %}<ul class="tex2jax_ignore mathjax_ignore">
+{% for line in warnings %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}"""
 
 
 def study_table(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
@@ -34,4 +37,5 @@ def study_table(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
     ]
     caption = f"{study.name}: {len(trials)} trials" + f", of which {len(shown)} are shown" * (len(shown) < len(trials))
     page = jinja2.Environment(autoescape=True, finalize=printable).from_string(_TABLE)
-    return page.render(caption=caption, titles=["trial", "state", metric, "progress", *names, "note"], rows=rows)
+    titles = ["trial", "state", metric, "progress", *names, "note"]
+    return page.render(caption=caption, titles=titles, rows=rows, warnings=data_warnings.lines(study))

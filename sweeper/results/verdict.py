@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.results import alternatives, cautions, confirmation, held_out
+from sweeper.results import alternatives, bounds, cautions, confirmation, data_warnings, held_out
 from sweeper.results.pairing import FEWEST_PROMPTS, groups_of, in_its_unit, resampled
 from sweeper.spec.metrics import LOSS_METRICS
 from sweeper.store.answers import examples_of
@@ -23,7 +23,7 @@ MOST_COMPARED = 100
 def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: TrialRecord) -> dict[str, Any]:
     """`winner` may also be a trial that is tied with the best one."""
     study, spec, baseline = reader.study, reader.study.spec, reader.study.of(winner.variant).baseline
-    metric, confirmed = spec.sweep.metric, confirmation_of(study, trials)
+    metric, confirmed = spec.sweep.metric, _confirmation(reader, trials)
     untuned = (baseline or {}).get(metric)
     gain = None if untuned is None or winner.value is None else spec.objective.cost(untuned - winner.value)
     order, groups = contenders(study, trials), groups_of(reader.of(winner.variant), metric)
@@ -61,9 +61,23 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
         "pareto": [trial.number for trial in pareto_front(study, trials)],
         "variants": alternatives.of_variants(study, trials, equals),
         "reference": _over_reference(reader, trials, winner),
-        "warnings": warnings,
+        "warnings": warnings + data_warnings.lines(study),
         "confirmation": confirmed,
     }
+
+
+def _confirmation(reader: StudyReader, trials: Sequence[TrialRecord]) -> dict[str, Any] | None:
+    stored = confirmation_of(reader.study, trials)
+    if stored is None:
+        return None
+    spec = reader.study.spec
+    metric = spec.sweep.metric
+    scores = [point[metric] for trial in trials for point in trial.history if point.get(metric) is not None]
+    example_scores: list[float] = []
+    for finalist in stored["finalists"]:
+        scores += finalist["scores"]
+        example_scores += examples_of(reader, reader.trial(finalist["number"])).scores.get(metric, [])
+    return confirmation.supported(stored, bounds.of_metric(spec, metric, scores, example_scores))
 
 
 def _rounded(count: float) -> int:

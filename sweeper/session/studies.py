@@ -7,9 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sweeper import launchers, migrations
+from sweeper.data import warnings
+from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
 from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError
+from sweeper.protocol.data_warnings import DataWarning
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.trials import Earlier
 from sweeper.session import own_defaults, variants
@@ -99,6 +102,7 @@ def open_for_run(
         for key, part in setup.parts.items():
             sets = study.of(key).loss_sets | {name: path.name for name, path in part.loss_sets.items()}
             study.update(key, data=part.data_path.name if part.data_path else None, loss_sets=sets)
+            study.update(key, data_warnings=[warning.to_json() for warning in _data_warnings(setup, part)])
             change.save_questions(part.questions, key)
         if corrected:
             study.scored_with = dict(setup.fingerprints)
@@ -109,6 +113,19 @@ def open_for_run(
     if searches and (line := _about_totals(study, known, is_new_space)):
         say(line)
     return store, dataclasses.replace(setup, earlier=earlier)
+
+
+def _data_warnings(setup: Setup, part: Setup) -> list[DataWarning]:
+    """`part` is one variant of `setup`, or all of it."""
+    if part.data_path is None:
+        return []
+    shared = []
+    if isinstance(setup, VariantsSetup):
+        shared += warnings.of_shared_rows(Prepared(StudyFolder(setup.spec.folder).data / str(setup.eval_rows)))
+        if variants.answers_differ(setup.variants.values()):
+            shared.append(DataWarning(variants.DIFFERENT_ANSWERS, variants.DIFFERENT_ANSWERS))
+    loss_sets = {name: Prepared(path) for name, path in part.loss_sets.items()}
+    return shared + warnings.of_tokens(Prepared(part.data_path), loss_sets)
 
 
 def _guides(spec: Spec, workdir: Path, database: Database, stored: StudyRecord | None, say: Say) -> list[Earlier]:

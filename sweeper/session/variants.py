@@ -28,6 +28,9 @@ from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
 
 FULL_TUNING = 1.5  # its cost over LoRA's: the backward pass also finds every weight's gradient
+DIFFERENT_ANSWERS = (
+    "The variants' templates give the eval rows different answers, so their scores may not be comparable."
+)
 OWN_SECTIONS = ("model", "data", "train", "search")
 Located = dict[str, tuple[Spec, models.ModelFiles]]
 
@@ -128,10 +131,8 @@ def set_up_variants(
 
         with variants.tolerated(key):
             parts[key] = set_up_one(own, variants.record(key), say, trust_data or key in variants.removed, rows)
-    if len({_answers_digest(part) for part in parts.values()}) > 1:
-        variants.say(
-            "The variants' templates give the eval rows different answers, so their scores may not be comparable."
-        )
+    if answers_differ(parts.values()):
+        variants.say(DIFFERENT_ANSWERS)
     first = next(iter(parts.values()))
     fingerprints = dict(first.fingerprints) | {
         name: _of_set(spec, name, stored, trust_data) for name in first.loss_sets
@@ -148,8 +149,8 @@ def _eval_digest(spec: Spec) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _answers_digest(setup: Setup) -> int:
-    return hash(tuple(question.reference.strip() for question in setup.questions))
+def answers_differ(parts: Collection[Setup]) -> bool:
+    return len({tuple(question.reference.strip() for question in part.questions) for part in parts}) > 1
 
 
 def _of_set(spec: Spec, name: str, stored: StudyRecord | None, trust_data: bool) -> str:

@@ -15,7 +15,9 @@ from sweeper.spec.space import space_size
 from sweeper.spec.variants import Variant
 from sweeper.store.schema import BASELINE, VARIANTS
 
-OF_A_VARIANT = ("identity", "model_commit", "data", "baseline", "loss_sets", "untuned_asked", "place", "defaults")
+OF_A_VARIANT = (
+    "identity", "model_commit", "data", "baseline", "loss_sets", "untuned_asked", "place", "defaults", "data_warnings",
+)  # fmt: skip
 
 
 class _Record(Keyed):
@@ -32,7 +34,7 @@ class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
     "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place "
-    "defaults test",
+    "defaults test data_warnings",
 ):
     name: str
     uid: str
@@ -56,6 +58,7 @@ class StudyRecord(
     untuned_asked: int = 0  # how many questions the untuned model was asked
     defaults: dict[str, Any] = field(default_factory=dict)  # those that it began with and that have changed since
     test: dict[str, Any] | None = None  # the winner's `HeldOutScores`
+    data_warnings: list[dict[str, Any]] = field(default_factory=list)  # each a `DataWarning`
 
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, what each has of its own: see `of`
     faults: dict[str, str] = field(default_factory=dict)  # by key, why a variant gets no new trials in this run

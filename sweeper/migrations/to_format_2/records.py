@@ -47,6 +47,7 @@ _STUDY: Body = {
     "eval_rows": None,
     "place": None,
     "test": None,
+    "data_warnings": [],  # they are read from the study's folder, when that is migrated
 }
 _TRIAL: Body = {
     "variant": "",
@@ -116,6 +117,7 @@ def _study(study: Body) -> Body:
     study["defaults"] = _keep_old_defaults(settings)
     for variant in study["variants"].values():
         variant["defaults"] = _keep_old_defaults(variant["settings"])
+        variant["data_warnings"] = []
     if study["parent"] is None:
         _fill_identity(study["identity"])
         _fill_fingerprints(study)

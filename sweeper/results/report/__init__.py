@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from sweeper import wording
-from sweeper.results import held_out
+from sweeper.results import data_warnings, held_out
 from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
 from sweeper.store.answers import Confusion, Row
@@ -45,7 +45,7 @@ def render(
         test_heading=held_out.heading(test) if test else None,
         test_gain=held_out.gain_lines(spec, test) if test else [],
         sentences=verdicts.sentences(study, verdict | {"variants": []}, best.eval_loss) if best and verdict else [],
-        warnings=verdict["warnings"] if verdict else [],
+        warnings=verdict["warnings"] if verdict else data_warnings.lines(study),
         counts={state: count for state, count in count_states(trials).items() if count},
         seconds=sum(trial.seconds * (trial.world_size or 1) for trial in trials),
         curves=figures.curves() if has_scores else None,
