@@ -108,6 +108,25 @@ def test_a_half_done_study_ends_as_its_release_ended_it(unpack, release, name):
     assert all(trial.state.is_finished() for trial in sweeper.open_study(name).to_optuna().trials)
 
 
+def test_a_study_gains_the_warnings_that_its_release_left_beside_the_tokens(unpack):
+    unpack("format-1b")
+    cli("studies")
+    shutil.rmtree("sweeps/finished/tokens")
+    said = cli("best", "finished").stdout
+    assert "data.train: 1 rows were truncated" in said and "12 eval examples share their prompt" in said
+    assert "6 training examples are held out" in cli("best", "variants").stdout
+
+
+def test_a_stored_confirmation_claims_no_more_than_its_seeds_show():
+    releases.unpack("format-1")
+    wide = "'$.confirmation.finalists[1].scores', json('[5.5, 6.5]'), '$.confirmation.finalists[1].interval'"
+    with sqlite3.connect("sweeps/sweeper.db") as connection:
+        changed = f"json_set(body, {wide}, json('[-0.353, 12.353]'))"
+        connection.execute(f"UPDATE sweeper_studies SET body = {changed} WHERE name = 'confirmed'")
+    said = cli("best", "confirmed").stdout
+    assert "-0.35" not in said and "2 seeds are too few to tell it from trial 0" in said
+
+
 def test_a_study_goes_on_with_the_old_defaults_and_a_new_one_gets_todays():
     releases.unpack("format-1b")
     own = prepare_data("finished.yaml").summary()

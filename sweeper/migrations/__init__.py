@@ -13,7 +13,7 @@ from sweeper.errors import InputError
 from sweeper.migrations import to_format_2
 from sweeper.migrations.to_format_2.origins import recover_origin
 from sweeper.protocol.folders import StudyFolder
-from sweeper.store import leases, moving, schema
+from sweeper.store import leases, places, schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord
 from sweeper.store.studies import StudyStore, folder_format, list_studies, mark_folder, owner_of
@@ -40,7 +40,7 @@ def _refuse_if_running(database: Database, connection: sql.Connection) -> None:
     """The earlier release's driver would go on writing records in its own format."""
     drivers = [DriverRecord.loads(body) for body in connection.scalars(sql.select(schema.drivers.c.body))]
     for driver in leases.living(drivers, database.now(connection)):
-        if not (launchers.has_ended(driver.job) or moving.works_on_another_copy(driver, database.file)):
+        if not (launchers.has_ended(driver.job) or places.works_on_another_copy(driver, database.file)):
             raise InputError(
                 f"An earlier release of sweeper is running a study in {database.shown} (process {driver.pid} on "
                 f"{driver.host}), so the store cannot be upgraded yet. Let it finish, or pause it with Ctrl-C or "

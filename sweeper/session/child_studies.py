@@ -23,6 +23,7 @@ def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sw
     store = find_study(database, name) or create_study(database, new)
     with store.change() as change:
         change.study.settings = settings
+        change.study.workdir = str(setup.workdir)
         change.save_space()
         mark_folder(change.study.folder, change.study.uid)
     return store, dataclasses.replace(setup, spec=spec)

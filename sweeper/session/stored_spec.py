@@ -1,5 +1,6 @@
 """The spec of a study that goes on from the store."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,22 @@ def workdir_of(record: StudyRecord, named_as: object) -> Path:
     """A script runs beside the spec file that names its study, which may be a copy."""
     if isinstance(named_as, str | os.PathLike) and is_spec(named_as):
         return Path(named_as).absolute().parent
+    if _is_in_a_copy(record):
+        return Path.cwd()
     return Path(record.workdir)
+
+
+def _is_in_a_copy(record: StudyRecord) -> bool:
+    """Where the study's folder lies outside its project, only the spec file shows that the current folder is a copy."""
+    before = Path(record.workdir)
+    if before.is_dir() and before.is_relative_to(Path.cwd()):
+        return False
+    for file in (*Path.cwd().glob("*.yaml"), *Path.cwd().glob("*.yml")):
+        if (before / file.name).is_file() or not before.is_dir():
+            with contextlib.suppress(InputError):  # it is some other kind of file
+                if load_with_folder(file, inputs=False)[0].folder == record.folder.path:
+                    return True
+    return False
 
 
 def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> tuple[Spec, bool]:

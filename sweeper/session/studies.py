@@ -24,9 +24,10 @@ from sweeper.spec.budget import checked_budget
 from sweeper.spec.identity import identity_of
 from sweeper.spec.loading.rules import class_fault
 from sweeper.spec.settings import Spec
+from sweeper.store import leases, moving, places
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.studies import StudyStore, create_study, find_study, list_studies, mark_folder, owner_of
+from sweeper.store.studies import StudyReader, StudyStore, create_study, find_study, list_studies, mark_folder
 from sweeper.store.views import is_finished
 from sweeper.wording import Say
 
@@ -53,11 +54,13 @@ def open_for_run(
     database.refuse_if_held()
     store, stored, needed = find_study(database, spec.study), None, set[str]()
     if store is not None:
+        database.output_dirs[store.uid] = Path(spec.output_dir)  # a study stays in its folder, unless that was moved
         with store.read() as reader:
             stored = reader.study
+            _check_other_copies(reader, say)
             needed = {trial.variant for trial in reader.trials() if trial.is_open} if stored.variants else needed
-        if owner_of(StudyFolder(spec.folder)) != stored.uid:  # a study stays in its folder, unless that was moved
-            spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
+        spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
+        spec = moving.with_stored_choices(spec, stored)
         migrations.migrate_folder(store, spec.folder)
         spec = own_defaults.with_own_defaults(spec, stored)
     else:
@@ -112,7 +115,25 @@ def open_for_run(
         known = change.trials()
     if searches and (line := _about_totals(study, known, is_new_space)):
         say(line)
-    return store, dataclasses.replace(setup, earlier=earlier)
+    if spec.command:
+        spec = spec.with_settings({"command": moving.own_command(study, spec.command)})
+    return store, dataclasses.replace(setup, spec=spec, earlier=earlier)
+
+
+def _check_other_copies(reader: StudyReader, say: Say) -> None:
+    """Drivers in two folders would take over each other's trials without their checkpoints."""
+    study = reader.study
+    for driver in leases.living(reader.drivers(), reader.now()):
+        if places.works_in_another_folder(driver, study):
+            raise InputError(
+                f"{study.name} is running in {driver.folder}, and {study.folder.path} is another copy of that folder "
+                "on the same store. Wait for it, or start another study with --set study=NAME."
+            )
+    if original := reader.original_on_same_store():
+        say(
+            f"This is a copy of {original}, and both are one study in {reader.database.shown}. The original will list "
+            "the trials that run here, but their files stay here."
+        )
 
 
 def _data_warnings(setup: Setup, part: Setup) -> list[DataWarning]:

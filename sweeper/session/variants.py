@@ -21,9 +21,12 @@ from sweeper.session.identity import IdentityChanged, refuse_changes
 from sweeper.session.inputs import located
 from sweeper.session.own_defaults import with_own_defaults
 from sweeper.spec.identity import identity_of
+from sweeper.spec.loading import paths
 from sweeper.spec.metrics import PER_TOKEN
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
+from sweeper.spec.variants import Variant
+from sweeper.store import moving
 from sweeper.store.records import StudyRecord
 from sweeper.wording import Say
 
@@ -47,7 +50,7 @@ class Variants:
 
     def __post_init__(self) -> None:
         self.specs = {
-            each.key: with_own_defaults(self.spec.of(each), self.record(each.key)) for each in self.spec.variants
+            each.key: with_own_defaults(self._spec_of(each), self.record(each.key)) for each in self.spec.variants
         }
         self.labels = {each.key: each.label for each in self.spec.variants}
         self.removed = [key for key in (self.stored.variants if self.stored else ()) if key not in self.specs]
@@ -56,6 +59,15 @@ class Variants:
             own = self.stored.of(key).spec
             self.specs[key] = self.spec.with_settings({name: getattr(own, name) for name in OWN_SECTIONS})
             self.labels[key] = self.stored.variants[key]["label"]
+
+    def _spec_of(self, variant: Variant) -> Spec:
+        """After a move, a searched path still names its variant, but the files are those that came along."""
+        if self.stored is None:
+            return self.spec.of(variant)
+        moved = {
+            name: moving.relocated(self.stored, value) for name, value in variant.values.items() if name in paths.NAMES
+        }
+        return self.spec.of(replace(variant, values=variant.values | moved))
 
     def record(self, key: str) -> StudyRecord | None:
         return self.stored.of(key) if self.stored and key in self.stored.variants else None

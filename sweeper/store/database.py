@@ -94,6 +94,10 @@ class Database:
         self.shown = str(self.file) if self.file else redact(public.render_as_string(hide_password=True))
         self.patience = patience
         self.mailbox = Mailbox(self.file) if self.file else None
+        self.output_dirs: dict[str, Path] = {}  # by a study's id, where its folder is looked for first
+        self.opened_in: Path | None = None
+        with contextlib.suppress(FileNotFoundError):  # the current folder may have been removed
+            self.opened_in = Path.cwd()
         self._current = False
         try:
             self.engine = sql.create_engine(url, **self._engine_options())

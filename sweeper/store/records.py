@@ -34,7 +34,7 @@ class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
     "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place "
-    "defaults test data_warnings",
+    "defaults test data_warnings homes",
 ):
     name: str
     uid: str
@@ -59,6 +59,7 @@ class StudyRecord(
     defaults: dict[str, Any] = field(default_factory=dict)  # those that it began with and that have changed since
     test: dict[str, Any] | None = None  # the winner's `HeldOutScores`
     data_warnings: list[dict[str, Any]] = field(default_factory=list)  # each a `DataWarning`
+    homes: dict[str, str] = field(default_factory=dict)  # once it has moved: each output folder so far, and its workdir
 
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, what each has of its own: see `of`
     faults: dict[str, str] = field(default_factory=dict)  # by key, why a variant gets no new trials in this run
@@ -192,7 +193,7 @@ class TrialRecord(
 
 
 @dataclass
-class DriverRecord(_Record, keys="id host machine pid born expires stop_requested job store_file"):
+class DriverRecord(_Record, keys="id host machine pid born expires stop_requested job store_file folder"):
     id: str
     host: str
     machine: str  # the boot and the pid namespace: where `pid` means something
@@ -202,6 +203,7 @@ class DriverRecord(_Record, keys="id host machine pid born expires stop_requeste
     stop_requested: bool = False
     job: str | None = None  # the cluster's job, and how often it had been requeued: 1234/0
     store_file: str | None = None  # the SQLite file that it opened
+    folder: str | None = None  # the study's, in the copy of the project that it works in
 
 
 @dataclass(frozen=True)

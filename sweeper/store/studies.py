@@ -5,6 +5,7 @@ import copy
 import json
 import operator
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, delete, exc, func, insert, select, update
@@ -14,7 +15,7 @@ from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.protocol.messages import Baseline, Params, Samples
 from sweeper.spec.space import point_id
-from sweeper.store import moving, schema
+from sweeper.store import moving, places, schema
 from sweeper.store.database import Database
 from sweeper.store.records import DriverRecord, Point, StudyRecord, TrialRecord
 from sweeper.store.schema import SAMPLES
@@ -109,9 +110,16 @@ class StudyReader:
             raise RunError(f"The study {store.name} was deleted.")
         self.revision: int = row.revision
         self.study = StudyRecord.loads(row.body)
-        beside = self.database.file.parent if self.database.file else None
-        if beside and owner_of(StudyFolder(beside / store.name)) == store.uid:  # output_dir may have been moved whole
-            moving.follow(self.study, beside)
+        moving.follow(self.study, places.output_dir_of(self.study, self.database, self._is_in))
+
+    def _is_in(self, output_dir: Path) -> bool:
+        """A child study lies in its parent's folder."""
+        folder = StudyFolder(output_dir / self.study.name.partition("/")[0])
+        return owner_of(folder) == (self.study.parent or self.uid)
+
+    def original_on_same_store(self) -> Path | None:
+        """Returns the study's first folder, if this one is a copy of it that has no store of its own."""
+        return places.original_on_same_store(self.study, self.database, self._is_in)
 
     def of(self, variant: str) -> "StudyReader":
         """Its `study` is that variant's, and so are its questions and its untuned model."""
@@ -176,7 +184,7 @@ class StudyReader:
         query = select(schema.drivers.c.body)
         query = query if of_any_study else query.where(schema.drivers.c.study == self.uid)
         drivers = map(DriverRecord.loads, self.connection.scalars(query).all())
-        return [driver for driver in drivers if not moving.works_on_another_copy(driver, self.database.file)]
+        return [driver for driver in drivers if not places.works_on_another_copy(driver, self.database.file)]
 
     def now(self) -> float:
         return self.database.now(self.connection)
@@ -275,6 +283,7 @@ class StudyChange(StudyReader):
             self.connection.execute(insert(schema.points), rows)
 
     def save_driver(self, driver: DriverRecord) -> None:
+        driver.folder = driver.folder or str(self.study.folder.path)
         self.remove_driver(driver.id)
         self.connection.execute(insert(schema.drivers).values(study=self.uid, id=driver.id, body=driver.dumps()))
 
@@ -283,7 +292,19 @@ class StudyChange(StudyReader):
             delete(schema.drivers).where(schema.drivers.c.study == self.uid, schema.drivers.c.id == id)
         )
 
+    def _refuse_to_delete_the_original(self) -> None:
+        """A child study is deleted first, so it asks its parent."""
+        name = self.study.name.partition("/")[0]
+        main = StudyReader(StudyStore(self.database, self.study.parent or self.uid, name), self.connection)
+        if original := main.original_on_same_store():
+            raise InputError(
+                f"{main.study.folder.path} is a copy of {original}, and both are one study in {self.database.shown}. "
+                "Nothing was deleted, since the original would lose its results.\n"
+                "  To be rid of the copy, remove its folder. To delete the study, run this in the original's project."
+            )
+
     def delete_study(self) -> None:
+        self._refuse_to_delete_the_original()
         self.database.mirror.delete_study(self.connection, self.study)
         for table in (schema.points, schema.trials, schema.drivers):
             self.connection.execute(delete(table).where(table.c.study == self.uid))

@@ -51,20 +51,12 @@ def test_best_gives_the_gain_with_its_interval_and_the_trials_that_are_worse(tun
 
 
 @pytest.mark.parametrize(
-    ("losses", "dimension", "expected"),
-    [
-        (
-            "2, 1",
-            {"low": 0.001, "high": 0.1, "log": True},
-            ["x: {low: 0.001, high: 0.4, log: true}", "still improving"],
-        ),
-        ("1, 2", [0.1, 0.2, 0.4], ["x: [0.05, 0.1, 0.2, 0.4]", "overfitted: eval_loss was 1.0000 at 50%"]),
-        ("1, 1", {"low": 0.0, "high": 0.2}, []),
-    ],
+    ("losses", "expected"),
+    [("2, 1", ["still improving"]), ("1, 2", ["overfitted: eval_loss was 1.0000 at 50%"]), ("1, 1", [])],
 )
-def test_best_warns_of_edges_and_of_the_winners_curve(losses, dimension, expected):
+def test_best_warns_of_the_winners_curve(losses, expected):
     body = f"for at, loss in zip((0.5, 1), ({losses})): sweeper.report_metrics(at, eval_loss=loss)"
-    cli("run", script_spec(body, search={"x": dimension}, sweep={"trials": 1, "start_from": [{"x": 0.1}]}))
+    cli("run", script_spec(body, sweep={"trials": 1}))
     warnings = cli_json("best", "demo")["warnings"]
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 

@@ -4,8 +4,15 @@ Two releases marked what they stored as format 1: 8cf63ad, and 6199cb7, which st
 also have continued a study of the first, so each record and file is judged by what it holds.
 """
 
+import json
+from typing import Any
+
+from sqlalchemy import select
+
 from sweeper.migrations.to_format_2.records import migrate_store
 from sweeper.protocol.folders import StudyFolder
+from sweeper.spec.settings import SPLITS
+from sweeper.store import schema
 from sweeper.store.records import StudyRecord
 from sweeper.store.studies import StudyStore
 
@@ -17,7 +24,15 @@ def migrate_folder(store: StudyStore, study: StudyRecord, folder: StudyFolder) -
 
     for own in (study, *map(study.of, study.variants)):
         if own.data:
-            tokens.migrate(folder.data / own.data, own.spec)
+            tokens.migrate(folder.data / own.data, own.spec, _stored_sources(store))
     if study.spec.kind.knows_training:
         checkpoints.migrate(store, folder)
         warnings.migrate(store, folder)
+
+
+def _stored_sources(store: StudyStore) -> dict[str, Any]:
+    """Returns the data's paths as they were stored. A reader gives those that came along, if the project has moved."""
+    with store.database.reading() as connection:
+        body = connection.scalar(select(schema.studies.c.body).where(schema.studies.c.uid == store.uid))
+    data = json.loads(str(body))["settings"]["data"]
+    return {split: data[split] for split in SPLITS}

@@ -11,7 +11,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import InputError
-from sweeper.spec.settings import SPLITS, Spec
+from sweeper.spec.settings import SPLITS, Data, Spec
 
 if TYPE_CHECKING:
     from sweeper.data.fingerprints import Inputs
@@ -82,14 +82,15 @@ def _folder_name_1b(inputs: "Inputs") -> str:
 
 
 def _compare_1(own: "Prepared", inputs: "Inputs", stored: Spec) -> bool | None:
-    """As `_compare_1b`. Format 1 left only the folder's name, which holds the paths that `stored` has."""
+    """As `_compare_1b`. Format 1 left only the folder's name, which holds the data's paths of then."""
     from sweeper.data.fingerprints import Inputs
 
     model, data = _old_model(inputs), _old_data(inputs)
     uses_newer_settings = _SINCE_FORMAT_1 & {*_changed(model, _MODEL), *_changed(data, _DATA)}
     if inputs.task.name != "sft" or inputs.adapter or uses_newer_settings:
         return None
-    before = Inputs(stored, inputs.commit)
+    then = stored.built_in()[1].model_dump() | own.summary().get("named_after", {})
+    before = Inputs(stored.with_settings({"data": Data.model_validate(then)}), inputs.commit)
     for split in SPLITS:
         kinds = {type(getattr(each.data, split)) for each in (before, inputs)}
         if kinds == {str} or (split == "test" and float not in kinds):

@@ -47,6 +47,7 @@ _STUDY: Body = {
     "eval_rows": None,
     "place": None,
     "test": None,
+    "homes": {},
     "data_warnings": [],  # they are read from the study's folder, when that is migrated
 }
 _TRIAL: Body = {

@@ -15,13 +15,13 @@ from sweeper.migrations import staging
 from sweeper.spec.settings import SPLITS, Spec
 
 
-def migrate(path: Path, spec: Spec) -> None:
+def migrate(path: Path, spec: Spec, sources: dict[str, Any]) -> None:
     """A damaged folder is left so, to be made again from the data."""
     old = Prepared(path)
     if not staging.is_half_changed(path):
         if not _is_whole(old) or "stop_tokens" in old.summary():
             return
-        staging.stage(path, lambda into: _write_changes(old, Prepared(into), spec))
+        staging.stage(path, lambda into: _write_changes(old, Prepared(into), spec, sources))
     staging.apply(path, old.save_manifest)
 
 
@@ -38,13 +38,14 @@ def _is_whole(old: Prepared) -> bool:
         return False
 
 
-def _write_changes(old: Prepared, new: Prepared, spec: Spec) -> None:
+def _write_changes(old: Prepared, new: Prepared, spec: Spec, sources: dict[str, Any]) -> None:
     summary = old.summary()
     if summary.pop("tokenising", None):
         del summary["skips_template"]
         summary["stop_tokens"] = summary["chat"].pop("stop_tokens") if "chat" in summary else []
     else:
         summary |= _facts_of_format_1(old, new, spec)
+        summary["named_after"] = sources  # for `recover_origin`
         _write_missing_files(old, new, spec.seed)
     summary["max_length"] = spec.built_in()[1].max_length
     new.summary_file.write_text(json.dumps(summary, indent=1), encoding="utf-8")
