@@ -134,6 +134,18 @@ def test_a_copy_whose_output_is_elsewhere_runs_its_own_script(original, carry):
     assert Path("ran").read_text() == "1" and contents(original) == before
 
 
+def test_a_copy_submits_a_job_of_its_own(carry, monkeypatch):
+    stand_in(monkeypatch, "sbatch", '[ "$1" = --version ] && echo "slurm 24.05.1" || cat next-job')
+    stand_in(monkeypatch, "squeue", 'case "$*" in *--jobs=7*) echo "7|PENDING|Priority";; esac')
+    Path("next-job").write_text("7")
+    assert sweeper.submit(script_spec(SCRIPT)) == "7"
+    Path("next-job").write_text("8")
+    assert sweeper.submit("demo.yaml") == "7"
+    copy = carry()
+    assert cli_json("status", "demo")["jobs"] == [] and sweeper.submit("demo.yaml") == "8"
+    assert f"{copy}/sweeps/sweeper.db" in Path("sweeps/demo/slurm/job.sbatch").read_text()
+
+
 @pytest.mark.integration
 def test_two_copies_on_one_store_do_not_run_at_once(original, carry, postgres_server, monkeypatch):
     monkeypatch.setenv("SWEEPER_STORAGE", postgres_server.new_database())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 from sweeper.errors import RunError
@@ -38,11 +39,20 @@ def _queue(ids: list[str]) -> dict[str, dict[str, Any]]:
 
 def jobs_of(folder: StudyFolder) -> list[dict[str, Any]]:
     """The submitted jobs that Slurm still lists. Each task of an array that has started is a job of its own."""
-    ids = sorted((path.stem for path in folder.jobs.glob("*.job")), key=int)
+    ids = sorted((path.stem for path in folder.jobs.glob("*.job") if not _is_copied(path)), key=int)
     if ids and has_queue():
         with contextlib.suppress(RunError):
             return sorted(_queue(ids).values(), key=lambda job: int(job["id"]))
     return []
+
+
+def _is_copied(marker: Path) -> bool:
+    """A job's marker names the folder that it was submitted from. A copy of that folder has none of its jobs."""
+    try:
+        submitted_from = marker.read_text(encoding="utf-8")
+        return bool(submitted_from) and not marker.parent.samefile(submitted_from)
+    except OSError:
+        return False
 
 
 def has_ended(job: str | None) -> bool:

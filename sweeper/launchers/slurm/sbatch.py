@@ -55,7 +55,7 @@ def submit(folder: Path, text: str, variables: dict[str, str]) -> str:
     (folder / "job.sbatch").write_text(text, encoding="utf-8")
     said = allocation.command("sbatch", "--parsable", str(folder / "job.sbatch"), variables=os.environ | variables)
     job = said.strip().split(";")[0]
-    (folder / f"{job}.job").touch()
+    (folder / f"{job}.job").write_text(str(folder), encoding="utf-8")
     return job
 
 
