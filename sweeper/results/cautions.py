@@ -111,8 +111,7 @@ def _edges(
             line = json.dumps(wider).replace('"', "")
             lines.append(
                 f"{name}={value_text(winner.params[name])} is at the edge of its range, and scores improve towards "
-                f"it. With {name}: {line} under search, "
-                f"more trials would look further: sweeper resume {extended} "
+                f"it. With {name}: {line} under search, more trials would look further: sweeper resume {extended} "
                 f"--set {shlex.quote(f'search.{place}={line}')}"
             )
     return lines

@@ -70,7 +70,11 @@ def own_command(study: StudyRecord, command: list[str]) -> list[str]:
         workdirs = [workdir for workdir in (study.workdir, *study.homes.values()) if Path(path).is_relative_to(workdir)]
         if not workdirs:
             return str(relocated(study, path))
-        return study.workdir + path.removeprefix(max(workdirs, key=len))
+        innermost = max(workdirs, key=len)
+        if innermost == study.workdir:
+            return path
+        moved = str(study.workdir / Path(path).relative_to(innermost))
+        return f"{moved}/" if path.endswith("/") else moved
 
     arguments = []
     for argument in command[1:]:

@@ -106,7 +106,7 @@ def test_a_copy_runs_its_own_code_however_the_command_names_it(way, original, ca
         spec["command"] = ["sh", "-c", f'exec {sys.executable} "$PWD"/demo.py']
     else:
         edit("demo.py", 'Path("ran")', 'Path(sys.argv[1].partition("=")[2])')
-        spec["command"] = [sys.executable, f"{original}/demo.py", f"--log={original}/ran-{{trial}}"]
+        spec["command"] = [sys.executable, f"{original.parent}//original/demo.py", f"--log={original}/ran-{{trial}}"]
     cli("run", write_spec(spec, "demo"))
     before = contents(original)
     carry()
