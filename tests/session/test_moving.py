@@ -110,7 +110,7 @@ def test_a_copy_runs_its_own_code_however_the_command_names_it(way, original, ca
     cli("run", write_spec(spec, "demo"))
     before = contents(original)
     carry()
-    edit(script, "eval_loss=1", "eval_loss=2")
+    edit(script, "eval_loss=1", "eval_loss=2.0")  # within one second, only its size outdates the copied bytecode
     cli("resume", "demo", "--trials", 2)
     cli("run", "demo.yaml", "--trials", 3)
     assert [trial.value for trial in trials()] == [1, 2, 2] and contents(original) == before
