@@ -34,13 +34,13 @@ MESSAGES = [
 RECORDS = {
     StudyRecord: "name uid settings workdir trials identity created model_commit data baseline parent confirmation "
     "spare optuna_id distributions budget trials_from loss_sets scored_with untuned_asked "
-    "variants faults eval_rows place defaults test",
+    "variants faults eval_rows place defaults test data_warnings homes",
     TrialRecord: "number params state reason error retry_of stands_for seed overrides optuna_id value selected_at "
     "history eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts "
     "owner worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
     "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs "
     "variant weight",
-    DriverRecord: "id host machine pid born expires stop_requested job store_file",
+    DriverRecord: "id host machine pid born expires stop_requested job store_file folder",
 }
 
 
