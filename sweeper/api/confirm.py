@@ -1,5 +1,6 @@
 """`confirm`: retrains the finalists on new seeds, chooses, and only then looks at the test set."""
 
+import dataclasses
 import sys
 
 from sweeper.api.study import Study, open_study
@@ -13,10 +14,11 @@ from sweeper.session.stored_spec import stored_spec, workdir_of
 from sweeper.session.studies import open_for_run
 from sweeper.spec.loading import Overrides, SpecSource
 from sweeper.spec.settings import Spec
-from sweeper.store.records import TrialRecord
-from sweeper.store.views import contenders
+from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.views import contenders, past_limit
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb.link import WandbLink, is_disabled
+from sweeper.wording import Say
 
 _COUNTED = ("complete", "diverged")  # any other ending says nothing about the recipe, and is run again
 
@@ -40,7 +42,8 @@ def confirm(
 
     def remembered(spec: Spec) -> Spec:
         """What is set for these runs is not the study's, but a test set and the metrics are."""
-        return record.spec.with_settings({"data.test": spec.data.test, "metrics": spec.metrics} if spec.data else {})
+        stored = study.as_stored().spec
+        return stored.with_settings({"data.test": spec.data.test, "metrics": spec.metrics} if spec.data else {})
 
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
         workdir = workdir_of(record, name)
@@ -51,7 +54,8 @@ def confirm(
         finalists = [trial for trial in contenders(seen.study, seen.trials) if trial.variant not in seen.study.faults][
             :top
         ]
-        child, child_setup = open_child(database, setup, "confirm", record.uid)
+        untuned = {trial.variant: seen.study.of(trial.variant).baseline for trial in finalists}
+        child, child_setup = open_child(database, dataclasses.replace(setup, untuned=untuned), "confirm", record.uid)
         wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]
         with child.change() as change:
             have = {(run.stands_for, run.seed) for run in change.trials() if run.is_open or run.state in _COUNTED}
@@ -65,8 +69,9 @@ def confirm(
             raise RunError(f"{len(missing)} runs did not finish. Run the same command again to repeat them.")
         runs = {trial.number: [run for run in ended if run.stands_for == trial.number] for trial in finalists}
         result = confirmation.conclude(spec, runs)
+        within = _within_limits(seen.study, runs, screen.say)
         if spec.kind.keeps_weights:
-            result["weights"] = _keep_weights(study, child.name, runs, result["choice"])
+            result["weights"] = _keep_weights(study, child.name, within, result["choice"])
             if result["weights"]:
                 own = setup.of(seen.trials[result["choice"]].variant)
                 weights = study.record().folder.path / result["weights"]
@@ -78,6 +83,16 @@ def confirm(
         if not is_disabled(change.study):
             WandbLink(database, change.study, screen.say).close(patience=25)
     return study
+
+
+def _within_limits(study: StudyRecord, runs: dict[int, list[TrialRecord]], say: Say) -> dict[int, list[TrialRecord]]:
+    """Returns the runs whose weights may stand in for their finalist's, and tells of the others."""
+    within = {}
+    for number, own in runs.items():
+        within[number] = [run for run in own if not past_limit(study, run)]
+        if reasons := [reason for run in own if (reason := past_limit(study, run))]:
+            say(f"Trial {number} was past a limit on {len(reasons)} of {len(own)} new seeds. On one, {reasons[0]}.")
+    return within
 
 
 def _keep_weights(study: Study, child: str, runs: dict[int, list[TrialRecord]], choice: int) -> str | None:

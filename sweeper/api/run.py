@@ -11,6 +11,7 @@ from sweeper.driver.kinds import Setup
 from sweeper.driver.loop import Driver, Halt
 from sweeper.errors import InputError, Interrupted, RunError
 from sweeper.session import control
+from sweeper.session.given_limits import written_limits
 from sweeper.session.held_out import score_on_test
 from sweeper.session.stored_spec import stored_spec, workdir_of
 from sweeper.session.studies import open_for_run
@@ -37,7 +38,8 @@ def run(
     loaded, workdir = load_with_folder(spec, overrides)
     database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
     timeout = load_with_folder(spec, _lasting(overrides))[0].sweep.timeout if overrides else loaded.sweep.timeout
-    return _drive(loaded, workdir, database, trials, budget, None if quiet else sys.stdout, False, timeout)
+    stream = None if quiet else sys.stdout
+    return _drive(loaded, workdir, database, trials, budget, stream, False, timeout, written_limits(spec))
 
 
 def resume(
@@ -51,7 +53,7 @@ def resume(
 ) -> Study:
     """Continues a study from its stored spec. Neither the YAML file nor the data files are needed."""
     opened = open_study(study, storage=storage, overrides=overrides)
-    record = opened.record()
+    record = opened.as_stored().record()
     spec, same_data = stored_spec(record, None, overrides)
     stream, timeout = None if quiet else sys.stdout, stored_spec(record, None, _lasting(overrides))[0].sweep.timeout
     return _drive(spec, workdir_of(record, study), opened.store.database, trials, budget, stream, same_data, timeout)
@@ -71,6 +73,7 @@ def _drive(
     stream: IO[str] | None,
     trust_data: bool,
     stored_timeout: float | None,
+    written_limits: str | None = None,
 ) -> Study:
     def remembered(spec: Spec) -> Spec:
         return spec.with_settings({"sweep.timeout": stored_timeout})
@@ -82,7 +85,15 @@ def _drive(
         halt, fingerprints = None, None
         while halt is None or halt.rescores:
             store, setup = open_for_run(
-                spec, workdir, database, trials, screen.say, trust_data, remembered=remembered, budget=plain(budget)
+                spec,
+                workdir,
+                database,
+                trials,
+                screen.say,
+                trust_data,
+                remembered=remembered,
+                budget=plain(budget),
+                written_limits=written_limits,
             )
             if halt and setup.fingerprints == fingerprints:
                 raise RunError(f"{halt.reason} Yet it is unchanged here. Do all nodes see the same file?")

@@ -16,6 +16,7 @@ from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.messages import Params
 from sweeper.session import control
+from sweeper.session.given_limits import limits_from_overrides, limits_from_spec
 from sweeper.session.stored_spec import is_spec
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.loading.document import plain
@@ -48,13 +49,21 @@ from sweeper.tracking.wandb.link import WandbLink
 
 
 def open_study(name: "SpecSource | Study", storage: str | None = None, *, overrides: Overrides = ()) -> "Study":
-    """`name` is a study's name, its spec as a file or a dict, or the study itself."""
+    """`name` is a study's name, its spec as a file or a dict, or the study itself.
+
+    Its trials are judged by the limits in `overrides`, or by those of the spec if they were edited since it was run.
+    """
     if isinstance(name, Study):
-        return Study(name.store, overrides=overrides)
-    if isinstance(name, Mapping) or is_spec(name):
+        store = name.store
+    elif isinstance(name, Mapping) or is_spec(name):
         spec = load_with_folder(name, overrides, inputs=False)[0]
-        return Study(_opened(choose_url(storage, spec.storage, spec.output_dir), spec.study), spec)
-    return Study(_opened(choose_url(storage), os.fspath(name)), overrides=overrides)
+        store = _opened(choose_url(storage, spec.storage, spec.output_dir), spec.study)
+        return Study(store.with_limits(limits_from_spec(Study(store).record(), name, spec, overrides)), spec)
+    else:
+        store = _opened(choose_url(storage), os.fspath(name))
+    if overrides and (limits := limits_from_overrides(Study(store).record(), overrides)) is not None:
+        store = store.with_limits(limits)
+    return Study(store, overrides=overrides)
 
 
 def _opened(url: URL, name: str) -> StudyStore:
@@ -101,6 +110,10 @@ class Study:
         if self._overrides:
             return load_with_folder(as_written(stored), self._overrides, inputs=False)[0]
         return self._given or stored
+
+    def as_stored(self) -> "Study":
+        """Returns the study under the limits that it last ran with."""
+        return Study(self.store.with_limits(None))
 
     def __repr__(self) -> str:
         return f"Study({self.name!r}, storage={self.store.database.shown!r})"
@@ -300,7 +313,7 @@ class Study:
         """The winner's number, if `clean` would remove its weights. So too for the winner under the stored limits."""
         seen = self.snapshot()
         removed = disk.surplus_weights(seen.study, seen.trials, keep_top)
-        stored = Study(StudyStore(self.store.database, self.store.uid, self.name)).record()
+        stored = self.as_stored().record()
         for study in (seen.study, stored):
             if winner := winner_of(study, seen.trials):
                 stand_ins = [trial.number for trial in seen.trials if trial.retry_of == winner.number]

@@ -45,7 +45,8 @@ def tail(path: Path, lines: int, start: int = 0) -> str:
             text = log.read().decode(errors="replace")
     except OSError:
         return ""
-    return redact("\n".join(line[:300] for line in [line for line in text.splitlines() if line.strip()][-lines:]))
+    last = [line for line in text.splitlines() if line.strip()][-lines:]
+    return "\n".join(redact(line)[:300] for line in last)  # once it is cut, a password may no longer look like one
 
 
 def disk_is_full(path: Path) -> bool:

@@ -15,8 +15,6 @@ from pathlib import Path
 from sweeper.metrics.import_watch import ABSENT, WRITTEN, digest_of
 from sweeper.protocol.folders import write_atomically
 
-RECORD_FOLDER = "scorer-imports"  # in a study's folder
-
 _ALWAYS = "always"  # stands in for a digest, and equals none
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from sweeper.metrics import scorers
-from sweeper.metrics.late_imports import RECORD_FOLDER
 from sweeper.metrics.reasoning import answer_in
 from sweeper.protocol.examples import Examples, Question
+from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.metrics import METRICS
 from sweeper.spec.settings import Measure
 
@@ -91,7 +91,7 @@ class Scoring:
         at_import = fingerprint(measure, called.source)
         record = None
         if self.study_folder:  # one for each version of the scorer, since another may import other modules
-            record = self.study_folder / RECORD_FOLDER / at_import
+            record = StudyFolder(self.study_folder).scorer_imports / at_import
         if late := called.late_imports.counted(self.workdir, record, self.is_try):
             return fingerprint(measure, repr([called.source, late]))
         return at_import

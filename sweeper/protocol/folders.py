@@ -106,6 +106,7 @@ class StudyFolder(Folder):
     smoke: Path = entry("smoke")
     tools: Path = entry("errands")  # the attempts that score or merge saved weights
     jobs: Path = entry("slurm")  # the batch script, the ids of the jobs that were submitted, and their output
+    scorer_imports: Path = entry("scorer-imports")  # which of the user's modules each scorer has imported when called
 
     def child(self, name: str) -> "StudyFolder":
         """The folder of the child study called `name`."""
@@ -122,7 +123,7 @@ class StudyFolder(Folder):
 
     def own_paths(self) -> list[Path]:
         """All that sweeper writes here. The folder may hold a user's own files too."""
-        others = [self.confirm, self.smoke, self.tools, self.jobs]
+        others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports]
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 
 

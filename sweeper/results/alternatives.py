@@ -91,7 +91,16 @@ def limit_lines(study: StudyRecord, trials: Sequence[TrialRecord], winner: Trial
         f"Trial {trial.number} has a better {objective.metric}, {score_text(trial.value)}, but cannot win: {why}."
         for trial, why in barred[:3]
     ]
-    return lines + [f"The same goes for {trials_text([trial.number for trial, _ in barred[3:]])}."] * bool(barred[3:])
+    if barred[3:]:
+        lines.append(f"The same goes for {trials_text([trial.number for trial, _ in barred[3:]])}.")
+    folder = study.folder.trial(winner.number)
+    if folder.past_limit.exists() and not folder.weights.exists():
+        lines.append(
+            f"Trial {winner.number} has no weights. Its script went on to a better {objective.metric} past a limit, "
+            f"and what it saved is in {folder.past_limit}. To keep the weights within the limits, a script must save "
+            "before each report_metrics."
+        )
+    return lines
 
 
 def preferred(study: StudyRecord, equals: Sequence[TrialRecord], name: str) -> TrialRecord:

@@ -45,7 +45,8 @@ class _Marker:
         for name in spec.sweep.limits:
             courses = [by_name[name] for by_name in self.courses.values()]
             self.largest[name] = max((excess for course in courses for excess in course), default=0.0)
-            if any(map(_came_closer, courses)) or all(len(course) < 2 for course in courses):
+            is_too_early = all(len(course) < 2 for course in courses) or _is_flat(name, trials, context)
+            if is_too_early or any(map(_came_closer, courses)):
                 self.reachable.add(name)
 
     def marked(self, trial: Past) -> Past:
@@ -101,6 +102,15 @@ def _with_history(trial: Past, history: list[dict[str, Any]]) -> Past:
 def _courses(spec: Spec, trial: Past, untuned: Untuned) -> Courses:
     rows = [excesses(spec.sweep.limits, scores, untuned) for scores in (untuned or {}, *trial.history)]
     return {name: [excess for row in rows if (excess := row[name]) is not None] for name in spec.sweep.limits}
+
+
+def _is_flat(name: str, trials: Sequence[Past], context: Context) -> bool:
+    """Whether a metric has shown nothing yet, as an accuracy that is 0, or the same for every model so far."""
+    histories = [trial.history for trial in trials] + [[scores] for scores in context.untuned.values() if scores]
+    by_model = [{point[name] for point in history if point.get(name) is not None} for history in histories]
+    by_model = [scores for scores in by_model if scores]
+    seen = set().union(*by_model)
+    return seen == {0} or (len(seen) == 1 and len(by_model) > 1)
 
 
 def _came_closer(course: Sequence[float]) -> bool:

@@ -139,11 +139,11 @@ def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tu
     for trial in running:
         if trial.progress >= NEARLY_DONE or is_owed_its_end(spec, trial, trials, context):
             continue  # it may be saving a winner
+        is_hopeless = purse.left <= 0 and purse.has_complete and is_barred(spec, trial)
+        must_yield = trial is not kept and purse.left <= needed and not _holds_the_lead(spec, trial, purse)
         if purse.left <= 0 and _may_complete_now(spec, trial, purse, trial is kept):
             ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
-        elif purse.left <= 0 and purse.has_complete and is_barred(spec, trial):
-            ended.append((trial, Stop("pruned", SPENT)))
-        elif trial is not kept and purse.left <= needed and not _holds_the_lead(spec, trial, purse):
+        elif is_hopeless or must_yield:
             ended.append((trial, Stop("pruned", SPENT)))
     return [(given[trial.number], stop) for trial, stop in ended]
 

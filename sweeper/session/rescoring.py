@@ -176,8 +176,10 @@ def _apply(change: StudyChange, evaluations: Sequence[_Evaluation]) -> None:
         kept = (
             point for point in trial.history if trial.state == "complete" and point["progress"] == trial.selected_at
         )
-        if trial.value is not None and (point := next(kept, selected(spec, trial))):
+        best = selected(spec, trial, study.of(trial.variant).baseline)
+        if trial.value is not None and (point := next(kept, best)):
             trial.value, trial.selected_at = point[spec.sweep.metric], point["progress"]
         change.save(trial)
     if touched and any(own.metric in each.changes for each in evaluations for own in spec.objectives):
         change.replace_trials(trials)
+    change.save_constraints(trials)

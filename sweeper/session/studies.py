@@ -19,6 +19,7 @@ from sweeper.session import own_defaults, variants
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
 from sweeper.session.preflight import Purpose, set_up
+from sweeper.session.rehearsal import rehearse
 from sweeper.session.rescoring import rescore
 from sweeper.spec.budget import checked_budget
 from sweeper.spec.identity import identity_of
@@ -43,10 +44,11 @@ def open_for_run(
     remembered: Callable[[Spec], Spec] = lambda spec: spec,
     budget: float | str | None = None,
     searches: bool = True,
+    written_limits: str | None = None,
 ) -> tuple[StudyStore, Setup]:
     """`remembered` gives the spec to store, where some of `spec` is for this run alone.
 
-    Without `searches`, the caller adds no trial to the study.
+    Without `searches`, the caller adds no trial to the study. `written_limits` are the spec file's, if there is one.
     """
     budget = checked_budget(budget)
     migrations.migrate_store(database)
@@ -99,6 +101,8 @@ def open_for_run(
         _set_totals(study, lasting, trials, budget)
         is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
+        if written_limits is not None:
+            study.written_limits = written_limits
         study.faults = dict(setup.faults) if isinstance(setup, VariantsSetup) else {}
         if isinstance(setup, VariantsSetup):
             variants.remember(study, setup)
@@ -153,6 +157,7 @@ def _guides(spec: Spec, workdir: Path, database: Database, stored: StudyRecord |
     """Also checks the sampler's and the pruner's classes, which may have gone since the spec was stored."""
     if fault := class_fault(spec, "sampler", workdir) or class_fault(spec, "pruner", workdir):
         raise InputError(fault)
+    rehearse(spec, workdir)
     return earlier_studies(spec, database, stored.spec.sweep.learn_from if stored else [], say)
 
 

@@ -144,7 +144,10 @@ class Mirror:
             storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
 
     def set_constraints(self, connection: sql.Connection, study: StudyRecord, trials: Sequence[TrialRecord]) -> None:
-        """Limits and scores may change after a trial has ended, when Optuna's own calls refuse to touch it."""
+        """Limits and scores may change after a trial has ended, when Optuna's own calls refuse to touch it.
+
+        `trials` is one trial, or all of the study's.
+        """
         table = _TRIAL_ATTRIBUTES
         ours = _own_trials(study).with_only_columns(_TRIALS.c.trial_id)
         if len(trials) == 1:

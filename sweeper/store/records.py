@@ -34,7 +34,7 @@ class StudyRecord(
     _Record,
     keys="name uid settings workdir trials identity created model_commit data baseline parent confirmation spare "
     "optuna_id distributions budget trials_from loss_sets scored_with untuned_asked variants faults eval_rows place "
-    "defaults test data_warnings homes",
+    "defaults test data_warnings homes written_limits",
 ):
     name: str
     uid: str
@@ -60,6 +60,7 @@ class StudyRecord(
     test: dict[str, Any] | None = None  # the winner's `HeldOutScores`
     data_warnings: list[dict[str, Any]] = field(default_factory=list)  # each a `DataWarning`
     homes: dict[str, str] = field(default_factory=dict)  # once it has moved: each output folder so far, and its workdir
+    written_limits: str = ""  # `sweep.limits` in the spec file when that was last run, which shows a later edit
 
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by key, what each has of its own: see `of`
     faults: dict[str, str] = field(default_factory=dict)  # by key, why a variant gets no new trials in this run

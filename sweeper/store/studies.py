@@ -14,6 +14,7 @@ from sweeper.errors import InputError, RunError, suggest
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder, write_atomically
 from sweeper.protocol.messages import Baseline, Params, Samples
+from sweeper.spec.limits import Limits
 from sweeper.spec.space import point_id
 from sweeper.store import moving, places, schema
 from sweeper.store.database import Database
@@ -80,15 +81,23 @@ def _examples_text(examples: Examples) -> str | None:
 
 
 class StudyStore:
-    def __init__(self, database: Database, uid: str, name: str) -> None:
+    def __init__(self, database: Database, uid: str, name: str, limits: Limits | None = None) -> None:
         self.database = database
         self.uid = uid
         self.name = name
+        self.limits = limits  # what is read is judged by these in place of the stored ones, and no change sees them
+
+    def with_limits(self, limits: Limits | None) -> "StudyStore":
+        return StudyStore(self.database, self.uid, self.name, limits)
 
     @contextlib.contextmanager
     def read(self) -> Iterator["StudyReader"]:
         with self.database.reading() as connection:
-            yield StudyReader(self, connection)
+            reader = StudyReader(self, connection)
+            if self.limits is not None:
+                written = {name: limit.model_dump(mode="json") for name, limit in self.limits.items()}
+                reader.study.settings["sweep"]["limits"] = written
+            yield reader
 
     @contextlib.contextmanager
     def change(self) -> Iterator["StudyChange"]:
@@ -199,6 +208,7 @@ class StudyChange(StudyReader):
     def save_space(self) -> None:
         trials, variants = self.trials(), self.study.sound_variants
         self.database.mirror.set_space(self.connection, self.study, trials)
+        self.save_constraints(trials)
         points = (trial.params for trial in trials)
         inside = (
             point
@@ -207,6 +217,9 @@ class StudyChange(StudyReader):
         )
         self.study.spare = len(trials) - len(set(map(point_id, inside)))
         self.save_study()
+
+    def save_constraints(self, trials: Sequence[TrialRecord]) -> None:
+        self.database.mirror.set_constraints(self.connection, self.study, trials)
 
     def replace_trials(self, trials: Sequence[TrialRecord]) -> None:
         """Optuna lets neither a direction nor an ended trial change, so its study is made anew."""
@@ -225,6 +238,8 @@ class StudyChange(StudyReader):
     def save_baseline(self, baseline: Baseline, asked: int, variant: str = "") -> None:
         self.study.update(variant, baseline=baseline.metrics, untuned_asked=asked)
         self.save_study()
+        if self.study.settings["sweep"]["limits"]:  # one may be a change from these scores
+            self.save_constraints(self.trials())
         values = {"progress": 0.0, "targets": baseline.example_targets, "groups": baseline.example_groups}
         examples = Examples.of(baseline.example_losses, baseline.details)
         self._replace_points(self.study.of(variant).baseline_number, 0, [Point(values | baseline.metrics, examples)])
@@ -255,6 +270,8 @@ class StudyChange(StudyReader):
         this = self._trial(trial.number)
         if self.connection.scalar(select(table.c.state).where(*this)) != trial.state:
             self.database.mirror.change_state(self.connection, self.study, trial)
+        if trial.value is not None and self.study.settings["sweep"]["limits"]:
+            self.save_constraints([trial])
         metric = self.study.settings["sweep"]["metric"]
         if trial.is_open and (evaluations := [point.values for point in new_points if metric in point.values]):
             self.database.mirror.report(self.connection, self.study, trial, evaluations)

@@ -28,6 +28,9 @@ def migrate_folder(store: StudyStore, study: StudyRecord, folder: StudyFolder) -
     if study.spec.kind.knows_training:
         checkpoints.migrate(store, folder)
         warnings.migrate(store, folder)
+    if study.spec.sweep.limits:
+        with store.change() as change:
+            change.save_constraints(change.trials())
 
 
 def _stored_sources(store: StudyStore) -> dict[str, Any]:

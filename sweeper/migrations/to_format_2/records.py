@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, column, insert, select, table, update
 
+from sweeper.migrations.to_format_2 import answers
 from sweeper.spec.settings import Measure, Spec
 from sweeper.store import schema
 
@@ -48,6 +49,7 @@ _STUDY: Body = {
     "place": None,
     "test": None,
     "homes": {},
+    "written_limits": "",
     "data_warnings": [],  # they are read from the study's folder, when that is migrated
 }
 _TRIAL: Body = {
@@ -88,6 +90,7 @@ def migrate_store(connection: Connection) -> None:
             connection.execute(row.values(body=json.dumps(_trial(json.loads(body)))))
     losses = points.c.example_losses  # a bare list, where an evaluation found nothing else
     connection.execute(update(points).where(losses.startswith("[")).values(example_losses='{"losses": ' + losses + "}"))
+    answers.migrate(connection)
 
 
 def _claim_optuna_study(connection: Connection, study: Body) -> None:
