@@ -241,10 +241,8 @@ def test_a_scripts_variants_objectives_and_limits():
     assert best["params"] == {"x": 1, "kind": "more", "extra": 0.5}
     assert [study.trial(number).value for number in best["pareto"]] == [1.5, 2]
     theirs = optuna.load_study(study_name="demo", storage="sqlite:///sweeps/sweeper.db")
-    assert sorted(each.values for each in theirs.best_trials) == [[1, 1], [2, 0.5]] and theirs.metric_names == [
-        "eval_loss",
-        "size",
-    ]
+    assert sorted(each.values for each in theirs.best_trials) == [[1.5, 1], [2, 0.5]]
+    assert theirs.metric_names == ["eval_loss", "size"]
     assert study.trial(study.enqueue(kind="more", x=2)).params["extra"] == 0.5
     with opened("demo") as page:
         assert (

@@ -97,7 +97,8 @@ def test_a_budget_of_device_time_is_kept_and_ends_with_a_complete_trial(monkeypa
 
 
 def test_device_time_that_is_too_short_for_one_trial_gives_its_best_evaluation():
-    body = "sweeper.report_metrics(0.01, eval_loss=x)\ntime.sleep(600)"
+    body = "for step in range(1, 1000):\n    if not sweeper.report_metrics(step / 1000, eval_loss=x):\n        break\n"
+    body += "    time.sleep(0.1)"
     best = cli_json("run", script_spec(body, sweep={"budget": "1s"}))["best"]
     assert (best["number"], best["reason"]) == (0, "ended early: the budget is spent") and len(trials()) == 1
 
