@@ -160,3 +160,24 @@ def test_where_parking_costs_too_much_trials_are_decided_at_once(monkeypatch, la
         monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
     said = cli("run", resumable(RESUMABLE + "time.sleep(0.5 * (not goes_on))", budget=3)).stdout
     assert "pruned instead of parked" in said and said.count(" parked: ") == 1 and states().count("pruned") > 1
+
+
+@pytest.mark.parametrize("loss", ["removed", "emptied"])
+def test_a_lost_checkpoint_does_not_overspend_the_budget(loss):
+    lose = {"removed": "shutil.rmtree(other)", "emptied": "(other / 'state').unlink(missing_ok=True)"}[loss]
+    losing = f"""
+import shutil
+for other in Path("sweeps").glob("demo/trials/*/checkpoint"):
+    if other.parent.name != os.environ["SWEEPER_TRIAL"]:
+        {lose}
+"""
+    status = cli_json("run", resumable(losing + RESUMABLE, budget=2))
+    assert status["best"] and trials_worth() <= status["spent"] <= 2
+
+
+def test_a_first_trial_that_diverges_leaves_the_rest_of_the_budget_to_a_winner():
+    diverging = RESUMABLE.replace(
+        "total**-0.25", "(total**-0.25 if int(os.environ['SWEEPER_TRIAL']) else float('nan'))"
+    )
+    status = cli_json("run", resumable(diverging, budget=1))
+    assert states()[0] == "diverged" and status["best"]["progress"] >= 0.5 and trials_worth() <= 1

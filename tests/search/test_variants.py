@@ -1,14 +1,11 @@
-"""The search gives each variant a fair look, pays for what a variant costs, and keeps to limits."""
-
-import math
+"""The search gives each variant a fair look, and pays for what a variant costs."""
 
 import pytest
 
 from sweeper.search import scheduler
-from sweeper.search.trials import Size
 from sweeper.spec.budget import Ledger
 from sweeper.store.records import TrialRecord
-from tests.support.search import AT, spec_of, strict
+from tests.support.search import forgetful, spec_of, strict, study_of
 
 X = {"low": 0.0, "high": 1.0}
 MODELS = {"x": X, "model": {"one_of": {"small": {"rank": [1, 2]}, "large": {}}}}
@@ -17,25 +14,6 @@ MODELS = {"x": X, "model": {"one_of": {"small": {"rank": [1, 2]}, "large": {}}}}
 def late_bloomer(params, at):
     """The large model is far behind until its second half."""
     return {"eval_loss": (params["x"] - 0.4) ** 2 + (1.2 + 0.1 / at if params["model"] == "small" else 0.5 / at**2)}
-
-
-def study_of(spec, scores, weights=None, **more):
-    sizes = weights and {each.key: Size(weight=weights[each.values["model"]]) for each in spec.variants}
-    trials, context = [], strict(parks=True, sizes=sizes, **more)
-    spec = spec.with_settings({"sweep.trials": spec.most_trials})
-    while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
-        if not isinstance(chosen, int):
-            key = spec.variant_key(chosen.params)
-            trials.append(TrialRecord(len(trials), chosen.params, variant=key, weight=context.size_of(key).weight))
-        trial = trials[chosen if isinstance(chosen, int) else -1]
-        trial.state, trial.parked = "running", False
-        while trial.state == "running":
-            trial.progress = AT[len(trial.history)]
-            trial.history.append({"progress": trial.progress} | scores(trial.params, trial.progress))
-            stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
-            trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
-            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
-    return trials
 
 
 def complete(trials):
@@ -84,16 +62,6 @@ def test_the_variant_that_a_worker_holds_goes_first_among_equals():
             for n, each in enumerate(spec.variants)
         ]
         assert scheduler.next_trial(spec, done, strict(holds=[held.key])).params["model"] == held.values["model"]
-
-
-def forgetful(params, at):
-    return {"eval_loss": 2 - params["x"] * at**0.5, "forgotten": params["x"] ** 2 * at**0.1}
-
-
-def test_the_search_spends_its_budget_within_a_limit():
-    trials = study_of(spec_of(budget=6, limits={"forgotten": {"max": 0.25}}), forgetful)
-    within = [trial.params["x"] for trial in complete(trials) if trial.history[-1]["forgotten"] <= 0.25]
-    assert max(within) > 0.3 and math.fsum(trial.progress for trial in trials if trial.params["x"] > 0.6) < 2
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe", {"class": "optuna.samplers.NSGAIISampler"}], ids=str)

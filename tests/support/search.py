@@ -7,7 +7,7 @@ import random
 from benchmarks import replay
 from sweeper.search import sampling, scheduler
 from sweeper.search.auto import policy
-from sweeper.search.trials import Context, Stop
+from sweeper.search.trials import Context, Size, Stop
 from sweeper.spec import load_spec
 from sweeper.store.records import TrialRecord
 
@@ -43,6 +43,30 @@ def simulate(spec, count, objective=lambda params: 1.0):
             )
         )
     return trials
+
+
+def study_of(spec, scores, weights=None, parks=True, **more):
+    """The trials of a whole study on one slot. `scores` gives the metrics for some params at some progress."""
+    sizes = weights and {each.key: Size(weight=weights[each.values["model"]]) for each in spec.variants}
+    trials, context = [], strict(parks=parks, sizes=sizes, **more)
+    spec = spec.with_settings({"sweep.trials": spec.most_trials})
+    while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
+        if not isinstance(chosen, int):
+            key = spec.variant_key(chosen.params)
+            trials.append(TrialRecord(len(trials), chosen.params, variant=key, weight=context.size_of(key).weight))
+        trial = trials[chosen if isinstance(chosen, int) else -1]
+        trial.state, trial.parked = "running", False
+        while trial.state == "running":
+            trial.progress = AT[len(trial.history)]
+            trial.history.append({"progress": trial.progress} | scores(trial.params, trial.progress))
+            stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
+            trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
+            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
+    return trials
+
+
+def forgetful(params, at):
+    return {"eval_loss": 2 - params["x"] * at**0.5, "forgotten": params["x"] ** 2 * at**0.1}
 
 
 def prune_reason(spec, trial, others):
