@@ -354,7 +354,7 @@ class Sweep(Section):
     )
     """The fractions of its examples at which a trial is evaluated. The end always is."""
     select: Literal["best", "last"] = "best"
-    """Which evaluation gives a complete trial its score and weights."""
+    """Which evaluation gives a complete trial its score and weights. `best` is the best within `limits`."""
     generation: Generation = Generation()
     """For the metrics on generated text, and for `sweeper samples`."""
     start_from: list[dict[str, Any]] = Field(default=[])
