@@ -56,7 +56,7 @@ test-faults: install
 	$(PYTEST) -n 2 -m faults
 
 test-chaos: install
-	CHAOS_FAULTS=210 $(PYTEST) -m faults -rP tests/driver/test_chaos.py
+	CHAOS_FAULTS=300 $(PYTEST) -n 2 -m faults -rP tests/driver/test_chaos.py tests/driver/test_chaos_winners.py
 
 test-packaging: install
 	$(PYTEST) -m packaging

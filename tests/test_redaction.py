@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeper.errors import redact
+from tests.support.commands import cli, script_spec, trials
 
 # The same rule as one pattern, which is plain to read and too slow for long lines.
 SECRET = re.compile(
@@ -37,3 +38,9 @@ def test_a_password_may_hold_an_at_sign_and_a_port_is_no_password():
 def test_a_megabyte_on_one_line_does_not_hang():
     """In quadratic time, these lines take the better part of an hour."""
     subprocess.run([sys.executable, "-c", LONG_LINES], check=True, timeout=60)
+
+
+def test_a_password_is_hidden_where_a_crashs_line_is_cut_inside_it():
+    body = "sys.exit('.' * 280 + ' db://me:' + 's3cret' * 5 + '@host')"
+    said = cli("run", script_spec(body, sweep={"trials": 1}), code=1).output
+    assert "db://me:***" in trials()[0].error and "s3cret" not in said + trials()[0].error

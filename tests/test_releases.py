@@ -8,6 +8,7 @@ import signal
 import sqlite3
 from pathlib import Path
 
+import optuna
 import pytest
 import sqlalchemy as sql
 from pytest import approx
@@ -115,6 +116,42 @@ def test_a_study_gains_the_warnings_that_its_release_left_beside_the_tokens(unpa
     said = cli("best", "finished").stdout
     assert "data.train: 1 rows were truncated" in said and "12 eval examples share their prompt" in said
     assert "6 training examples are held out" in cli("best", "variants").stdout
+
+
+@pytest.mark.parametrize("opener", ["model", "prompt"])
+def test_stored_reasoning_that_never_closed_is_scored_again_as_no_answer(opener):
+    releases.unpack("format-1b")
+    with sqlite3.connect("sweeps/sweeper.db") as connection:
+        (uid,) = connection.execute("SELECT uid FROM sweeper_studies WHERE name = 'finished'").fetchone()
+        questions = f"study = '{uid}' AND number = -2"
+        rows = connection.execute(
+            f"SELECT body ->> 'reference' FROM sweeper_points WHERE {questions} ORDER BY sequence"
+        )
+        answers = [text.strip() if opener == "prompt" else f"<think>{text}" for (text,) in rows]
+        if opener == "prompt":
+            opened = "json_set(body, '$.prompt', (body ->> 'prompt') || '<think>')"
+            connection.execute(f"UPDATE sweeper_points SET body = {opened} WHERE {questions}")
+        changed = "json_set(example_losses, '$.answers', json(?), '$.cut', json(?))"
+        connection.execute(
+            f"UPDATE sweeper_points SET example_losses = {changed}"
+            " WHERE study = ? AND number = 0 AND example_losses IS NOT NULL",
+            (json.dumps(answers), json.dumps(list(range(len(answers)))), uid),
+        )
+    before = [trial["metrics"]["token_f1"] for trial in cli_json("trials", "finished")]
+    after = [trial["metrics"]["token_f1"] for trial in cli_json("score", "finished")["trials"]]
+    assert before[0] > 0 and after == [0, approx(before[1])]
+
+
+def test_optuna_is_told_of_an_old_studys_limits():
+    then = releases.unpack("format-1b")["finished"]
+    within = max(then["trials"], key=lambda trial: trial["eval_loss"])
+    with sqlite3.connect("sweeps/sweeper.db") as connection:
+        limits = json.dumps({"eval_loss": {"min": within["eval_loss"], "max": None}})
+        changed = "json_set(body, '$.settings.sweep.limits', json(?))"
+        connection.execute(f"UPDATE sweeper_studies SET body = {changed} WHERE name = 'finished'", (limits,))
+    assert cli_json("best", "finished")["number"] == within["number"] != then["best"]["number"]
+    theirs = optuna.load_study(study_name="finished", storage="sqlite:///sweeps/sweeper.db")
+    assert theirs.best_trial.number == within["number"]
 
 
 def test_a_stored_confirmation_claims_no_more_than_its_seeds_show():

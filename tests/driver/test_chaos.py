@@ -15,11 +15,11 @@ from collections import Counter
 from pathlib import Path
 
 import optuna
-import psutil
 import pytest
 
 import sweeper
 from tests.support import reference, tiny
+from tests.support.chaos import FAULTS, strike, victims
 from tests.support.commands import (
     RESUMABLE,
     background,
@@ -36,7 +36,6 @@ from tests.support.commands import (
 
 pytestmark = pytest.mark.faults
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "25"))
 TRIAL = """
 rank = subprocess.Popen(["sleep", "300"], start_new_session=True)
 for progress in (0.25, 0.5, 1):
@@ -45,15 +44,6 @@ for progress in (0.25, 0.5, 1):
     if rank.poll() is not None:  # as a launcher does when one of its ranks is killed
         os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-def victims(kind):
-    found = []
-    for process in workers():
-        with contextlib.suppress(psutil.Error):
-            if ("supervisor.py" in " ".join(process.cmdline())) == (kind == "launcher"):
-                found.append(process)
-    return found
 
 
 def each_worker_has_its_launcher():
@@ -73,18 +63,7 @@ def run_with_faults(spec, storage, request):
         drivers, stored = [start(), start()], {}
         while done.total() < FAULTS:
             time.sleep(rng.uniform(0, 0.8))
-            kind = rng.choice(["driver", "launcher", "rank", "launcher", "rank"] + ["database"] * bool(server))
-            if kind == "driver":
-                rng.choice(drivers).kill()
-            elif kind == "database":
-                server.stop()
-                time.sleep(rng.uniform(0, 1))
-                server.start()
-            elif found := victims(kind):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    (victim := rng.choice(found)).kill()
-                    wait_for(lambda victim=victim: victim not in workers())
-            else:
+            if not (kind := strike(rng, drivers, server)):
                 continue
             done[kind] += 1
             drivers = [driver if driver.poll() is None else start() for driver in drivers]

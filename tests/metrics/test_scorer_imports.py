@@ -11,7 +11,7 @@ from sweeper.metrics.scoring import Scoring
 from sweeper.spec.settings import Measure
 from tests.metrics.test_scorers import QUESTIONS, call
 from tests.support import releases
-from tests.support.commands import cli_json
+from tests.support.commands import cli, cli_json
 
 WAYS = {
     "statement": "from helper import N",
@@ -135,6 +135,9 @@ def test_an_edit_of_a_module_that_the_try_on_references_never_imports_rescores_t
     assert [rescored(), rescored()] == [(3, {1}), (0, {1})]
     Path("helper.py").write_text("N = 2")
     assert [rescored(), rescored()] == [(3, {2}), (0, {2})]
+    assert Path("sweeps/finished/scorer-imports").exists()
+    cli("delete", "finished", "--yes")
+    assert not Path("sweeps/finished").exists()
 
 
 def test_an_edit_between_the_try_and_the_rescoring_replaces_no_score():

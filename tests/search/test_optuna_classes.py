@@ -1,5 +1,6 @@
 """Optuna's samplers and pruners, and users' own, named by class."""
 
+import sys
 from pathlib import Path
 
 import optuna
@@ -72,6 +73,22 @@ def test_a_users_own_classes_run_from_the_specs_folder_and_repeat_no_point_after
 def test_check_refuses_what_cannot_work(setting, message):
     said = cli("check", script_spec(sweep=setting), code=2).stderr
     assert message in said and said.count("demo.yaml:") == 1
+
+
+@pytest.mark.parametrize("command", ["check", "run"])
+def test_a_sampler_whose_package_is_missing_is_refused_before_any_trial(monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "cmaes", None)
+    spec = script_spec(search=UNIT | {"y": UNIT["x"]}, sweep={"sampler": by_class("CmaEsSampler")})
+    said = cli(command, spec, code=2).stderr
+    assert "CmaEsSampler fails when it is tried" in said and "Install the package that has cmaes" in said
+    assert not Path("sweeps/demo").exists()
+
+
+def test_check_tries_a_pruner():
+    Path("careless.py").write_text(OWN.replace('params["x"]', 'params["typo"]'))
+    pruner = {"class": "careless.py:Above", "args": {"limit": 0.3}}
+    said = cli("check", script_spec(sweep={"pruner": pruner}), code=2).stderr
+    assert "sweep.pruner: careless.py:Above fails when it is tried on this search: KeyError: 'typo'" in said
 
 
 @pytest.mark.parametrize(
