@@ -105,7 +105,11 @@ def test_optunas_own_tables_hold_the_limits_as_constraints(storage):
 
 
 def test_confirm_tells_of_new_seeds_that_are_past_a_limit():
-    body = "seed = int(os.environ['SWEEPER_SEED'])\nsweeper.report_metrics(1, eval_loss=x + seed / 1e5, size=seed % 2)"
+    body = """
+    Path(f"seed-{os.environ['SWEEPER_SEED']}").touch()
+    runs = len(list(Path().glob("seed-*")))
+    sweeper.report_metrics(1, eval_loss=x + runs / 100, size=int(runs == 2))
+    """
     cli("run", script_spec(body, sweep={"trials": 1, "limits": {"size": {"max": 0}}}))
     assert "Trial 0 was past a limit on 1 of 2 new seeds" in cli("confirm", "demo", "--seeds", 2).stdout
 
@@ -116,7 +120,8 @@ def test_the_built_in_trainer_keeps_and_exports_its_best_weights_within_the_limi
     sweep = {"select": "best", "evaluate_at": [0.25, 0.5, 0.75, 1], "limits": {"harm": {"max": "+3"}}}
     metrics = {"harm": {"scorer": "checks.py:harm", "direction": "minimize"}}
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
-    spec = tiny.spec_for(models("mistral"), rows, sweep=sweep, metrics=metrics, train={"epochs": 4})
+    train = {"epochs": 4, "learning_rate": 1e-3}
+    spec = tiny.spec_for(models("mistral"), rows, sweep=sweep, metrics=metrics, train=train)
     study = sweeper.run(write_spec(spec), quiet=True)
     best = study.best()
     assert [point["harm"] for point in best.history] == [2, 3, 4, 5] and best.history[3]["eval_loss"] < best.value
