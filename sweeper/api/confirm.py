@@ -91,7 +91,7 @@ def _within_limits(study: StudyRecord, runs: dict[int, list[TrialRecord]], say: 
     for number, own in runs.items():
         within[number] = [run for run in own if not past_limit(study, run)]
         if reasons := [reason for run in own if (reason := past_limit(study, run))]:
-            say(f"Trial {number} was past a limit on {len(reasons)} of {len(own)} new seeds. On one, {reasons[0]}.")
+            say(f"On {len(reasons)} of {len(own)} new seeds, trial {number} was past a limit. On one, {reasons[0]}.")
     return within
 
 

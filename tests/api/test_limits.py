@@ -111,7 +111,7 @@ def test_confirm_tells_of_new_seeds_that_are_past_a_limit():
     sweeper.report_metrics(1, eval_loss=x + runs / 100, size=int(runs == 2))
     """
     cli("run", script_spec(body, sweep={"trials": 1, "limits": {"size": {"max": 0}}}))
-    assert "Trial 0 was past a limit on 1 of 2 new seeds" in cli("confirm", "demo", "--seeds", 2).stdout
+    assert "On 1 of 2 new seeds, trial 0 was past a limit" in cli("confirm", "demo", "--seeds", 2).stdout
 
 
 @pytest.mark.integration

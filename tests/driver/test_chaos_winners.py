@@ -9,6 +9,7 @@ import random
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna
 import pytest
@@ -184,6 +185,12 @@ def true_scores(trial):
     return [scores(trial.params["x"], trial.params.get("kind", "falling"), step) for step in steps]
 
 
+def variant_of(study, trial):
+    """The study as if it had only that trial's variant."""
+    record = study.record().of(study.spec.variant_key(trial.params))
+    return SimpleNamespace(spec=record.spec, record=lambda: record)
+
+
 def test_no_fault_spoils_the_winner_of_a_script_that_saves_slowly(postgres_server):
     checked = Counter()
     faults = FAULTS - TRAINER_FAULTS
@@ -220,14 +227,15 @@ def test_no_fault_spoils_the_winner_that_is_exported(models, postgres_server):
                 continue
             lowest = 0
             if limit := study.spec.sweep.limits.get("eval_loss"):
-                untuned = study.record().of(trial.variant).baseline["eval_loss"]
+                untuned = variant_of(study, trial).record().baseline["eval_loss"]
                 lowest = untuned * (1 + float(limit.min.rstrip("%")) / 100)
             if within := [point["eval_loss"] for point in trial.history if point["eval_loss"] >= lowest]:
                 able[trial.number] = min(within)
         winner = min(able, key=able.get)
         assert named_winners(study, storage) == [winner] * 4, study.name
         best = study.best()
-        assert best.value == able[winner] == approx(reference.reloaded_score(study, best), abs=1e-4)
+        assert best.value == able[winner]
+        assert reference.reloaded_score(variant_of(study, best), best) == approx(best.value, abs=1e-4)
         folder = Path(f"{study.name}-model")
         assert cli_json("export", study.name, folder, "--storage", storage)["trial"] == winner
         adapter = "adapter_model.safetensors"
