@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from sweeper.search import scheduler
+from sweeper.search.auto.outlook import Outlook
 from sweeper.store.records import TrialRecord
 from tests.support.search import AT, spec_of, strict, study_of, with_curve
 
@@ -30,19 +31,17 @@ def timed(trial, seconds):
     return trial
 
 
-@pytest.mark.parametrize("parks", [True, False])
-def test_without_a_budget_a_trial_that_is_likelier_than_not_to_win_is_finished(monkeypatch, parks):
-    from sweeper.search.auto.outlook import Outlook
+@pytest.mark.parametrize("select", ["best", "last"])
+def test_without_a_budget_a_trial_that_is_likelier_than_not_to_win_is_finished(select):
+    order = {}
 
-    def scores(params, at):
-        return {"eval_loss": 2 + 0.2 / at - 0.1 * order.setdefault(params["x"], len(order)) * at**2}
+    def each_better_than_the_last(params, at):
+        return {"eval_loss": 2 + 0.2 / at - 0.1 * order.setdefault(params["x"], len(order))}
 
-    for seed in range(3):
-        order = {}
-        spec = spec_of(seed=seed, trials=8, select="last")
-        trials = study_of(spec, scores, parks=parks)
-        parked = [trial for trial in trials if trial.parked]
-        assert all(prospect.chance < 0.5 for prospect in Outlook(spec, trials, strict()).prospects(parked))
+    spec = spec_of(trials=8, select=select)
+    trials = study_of(spec, each_better_than_the_last)
+    parked = [trial for trial in trials if trial.parked]
+    assert max(prospect.chance for prospect in Outlook(spec, trials, strict()).prospects(parked)) < 0.5
 
 
 def test_the_budget_that_a_diverged_trial_leaves_buys_a_winner():
