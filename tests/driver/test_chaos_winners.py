@@ -93,7 +93,7 @@ def draw_trainer_study(rng, name, model):
     """The limit on the loss rules out the later evaluations of the trials that learn fastest."""
     Path("checks.py").write_text(SCORER)
     sweep = rng.choice([{"budget": "30s"}, {"budget": "45s"}, {"budget": 2.5}])
-    limits = rng.choice([{}, {"eval_loss": {"min": "-2%"}}, {"eval_loss": {"min": "-4%"}}]) | {"letters": {"min": 0}}
+    limits = rng.choice([{}, {"eval_loss": {"min": "-10%"}}, {"eval_loss": {"min": "-15%"}}]) | {"letters": {"min": 0}}
     sweep |= {"trials": 5, "select": "best", "pruner": "auto", "limits": limits}
     search = {"learning_rate": {"low": 1e-3, "high": 5e-3, "log": True}}
     search |= rng.choice([{}, {"model.quantization": ["nf4", "none"]}])
@@ -220,6 +220,7 @@ def test_no_fault_spoils_the_winner_that_is_exported(models, postgres_server):
     def draw(rng, name):
         return draw_trainer_study(rng, name, models("mistral"))
 
+    checked = Counter()
     for study, storage in drawn_studies("trainer", TRAINER_FAULTS, draw, await_training, postgres_server):
         able = {}  # by trial, its lowest loss within the limit
         for trial in study.trials():
@@ -231,12 +232,19 @@ def test_no_fault_spoils_the_winner_that_is_exported(models, postgres_server):
                 lowest = untuned * (1 + float(limit.min.rstrip("%")) / 100)
             if within := [point["eval_loss"] for point in trial.history if point["eval_loss"] >= lowest]:
                 able[trial.number] = min(within)
+        folder = Path(f"{study.name}-model")
+        if not able:
+            assert "Every complete trial" in cli("export", study.name, folder, "--storage", storage, code=1).stderr
+            checked["no trial was within the limits"] += 1
+            continue
         winner = min(able, key=able.get)
         assert named_winners(study, storage) == [winner] * 4, study.name
         best = study.best()
         assert best.value == able[winner]
         assert reference.reloaded_score(variant_of(study, best), best) == approx(best.value, abs=1e-4)
-        folder = Path(f"{study.name}-model")
         assert cli_json("export", study.name, folder, "--storage", storage)["trial"] == winner
         adapter = "adapter_model.safetensors"
         assert (folder / adapter).read_bytes() == Path(best.weights, adapter).read_bytes()
+        checked["winners"] += 1
+    print(dict(checked))
+    assert checked["winners"]
