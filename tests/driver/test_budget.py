@@ -181,3 +181,10 @@ def test_a_first_trial_that_diverges_leaves_the_rest_of_the_budget_to_a_winner()
     )
     status = cli_json("run", resumable(diverging, budget=1))
     assert states()[0] == "diverged" and status["best"]["progress"] >= 0.5 and trials_worth() <= 1
+
+
+def test_a_finished_study_goes_on_when_its_budget_is_raised_by_exactly_one_trial():
+    spec = script_spec("sweeper.report_metrics(1, eval_loss=x)", sweep={"budget": 2})
+    assert cli_json("run", spec)["spent"] == 2
+    assert cli_json("resume", "demo", "--budget", 3)["spent"] == 3
+    assert states() == ["complete"] * 3

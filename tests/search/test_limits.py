@@ -56,6 +56,16 @@ def test_a_limit_that_no_trial_keeps_still_leaves_a_complete_trial_within_the_bu
     assert math.fsum(trial.progress for trial in trials) <= 4
 
 
+def test_to_the_search_a_trial_is_the_worse_the_further_past_a_limit_it_lies():
+    trials = [
+        TrialRecord(number, {"x": x}, "complete", progress=1, history=[{"progress": 1} | shrinking({"x": x}, 1)])
+        for number, x in enumerate([0.0, 0.3, 0.6, 0.8, 1.0])
+    ]
+    marked = within_limits(spec_of(limits=SMALL), trials, strict())
+    marked.sort(key=lambda trial: trial.history[0]["eval_loss"])
+    assert [trial.params["x"] for trial in marked] == [0.8, 1.0, 0.6, 0.3, 0.0]
+
+
 def test_tpe_turns_to_the_side_of_the_limit_where_a_trial_can_win():
     points = [{"x": number / 20} for number in range(20)]
     trials = [

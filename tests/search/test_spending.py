@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -42,6 +43,24 @@ def test_without_a_budget_a_trial_that_is_likelier_than_not_to_win_is_finished(s
     trials = study_of(spec, each_better_than_the_last)
     parked = [trial for trial in trials if trial.parked]
     assert max(prospect.chance for prospect in Outlook(spec, trials, strict()).prospects(parked)) < 0.5
+
+
+def test_without_a_budget_a_parked_trial_that_has_become_likely_to_win_goes_on():
+    def losses(number):
+        return [2 + 0.2 / at - 0.1 * number for at in AT]
+
+    trials = [with_curve(*losses(number), state="complete", number=number) for number in range(5)]
+    parked = replace(with_curve(losses(7)[0], state="paused", number=7), number=5, parked=True)
+    spec = spec_of(trials=6)
+    assert Outlook(spec, [*trials, parked], strict()).prospects([parked])[0].chance > 0.5
+    assert scheduler.next_trial(spec, [*trials, parked], strict(parks=True)) == 5
+
+
+def test_what_a_script_may_have_to_repeat_after_a_kill_must_fit_in_the_budget_too():
+    winner = with_curve(4, 3, 2, 1, state="complete")
+    cut_off = replace(with_curve(5, 4, 3, state="paused", number=1), may_redo=0.25)
+    assert scheduler.next_trial(spec_of(budget=2.25), [winner, cut_off], strict()) == 1
+    assert scheduler.next_trial(spec_of(budget=2.2), [winner, cut_off], strict()) is None
 
 
 def test_the_budget_that_a_diverged_trial_leaves_buys_a_winner():
