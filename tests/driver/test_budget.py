@@ -8,6 +8,8 @@ import pytest
 
 import sweeper
 from sweeper.driver import parking
+from sweeper.search.auto import policy
+from sweeper.search.trials import Stop
 from sweeper.tracking.terminal import picture
 from tests.support.commands import (
     RESUMABLE,
@@ -163,16 +165,28 @@ def test_where_parking_costs_too_much_trials_are_decided_at_once(monkeypatch, la
 
 
 @pytest.mark.parametrize("loss", ["removed", "emptied"])
-def test_a_lost_checkpoint_does_not_overspend_the_budget(loss):
-    lose = {"removed": "shutil.rmtree(other)", "emptied": "(other / 'state').unlink(missing_ok=True)"}[loss]
-    losing = f"""
-import shutil
-for other in Path("sweeps").glob("demo/trials/*/checkpoint"):
-    if other.parent.name != os.environ["SWEEPER_TRIAL"]:
-        {lose}
-"""
-    status = cli_json("run", resumable(losing + RESUMABLE, budget=2))
-    assert status["best"] and trials_worth() <= status["spent"] <= 2
+def test_a_lost_checkpoint_does_not_overspend_the_budget(monkeypatch, loss):
+    """The second trial is parked halfway. The budget pays for its other half, but not for all of it again."""
+    judge = policy.judge
+
+    def park_the_second_trial(spec, trial, purse, context):
+        if (trial.number, trial.attempts) != (1, 1):
+            return judge(spec, trial, purse, context)
+        return Stop("paused", "it is halfway") if trial.progress >= 0.5 else None
+
+    def promote_without_its_checkpoint(spec, purse, context):
+        for trial in purse.parked():
+            checkpoint = Path(f"sweeps/demo/trials/{trial.number}/checkpoint")
+            shutil.rmtree(checkpoint, ignore_errors=True)
+            if loss == "emptied":
+                checkpoint.mkdir()
+            return trial
+        return None
+
+    monkeypatch.setattr(policy, "judge", park_the_second_trial)
+    monkeypatch.setattr(policy, "promoted", promote_without_its_checkpoint)
+    status = cli_json("run", resumable(budget=2))
+    assert status["spent"] == trials_worth() == 1.5 and states() == ["complete", "pruned"]
 
 
 def test_a_first_trial_that_diverges_leaves_the_rest_of_the_budget_to_a_winner():
