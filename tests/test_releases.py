@@ -223,7 +223,7 @@ def test_the_tokens_stay_wherever_the_files_go_but_not_once_they_change():
 def test_a_test_file_can_still_be_added():
     releases.unpack("format-1")
     own = reference.examples_of(sweeper.open_study("finished"), "train")
-    cli("clean", "finished", "--keep-top", "0")  # so that there is no winner to score
+    cli("clean", "finished", "--keep-top", "0", "--yes")  # so that there is no winner to score
     tiny.write_jsonl("test.jsonl", [["red", "fox"], ["old", "owl"]])
     for more in (["--set", "data.test=test.jsonl"], ["--set", "data.test=test.jsonl"], []):
         cli("run", "finished.yaml", *more)
