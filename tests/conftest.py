@@ -17,6 +17,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and tests run side by side
+    TORCHDYNAMO_DISABLE="1",  # or bitsandbytes imports the compiler, which is a quarter of a worker's start
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile sweeper anew
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -25,6 +25,7 @@ def run(*command):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     venv.create("env", with_pip=True)
     target = f"git+file://{ROOT}"
     if source == "wheel":
