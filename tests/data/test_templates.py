@@ -123,6 +123,7 @@ def words_of(value, kind):
     return sorted(re.findall(rf"{kind} \w+", str(value)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_the_three_rules_hold(name, monkeypatch):
     from transformers.utils import chat_template_utils
@@ -150,6 +151,7 @@ def test_the_three_rules_hold(name, monkeypatch):
             assert prompt == served["input_ids"], kind
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", [name for name in templates.NAMES if f"{name}_training" in templates.NAMES])
 def test_the_targets_are_those_that_trls_twin_marks(name):
     tokenizer, twin = templates.tokenizer_for(templates.source(name)), templates.source(f"{name}_training")

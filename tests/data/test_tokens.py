@@ -183,6 +183,7 @@ def test_data_is_tokenised_once_and_again_only_when_its_bytes_change(models, mon
     assert prepare_data(spec).summary()["digest"] != first.summary()["digest"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("kind", "trusted"), [("mistral", False), ("t5", False), ("mistral", True)])
 def test_the_program_makes_the_same_tokens_without_torch_unless_a_models_code_may_need_it(models, kind, trusted):
     spec = tiny.spec_for(models(kind), tiny.write_jsonl("rows.jsonl", tiny.pairs(20)))

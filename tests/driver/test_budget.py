@@ -75,6 +75,7 @@ def test_a_script_that_is_not_resumable_is_decided_at_once_and_pays_again_after_
     assert trials_worth() <= status["spent"] == 0.5 + sum(trial.progress for trial in trials()) <= 4
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("sweep", "flags", "count"),
     [

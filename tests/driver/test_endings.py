@@ -9,6 +9,8 @@ import pytest
 import sweeper
 from tests.support.commands import background, cli, cli_json, script_spec, states, trials, wait_for, workers
 
+pytestmark = pytest.mark.faults
+
 # Writes half of its model, and the rest after a while, or once the test has removed the file `hold`.
 SAVE = """
 with (Path(os.environ["SWEEPER_TRIAL_DIR"]) / "model").open("w") as model:

@@ -20,6 +20,7 @@ def eval_set(random, trials, prompts):
     return untuned - targets * (shared + own), untuned, targets, groups
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("trials", "prompts"), [(1, 50), (3, 20), (24, 50)])
 def test_the_gain_is_covered_and_equal_trials_are_seldom_called_different(trials, prompts):
     random = np.random.RandomState(0)
@@ -43,6 +44,7 @@ def right_or_wrong(random, untuned, tuned, trials, examples=100):
     return np.concatenate([rows[:1], sorted(rows[1:], key=sum, reverse=True)])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("untuned", "tuned", "trials"),
     [

@@ -33,12 +33,14 @@ def regret(overfits, budget, count=math.inf, learns_from=None, **more):
     return statistics.fmean(found)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("how", [{}, {"slots": 8}, {"parks": False}], ids=str)
 @pytest.mark.parametrize("overfits", [False, True])
 def test_a_budget_is_kept_and_buys_a_winner_near_the_best(overfits, how):
     assert regret(overfits, 6, **how) < 0.02
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("parks", [False, True])
 def test_without_a_budget_all_trials_start_for_under_half_the_compute(parks):
     assert regret(False, None, 24, parks=parks) < 0.02
@@ -65,6 +67,7 @@ def test_an_earlier_study_guides_although_its_scores_are_on_another_scale():
     assert regret(False, 1, learns_from=rescaled) < regret(False, 1) / 3
 
 
+@pytest.mark.integration
 def test_evidence_overrules_a_misleading_study():
     assert regret(False, 8, learns_from=lambda task, seed: replay.earlier_study(task, seed, misleads=True)) < 0.02
 

@@ -143,6 +143,7 @@ def test_optunas_median_counts_running_peers_with_other_strides(metric, sign):
     assert prune_reason(spec, with_curve(sign * 1.2, metric=metric, number=3), peers) is None
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "pruner",
     [

@@ -58,6 +58,7 @@ def store(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.integration
 def test_no_command_in_a_copy_touches_the_original(store, original, carry, monkeypatch):
     cli("run", script_spec(SCRIPT, sweep={"trials": 1}))
     before = contents(original)

@@ -119,6 +119,7 @@ def test_a_slow_checkpoint_is_written_seldom_enough_to_take_a_twentieth_of_the_t
     assert [checkpoint_interval(600, 10), checkpoint_interval(600, 300), checkpoint_interval(1, 2)] == [600, 5700, 1]
 
 
+@pytest.mark.integration
 def test_in_a_cluster_a_rank_outlives_a_warning_but_not_its_launchers_sigterm():
     code = """
 import signal
