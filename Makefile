@@ -13,7 +13,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dashboard,deepspeed,postgres,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dashboard,deepspeed,postgres,dev]"
 	touch $@
 
 $(LOWEST)/bin/uv:
