@@ -1,7 +1,7 @@
 """Unpacks what a release stored into the current folder, and moves its store to another database."""
 
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import optuna
@@ -16,8 +16,7 @@ HOME = "/tmp/sweeper-release"  # where the release ran
 
 def unpack(name):
     """Returns what the release said of its studies."""
-    with tarfile.open(ROOT / f"tests/releases/{name}.tar.xz") as archive:
-        archive.extractall(filter="data")
+    shutil.unpack_archive(ROOT / f"tests/releases/{name}.tar.xz")
     said = Path("expected.json")
     return json.loads(said.read_text().replace(HOME, str(Path.cwd()))) if said.exists() else None
 
