@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from sweeper.data import adapters
-from sweeper.data.architectures import check_objective, quantization_settings
-from sweeper.data.models import at_hand
+from sweeper.models import adapters
+from sweeper.models.architectures import check_objective, quantization_settings
+from sweeper.models.model_files import at_hand
 from sweeper.session import metrics
 from sweeper.session.inputs import quiet_libraries
 from sweeper.session.preflight import check_targets

@@ -8,9 +8,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from sweeper import migrations
-from sweeper.data.pairs import SIDES
 from sweeper.data.prepared import Prepared
-from sweeper.data.tokens import Tokens
+from sweeper.data.rows.pairs import SIDES
+from sweeper.data.tokens.token_files import Tokens
 from sweeper.errors import InputError, StoreUnavailable
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.inputs import located, quiet_libraries, tokens_of

@@ -17,7 +17,7 @@ from sweeper.spec.objectives import OBJECTIVES, SFT
 from sweeper.spec.reference import json_schema
 
 if TYPE_CHECKING:
-    from sweeper.data.models import ModelFiles
+    from sweeper.models.model_files import ModelFiles
 
 _PACKAGED = files("sweeper") / "quickstart"
 _DATA, SPEC_FILE, _SCHEMA = "orders.jsonl", "sweep.yaml", "sweep.schema.json"
@@ -155,8 +155,9 @@ def _about_test(summary: dict[str, Any]) -> str:
 
 def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "ModelFiles"]:
     """The one that the first row's columns suggest."""
-    from sweeper.data import architectures, formats, models
     from sweeper.data.readers.sources import read_source
+    from sweeper.data.rows import formats
+    from sweeper.models import architectures, model_files
     from sweeper.session.inputs import located, quiet_libraries
     from sweeper.spec import load_spec
 
@@ -166,7 +167,7 @@ def _objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[str, "Mo
         parsers = [formats.RowParser(data, task=task) for task in OBJECTIVES.values()]
         files = read_source(data.sources("train")[0], "train", lambda names: any(p.recognises(names) for p in parsers))
         names = next((list(row.fields) for rows in files for row in rows), [])
-        models.load_tokenizer(model, found, generates=False)
+        model_files.load_tokenizer(model, found, generates=False)
         return formats.objective_for(names, data, architectures.is_encoder(found.config)), found
 
 

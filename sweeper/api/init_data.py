@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sweeper.data.formats import RowParser
 from sweeper.data.readers import sources
-from sweeper.data.rows import Row
-from sweeper.spec.foreign.config import is_here
-from sweeper.spec.foreign.conversion import Circumstances, Source, nested
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.rows.row import Row
+from sweeper.importers.config import is_here
+from sweeper.importers.conversion import Circumstances, Source, nested
 from sweeper.spec.objectives import OBJECTIVES
 from sweeper.spec.settings import Data, HubSource
 from sweeper.wording import Say

@@ -13,10 +13,10 @@ import regex
 from sweeper.api.init import BUDGETS, SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
 from sweeper.api.init_data import circumstances
 from sweeper.errors import InputError, redact
+from sweeper.importers import axolotl, detection, llama_factory, trl
+from sweeper.importers.config import Config
+from sweeper.importers.conversion import Conversion, nested
 from sweeper.launchers.devices import GpusUnknown, visible_gpus
-from sweeper.spec.foreign import axolotl, detection, llama_factory, trl
-from sweeper.spec.foreign.config import Config
-from sweeper.spec.foreign.conversion import Conversion, nested
 from sweeper.spec.loading import load_with_folder
 from sweeper.spec.loading.diagnostics import SECTIONS
 from sweeper.spec.settings import Spec

@@ -6,15 +6,15 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter, ValidationError
 
-from sweeper.data.architectures import check_objective
-from sweeper.data.models import ModelFiles
 from sweeper.data.prepare import prepare
 from sweeper.data.prepared import Prepared
 from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
-from sweeper.search.purse import most_parked
+from sweeper.models.architectures import check_objective
+from sweeper.models.model_files import ModelFiles
+from sweeper.search.budget import most_parked
 from sweeper.session.inputs import located, quiet_libraries
 from sweeper.session.preflight import with_dtype, with_quantization
 from sweeper.session.variants import Variants

@@ -11,7 +11,7 @@ from sweeper.driver import disk
 from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
-from sweeper.search.purse import most_parked
+from sweeper.search.budget import most_parked
 from sweeper.session.child_studies import open_child, run_child
 from sweeper.session.preflight import set_up
 from sweeper.spec.budget import Ledger, checked_budget

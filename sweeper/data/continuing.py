@@ -5,10 +5,10 @@ import shutil
 
 from sweeper.data import splits
 from sweeper.data.fingerprints import Inputs, Origin
-from sweeper.data.models import ModelFiles
-from sweeper.data.pools import Reader
 from sweeper.data.prepare import cached, check, prepare
 from sweeper.data.prepared import Prepared
+from sweeper.data.tokens.pools import Reader
+from sweeper.models.model_files import ModelFiles
 from sweeper.spec.settings import Spec
 
 

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data import splitting, tokens
-from sweeper.data.examples import Conversation, Document, Example, Labelled, Pair
+from sweeper.data import splitting
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.formats import RowParser
-from sweeper.data.models import ModelFiles
-from sweeper.data.pools import Reader
 from sweeper.data.prepare import cached
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
-from sweeper.data.rows import Literal, Row, as_text
-from sweeper.data.tokenize import SHORTENED, SPLIT, TRUNCATED
+from sweeper.data.rows.examples import Conversation, Document, Example, Labelled, Pair
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.rows.row import Literal, Row, as_text
+from sweeper.data.tokens import token_files
+from sweeper.data.tokens.encoder import SHORTENED, SPLIT, TRUNCATED
+from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
+from sweeper.models.model_files import ModelFiles
 from sweeper.spec.settings import Spec
 
 Rows = list[tuple[int, Row]]  # each with the number of its file, since each file may have its own columns
@@ -128,7 +129,7 @@ def _keys_and_labels(spec: Spec, split: str) -> tuple[np.ndarray, np.ndarray | N
     keys = []
     labels = []
     for _, _, example in _parsed(spec, split):
-        keys.append(tokens.key_of(_prompt(example), spec.seed))
+        keys.append(token_files.key_of(_prompt(example), spec.seed))
         if isinstance(example, Labelled):
             labels.append(example.label)
     if not keys:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper.data import adapters
 from sweeper.data.readers import sources
 from sweeper.errors import InputError
+from sweeper.models import adapters
 from sweeper.protocol.keys import Keyed
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 

@@ -2,16 +2,17 @@
 
 import json
 
-from sweeper.data import splitting, tokens
-from sweeper.data.examples import Document, Example
+from sweeper.data import splitting
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.formats import RowParser
-from sweeper.data.models import ModelFiles
-from sweeper.data.pools import Reader
 from sweeper.data.prepare import cached, check_length
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
+from sweeper.data.rows.examples import Document, Example
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.tokens import token_files
+from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
+from sweeper.models.model_files import ModelFiles
 from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Data, Spec
 
@@ -45,7 +46,7 @@ class LossSet:
         data = _settings_for(self.spec.built_in()[1])
         with Reader(self.spec.with_settings({"data": data}), self.files, self.tokenizer) as reader:
             rows = splitting.sample(reader.write_pool("eval", into), data.max_eval_examples, self.spec.seed)
-        tokens.write_split(into.path, "eval", "eval", rows)
+        token_files.write_split(into.path, "eval", "eval", rows)
         split = into.split("eval")
         digest = split.digest().hex()[:16]
         summary = {"digest": digest, "longest": int(split.lengths.max()), "notes": reader.notes.listed()}

@@ -6,14 +6,15 @@ from typing import Any
 
 from filelock import FileLock
 
-from sweeper.data import adapters, architectures, splits
+from sweeper.data import splits
 from sweeper.data.chat import facts
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
-from sweeper.data.pools import Reader, head_facts
 from sweeper.data.prepared import Prepared
+from sweeper.data.tokens.pools import Reader, head_facts
 from sweeper.errors import InputError
+from sweeper.models import adapters, architectures
+from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.settings import SPLITS, Spec
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from sweeper import manifest
-from sweeper.data import questions, tokens
+from sweeper.data import questions
 from sweeper.data.fingerprints import Origin
+from sweeper.data.tokens import token_files
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import Folder, entry, write_atomically
 from sweeper.spec.settings import SPLITS
@@ -28,8 +29,8 @@ class Prepared(Folder):
         """Of the train and eval tokens, and of the adapter."""
         return "+".join(filter(None, map(self.summary().get, ("digest", "adapter"))))
 
-    def split(self, name: str) -> tokens.Split:
-        return tokens.Split(self.path, name)
+    def split(self, name: str) -> token_files.Split:
+        return token_files.Split(self.path, name)
 
     def reference(self, *settings: object) -> Path:
         """The folder of the untuned model's log-probabilities, under the settings that shape them."""
@@ -95,6 +96,6 @@ def measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
     return facts
 
 
-def _balance(split: tokens.Split) -> dict[str, int]:
+def _balance(split: token_files.Split) -> dict[str, int]:
     counts = np.bincount(split.labels, minlength=len(split.label_names))
     return dict(zip(split.label_names, counts.tolist(), strict=True))

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data.rows import Literal, column_key
-from sweeper.data.tokens import Encoded, Split
+from sweeper.data.rows.row import Literal, column_key
+from sweeper.data.tokens.token_files import Encoded, Split
 from sweeper.protocol.examples import Question
 
 _MOST_CONTINUED = 128  # tokens of a plain text's beginning, and of the rest as its reference

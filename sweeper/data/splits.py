@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from sweeper.data import splitting, tokens
-from sweeper.data.architectures import Config
-from sweeper.data.pools import Reader
+from sweeper.data import splitting
 from sweeper.data.prepared import Prepared
+from sweeper.data.tokens import token_files
+from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
+from sweeper.models.architectures import Config
 from sweeper.spec.settings import SPLITS
 
 
@@ -48,7 +49,7 @@ def write_test(reader: Reader, pool: str, rows: np.ndarray, into: Prepared) -> b
 
 
 def _keys(prepared: Prepared, pool: str) -> np.ndarray:
-    return tokens.read_index(prepared.path / pool)["key"]
+    return token_files.read_index(prepared.path / pool)["key"]
 
 
 def _not_held_out(reader: Reader, keys: np.ndarray, held_out: list[np.ndarray]) -> np.ndarray:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.data import architectures
 from sweeper.data.chat.facts import QUESTION
-from sweeper.data.examples import Pair
-from sweeper.data.formats import RowParser, columns_in
-from sweeper.data.rows import Row
+from sweeper.data.rows.examples import Pair
+from sweeper.data.rows.formats import RowParser, columns_in
+from sweeper.data.rows.row import Row
+from sweeper.models import architectures
 from sweeper.spec.settings import Data, Model, Spec
 
 _DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}

@@ -10,7 +10,7 @@ from optuna.samplers import BaseSampler
 
 from sweeper.protocol.messages import Params
 from sweeper.search import grid
-from sweeper.search.auto.outlook import Outlook
+from sweeper.search.auto.acquisition import Outlook
 from sweeper.search.optuna_view import Coding
 from sweeper.search.trials import Context, Past
 from sweeper.spec import classes

@@ -15,10 +15,10 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search import compat, optuna_view, samplers
-from sweeper.search.auto.outlook import Outlook
+from sweeper.search.auto.acquisition import Outlook
+from sweeper.search.budget import Purse
 from sweeper.search.limits import is_barred
 from sweeper.search.pruning import steps_of
-from sweeper.search.purse import Purse
 from sweeper.search.trials import DEAD_STATES, EXCESS, Context, Past, curve, selected, standing_at
 from sweeper.search.variants import open_variants
 from sweeper.spec import classes

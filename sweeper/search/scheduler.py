@@ -7,10 +7,10 @@ from sweeper.protocol.stopping import NEARLY_DONE, judged_fraction
 from sweeper.search import pruning, sampling
 from sweeper.search.auto import policy
 from sweeper.search.auto.curves import rungs_of
+from sweeper.search.budget import Purse, is_rationed
 from sweeper.search.endings import is_owed_its_end
 from sweeper.search.leaning import leaning_on_loss
 from sweeper.search.limits import is_barred, is_on_front, within_limits
-from sweeper.search.purse import Purse, is_rationed
 from sweeper.search.sampling import Proposal
 from sweeper.search.threads import on_one_core
 from sweeper.search.trials import Context, Past, Stop, curve, held_cost, is_wanted, standing_at, stated

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeper import migrations
-from sweeper.data import adapters, continuing, eval_rows, models
+from sweeper.data import continuing, eval_rows
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import prepare
 from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
+from sweeper.models import adapters, model_files
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.own_defaults import require_eval_set
 from sweeper.spec.adapters import as_base_and_adapter, check_joinable, is_adapter, read_config
@@ -21,7 +22,7 @@ from sweeper.wording import Say
 
 def tokens_of(
     spec: Spec,
-    files: models.ModelFiles,
+    files: model_files.ModelFiles,
     stored: StudyRecord | None,
     say: Say,
     trust_data: bool = False,
@@ -57,7 +58,7 @@ def _check_kept_adapter(name: str, tokens: Prepared) -> None:
         raise InputError(f"{error}\n  {advice}") from None
 
 
-def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelFiles]:
+def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, model_files.ModelFiles]:
     """Where the name turns out to be an adapter's, the spec then names its base, and it as `model.adapter`."""
     model, before = spec.built_in()[0], stored.spec.model if stored else None
     if before and before.adapter == model.name and not model.adapter:
@@ -74,10 +75,10 @@ def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, models.ModelF
     return spec, locate_model(spec, stored)
 
 
-def locate_model(spec: Spec, stored: StudyRecord | None) -> models.ModelFiles:
+def locate_model(spec: Spec, stored: StudyRecord | None) -> model_files.ModelFiles:
     model, before = spec.built_in()[0], stored.spec.model if stored else None
     unchanged = stored and before and (before.name, before.revision) == (model.name, model.revision)
-    return models.locate(model, stored.model_commit if stored and unchanged else None)
+    return model_files.locate(model, stored.model_commit if stored and unchanged else None)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from sweeper import migrations
 from sweeper.data.loss_sets import LossSet
-from sweeper.data.models import ModelFiles
 from sweeper.data.notes import describe
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import reference_lengths
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.metrics.scoring import Scoring, extracted, fingerprint
+from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.settings import Spec

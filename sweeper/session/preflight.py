@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper import launchers
-from sweeper.data import architectures, models
 from sweeper.data.prepare import warnings_of
 from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
@@ -20,6 +19,7 @@ from sweeper.driver.tools import inspect_model, model_shapes
 from sweeper.errors import InputError, RunError
 from sweeper.launchers import devices
 from sweeper.launchers.devices import Slot
+from sweeper.models import architectures, model_files
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
@@ -112,9 +112,9 @@ def _built_in(
         setup = metrics.with_data(built_in, files, stored, trust_data, say)
         known = stored.scored_with if stored and purpose == "merge" else None
         fingerprints = known or metrics.tried(spec, workdir, setup.questions, setup.loss_sets, say)
-        models.fetch_weights(spec.built_in()[0], files)
+        model_files.fetch_weights(spec.built_in()[0], files)
     return dataclasses.replace(
-        setup, fingerprints=fingerprints, parameters=models.parameter_count(files) if rows else 0
+        setup, fingerprints=fingerprints, parameters=model_files.parameter_count(files) if rows else 0
     )
 
 
@@ -141,7 +141,7 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
 
-def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles) -> None:
+def check_targets(spec: Spec, stored: StudyRecord | None, files: model_files.ModelFiles) -> None:
     """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
 
     def patterns(spec: Spec) -> set[tuple[str, str]]:
@@ -164,7 +164,9 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: models.ModelFil
                 raise InputError(f"target_modules: {name} also matches {block}, which takes no adapter. Use: {layers}.")
 
 
-def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: models.ModelFiles) -> Spec:
+def with_dtype(
+    spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: model_files.ModelFiles
+) -> Spec:
     model = spec.built_in()[0]
     overflows = architectures.overflows_in_fp16(files.config)
     if model.dtype == "fp16" and overflows:
@@ -177,7 +179,7 @@ def with_dtype(spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot]
     return spec.with_settings({"model.dtype": stored.identity.get("model.dtype", dtype) if stored else dtype})
 
 
-def with_quantization(spec: Spec, stored: StudyRecord | None, files: models.ModelFiles, say: Say) -> Spec:
+def with_quantization(spec: Spec, stored: StudyRecord | None, files: model_files.ModelFiles, say: Say) -> Spec:
     dictated = architectures.quantization_settings(spec, files.config)
     if dictated:
         loaded = dictated["model.quantization"].replace("none", "16 bits")
@@ -187,7 +189,7 @@ def with_quantization(spec: Spec, stored: StudyRecord | None, files: models.Mode
 
 
 def _largest_shape(
-    spec: Spec, files: models.ModelFiles, slots: list[Slot], prepared: Prepared, is_new: bool
+    spec: Spec, files: model_files.ModelFiles, slots: list[Slot], prepared: Prepared, is_new: bool
 ) -> Shape | None:
     """For a GPU's first micro-batch. PEFT is asked too where it may refuse: adapters on experts have few options."""
     points = extremes(spec.space)[-1:]

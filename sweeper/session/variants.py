@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sweeper.data import architectures, eval_rows, models
+from sweeper.data import eval_rows
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
@@ -16,6 +16,7 @@ from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError, RunError
 from sweeper.launchers.devices import Slot
 from sweeper.metrics.scoring import fingerprint
+from sweeper.models import architectures, model_files
 from sweeper.protocol.folders import StudyFolder
 from sweeper.session.identity import IdentityChanged, refuse_changes
 from sweeper.session.inputs import located
@@ -35,7 +36,7 @@ DIFFERENT_ANSWERS = (
     "The variants' templates give the eval rows different answers, so their scores may not be comparable."
 )
 OWN_SECTIONS = ("model", "data", "train", "search")
-Located = dict[str, tuple[Spec, models.ModelFiles]]
+Located = dict[str, tuple[Spec, model_files.ModelFiles]]
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Variants:
         return {key: found[key] for key in found if key not in self.faults}, rows
 
 
-def refuse_per_token(spec: Spec, found: Collection[tuple[Spec, models.ModelFiles]]) -> None:
+def refuse_per_token(spec: Spec, found: Collection[tuple[Spec, model_files.ModelFiles]]) -> None:
     kinds = {
         name: spec.measures[name].kind if name in spec.measures else name
         for name in (each.metric for each in spec.objectives)
@@ -112,7 +113,7 @@ def refuse_per_token(spec: Spec, found: Collection[tuple[Spec, models.ModelFiles
     names = [name for name, kind in kinds.items() if kind in PER_TOKEN and not spec.train.task.has_head]
     distinct = {files.path: (own.built_in()[0], files) for own, files in found}
     if names and len(distinct) > 1:
-        vocabularies = {models.vocabulary_digest(model, files): model.name for model, files in distinct.values()}
+        vocabularies = {model_files.vocabulary_digest(model, files): model.name for model, files in distinct.values()}
         if len(vocabularies) > 1:
             first, second, *_ = vocabularies.values()
             raise InputError(

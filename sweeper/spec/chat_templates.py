@@ -1,5 +1,6 @@
 """The chat templates that `model.chat_template` can name: two of our own, and the real ones that TRL ships."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _OWN = {
         "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
     ),
 }
+_MARKER = re.compile(r"""<[|｜][^<>\s'"]+>|<[^<>\s'"]+[|｜]>|<(?:start|end)_of_\w+>""")  # noqa: RUF001
 
 
 def _shipped() -> dict[str, Path]:
@@ -30,3 +32,7 @@ def names() -> list[str]:
 def named(name: str) -> str | None:
     file = _shipped().get(name)
     return _OWN.get(name) or (file.read_text(encoding="utf-8") if file else None)
+
+
+def markers_in(source: str) -> list[str]:
+    return list(dict.fromkeys(_MARKER.findall(source)))

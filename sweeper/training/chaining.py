@@ -20,8 +20,8 @@ from transformers.pytorch_utils import Conv1D
 from sweeper.spec.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import model as models
+from sweeper.training.kernels import layers
 from sweeper.training.sharding import gathered
-from sweeper.training.speed import layers
 
 _PREFIX = "base_model.model."
 _DOWN, _UP, _ROWS = ".lora_A.weight", ".lora_B.weight", ".trainable_tokens_delta"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from sweeper.data.architectures import HEAD_MODULES
+from sweeper.models.architectures import HEAD_MODULES
 from sweeper.training.sharding import gathered
 
 

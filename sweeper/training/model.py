@@ -13,14 +13,14 @@ from accelerate import init_empty_weights
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoConfig, BitsAndBytesConfig, set_seed
 
-from sweeper.data import architectures
 from sweeper.errors import RunError
+from sweeper.models import architectures
 from sweeper.spec.settings import Model
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat, heads
+from sweeper.training.kernels.attention import take_over_sdpa
 from sweeper.training.ranks import Ranks
 from sweeper.training.sharding import gathered
-from sweeper.training.speed.attention import take_over_sdpa
 
 Head = Mapping[str, Any] | None  # what the prepared data says of it, for a model that scores texts
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

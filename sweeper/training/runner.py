@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from sweeper.client.channel import Channel
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import most_new_tokens
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Finished, Request
 from sweeper.sizing import ladder
@@ -28,12 +28,12 @@ from sweeper.training.evaluation.evaluator import EvalData, Evaluator
 from sweeper.training.evaluation.generation import Generator, Wording, batch_size_for
 from sweeper.training.evaluation.reference import Reference
 from sweeper.training.failures import DamagedCheckpoint
+from sweeper.training.kernels import cpu, layers, logits
+from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
+from sweeper.training.kernels.profiling import Profiling
 from sweeper.training.objectives import Loss, loss_of
 from sweeper.training.ranks import Ranks
 from sweeper.training.saving import Snapshot, TrialState, check_checkpoint
-from sweeper.training.speed import cpu, layers, logits
-from sweeper.training.speed.packing_check import keeps_packed_examples_apart
-from sweeper.training.speed.profiling import Profiling
 from sweeper.training.trainer import Feed, ScheduledTrainer, build_arguments
 from sweeper.training.trial import Ended, TrialCallback
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, TrainingArguments
 
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat, memory
 from sweeper.training.batching.collator import Batch, Collator

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from sweeper.api.export.choice import Scored
-from sweeper.api.export.guard import MergeGuard
+from sweeper.exporting.choice import Scored
+from sweeper.exporting.guard import MergeGuard
 from sweeper.protocol.examples import Examples
 from sweeper.spec import load_spec
 from tests.support import tiny

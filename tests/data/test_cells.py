@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from sweeper import InputError
-from sweeper.data.examples import Pair
+from sweeper.data.rows.examples import Pair
 from sweeper.spec import load_spec
 from tests.data.test_readers import read
 

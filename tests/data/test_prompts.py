@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 import sweeper
 from sweeper import InputError
 from sweeper.api.data import prepare_data
-from sweeper.data.examples import Pair
+from sweeper.data.rows.examples import Pair
 from sweeper.session.studies import open_for_run
 from sweeper.spec import load_spec
 from sweeper.store.database import Database, choose_url

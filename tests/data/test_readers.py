@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import InputError
-from sweeper.data import rows
-from sweeper.data.examples import Conversation, Document, Pair
-from sweeper.data.formats import RowParser
 from sweeper.data.notes import Notes, describe
 from sweeper.data.readers import json_files, sources
+from sweeper.data.rows import row
+from sweeper.data.rows.examples import Conversation, Document, Pair
+from sweeper.data.rows.formats import RowParser
 from sweeper.spec.settings import Data, HubSource
 from tests.support.tiny import write_jsonl
 
@@ -240,7 +240,7 @@ def test_a_broken_file_names_the_place_and_the_cause(name, content, settings, wo
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")])
 def test_a_row_past_the_limit_is_refused(name, start):
-    Path(name).write_text(start + "a" * (rows.MAX_ROW_CHARACTERS + 10))
+    Path(name).write_text(start + "a" * (row.MAX_ROW_CHARACTERS + 10))
     with pytest.raises(InputError, match="longer than 16,000,000"):
         read(name)
 

@@ -9,11 +9,11 @@ import re
 import pytest
 
 from sweeper import InputError
-from sweeper.data.formats import RowParser
-from sweeper.data.lengths import Limits
 from sweeper.data.notes import Notes
-from sweeper.data.rows import Row
-from sweeper.data.tokenize import Encoder
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.rows.row import Row
+from sweeper.data.tokens.encoder import Encoder
+from sweeper.data.tokens.lengths import Limits
 from sweeper.spec.settings import Data, Model
 from tests.support import templates
 from tests.support.commands import ROOT

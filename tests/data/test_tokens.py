@@ -177,7 +177,7 @@ def test_data_is_tokenised_once_and_again_only_when_its_bytes_change(models, mon
     spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", tiny.pairs(10)))
     first = prepare_data(spec)
     with monkeypatch.context() as patch:
-        patch.delattr("sweeper.data.pools.Encoder")
+        patch.delattr("sweeper.data.tokens.pools.Encoder")
         assert prepare_data(spec) == first
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Say", "Tell"))
     assert prepare_data(spec).summary()["digest"] != first.summary()["digest"]

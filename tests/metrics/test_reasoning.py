@@ -7,7 +7,7 @@ import pytest
 
 import sweeper
 from sweeper.data.chat.render import ChatRenderer
-from sweeper.data.examples import Conversation
+from sweeper.data.rows.examples import Conversation
 from sweeper.metrics.scoring import Scoring
 from sweeper.protocol.examples import Question
 from sweeper.spec.settings import Measure

@@ -139,7 +139,7 @@ def test_nearly_equal_scores_need_no_fallback():
 
 
 def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypatch):
-    from sweeper.search.auto.outlook import Outlook
+    from sweeper.search.auto.acquisition import Outlook
 
     trials, warned = simulate(spec_of(), 3), []
     monkeypatch.setattr(Outlook, "__init__", lambda *_, **__: 1 / 0)

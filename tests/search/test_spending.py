@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sweeper.search import scheduler
-from sweeper.search.auto.outlook import Outlook
+from sweeper.search.auto.acquisition import Outlook
 from sweeper.store.records import TrialRecord
 from tests.support.search import AT, spec_of, strict, study_of, with_curve
 

@@ -4,8 +4,8 @@ import json
 import textwrap
 from pathlib import Path
 
-from sweeper.data.formats import RowParser
-from sweeper.data.rows import Row
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.rows.row import Row
 from sweeper.spec import load_spec
 from tests.support.commands import cli, write_spec
 

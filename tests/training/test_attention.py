@@ -22,7 +22,7 @@ def test_outputs_and_gradients_agree_to_the_rounding_of_bf16(key_heads, queries,
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    from sweeper.training.speed.attention import take_over_sdpa
+    from sweeper.training.kernels.attention import take_over_sdpa
 
     torch.manual_seed(0)
     shapes = [(2, queries, 6, 16), (2, 7, key_heads, 16), (2, 7, key_heads, 8)]
@@ -46,7 +46,7 @@ def test_dropout_drops_its_share_of_the_weights_and_scales_the_rest():
     import torch
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    from sweeper.training.speed.attention import take_over_sdpa
+    from sweeper.training.kernels.attention import take_over_sdpa
 
     take_over_sdpa()
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sweeper.data.tokens import Tokens
+from sweeper.data.tokens.token_files import Tokens
 from sweeper.spec import load_spec
 from sweeper.spec.trial import TrialSettings
 from tests.support import tiny
@@ -91,8 +91,8 @@ def test_a_padded_batch_reaches_the_kernel_without_a_mask_and_an_old_card_withou
     import torch
 
     from sweeper.training.batching.collator import Collator
+    from sweeper.training.kernels import attention
     from sweeper.training.objectives import sft
-    from sweeper.training.speed import attention
 
     attention.take_over_sdpa()
     model, calls, kernel = tiny.in_memory("llama"), [], torch.nn.functional.scaled_dot_product_attention

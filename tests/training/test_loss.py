@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sweeper.data.tokens import Tokens
+from sweeper.data.tokens.token_files import Tokens
 from tests.support import reference, tiny
 from tests.support.commands import ROOT
 
@@ -16,7 +16,7 @@ def collator_for(model, **changes):
     import torch
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.speed import logits
+    from sweeper.training.kernels import logits
 
     collator = Collator(0, torch.device("cpu"))
     collator.logits = replace(logits.probe(model, model, collator), **changes)

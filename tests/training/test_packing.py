@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.data.tokens import Tokens
+from sweeper.data.tokens.token_files import Tokens
 from sweeper.training.batching.packing import pack
 from tests.support import reference, tiny
 
@@ -41,9 +41,9 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
     import transformers
 
     from sweeper.training.batching.collator import Collator
+    from sweeper.training.kernels.layers import fuse_adapters
+    from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
     from sweeper.training.objectives import sft
-    from sweeper.training.speed.layers import fuse_adapters
-    from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 
     folder = tiny.build_model(kind, tmp_path, **changes)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention)
@@ -84,8 +84,8 @@ def test_only_an_architecture_that_keeps_examples_apart_is_packed(kind, sizes, a
     import torch
 
     from sweeper.training.batching.collator import Collator
+    from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
     from sweeper.training.objectives import sft
-    from sweeper.training.speed.packing_check import keeps_packed_examples_apart
 
     model = tiny.in_memory(kind, **sizes).eval()
     collator = Collator(0, torch.device("cpu"), attention=model.config._attn_implementation)
@@ -102,7 +102,7 @@ def test_a_model_that_numbers_the_row_itself_is_not_packed():
     import transformers
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.speed.packing_check import keeps_packed_examples_apart
+    from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
 
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=100)
     model, collator = transformers.GPT2LMHeadModel(config).eval(), Collator(0, torch.device("cpu"))

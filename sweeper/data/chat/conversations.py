@@ -11,7 +11,7 @@ from typing import Any
 
 from sweeper.data.chat.tools import by_key, first_of, read_calls, typed
 from sweeper.data.readers.json_files import parse_json
-from sweeper.data.rows import SPEAKER_KEYS, Missing, Row, as_switch, as_text, column_key, is_blank
+from sweeper.data.rows.row import SPEAKER_KEYS, Missing, Row, as_switch, as_text, column_key, is_blank
 from sweeper.errors import suggest
 
 Message = dict[str, Any]

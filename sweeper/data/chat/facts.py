@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from sweeper.data.chat import templates
-from sweeper.data.examples import Conversation
-from sweeper.data.models import ModelFiles
-from sweeper.data.tokenize import Encoder
+from sweeper.data.rows.examples import Conversation
+from sweeper.data.tokens.encoder import Encoder
+from sweeper.models.model_files import ModelFiles
+from sweeper.spec.chat_templates import markers_in
 
 QUESTION = "What can you help me with?"  # stands in for a row in the model card
 
@@ -16,7 +17,7 @@ def gather(encoder: Encoder, files: ModelFiles) -> dict[str, Any]:
     size = (files.config.get("text_config") or files.config).get("vocab_size") or len(tokenizer)
     trained = set(tokenizer.convert_tokens_to_ids(model.added_tokens))
     if model.chat_template:  # a named template brings its markers
-        brought = templates.markers_in(templates.source_of(tokenizer))
+        brought = markers_in(templates.source_of(tokenizer))
         trained |= {id for id, token in encoder.added.items() if token in brought and id >= size}
     for name in model.chat_template_args:
         if not re.search(rf"\b{name}\b", encoder.given_template):

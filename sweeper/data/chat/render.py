@@ -14,7 +14,7 @@ from typing import Any
 from sweeper.data.chat.conversations import Message
 from sweeper.data.chat.dialect import STAND_IN_TOOLS, THINK, Dialect, mark, stand_in_call
 from sweeper.data.chat.templates import Unrenderable
-from sweeper.data.examples import Conversation
+from sweeper.data.rows.examples import Conversation
 
 _OTHER_TEMPLATE = "Change the row, or set model.chat_template to one that has a place for it."
 # A message without its words: its role, its content (None, empty or not), whether it reasons, and how many calls.

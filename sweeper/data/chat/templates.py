@@ -14,7 +14,6 @@ from sweeper.spec import chat_templates
 # Some templates print today's date, which would change the tokens, and so the study, overnight.
 _FIXED_DATE = datetime.date(2025, 1, 1)
 _DATE_MACRO = "{%- macro strftime_now(format) -%}"
-_MARKER = re.compile(r"""<[|｜][^<>\s'"]+>|<[^<>\s'"]+[|｜]>|<(?:start|end)_of_\w+>""")  # noqa: RUF001
 _OPENING = re.compile(r"\{\{- \('([^']*)'\) \}\}")
 _QUESTION, _ANSWER = {"role": "user", "content": "Q7319"}, {"role": "assistant", "content": "A7319"}
 
@@ -37,10 +36,6 @@ def source_of(tokenizer: Any) -> str:
     """A tokenizer may have several templates, such as one for chats with tools."""
     template = tokenizer.chat_template or ""
     return template if isinstance(template, str) else "\n".join(template.values())
-
-
-def markers_in(source: str) -> list[str]:
-    return list(dict.fromkeys(_MARKER.findall(source)))
 
 
 def leading_ids(tokenizer: Any) -> list[int]:

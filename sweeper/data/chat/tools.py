@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sweeper.data.rows import Literal, Row, column_key
+from sweeper.data.rows.row import Literal, Row, column_key
 
 
 def typed(value: Any) -> Any:

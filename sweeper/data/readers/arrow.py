@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.data.readers.decoding import open_bytes
 from sweeper.data.readers.json_files import parse_json
-from sweeper.data.rows import Row
+from sweeper.data.rows.row import Row
 from sweeper.errors import InputError
 from sweeper.spec.cells import from_arrow
 

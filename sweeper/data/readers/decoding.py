@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from sweeper import charsets
-from sweeper.data.rows import MAX_ROW_CHARACTERS, too_large
+from sweeper.data.rows.row import MAX_ROW_CHARACTERS, too_large
 from sweeper.errors import InputError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeper.data.readers.decoding import lines
-from sweeper.data.rows import Row
+from sweeper.data.rows.row import Row
 
 
 class EmptyRow(Row):

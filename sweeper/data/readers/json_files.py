@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sweeper.data.readers.decoding import open_text
-from sweeper.data.rows import (
+from sweeper.data.rows.row import (
     CHAT_COLUMNS,
     MAX_NESTING,
     MAX_ROW_CHARACTERS,

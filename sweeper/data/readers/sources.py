@@ -11,7 +11,7 @@ from typing import Any
 
 from sweeper import charsets
 from sweeper.data.readers import arrow, decoding, empty_rows, json_files, tables, workbooks
-from sweeper.data.rows import Recognises, Row, Warn
+from sweeper.data.rows.row import Recognises, Row, Warn
 from sweeper.errors import InputError, redact
 from sweeper.spec.settings import Data, HubSource
 from sweeper.spec.slices import parts_in, ranges_of

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.data.readers.decoding import lines
-from sweeper.data.rows import MAX_ROW_CHARACTERS, Missing, Recognises, Row, column_key, too_large
+from sweeper.data.rows.row import MAX_ROW_CHARACTERS, Missing, Recognises, Row, column_key, too_large
 from sweeper.errors import InputError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells

@@ -10,7 +10,7 @@ from typing import Any
 
 from sweeper.data.readers.decoding import open_bytes
 from sweeper.data.readers.tables import HEADER_WITHIN, Record, filled, rows_under_header
-from sweeper.data.rows import Recognises, Row, Uncomputed, as_text
+from sweeper.data.rows.row import Recognises, Row, Uncomputed, as_text
 from sweeper.errors import InputError
 
 

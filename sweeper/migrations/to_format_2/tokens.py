@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from sweeper import manifest
-from sweeper.data import models, questions, tokens
+from sweeper.data import questions
 from sweeper.data.chat import templates
 from sweeper.data.chat.facts import QUESTION
 from sweeper.data.prepared import Prepared, measure
+from sweeper.data.tokens import token_files
 from sweeper.migrations import staging
+from sweeper.models import model_files
 from sweeper.spec.settings import SPLITS, Spec
 
 
@@ -53,7 +55,7 @@ def _write_changes(old: Prepared, new: Prepared, spec: Spec, sources: dict[str, 
 
 def _facts_of_format_1(old: Prepared, new: Prepared, spec: Spec) -> dict[str, Any]:
     model, data = spec.built_in()
-    tokenizer = models.read_tokenizer(old.tokenizer, model)
+    tokenizer = model_files.read_tokenizer(old.tokenizer, model)
     split = old.split("eval")
     last_targets = {int(split[row].ids[split[row].mask][-1]) for row in range(min(len(split), 32))}
     facts = {
@@ -73,7 +75,7 @@ def _write_missing_files(old: Prepared, new: Prepared, seed: int) -> None:
     """The answers' sizes and the prompts were not kept. Marked as unknown, they are decoded from the tokens."""
     for index in old.path.glob("*.index"):
         if not index.with_suffix(".extra").exists():
-            unknown = np.full(len(tokens.read_index(index)), -1, "<i8")
+            unknown = np.full(len(token_files.read_index(index)), -1, "<i8")
             (new.path / f"{index.stem}.extra").write_bytes(unknown.tobytes())
     for name in ("eval", "test"):
         if name in old.summary() and not old.questions_file(name).exists():

@@ -2,9 +2,9 @@
 
 import math
 
-from sweeper.search.auto.outlook import Outlook, Prospect
+from sweeper.search.auto.acquisition import Outlook, Prospect
+from sweeper.search.budget import Purse
 from sweeper.search.limits import is_barred
-from sweeper.search.purse import Purse
 from sweeper.search.trials import Context, Past, Stop, curve, held_cost, stated
 from sweeper.spec.settings import Spec
 

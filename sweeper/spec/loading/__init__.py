@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.errors import InputError
-from sweeper.spec.foreign.detection import refuse_foreign
+from sweeper.importers.detection import refuse_foreign
 from sweeper.spec.loading import document as documents
 from sweeper.spec.loading import launch_config, metrics, objectives, paths, rules, tables, variants
 from sweeper.spec.loading.diagnostics import SECTIONS, explain

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from sweeper.data.tokens import IGNORED, Tokens
+from sweeper.data.tokens.token_files import IGNORED, Tokens
 from sweeper.training.batching.packing import Row, pack
-from sweeper.training.speed.attention import Blocks
+from sweeper.training.kernels.attention import Blocks
 
 
 @dataclass(frozen=True)

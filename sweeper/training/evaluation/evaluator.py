@@ -17,7 +17,7 @@ import torch
 
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import prompt_ids
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.errors import ScorerChanged, ScorerFailed
 from sweeper.metrics.scoring import Scoring, value_of, with_rows
 from sweeper.protocol.examples import Examples, Question

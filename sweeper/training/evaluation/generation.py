@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers import Cache, DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
-from sweeper.data import architectures
 from sweeper.data.prepared import Prepared
 from sweeper.metrics import reasoning
+from sweeper.models import architectures
 from sweeper.protocol.examples import Question
 from sweeper.training import failures
 from sweeper.training.batching.collator import Collator

@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from sweeper.data.prepared import Prepared
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.folders import write_atomically
 from sweeper.spec.trial import TrialSettings
 from sweeper.training.batching.schedule import StepSchedule

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.examples import Examples
 from sweeper.spec.settings import Train
 from sweeper.training.batching.collator import Batch, Collator

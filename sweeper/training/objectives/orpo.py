@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import softplus
 
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.training.objectives.preference import CHOSEN, PROMPT, REJECTED, PreferenceLoss, answer_lengths
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.data.tokens import Split, Tokens
+from sweeper.data.tokens.token_files import Split, Tokens
 from sweeper.protocol.examples import Examples
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.objectives import Loss, sft

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import softplus
 
-from sweeper.data.tokens import Split
+from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.examples import Examples
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.objectives.scoring_head import HeadLoss

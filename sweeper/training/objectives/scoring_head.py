@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.data.tokens import Tokens
+from sweeper.data.tokens.token_files import Tokens
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.objectives import Loss
 

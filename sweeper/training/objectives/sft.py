@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from sweeper.data.tokens import IGNORED, Split
+from sweeper.data.tokens.token_files import IGNORED, Split
 from sweeper.protocol.examples import Examples
 from sweeper.training import compat
 from sweeper.training.batching.collator import Batch, Collator
+from sweeper.training.kernels import cpu
+from sweeper.training.kernels.attention import by_example
 from sweeper.training.objectives import Loss
-from sweeper.training.speed import cpu
-from sweeper.training.speed.attention import by_example
 
 
 class _CrossEntropy(torch.autograd.Function):

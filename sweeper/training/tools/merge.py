@@ -10,7 +10,7 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
-from sweeper.data import whole_model
+from sweeper.models import whole_model
 from sweeper.training import saving
 from sweeper.training.model import untie
 

@@ -21,10 +21,10 @@ from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
 from sweeper.training.evaluation.generation import Generator, Wording
 from sweeper.training.evaluation.reference import Reference
+from sweeper.training.kernels import logits
 from sweeper.training.model import load_base, rotary_border
 from sweeper.training.objectives import loss_of
 from sweeper.training.ranks import Ranks
-from sweeper.training.speed import logits
 from sweeper.training.tools import merge
 
 GENERATED_AT_ONCE = 16

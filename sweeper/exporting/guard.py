@@ -1,0 +1,105 @@
+"""Whether a merged model has kept its adapter's gain over the untuned model.
+
+Two scores are watched: the one that chose the winner, and a steady one. A metric such as accuracy jumps by whole
+examples, so it can miss a real loss, and can also drop by chance.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sweeper.exporting.choice import Scored
+from sweeper.metrics.scoring import tallied, total_of
+from sweeper.spec.metrics import LOSS_METRICS, Objective, direction_of
+from sweeper.spec.settings import Spec
+from sweeper.wording import score_text
+
+SPARED_SHARE = 0.1  # of the gain
+_LIKELY_ERRORS = 1.65  # so many standard errors are enough to merge again,
+_CERTAIN_ERRORS = 3.0  # and so many to refuse
+_PRECISION_SHIFT = 0.01  # of a score: the same weights may score this differently in another type
+_RESAMPLES = 500
+
+
+@dataclass(frozen=True)
+class MergeGuard:
+    spec: Spec
+    untuned: Mapping[str, float]
+    targets: Sequence[int]  # for each eval example
+    adapter: Scored
+
+    def lost_to_rounding(self, merged: Scored) -> str | None:
+        """Says what a merge in 16 bits has lost, if that is reason to try a wider type."""
+        for objective in self._watched():
+            allowed = self._spared(objective.metric)
+            if objective.metric != self._steady_metric():
+                allowed = max(allowed, _LIKELY_ERRORS * self._standard_error(objective.metric, merged))
+            if self._drop(objective, merged) > allowed:
+                return self._described(objective.metric, merged)
+        return None
+
+    def clearly_lost(self, merged: Scored) -> str | None:
+        """Says what a merge has lost, if neither chance nor the change of type can account for it."""
+        for objective in self._watched():
+            metric = objective.metric
+            allowed = self._spared(metric) + _PRECISION_SHIFT * abs(self.adapter.scores[metric]) + 1e-4
+            drop = self._drop(objective, merged)
+            if drop == math.inf or drop > allowed + _CERTAIN_ERRORS * self._standard_error(metric, merged):
+                return self._described(metric, merged)
+        return None
+
+    def _steady_metric(self) -> str:
+        """After DPO or ORPO the loss may not have moved at all, while the margin holds what was learnt."""
+        return "preference_margin" if self.spec.train.task.needs_reference else "eval_loss"
+
+    def _watched(self) -> list[Objective]:
+        steady = Objective(self._steady_metric(), str(direction_of(self._steady_metric())))
+        chosen_by = self.spec.objective
+        if chosen_by.metric in LOSS_METRICS:
+            chosen_by = Objective("eval_loss", "minimize")
+        return list(dict.fromkeys([steady, chosen_by]))
+
+    def _spared(self, metric: str) -> float:
+        before = self.adapter.scores[metric]
+        return float(SPARED_SHARE * abs(before - self.untuned.get(metric, before)))
+
+    def _drop(self, objective: Objective, merged: Scored) -> float:
+        after = merged.scores.get(objective.metric, math.nan)
+        if not math.isfinite(after):
+            return math.inf
+        return objective.cost(after - self.adapter.scores[objective.metric])
+
+    def _standard_error(self, metric: str, merged: Scored) -> float:
+        """Of the drop, by a paired bootstrap. Zero where the examples' scores cannot be lined up."""
+        before = self._rows(metric, self.adapter)
+        after = self._rows(metric, merged)
+        if not len(before) or len(before) != len(after):
+            return 0.0
+        total = total_of(self._kind(metric)) or _mean
+        draws = np.random.RandomState(0).multinomial(len(before), np.full(len(before), 1 / len(before)), _RESAMPLES)
+        before_sums = np.tensordot(draws, before, 1).tolist()
+        after_sums = np.tensordot(draws, after, 1).tolist()
+        return float(np.std([total(old) - total(new) for old, new in zip(before_sums, after_sums, strict=True)]))
+
+    def _kind(self, metric: str) -> str | None:
+        return metric if metric == "eval_loss" else self.spec.measures[metric].kind
+
+    def _rows(self, metric: str, scored: Scored) -> np.ndarray:
+        """For each example, the counts that are summed to give the score."""
+        if metric == "eval_loss":
+            return np.array(list(zip(scored.examples.losses, self.targets, strict=False)), float)
+        rows = scored.examples.rows(metric) or []
+        if rows and total_of(self._kind(metric)):
+            return np.array(tallied(self._kind(metric), rows), float)
+        return np.array([[score, 1] for score in rows], float)
+
+    def _described(self, metric: str, merged: Scored) -> str:
+        before = score_text(self.adapter.scores[metric])
+        after = score_text(merged.scores.get(metric, math.nan))
+        return f"{metric} from {before} to {after} (untuned: {score_text(self.untuned.get(metric))})"
+
+
+def _mean(sums: Sequence[float]) -> float:
+    return sums[0] / sums[1]

@@ -1,0 +1,163 @@
+"""An export's tokenizer: the base's own files, with the tokens and the template that training changed.
+
+Version 4 of transformers cannot load most of the tokenizers that version 5 saves.
+"""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from sweeper.exporting import base_files
+from sweeper.exporting.prompting import Prompting
+from sweeper.models import model_files
+from sweeper.spec.settings import Model
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_OTHER_SETTINGS = ("model_max_length", "padding_side")
+_ADD_BOS_UNLESS_TOLD = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
+_PATHS = ("name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
+
+
+def write(folder: Path, prompting: Prompting, base: model_files.ModelFiles | None, model: Model) -> bool:
+    """Returns whether the chat template is another than the base's."""
+    trained = prompting.tokenizer
+    original = model_files.read_tokenizer(base.path, model) if base else None
+    # An adapter that the study went on from may have brought quite another tokenizer.
+    if base and original is not None and original.get_vocab().items() <= trained.get_vocab().items():
+        base_files.copy_tokenizer_files(base.path, folder, original)
+        _write_added_tokens(folder, trained, original)
+        _write_settings(folder, trained, original)
+        _write_pipeline(folder, prompting)
+        if not (folder / "config.json").exists():
+            _write_class(folder, trained)
+        _write_ends(folder, trained)
+    else:
+        _save_for_both_versions(folder, trained)
+    with _edited(folder / "tokenizer_config.json") as config:
+        for name in _PATHS:
+            config.pop(name, None)
+    has_new_template = original is None or trained.chat_template != original.chat_template
+    if has_new_template and trained.chat_template:
+        _write_template(folder, trained.chat_template)
+    return has_new_template
+
+
+@contextlib.contextmanager
+def _edited(file: Path) -> Iterator[dict[str, Any]]:
+    """A JSON file's content, which is written back if it has changed."""
+    text = file.read_text(encoding="utf-8") if file.exists() else "{}"
+    content = json.loads(text)
+    yield content
+    if content != json.loads(text):
+        file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _write_added_tokens(folder: Path, trained: Any, original: Any) -> None:
+    known = original.added_tokens_decoder
+    added = {
+        number: token.__getstate__()
+        for number, token in sorted(trained.added_tokens_decoder.items())
+        if number not in known or token.__getstate__() != known[number].__getstate__()
+    }
+    if not added:
+        return
+    if (folder / "tokenizer.json").exists():
+        # All of them: `tokenizers` numbers added tokens by their order, and the base may list some only elsewhere.
+        tokens = sorted(trained.added_tokens_decoder.items())
+        with _edited(folder / "tokenizer.json") as pipeline:
+            pipeline["added_tokens"] = [{"id": number, **token.__getstate__()} for number, token in tokens]
+    with _edited(folder / "tokenizer_config.json") as config:
+        if "added_tokens_decoder" in config:  # with a new one, transformers would stop reading special_tokens_map.json
+            config["added_tokens_decoder"] |= {str(number): token for number, token in added.items()}
+    with _edited(folder / "added_tokens.json") as numbers:  # it is read beside a SentencePiece model
+        numbers |= {token["content"]: number for number, token in added.items()}
+
+
+def _write_settings(folder: Path, trained: Any, original: Any) -> None:
+    names = (*_NAMED_TOKENS, *_OTHER_SETTINGS)
+    changed = {name: getattr(trained, name) for name in names if getattr(trained, name) != getattr(original, name)}
+    with _edited(folder / "tokenizer_config.json") as config:
+        config |= changed
+    if (folder / "special_tokens_map.json").exists():
+        with _edited(folder / "special_tokens_map.json") as tokens:
+            tokens |= {name: token for name, token in changed.items() if name in _NAMED_TOKENS}
+
+
+def _write_pipeline(folder: Path, prompting: Prompting) -> None:
+    """Version 5 cuts a text by rules of its own, and version 4 by those in tokenizer.json.
+
+    Where the two disagree on the training texts, the file gets the rules that the model was trained with.
+    """
+    backend = getattr(prompting.tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return
+    trained = _whole_texts(Tokenizer.from_str(backend.to_str()))
+    file = folder / "tokenizer.json"
+    if file.exists():
+        stored = _whole_texts(Tokenizer.from_file(str(file)))
+        if all(stored.encode(text).ids == trained.encode(text).ids for text in prompting.texts):
+            return
+    trained.save(str(file))
+
+
+def _write_class(folder: Path, trained: Any) -> None:
+    """transformers may choose a tokenizer's class by the model's config, which an adapter's folder lacks."""
+    name = type(trained).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    with _edited(folder / "tokenizer_config.json") as config:
+        if (config.get("tokenizer_class") or "").removesuffix("Fast") != name.removesuffix("Fast"):
+            config["tokenizer_class"] = name
+
+
+def _write_ends(folder: Path, trained: Any) -> None:
+    """Version 5 takes the tokens around a text from tokenizer.json. Version 4 and llama.cpp go by two switches."""
+    ids = trained("a")["input_ids"]
+    with _edited(folder / "tokenizer_config.json") as config:
+        switches = dict(config)
+        if (config.get("tokenizer_class") or type(trained).__name__).startswith(_ADD_BOS_UNLESS_TOLD):
+            switches.setdefault("add_bos_token", True)
+        in_training = {
+            "add_bos_token": ids[0] == trained.bos_token_id,
+            "add_eos_token": ids[-1] == trained.eos_token_id,
+        }
+        config |= {name: is_on for name, is_on in in_training.items() if switches.get(name, is_on) != is_on}
+
+
+def _whole_texts(pipeline: Tokenizer) -> Tokenizer:
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    return pipeline
+
+
+def _write_template(folder: Path, template: str | dict[str, str]) -> None:
+    """Into every place where some program looks first."""
+    named = template if isinstance(template, dict) else {"default": template}
+    with _edited(folder / "tokenizer_config.json") as config:
+        config["chat_template"] = template
+        if isinstance(template, dict):
+            config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
+    others = folder / "additional_chat_templates"
+    shutil.rmtree(others, ignore_errors=True)
+    for name, text in named.items():
+        file = folder / "chat_template.jinja" if name == "default" else others / f"{name}.jinja"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    if others.exists():  # a processor refuses the two together
+        (folder / "chat_template.json").unlink(missing_ok=True)
+    for name in ("chat_template.json", "processor_config.json"):
+        with _edited(folder / name) as config:
+            if "chat_template" in config:
+                config["chat_template"] = named.get("default")
+
+
+def _save_for_both_versions(folder: Path, trained: Any) -> None:
+    trained.save_pretrained(folder)
+    with _edited(folder / "tokenizer_config.json") as config:
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")

@@ -1,0 +1,1 @@
+"""What is known of a model or an adapter without loading it."""
