@@ -13,16 +13,16 @@ import regex
 from sweeper.api.init import BUDGETS, SCHEMA_LINE, SPEC_FILE, refuse_to_overwrite, write_files
 from sweeper.api.init_data import circumstances
 from sweeper.errors import InputError, redact
-from sweeper.importers import axolotl, detection, llama_factory, trl
+from sweeper.importers import axolotl, llama_factory, trl
 from sweeper.importers.config import Config
 from sweeper.importers.conversion import Conversion, nested
 from sweeper.launchers.devices import GpusUnknown, visible_gpus
-from sweeper.spec.loading import load_with_folder
+from sweeper.spec.loading import load_with_folder, other_tools
 from sweeper.spec.loading.diagnostics import SECTIONS
 from sweeper.spec.settings import Spec
 from sweeper.wording import Say, printable
 
-_TOOLS = {detection.AXOLOTL: axolotl, detection.LLAMA_FACTORY: llama_factory, detection.TRL: trl}
+_TOOLS = {other_tools.AXOLOTL: axolotl, other_tools.LLAMA_FACTORY: llama_factory, other_tools.TRL: trl}
 
 
 def write_converted(
@@ -30,12 +30,12 @@ def write_converted(
 ) -> list[Path]:
     """`gpus` is how many the config ran on, and `objective` the trainer that a TRL config is for."""
     config = Config.read(file)
-    if (tool := detection.tool_of(config.values)) is None:
+    if (tool := other_tools.tool_of(config.values)) is None:
         raise InputError(
             f"{file} is not a config for Axolotl (with base_model and datasets), LLaMA-Factory (model_name_or_path "
             "and dataset) or TRL (model_name_or_path and dataset_name). A sweeper spec runs as it is: sweeper run SPEC"
         )
-    if objective and tool != detection.TRL:
+    if objective and tool != other_tools.TRL:
         raise InputError(f"{file} is for {tool}, and says what it trains. --objective is for TRL's configs.")
     refuse_to_overwrite(folder / SPEC_FILE, None)
     count, how_known = (gpus, "as --gpus says") if gpus else _gpus_here()

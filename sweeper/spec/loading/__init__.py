@@ -9,11 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.errors import InputError
-from sweeper.importers.detection import refuse_foreign
 from sweeper.spec.loading import document as documents
 from sweeper.spec.loading import launch_config, metrics, objectives, paths, rules, tables, variants
 from sweeper.spec.loading.diagnostics import SECTIONS, explain
 from sweeper.spec.loading.document import Document
+from sweeper.spec.loading.other_tools import refuse_foreign
 from sweeper.spec.settings import Spec, Train
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
