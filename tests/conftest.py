@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import postgres, tiny
+from tests.support import postgres, tiny, warm
 
 # Nothing here may report to anyone, or find a developer's own account or database.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEPER_", "SLURM"))]:
@@ -22,6 +22,17 @@ os.environ.update(
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile sweeper anew
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if warm.is_wanted() and not hasattr(config, "workerinput"):  # xdist's workers share their parent's servers
+        config.add_cleanup(warm.Servers().close)
+
+
+@pytest.fixture(autouse=True)
+def cold_starts(request, monkeypatch):
+    if any(request.node.get_closest_marker(name) for name in ("cold", "slurm", "packaging")):
+        monkeypatch.delenv(warm.ADDRESS_VARIABLE, raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -55,6 +55,7 @@ def kill_during_a_save(attempt):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.cold
 def test_a_trial_killed_midway_and_again_during_a_save_ends_bit_equal(models, dtype):
     spec = long_trial(models, model={"dtype": dtype}, sweep={"select": "best"})
     whole = sweeper.run(spec, overrides=["study=whole"])
@@ -95,6 +96,7 @@ def test_a_signal_checkpoints_and_the_trial_goes_on_to_the_uninterrupted_score(m
     assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
 
 
+@pytest.mark.cold
 def test_a_lone_rank_that_is_killed_goes_on_to_the_uninterrupted_score(models):
     spec = long_trial(models, resources=tiny.on_ranks(1), train={"epochs": 4}, sweep={"checkpoint_every": "0.001s"})
     with background("run", spec) as driver:
@@ -106,6 +108,7 @@ def test_a_lone_rank_that_is_killed_goes_on_to_the_uninterrupted_score(models):
     assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
 
 
+@pytest.mark.cold
 def test_a_second_ctrl_c_stops_a_trial_that_cannot_checkpoint(models):
     with background("run", long_trial(models, train={"epochs": 500})) as driver:
         wait_for(lambda: heard("step", 1))
@@ -117,6 +120,7 @@ def test_a_second_ctrl_c_stops_a_trial_that_cannot_checkpoint(models):
     assert (trials("tiny")[0].state, workers()) == ("paused", {})
 
 
+@pytest.mark.cold
 def test_a_full_disk_pauses_a_trial_that_is_saving(models):
     spec = long_trial(models, resources=tiny.on_ranks(1), train={"epochs": 4}, sweep={"checkpoint_every": "0.001s"})
     with small_disk("32m"), background("run", spec, "--storage", "outside.db") as driver:
@@ -153,6 +157,7 @@ def assert_recovered(study, batch_size=8):
     assert first.micro_batch_size == second.micro_batch_size < batch_size
 
 
+@pytest.mark.cold
 def test_under_max_memory_a_trial_shrinks_to_the_uncapped_score_and_the_next_starts_from_there(hungry):
     free = sweeper.run(hungry, overrides=["study=free", "resources.max_memory=999GiB"])  # none is spent on speed
     cap = free.best().peak_memory_bytes - 300 * 2**20
@@ -184,6 +189,7 @@ def memory_cgroup(limit):
         group.rmdir()
 
 
+@pytest.mark.cold
 def test_a_trial_that_the_kernel_kills_for_memory_shrinks_and_goes_on(hungry):
     # Sixteen examples take 1,400 MiB and eight take 700, so this holds whether the libraries take 400 MiB or 1,000.
     spec = write_spec(hungry | {"train": hungry["train"] | {"batch_size": 16, "epochs": 2}})
@@ -195,6 +201,7 @@ def test_a_trial_that_the_kernel_kills_for_memory_shrinks_and_goes_on(hungry):
     assert study.best().eval_loss == approx(reference.trained_score(study, study.best().params), abs=1e-4)
 
 
+@pytest.mark.cold
 def test_a_trial_is_oom_only_after_the_smallest_micro_batch_and_checkpointing(hungry):
     rows = tiny.write_jsonl(
         "long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * (50 if index == 3 else 1))} for index in range(9)]

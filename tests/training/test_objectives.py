@@ -102,6 +102,7 @@ def test_a_parked_dpo_trial_goes_on_though_the_reference_is_lost_and_is_confirme
 
 
 @pytest.mark.faults
+@pytest.mark.cold
 def test_a_dpo_trial_that_runs_out_of_memory_keeps_its_pairs_whole_and_its_scores():
     base = tiny.build_model("mistral", Path("base").absolute(), intermediate_size=8192)
     rows = [row | {"chosen": row["chosen"] + " red fox" * 60} for row in tiny.preferences(24)]

@@ -8,7 +8,7 @@ from pytest import approx
 
 import sweeper
 from sweeper.spec.strategies import Strategy
-from tests.support import reference, tiny
+from tests.support import reference, tiny, warm
 from tests.support.commands import ROOT, events
 
 pytestmark = pytest.mark.recipes
@@ -32,7 +32,7 @@ CASES = [
 
 def allow_cpu_fsdp(monkeypatch):
     monkeypatch.setattr(Strategy, "needs_gpus", False)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/cpu_fsdp"))
+    warm.add_to_python_path(monkeypatch, ROOT / "tests/support/cpu_fsdp")
 
 
 def spec_for(models, strategy, offload="none", method="qlora", dtype="fp32", **sections):
