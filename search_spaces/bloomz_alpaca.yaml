@@ -1,8 +1,8 @@
-# Alpaca rows (instruction, input, output), in English or Chinese. The loss falls on the output alone.
+# QLoRA on BLOOMZ with Alpaca rows (instruction, input, output), in English or Chinese. Only the output carries loss.
 # Other methods:
-#   plain LoRA   --set model.quantization=none      (or fp4, or int8)
-#   full tuning  --set model.quantization=none --set train.method=full --set search.lora_r=null
-#                --set "search.learning_rate={low: 5e-6, high: 1e-4, log: true}"
+#   plain LoRA        --set model.quantization=none      (or fp4, or int8)
+#   full fine-tuning  --set model.quantization=none --set train.method=full --set search.lora_r=null
+#                     --set "search.learning_rate={low: 5e-6, high: 1e-4, log: true}"
 # GPT-2 takes the same spec: --set model.name=openai-community/gpt2
 model:
   name: bigscience/bloomz-7b1-mt
@@ -14,7 +14,7 @@ data:
   format: alpaca
   max_length: 512   # the few longer rows are dropped
 
-# target_modules stays all-linear, which takes in BLOOM's fused query_key_value and GPT-2's Conv1D layers.
+# target_modules stays all-linear, which includes BLOOM's fused query_key_value and GPT-2's Conv1D layers.
 search:
   learning_rate: {low: 5e-5, high: 2e-3, log: true}
   lora_r: [8, 16, 32]

@@ -1,10 +1,10 @@
-# A text classifier, tuned in full. For LoRA or QLoRA, remove `method` and multiply the learning rates by ten.
+# Full fine-tuning of a text classifier. For LoRA or QLoRA, remove `method` and multiply the learning rates by ten.
 model:
   name: distilbert/distilbert-base-uncased
 
 data:
-  train: {hub: fancyzhx/ag_news, split: "train[:20000]"}   # text and label
-  eval: 0.1   # of each label
+  train: {hub: fancyzhx/ag_news, split: "train[:20000]"}   # has the columns text and label
+  eval: 0.1   # a tenth of each label's rows
   max_length: 256
 
 train:

@@ -1,5 +1,5 @@
 # DPO on preference pairs, ranked by how often the chosen answer gains more than the rejected one.
-# To go on from a supervised winner: --set model.adapter=FOLDER
+# To continue from a supervised winner: --set model.adapter=FOLDER
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 

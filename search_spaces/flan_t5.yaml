@@ -1,4 +1,4 @@
-# An encoder-decoder in int8, judged by the ROUGE of the text that it generates.
+# LoRA on an encoder-decoder quantised to int8, ranked by the ROUGE score of the text that it generates.
 model:
   name: google/flan-t5-xl
   quantization: int8

@@ -1,11 +1,11 @@
-# Word problems, ranked by the share whose final number is right. The reasoning before it may be worded in any way.
+# Maths word problems, ranked by exact match on the final number. The reasoning before it may be worded in any way.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 
 data:
   train: {hub: openai/gsm8k, config: main, split: train}   # question, and an answer that ends with "#### 72"
   eval: 0.07
-  format: chat   # also if you name a model that has no chat template
+  format: chat   # makes chats even if you name a model that has no chat template
 
 metrics:
   solved: {kind: exact_match, extract: '####\s*(\S+)'}   # 1,000 equals 1000.0

@@ -1,4 +1,4 @@
-# QLoRA on Llama 2 70B with a whole 4-bit copy on each of 8 GPUs. The weights alone take about 35 GiB of each.
+# QLoRA on Llama 2 70B with a whole 4-bit copy on each of 8 GPUs. The weights alone take about 35 GiB on each GPU.
 model:
   name: meta-llama/Llama-2-70b-hf   # gated: accept its terms, then run `hf auth login`
   quantization: nf4
@@ -6,7 +6,7 @@ model:
   dtype: bf16
 
 data:
-  train: {hub: timdettmers/openassistant-guanaco}   # one `text` column; every token is a target
+  train: {hub: timdettmers/openassistant-guanaco}   # one `text` column; every token carries loss
   eval: 0.05
   max_length: 1024
 

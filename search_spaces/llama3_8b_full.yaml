@@ -1,14 +1,14 @@
-# Every weight of Llama 3.1 8B, sharded with FSDP. Weights, gradients and Adam take about 120 GiB over all GPUs.
-# The saved weights are gathered, and load with plain transformers.
+# Full fine-tuning of Llama 3.1 8B, sharded with FSDP. The weights, gradients and Adam's state take about 120 GiB over
+# all GPUs. The saved weights are gathered, and load with plain transformers.
 model:
   name: meta-llama/Llama-3.1-8B-Instruct   # gated: accept its terms, then run `hf auth login`
   pad_token: <|finetune_right_pad_id|>
-  attention: auto                          # PyTorch's sdpa, with its flash kernel
+  attention: auto                          # PyTorch's sdpa, with its flash attention kernel
 
 data:
   train: samples/llama3_rendered.jsonl   # a few rows that show the format: point this at your own file
   eval: 0.1
-  add_special_tokens: false              # the text already holds its own
+  add_special_tokens: false              # the text already holds its special tokens
   max_length: 4096
 
 train:

@@ -22,4 +22,4 @@ sweep:
 
 resources:
   devices: gpu
-  devices_per_trial: all    # 1 runs a trial on each GPU, side by side
+  devices_per_trial: all    # with 1, trials run in parallel, one on each GPU

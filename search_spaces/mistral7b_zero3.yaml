@@ -1,7 +1,7 @@
-# Every weight of Mistral 7B under DeepSpeed ZeRO-3, with role markers of your own. Needs the deepspeed extra.
+# Full fine-tuning of Mistral 7B under DeepSpeed ZeRO-3, with a custom chat template. It needs the deepspeed extra.
 model:
   name: mistralai/Mistral-7B-v0.1
-  added_tokens: ["<|system|>", "<|user|>", "<|assistant|>"]   # remove to spell the markers with existing tokens
+  added_tokens: ["<|system|>", "<|user|>", "<|assistant|>"]   # remove this to spell them with existing tokens
   chat_template: |-
     {% for message in messages %}<|{{ message.role }}|>
     {{ message.content }}{{ eos_token if message.role == 'assistant' }}
@@ -29,5 +29,5 @@ resources:
   devices: gpu
   devices_per_trial: all
   strategy: zero3
-  offload: none   # optimizer or all moves that to host memory
+  offload: none   # `optimizer` moves the optimiser's state to host memory, and `all` moves the weights too
   packing: true

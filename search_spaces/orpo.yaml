@@ -1,4 +1,4 @@
-# ORPO: supervised tuning and preferences in one run, from a base model.
+# ORPO: supervised fine-tuning and preference training in one run, from a base model.
 model:
   name: Qwen/Qwen2.5-1.5B
 

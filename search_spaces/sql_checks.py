@@ -9,7 +9,10 @@ MOST_STEPS = 1_000_000
 
 
 def rows_of(query: str, *setup: str) -> Counter | None:
-    """None if it does not run. A model wrote the query, so it may only read, in memory, and not for long."""
+    """Returns the rows that the query gives, or None if it does not run.
+
+    A model wrote the query, so it may only read, in memory, and for a limited number of steps.
+    """
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         for script in setup:
             database.executescript(script)
@@ -27,7 +30,7 @@ def valid_sql(completions: list[str], schema: list[str]) -> list[bool]:
 
 
 def same_rows(completions: list[str], references: list[str], schema: list[str], contents: list[str]) -> list[bool]:
-    """In any order."""
+    """Returns whether each answer gives the same rows as its reference, in any order."""
     scores = []
     for said, meant, *setup in zip(completions, references, schema, contents, strict=True):
         if (wanted := rows_of(meant, *setup)) is None:

@@ -1,10 +1,10 @@
-# Questions to SQL, ranked by a function of your own, while a loss on other text shows what the model forgets.
+# Text-to-SQL, ranked by a custom scorer. A loss on unrelated text shows how much the model forgets.
 model:
   name: Qwen/Qwen2.5-Coder-1.5B-Instruct
 
 data:
   train: samples/sql.jsonl   # a few rows that show the format: point this at your own file
-  format: chat   # also if you name a model that has no chat template
+  format: chat   # makes chats even if you name a model that has no chat template
   template:
     prompt: "{{ schema }}\n\nWrite one SQLite query: {{ question }}"
     completion: "{{ query }}"

@@ -1,4 +1,4 @@
-"""The manual's example runs as it is printed, and its links lead somewhere."""
+"""The manual's example runs as it is printed, its index lists every page, and its links lead somewhere."""
 
 import re
 import runpy
@@ -11,14 +11,19 @@ import sweeper
 from tests.support.commands import ROOT
 
 FENCED = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 def prose(page):
     return FENCED.sub("", page.read_text(encoding="utf-8"))
 
 
+def relative_links(text):
+    return re.findall(r"\]\((?!\w+:)([^)\s]+)\)", text)
+
+
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -46,7 +51,14 @@ def test_the_example_script_gives_a_winner_whose_saved_weights_have_its_score():
 
 
 def test_every_relative_link_and_anchor_resolves():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page))]
+    links = []
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]:
+        links += [(page, link) for link in relative_links(prose(page))]
     assert links
     assert [f"{page.name}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readmes_index_lists_every_page_once():
+    _, index = prose(ROOT / "README.md").split("\n## Manual\n")
+    expected = ["CHANGELOG.md", *(f"docs/{page.name}" for page in PAGES)]
+    assert sorted(relative_links(index)) == sorted(expected)
