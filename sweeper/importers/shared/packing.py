@@ -1,4 +1,4 @@
-"""How many examples a packed step held. A tool that packs counts sequences, and `batch_size` counts examples."""
+"""Works out how many examples a packed step held: a tool that packs counts sequences, and sweeper counts examples."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from sweeper.errors import SweeperError
 from sweeper.importers.config import Config
-from sweeper.importers.conversion import Conversion
+from sweeper.importers.draft import Draft
 
 # Takes the examples' lengths, and returns how many examples a packed sequence holds on average.
 Packer = Callable[[np.ndarray], float]
@@ -14,41 +14,41 @@ Packer = Callable[[np.ndarray], float]
 _MOST_SHUFFLED = 20_000  # First fit takes quadratic time, and a larger sample gives the same mean.
 
 
-def carry_packing(out: Conversion, config: Config, name: str, packer: Packer) -> None:
+def carry_packing(draft: Draft, config: Config, key: str, packer: Packer) -> None:
     """Raises the batch size from sequences to examples. The model and the data must be carried over first."""
-    sequences = out.batch_size
+    sequences = draft.batch_size
     try:
-        lengths = np.asarray(out.given.lengths_of(out.settings))
+        lengths = np.asarray(draft.example_lengths())
     except SweeperError as error:
         reason = str(error).splitlines()[0]
-        out.lose(
+        draft.lose(
             config,
-            name,
+            key,
             f"a step there held {sequences} packed sequences, and so more examples than the {sequences} here. "
             f"Run init again once the data can be tokenised, and it counts them. {reason}",
         )
         return
     per_sequence = packer(lengths)
     batch_size = min(max(1, round(sequences * per_sequence)), len(lengths))
-    product = f"{per_sequence:.2f} examples in a packed sequence x {out.remarks['train.batch_size']}"
-    out.set("train.batch_size", batch_size, product)
-    out.examples = len(lengths)
+    product = f"{per_sequence:.2f} examples in a packed sequence x {draft.remarks['train.batch_size']}"
+    draft.set("train.batch_size", batch_size, product)
+    draft.examples = len(lengths)
 
 
 def end_to_end(lengths: np.ndarray, capacity: int) -> float:
-    """The examples are joined, and cut wherever a sequence ends."""
+    """Joins the examples, and cuts them wherever a sequence ends."""
     return capacity / float(lengths.mean())
 
 
-def shuffled_first_fit(lengths: np.ndarray, capacity: int, group: int, most: int) -> float:
-    """Each example goes in the first sequence that has room, and holds fewer than `most` examples."""
+def shuffled_first_fit(lengths: np.ndarray, capacity: int, group_size: int, bin_size: int) -> float:
+    """Puts each example in the first sequence that has room, and holds fewer than `bin_size` examples."""
     sample = _shuffled(lengths)
-    sequences = sum(_first_fit(part, capacity, most) for part in _groups(sample, group))
+    sequences = sum(_first_fit(part, capacity, bin_size) for part in _groups(sample, group_size))
     return len(sample) / sequences
 
 
 def shuffled_next_fit(lengths: np.ndarray, capacity: int) -> float:
-    """An example that does not fit in the last sequence begins a new one."""
+    """Begins a new sequence whenever an example does not fit in the last one."""
     sample = _shuffled(lengths)
     sequences = 0
     room = 0
@@ -60,15 +60,15 @@ def shuffled_next_fit(lengths: np.ndarray, capacity: int) -> float:
     return len(sample) / sequences
 
 
-def first_fit_decreasing(lengths: np.ndarray, capacity: int, group: int) -> float:
-    """Within each group of rows, the longest example goes first, in the first sequence that has room."""
-    sequences = sum(_first_fit(np.sort(part)[::-1], capacity, len(part)) for part in _groups(lengths, group))
+def first_fit_decreasing(lengths: np.ndarray, capacity: int, group_size: int) -> float:
+    """Takes each group of rows from its longest example down, and puts each in the first sequence that has room."""
+    sequences = sum(_first_fit(np.sort(part)[::-1], capacity, len(part)) for part in _groups(lengths, group_size))
     return len(lengths) / sequences
 
 
-def best_fit_decreasing(lengths: np.ndarray, capacity: int, group: int) -> float:
-    """Within each group of rows, the longest example goes first, in the fullest sequence that has room."""
-    sequences = sum(_best_fit(np.sort(part)[::-1], capacity) for part in _groups(lengths, group))
+def best_fit_decreasing(lengths: np.ndarray, capacity: int, group_size: int) -> float:
+    """Takes each group of rows from its longest example down, and puts each in the fullest sequence that has room."""
+    sequences = sum(_best_fit(np.sort(part)[::-1], capacity) for part in _groups(lengths, group_size))
     return len(lengths) / sequences
 
 
@@ -81,19 +81,21 @@ def _groups(lengths: np.ndarray, size: int) -> Iterator[np.ndarray]:
         yield lengths[start : start + size]
 
 
-def _first_fit(lengths: np.ndarray, capacity: int, most: int) -> int:
+def _first_fit(lengths: np.ndarray, capacity: int, bin_size: int) -> int:
+    """Returns how many sequences first fit fills."""
     room = np.full(len(lengths), capacity)
     held = np.zeros(len(lengths), int)
     for length in lengths:
         chosen = np.argmax(room >= length)
         room[chosen] -= length
         held[chosen] += 1
-        if held[chosen] == most:
+        if held[chosen] == bin_size:
             room[chosen] = 0
     return int(np.count_nonzero(held))
 
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> int:
+    """Returns how many sequences best fit fills."""
     room = np.full(len(lengths), capacity)
     for length in lengths:
         chosen = np.argmin(np.where(room >= length, room, capacity + 1))
