@@ -1,8 +1,10 @@
+"""The entry point of the `sweeper` command."""
+
 from sweeper import cli, imports
 
 
 def main() -> None:
-    imports.own_process = True
+    imports.is_command_line = True
     cli.main(prog_name="sweeper")
 
 

@@ -20,7 +20,7 @@ class SweeperError(Exception):
     exit_code = 1
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows of it."""
+        """Returns what a notebook shows in place of a traceback."""
         return [f"{type(self).__name__}: {redact(str(self))}"]
 
 
@@ -55,15 +55,18 @@ class Interrupted(SweeperError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them all."""
+    """Returns a sentence that offers the nearest choice, or lists them all. It is empty if there are none."""
     options = list(choices)
-    if near := difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.6):
-        return f"Did you mean {near[0]}?"
-    return f"Choose from: {', '.join(options)}." if options else ""
+    if not options:
+        return ""
+    nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.6)
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(options)}."
 
 
 def redact(text: str) -> str:
-    """`text` without URL passwords, access tokens, or the values of secret environment variables."""
+    """Returns the text without URL passwords, access tokens, or the values of secret environment variables."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
@@ -71,14 +74,18 @@ def redact(text: str) -> str:
 
 
 def _redact_word(word: str) -> str:
-    """The last @ is looked for only once. Looking from each URL would take quadratic time on a line that has none."""
+    """Hides the secrets in a text that has no spaces."""
+    # The last @ is looked for only once. Looking from each URL would take quadratic time on a line that has none.
     last_at = word.rfind("@")
     pieces = []
-    copied = searched = 0
-    while match := _SECRET_TEXT.search(word, searched):
+    copied_to = 0
+    search_from = 0
+    while match := _SECRET_TEXT.search(word, search_from):
         if match["user"] and match.end() >= last_at:  # a host and its port
-            searched = match.start() + 1
+            search_from = match.start() + 1
             continue
-        pieces += [word[copied : match.start()], match["user"] or match["name"] or "", "***"]
-        copied = searched = last_at if match["user"] else match.end()
-    return "".join(pieces) + word[copied:]
+        label = match["user"] or match["name"] or ""
+        pieces += [word[copied_to : match.start()], label, "***"]
+        copied_to = last_at if match["user"] else match.end()
+        search_from = copied_to
+    return "".join(pieces) + word[copied_to:]

@@ -3,16 +3,20 @@
 import importlib
 import sys
 
-own_process = False  # false in a user's program, which may want transformers whole later on
+is_command_line = False  # It stays false in a user's program, which may want transformers whole later on.
 
 
 def hide(package: str) -> None:
-    sys.modules[package] = None  # type: ignore[assignment]  # None makes a package look absent
+    """Makes a package look absent to whatever imports it from now on."""
+    sys.modules[package] = None  # type: ignore[assignment]
 
 
 def transformers_without_torch() -> None:
-    """Tokenising needs no torch, whose memory would stay for the whole sweep. transformers looks for it only once."""
-    if own_process and "torch" not in sys.modules:
+    """Imports transformers with torch hidden, if this process is the command line's.
+
+    Tokenising needs no torch, whose memory would stay for the whole sweep. transformers looks for it only once.
+    """
+    if is_command_line and "torch" not in sys.modules:
         hide("torch")
         try:
             importlib.import_module("transformers")

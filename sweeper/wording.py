@@ -1,38 +1,50 @@
-"""Numbers and hyperparameters as people read them."""
+"""Writes numbers and hyperparameters as people read them."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Say = Callable[[str], None]
+Say = Callable[[str], None]  # shows the user one line
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Control characters in users' text would otherwise act on the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
+    """Escapes the control characters in a user's text, which would otherwise act on the terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def value_text(value: Any) -> str:
-    """Exact, since people copy it."""
-    if isinstance(value, float):
-        return f"{value:g}" if float(f"{value:g}") == value else repr(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    """Returns a hyperparameter's value without rounding, since people copy it."""
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, float):
+        return json.dumps(value, ensure_ascii=False)
+    short = f"{value:g}"
+    if float(short) == value:
+        return short
+    return repr(value)
 
 
 def score_text(value: float | None) -> str:
+    """Returns a score with four decimals, or with four digits if it is very small or very large."""
     if value is None:
         return "-"
-    return f"{value:.4f}" if 0.01 <= abs(value) < 10_000 else f"{value + 0.0:.4g}"  # -0.0 + 0.0 is 0.0
+    if 0.01 <= abs(value) < 10_000:
+        return f"{value:.4f}"
+    return f"{value + 0.0:.4g}"  # -0.0 + 0.0 is 0.0
 
 
 def gain_text(gain: float, interval: Sequence[float] | None) -> str:
-    """The end of a sentence."""
+    """Returns the end of a sentence that gives the gain over no tuning, with its interval if there is one."""
     if not interval:
         return f"{score_text(gain)}."
     low, high = interval
-    doubt = "" if low > 0 else " It is not clearly better than no tuning."
-    return f"{gain:.4f} (95% interval {low:.4f} to {high:.4f}).{doubt}"
+    text = f"{gain:.4f} (95% interval {low:.4f} to {high:.4f})."
+    if low > 0:
+        return text
+    return f"{text} It is not clearly better than no tuning."
 
 
 def params_text(params: dict[str, Any]) -> str:
@@ -40,28 +52,44 @@ def params_text(params: dict[str, Any]) -> str:
 
 
 def names_text(names: Sequence[str]) -> str:
-    """Models or data, with local ones by their last part."""
-    return ", ".join(name.rpartition("/")[2] if name.startswith("/") else name for name in names) or "-"
+    """Lists models or datasets, and shortens an absolute path to its last part."""
+    shown = []
+    for name in names:
+        if name.startswith("/"):
+            name = name.rpartition("/")[2]
+        shown.append(name)
+    return ", ".join(shown) or "-"
 
 
 def duration_text(seconds: float | None) -> str:
+    """Returns a duration such as 2h05m, 3m07s or 42s."""
     if seconds is None:
         return "-"
-    minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
-    )
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes >= 60:
+        hours, minutes = divmod(minutes, 60)
+        return f"{hours}h{minutes:02}m"
+    if minutes:
+        return f"{minutes}m{seconds:02}s"
+    return f"{seconds}s"
 
 
 def spending_text(spending: dict[str, Any]) -> str:
-    budget, spent = spending["budget"], spending["spent"]
-    amounts = spent, budget, max(0, budget - spent)
+    """Says how much of the budget is spent, and how much is left."""
+    budget = spending["budget"]
+    spent = spending["spent"]
+    left = max(0, budget - spent)
     if spending["budget_unit"] == "trials":
-        return "{:.4g} of {:.4g} full trials spent, {:.4g} left".format(*(round(amount, 2) for amount in amounts))
-    return "{} of {} of device time spent, {} left".format(*(duration_text(3600 * amount) for amount in amounts))
+        return f"{round(spent, 2):.4g} of {round(budget, 2):.4g} full trials spent, {round(left, 2):.4g} left"
+    return f"{_hours_text(spent)} of {_hours_text(budget)} of device time spent, {_hours_text(left)} left"
+
+
+def _hours_text(hours: float) -> str:
+    return duration_text(3600 * hours)
 
 
 def often_cut_text(whose: str, limit: int | str) -> str:
+    """Returns the warning that many answers reached the `limit` of new tokens. `whose` begins its first sentence."""
     if limit == "auto":
         return (
             f"{whose} answers ran on far past the longest reference, and were cut off. They are scored as they stand. "
@@ -75,4 +103,7 @@ def often_cut_text(whose: str, limit: int | str) -> str:
 
 
 def size_text(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    """Returns a number of bytes in GiB, or in MiB if it is less than one."""
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB"

@@ -13,6 +13,7 @@ from sweeper.client.script import LATEST, checkpoint_dir, current_channel, last_
 from sweeper.protocol.folders import write_atomically
 from sweeper.protocol.messages import TrainStep
 
+# The Trainer's names in its logs, and ours.
 _CURVES = {"loss": "train_loss", "learning_rate": "learning_rate", "grad_norm": "grad_norm"}
 
 
@@ -38,51 +39,79 @@ class SweeperCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         channel = current_channel()
         if channel is not None and channel.pauses_at(state.global_step, _progress(state)):
-            self.save_and_stop(args, control)
+            self._save_and_stop(args, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **kwargs: Any) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, Real) and name != "epoch"}
         channel = current_channel()
-        if channel is None or channel.is_leaving or self.is_repeated(state) or not self.is_on_eval_set():
+        if channel is None or channel.is_leaving:
+            return
+        if self._was_reported(state) or not self._is_on_eval_set():
             return
         if not report_metrics(_progress(state), **numbers):
             control.should_training_stop = True
             if channel.is_leaving:
-                self.save_and_stop(args, control)
-
-    def is_repeated(self, state: Any) -> bool:
-        return bool(state.global_step == self.resumed_at and state.global_step < state.max_steps)
-
-    def save_and_stop(self, args: Any, control: Any) -> None:
-        control.should_save = control.should_training_stop = True
-        self.output_dir, args.output_dir = self.output_dir or args.output_dir, str(checkpoint_dir())
+                self._save_and_stop(args, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """A checkpoint is named only once it is whole. The Trainer's own, from `save_strategy`, count too."""
-        saved, channel = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute(), current_channel()
-        args.output_dir, self.output_dir = self.output_dir or args.output_dir, None
+        """Names a checkpoint as the latest, now that it is whole. The Trainer's own, by `save_strategy`, count too."""
+        saved = Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()
+        channel = current_channel()
+        if self.output_dir:
+            args.output_dir = self.output_dir
+        self.output_dir = None
         if channel is not None and channel.speaks and channel.resumable:
-            before = last_checkpoint()
-            write_atomically(checkpoint_dir() / LATEST, str(saved))
-            if (
-                before
-                and Path(before) not in (saved, Path(state.best_model_checkpoint or ""))
-                and Path(before).parent == checkpoint_dir()
-            ):
-                shutil.rmtree(before, ignore_errors=True)
+            _name_as_latest(saved, best=state.best_model_checkpoint)
 
-    def is_on_eval_set(self) -> bool:
-        """A score on a test set must not choose the winner. Only `evaluate`'s own arguments say which set it was."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name == "evaluate" and isinstance(trainer := frame.f_locals.get("self"), Trainer):
-                given = frame.f_locals.get("eval_dataset")
-                given = trainer.eval_dataset if given is None or isinstance(given, str) else given
-                if self.eval_set is None:
-                    self.eval_set = given if trainer.eval_dataset is None else trainer.eval_dataset
-                parts = self.eval_set.values() if isinstance(self.eval_set, dict) else ()
-                return any(given is own for own in (self.eval_set, *parts))
-        return True
+    def _was_reported(self, state: Any) -> bool:
+        return bool(state.global_step == self.resumed_at and state.global_step < state.max_steps)
+
+    def _save_and_stop(self, args: Any, control: Any) -> None:
+        control.should_save = True
+        control.should_training_stop = True
+        if not self.output_dir:
+            self.output_dir = args.output_dir
+        args.output_dir = str(checkpoint_dir())
+
+    def _is_on_eval_set(self) -> bool:
+        """Returns whether the evaluation under way is on the eval set, since a test set must not choose the winner."""
+        call = _evaluate_call()
+        if call is None:
+            return True
+        trainer, evaluated = call
+        if evaluated is None or isinstance(evaluated, str):  # A text names a part of the Trainer's own set.
+            evaluated = trainer.eval_dataset
+        if self.eval_set is None:
+            self.eval_set = trainer.eval_dataset
+        if self.eval_set is None:  # The first set that the script evaluates on is then taken for it.
+            self.eval_set = evaluated
+        if evaluated is self.eval_set:
+            return True
+        return isinstance(self.eval_set, dict) and any(evaluated is part for part in self.eval_set.values())
+
+
+def _evaluate_call() -> tuple[Trainer, Any] | None:
+    """Returns the Trainer whose `evaluate` is running, and that call's `eval_dataset`. No callback is told of it."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "evaluate":
+            trainer = frame.f_locals.get("self")
+            if isinstance(trainer, Trainer):
+                return trainer, frame.f_locals.get("eval_dataset")
+    return None
+
+
+def _name_as_latest(checkpoint: Path, best: str | None) -> None:
+    """Notes the checkpoint to go on from. It removes the one before, if that is in our folder and is not the best."""
+    previous = last_checkpoint()
+    write_atomically(checkpoint_dir() / LATEST, str(checkpoint))
+    if previous is None or Path(previous).parent != checkpoint_dir():
+        return
+    is_best = best is not None and Path(previous) == Path(best)
+    if Path(previous) != checkpoint and not is_best:
+        shutil.rmtree(previous, ignore_errors=True)
 
 
 def _progress(state: Any) -> float:
-    return min(state.global_step / state.max_steps, 1.0) if state.max_steps else 0.0
+    if not state.max_steps:
+        return 0.0
+    return min(state.global_step / state.max_steps, 1.0)

@@ -11,13 +11,15 @@ DECISION_WAIT_SECONDS = 20.0
 
 
 class Channel:
+    """One rank's connection to the driver. Every rank reads decisions, but only the one that `speaks` writes events."""
+
     def __init__(self, folder: AttemptFolder, speaks: bool) -> None:
-        """Only the rank that `speaks` writes events."""
         self.folder = folder
         self.speaks = speaks
-        # A script may run several processes in turn; their reports are numbered as one sequence.
-        earlier = messages.read_events(folder.events, 0) if speaks else []
-        self.reports = sum(isinstance(event, Evaluation) for event, _ in earlier)
+        self.reports = 0  # how many evaluations have been sent
+        if speaks:  # A script may run several processes in turn, whose reports are numbered as one sequence.
+            earlier = messages.read_events(folder.events, 0)
+            self.reports = sum(isinstance(event, Evaluation) for event, _ in earlier)
         self.last_pulse = time.monotonic()
 
     def pulse(self) -> None:
@@ -31,10 +33,11 @@ class Channel:
             messages.append(self.folder.events, event)
 
     def decision(self) -> Decision:
+        """Returns the driver's latest decision, without waiting for one."""
         return messages.read(self.folder.decision, Decision) or Decision()
 
     def report(self, report: Evaluation, wait: bool = True) -> bool:
-        """Sends an evaluation and says whether to go on. Without `wait`, by the decisions so far."""
+        """Sends an evaluation, and returns whether to go on. Without `wait`, the decisions so far say that."""
         self.send(report)
         self.reports += 1
         deadline = time.monotonic() + DECISION_WAIT_SECONDS

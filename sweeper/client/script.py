@@ -17,12 +17,12 @@ LATEST = "latest"  # in the checkpoint folder: names the last checkpoint that a 
 
 
 def params() -> dict[str, Any]:
-    """This trial's searched values."""
+    """Returns this trial's searched hyperparameters."""
     return dict(json.loads(os.environ.get(PARAMS_VARIABLE, "{}")))
 
 
 def checkpoint_dir() -> Path:
-    """Where a `resumable` script saves what it needs to go on. Outside a sweep, an empty temporary folder."""
+    """Returns where a `resumable` script saves what it needs to go on. Outside a sweep, that is a temporary folder."""
     return Path(os.environ.get(CHECKPOINT_DIR_VARIABLE) or _temporary_folder().name)
 
 
@@ -32,14 +32,21 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def last_checkpoint() -> str | None:
-    """For `Trainer.train(resume_from_checkpoint=...)`, beside `SweeperCallback`. None on a trial's first start."""
+    """Returns the last checkpoint that `SweeperCallback` saw saved, or None on a trial's first start.
+
+    Give it to `Trainer.train(resume_from_checkpoint=...)`.
+    """
     note = checkpoint_dir() / LATEST
-    path = note.read_text(encoding="utf-8") if note.exists() else ""
-    return path if path and Path(path).is_dir() else None
+    if not note.exists():
+        return None
+    path = note.read_text(encoding="utf-8")
+    if path and Path(path).is_dir():
+        return path
+    return None
 
 
 def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
-    """Reports an evaluation at `progress`, the fraction of training done. False means stop now.
+    """Reports an evaluation at `progress`, the fraction of training done. Returns False if the script is to stop now.
 
     A `resumable` script then saves into `checkpoint_dir()` and exits with 0: it may be started again to go on.
     Every rank may call this and gets the same answer; only rank 0's numbers count.
@@ -47,26 +54,33 @@ def report_metrics(progress: SupportsFloat, **metrics: SupportsFloat) -> bool:
     fraction = _number("progress", progress)
     if not 0 <= fraction <= 1 + 1e-6:
         raise InputError(f"progress is the fraction of training done, from 0 to 1, not {progress}.")
-    report = Evaluation(min(fraction, 1.0), {name: _number(name, value) for name, value in metrics.items()})
+    scores = {name: _number(name, value) for name, value in metrics.items()}
+    report = Evaluation(min(fraction, 1.0), scores)
     channel = current_channel()
-    return channel is None or channel.answer(report)
+    return channel is None or channel.report_together(report)
 
 
 def current_channel() -> ScriptChannel | None:
+    """Returns this process's connection to the driver, or None outside a sweep."""
     folder = os.environ.get(ATTEMPT_VARIABLE)
-    return _channel(folder, _rank()) if folder else None
+    if not folder:
+        return None
+    return _channel(folder, _rank())
 
 
 @functools.cache
 def _channel(folder: str, rank: int | None) -> ScriptChannel:
-    return ScriptChannel(AttemptFolder(Path(folder)), speaks=not rank, has_peers=rank is not None)
+    return ScriptChannel(AttemptFolder(Path(folder)), speaks=rank in (None, 0), has_peers=rank is not None)
 
 
 def _rank() -> int | None:
+    """Returns this process's rank, or None if the script is not distributed."""
     distributed = sys.modules.get("torch.distributed")  # ranks from mp.spawn have no RANK variable
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
-    return int(os.environ["RANK"]) if "RANK" in os.environ else None
+    if "RANK" in os.environ:
+        return int(os.environ["RANK"])
+    return None
 
 
 def _number(name: str, value: SupportsFloat) -> float:

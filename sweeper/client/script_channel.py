@@ -1,4 +1,4 @@
-"""A script's reports: they wait for the driver only where it may stop the trial, and all ranks get one answer."""
+"""Sends a script's reports. They wait for the driver only where it may stop the trial, and all ranks get one answer."""
 
 import contextlib
 import time
@@ -11,77 +11,109 @@ from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Leaving, Request
 from sweeper.protocol.stopping import NEARLY_DONE, divergence_reason, judged_fraction
 
+# What the ranks agree to do after a report.
+_GO = "go"
+_STOP = "stop"
+_LEAVE = "leave"  # stop, to go on later
+
 
 class ScriptChannel(Channel):
+    """The connection to the driver of one process of a user's script."""
+
     def __init__(self, folder: AttemptFolder, speaks: bool, has_peers: bool) -> None:
         super().__init__(folder, speaks)
         self.request = messages.read(folder.request, Request)
         self.has_peers = has_peers
-        self.judged = 0.0  # the progress of the last report that had the objective
-        self.first_loss: float | None = None
-        self.made: Counter[float] = Counter()
         self.resumable = self.request is not None and self.request.resumable
-        self.is_leaving = False  # to go on later
+        self.is_leaving = False  # whether the script was told to stop, and will go on later
+        self._last_scored_progress = 0.0  # of the last report that had the ranked metric
+        self._first_loss: float | None = None
+        self._reports_by_progress: Counter[float] = Counter()
 
-    def answer(self, report: Evaluation) -> bool:
-        self.made[report.progress] += 1
-        agreed = self.folder.answers / f"{report.progress!r}-{self.made[report.progress]}"
-        is_decisive = self.is_decisive(report)
+    def report_together(self, report: Evaluation) -> bool:
+        """Sends an evaluation, and returns whether to go on. Every rank that calls this gets the same answer."""
+        self._reports_by_progress[report.progress] += 1
+        agreement = self.folder.answers / f"{report.progress!r}-{self._reports_by_progress[report.progress]}"
+        is_decisive = self._may_be_stopped_by(report)
         if self.speaks:
-            self.keep_weights(report)
+            self._keep_weights(report)
             goes_on = self.report(report, wait=is_decisive)
         else:
-            deadline = time.monotonic() + DECISION_WAIT_SECONDS + 5
-            while is_decisive and not agreed.is_symlink() and time.monotonic() < deadline:
-                time.sleep(0.002)
+            if is_decisive:
+                _wait_for(agreement)
             goes_on = self.decision().stop_at is None
-        if goes_on:
-            order = "leave" if self.is_pausing(report.progress) else "go"
-        else:
-            order = "leave" if self.decision().park else "stop"
-        order = _first_answer(agreed, order) if self.has_peers else order
-        if order == "leave":
-            self.leave(report.progress)
-        return order == "go"
+        order = self._order(goes_on, report.progress)
+        if self.has_peers:
+            order = _agree(agreement, order)
+        if order == _LEAVE:
+            self._leave(report.progress)
+        return order == _GO
 
-    def keep_weights(self, report: Evaluation) -> None:
+    def pauses_at(self, step: int, progress: float) -> bool:
+        """Returns whether to pause after this step. It is for ranks that meet at every step."""
+        if self._is_asked_to_pause(progress):
+            proposed = step
+            if self.has_peers:  # The first to hear of the pause names a step that none has passed.
+                proposed += 2
+            agreed = int(_agree(self.folder.answers / "pause", str(proposed)))
+            if step >= agreed:
+                self._leave(progress)
+        return self.is_leaving
+
+    def _order(self, goes_on: bool, progress: float) -> str:
+        if goes_on:
+            if self._is_asked_to_pause(progress):
+                return _LEAVE
+            return _GO
+        if self.decision().park:
+            return _LEAVE
+        return _STOP
+
+    def _keep_weights(self, report: Evaluation) -> None:
         if self.request and self.request.metric and self.request.selection:
             from sweeper.client.keeping import keep_if_best  # only a study with limits waits for pydantic
 
             keep_if_best(self.folder.trial, report, self.request.metric, self.request.selection)
 
-    def is_pausing(self, progress: float) -> bool:
+    def _is_asked_to_pause(self, progress: float) -> bool:
         return self.resumable and progress < NEARLY_DONE and self.decision().pause
 
-    def pauses_at(self, step: int, progress: float) -> bool:
-        """For ranks that meet at every step. The first to hear of a pause names a step that none has passed."""
-        agreed = self.folder.answers / "pause"
-        if self.is_pausing(progress) and step >= int(_first_answer(agreed, str(step + 2 * self.has_peers))):
-            self.leave(progress)
-        return self.is_leaving
-
-    def leave(self, progress: float) -> None:
+    def _leave(self, progress: float) -> None:
         self.is_leaving = True
         self.send(Leaving(progress))
 
-    def is_decisive(self, report: Evaluation) -> bool:
-        request, metrics = self.request, report.metrics
-        if request is None or request.metric is None:
+    def _may_be_stopped_by(self, report: Evaluation) -> bool:
+        """Returns whether the driver may stop the trial at this report. It must see every report, in order."""
+        if self.request is None or self.request.metric is None:
             return True
-        name = request.metric if request.metric in metrics else f"eval_{request.metric}"
-        diverges = divergence_reason(name, metrics, None, self.first_loss) is not None
-        self.first_loss = metrics.get("eval_loss") if self.first_loss is None else self.first_loss
-        if self.speaks and name not in metrics:
+        metric = self.request.metric
+        if metric not in report.metrics:
+            metric = f"eval_{metric}"  # as a Trainer names it
+        diverges = divergence_reason(metric, report.metrics, None, self._first_loss) is not None
+        if self._first_loss is None:
+            self._first_loss = report.metrics.get("eval_loss")
+        if self.speaks and metric not in report.metrics:
             return diverges
-        before, self.judged = self.judged, report.progress
-        return diverges or judged_fraction(request.judged_at or (), before, report.progress) is not None
+        previous = self._last_scored_progress
+        self._last_scored_progress = report.progress
+        return diverges or judged_fraction(self.request.judged_at or (), previous, report.progress) is not None
 
 
-def _first_answer(link: Path, answer: str) -> str:
-    """The first rank to get here answers for all: ranks that part ways hang. A link is made whole, and only once."""
+def _wait_for(agreement: Path) -> None:
+    """Waits for another rank's answer, a little longer than the rank that speaks waits for the driver."""
+    deadline = time.monotonic() + DECISION_WAIT_SECONDS + 5
+    while not agreement.is_symlink() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def _agree(agreement: Path, proposal: str) -> str:
+    """Returns the proposal of the first rank to get here, since ranks that part ways hang.
+
+    It is kept as the target of a symbolic link, which is made whole, and only once.
+    """
     with contextlib.suppress(OSError):
-        link.parent.mkdir(exist_ok=True)
+        agreement.parent.mkdir(exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            link.symlink_to(answer)
-        return link.readlink().name
-    return answer
+            agreement.symlink_to(proposal)
+        return agreement.readlink().name
+    return proposal

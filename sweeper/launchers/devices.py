@@ -1,4 +1,4 @@
-"""Finds and locks the devices. A slot is those of one trial. Never touches CUDA."""
+"""Finds and locks the devices, without ever touching CUDA."""
 
 import fcntl
 import os
@@ -10,11 +10,12 @@ from pathlib import Path
 
 from sweeper.errors import InputError
 
+_QUERY = ("nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits")
 _NO_DEVICES = 6  # nvidia-smi's exit code
 
 
 class GpusUnknown(InputError):
-    pass
+    """nvidia-smi failed, so there may or may not be GPUs."""
 
 
 @dataclass(frozen=True)
@@ -40,84 +41,119 @@ class Node:
 
 @dataclass(frozen=True)
 class Slot:
+    """The devices that run one trial at a time."""
+
     label: str
-    size: int
+    size: int  # its number of ranks
     gpus: tuple[Gpu, ...] = ()
     threads: int = 1  # for each rank
-    nodes: tuple[Node, ...] = ()  # none on this host
+    nodes: tuple[Node, ...] = ()  # empty unless it is in a cluster
 
     @property
     def device_count(self) -> int:
-        """Its GPUs, or on the CPU its ranks."""
+        """The number of its GPUs, or on the CPU that of its ranks."""
         return len(self.gpus) or self.size
 
     def alone(self) -> "Slot":
-        """One rank, with the GPUs of the first node."""
-        nodes = tuple(replace(node, ranks=1) for node in self.nodes[:1])
-        return replace(self, size=1, gpus=nodes[0].gpus if nodes else self.gpus, nodes=nodes)
+        """Returns a slot of one rank, with the GPUs of this one's first node."""
+        if not self.nodes:
+            return replace(self, size=1)
+        first_node = replace(self.nodes[0], ranks=1)
+        return replace(self, size=1, gpus=first_node.gpus, nodes=(first_node,))
 
 
 def visible_gpus() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    """Returns the GPUs that CUDA would see here, in its order."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed in ("", "-1") or not (shutil.which(query[0]) or Path("/dev/nvidia0").exists()):
+    if listed in ("", "-1"):
         return []
-    try:
-        done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        done = subprocess.CompletedProcess(query, 1, str(error), "")
-    if done.returncode not in (0, _NO_DEVICES):  # to go on would mean a night of training on the CPU
-        said = (done.stdout + done.stderr).strip().partition("\n")[0]
-        raise GpusUnknown(
-            f"nvidia-smi failed, so the GPUs are unknown: {said}\n"
-            "  Mend the driver, or to train without GPUs, set resources.devices: cpu."
-        )
-    present = [_parse(line) for line in done.stdout.splitlines() if line.count(",") == 4]
+    if not shutil.which("nvidia-smi") and not Path("/dev/nvidia0").exists():
+        return []
+    present = _present_gpus()
     if listed is None:
         return present
     visible = []
-    for entry in (part.strip() for part in listed.split(",")):
-        known = [gpu for gpu in present if entry == gpu.id or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))]
-        if known:
-            visible.append(Gpu(entry, known[0].uuid, known[0].name, known[0].memory_bytes, known[0].capability))
-        elif entry.startswith("MIG-"):
-            visible.append(Gpu(entry, entry))
-        else:  # CUDA, too, stops at the first entry that names nothing
+    for entry in listed.split(","):
+        gpu = _gpu_named(entry.strip(), present)
+        if gpu is None:  # CUDA, too, stops at the first entry that names nothing.
             break
+        visible.append(gpu)
     return visible
 
 
-def _parse(line: str) -> Gpu:
-    index, uuid, name, memory, capability = (part.strip() for part in line.split(","))
-    return Gpu(
-        index, uuid, name, int(memory) * 2**20 if memory.isdigit() else 0, float(re.sub(r"[^\d.]", "", capability) or 8)
-    )
+def _present_gpus() -> list[Gpu]:
+    try:
+        done = subprocess.run(list(_QUERY), capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        done = subprocess.CompletedProcess(_QUERY, returncode=1, stdout=str(error), stderr="")
+    if done.returncode not in (0, _NO_DEVICES):  # To go on would mean a night of training on the CPU.
+        first_line = (done.stdout + done.stderr).strip().partition("\n")[0]
+        raise GpusUnknown(
+            f"nvidia-smi failed, so the GPUs are unknown: {first_line}\n"
+            "  Fix the driver, or to train without GPUs, set resources.devices: cpu."
+        )
+    return [_parse_gpu(line) for line in done.stdout.splitlines() if line.count(",") == 4]
+
+
+def _parse_gpu(line: str) -> Gpu:
+    """Reads a line of nvidia-smi's answer, in which a number that it does not know is text such as `[N/A]`."""
+    index, uuid, name, mebibytes, capability = (part.strip() for part in line.split(","))
+    memory_bytes = int(mebibytes) * 2**20 if mebibytes.isdigit() else 0
+    capability = re.sub(r"[^\d.]", "", capability)
+    return Gpu(id=index, uuid=uuid, name=name, memory_bytes=memory_bytes, capability=float(capability or 8))
+
+
+def _gpu_named(entry: str, present: list[Gpu]) -> Gpu | None:
+    """Returns what an entry of CUDA_VISIBLE_DEVICES names: by an index, the start of a UUID, or as a MIG instance."""
+    for gpu in present:
+        if entry == gpu.id or (entry.startswith("GPU-") and gpu.uuid.startswith(entry)):
+            return replace(gpu, id=entry)
+    if entry.startswith("MIG-"):
+        return Gpu(id=entry, uuid=entry)
+    return None
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns how many CPU cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def has_bf16(slots: list[Slot]) -> bool:
-    if gpus := [gpu for slot in slots for gpu in slot.gpus]:
+    """Returns whether all of the slots' devices compute in bf16. Without GPUs or nodes, this host's CPU decides."""
+    gpus: list[Gpu] = []
+    nodes: list[Node] = []
+    for slot in slots:
+        gpus.extend(slot.gpus)
+        nodes.extend(slot.nodes)
+    if gpus:
         return all(gpu.capability >= 8 for gpu in gpus)
-    if nodes := [node for slot in slots for node in slot.nodes]:
+    if nodes:
         return all(node.bf16 for node in nodes)
     info = Path("/proc/cpuinfo")
     return info.exists() and re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()) is not None
 
 
 def lock(slot: Slot) -> list[int] | None:
-    """Claims the slot's GPUs against every other driver on this host, until the returned descriptors are closed."""
-    held: list[int] = []
+    """Claims the slot's GPUs against every other driver on this host, until the returned descriptors are closed.
+
+    Returns None if any of them is taken.
+    """
+    if slot.nodes:  # A cluster's worker locks them on its own nodes.
+        return []
     # Not the temporary folder of the moment: drivers with different TMPDIRs must meet.
     folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
-    for gpu in () if slot.nodes else slot.gpus:  # a cluster's worker locks them on its own nodes
+    held: list[int] = []
+    for gpu in slot.gpus:
         path = folder / f"sweeper-{gpu.uuid.replace('/', '-')}.lock"
-        # Another user's file in /tmp may be opened, but not with O_CREAT.
-        held.append(os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644))
+        flags = os.O_RDONLY
+        if not path.exists():  # Another user's file in /tmp may be opened, but not with O_CREAT.
+            flags |= os.O_CREAT
+        descriptor = os.open(path, flags, 0o644)
+        held.append(descriptor)
         try:
-            fcntl.flock(held[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             unlock(held)
             return None
@@ -125,5 +161,6 @@ def lock(slot: Slot) -> list[int] | None:
 
 
 def unlock(descriptors: list[int]) -> None:
+    """Closes the descriptors that `lock` returned, and empties their list."""
     while descriptors:
         os.close(descriptors.pop())

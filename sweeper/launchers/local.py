@@ -21,7 +21,9 @@ from sweeper.protocol.messages import ATTEMPT_VARIABLE
 from sweeper.spec.settings import Resources
 
 NAME = "This host"
-SCRIPT_GRACE_SECONDS = 5
+SCRIPT_GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
+# torchrun's options for ranks on one node. It takes a free port from the system, so trials side by side never collide.
+ON_ONE_NODE = ("--standalone", "--local-addr=127.0.0.1")
 
 # What a launcher around the driver may have set would be mistaken for the worker's own.
 _NOT_INHERITED = re.compile(r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|SWEEPER_STORAGE")
@@ -32,15 +34,17 @@ def is_active() -> bool:
 
 
 def find_slots(resources: Resources, may_span: bool = False, gpus: Sequence[Gpu] = ()) -> tuple[list[Slot], list[str]]:
-    """`gpus` stand in for the visible ones."""
-    host = Node("", "", tuple(gpus or (() if resources.wants_cpu else visible_gpus())), 0, cores(), False)
-    pool = placement.choose([host], resources, f"no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
-    return placement.into_slots(pool, placement.trial_size(pool, resources))
+    """Returns this host's slots, and any warnings. `gpus` stand in for the visible ones."""
+    if not gpus and not resources.wants_cpu:
+        gpus = visible_gpus()
+    host = Node(name="localhost", address="127.0.0.1", gpus=tuple(gpus), ranks=0, cores=cores(), bf16=False)
+    pool = placement.choose([host], resources, why_no_gpu=f"no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
+    return placement.into_slots(pool, placement.trial_size(pool, resources), in_cluster=False)
 
 
 @dataclass(frozen=True)
 class Job:
-    """Without a `command`, the built-in trainer."""
+    """What a worker runs: the user's `command`, or without one the built-in trainer."""
 
     folder: AttemptFolder
     command: list[str] | None = None
@@ -54,7 +58,8 @@ class Worker:
 
     def __init__(self, job: Job, slot: Slot, locks: list[int]) -> None:
         self.folder = job.folder
-        self.log, self.swept = job.folder.trial.log() if job.command else job.folder.launcher_log, False
+        self.log = job.folder.trial.log() if job.command else job.folder.launcher_log
+        self._has_no_orphans = False
         command, variables = self.prepare(job, slot)
         with self.log.open("ab") as output:
             self.process = subprocess.Popen(
@@ -69,71 +74,87 @@ class Worker:
             )
 
     def prepare(self, job: Job, slot: Slot) -> tuple[list[str], dict[str, str]]:
-        if slot.size == 1 and not (job.command or job.sharded):  # torchrun takes seconds, and nobody is to meet
-            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-            return supervised(job, [sys.executable, "-m", "sweeper.training"]), environment(job, slot) | alone
-        # --standalone takes a free port from the system, so trials side by side never collide.
-        return supervised(job, torchrun(slot.size, "--standalone", "--local-addr=127.0.0.1")), environment(job, slot)
+        """Returns the command that starts the job, and its environment."""
+        variables = environment(job, slot)
+        if slot.size == 1 and not job.command and not job.sharded:  # torchrun takes seconds, and nobody is to meet
+            trainer = [sys.executable, "-m", "sweeper.training"]
+            variables |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        else:
+            trainer = torchrun(slot.size, *ON_ONE_NODE)
+        return supervised(job, trainer), variables
 
     def arrived(self) -> bool:
-        """Whether it reached all of its devices. If not, its trial is not to blame."""
+        """Returns whether the worker reached all of its devices. If not, its trial is not to blame."""
         return True
 
     def stop(self) -> None:
+        """Has the supervisor end the whole process tree, and does not wait for that."""
         assert self.process.stdin is not None
         if not self.process.stdin.closed:
             self.process.stdin.close()
             self.process.send_signal(signal.SIGCONT)  # a supervisor that was stopped would never notice
 
     def is_gone(self) -> bool:
-        """True only when no process of it is left, so that its devices are free."""
+        """Returns True only when none of the worker's processes is left, so that its devices are free."""
         if self.process.poll() is None:
             return False
         self.stop()
-        if self.process.returncode != 0 and not self.swept:  # the supervisor was killed before it could clear up
-            self.swept = not kill_marked(str(self.folder.path))
-            return self.swept
-        return True
+        if self.process.returncode == 0:
+            return True
+        if not self._has_no_orphans:  # The supervisor was killed before it could clear up.
+            self._has_no_orphans = not kill_marked(str(self.folder.path))
+        return self._has_no_orphans
 
 
 def supervised(job: Job, built_in: list[str]) -> list[str]:
+    """Returns the command line of a supervisor that runs the job's own command, or else `built_in`."""
     grace = SCRIPT_GRACE_SECONDS if job.command else 0
-    return [
-        sys.executable,
-        "-P",
-        supervisor.__file__,
-        str(job.folder.exit_status),
-        str(grace),
-        *(job.command or built_in),
-    ]
+    command = job.command or built_in
+    return [sys.executable, "-P", supervisor.__file__, str(job.folder.exit_status), str(grace), *command]
 
 
-def torchrun(ranks: int, *rendezvous: str) -> list[str]:
-    launcher = [sys.executable, "-m", "torch.distributed.run", *rendezvous]
+def torchrun(ranks: int, *options: str) -> list[str]:
+    """Returns the command line that starts so many ranks of the built-in trainer on one node."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", *options]
     limits = [f"--nproc-per-node={ranks}", "--max-restarts=0", "--monitor-interval=0.3"]
     return [*launcher, *limits, "--module", "sweeper.training"]
 
 
 def environment(job: Job, slot: Slot) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+    """Returns a worker's variables. The user's own replace our defaults, and the job's replace both."""
     defaults = {"OMP_NUM_THREADS": str(slot.threads), "PYTHONUNBUFFERED": "1"}
-    if "CUDA_VISIBLE_DEVICES" not in variables:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # number them as nvidia-smi does
     if job.command:
         defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     else:
+        defaults |= _trainer_defaults(slot)
+    fixed = {ATTEMPT_VARIABLE: str(job.folder.path), "CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in slot.gpus)}
+    return defaults | _inherited(job) | dict(job.variables) | fixed
+
+
+def _trainer_defaults(slot: Slot) -> dict[str, str]:
+    defaults = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+    if slot.gpus:
+        return defaults
+    defaults["DS_ACCELERATOR"] = "cpu"
+    defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # large pages, where the kernel offers them
+    if len(slot.nodes) < 2 or slot.nodes[0].address.startswith("127."):
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return defaults
+
+
+def _inherited(job: Job) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+    if not job.command:
         variables = {name: value for name, value in variables.items() if not name.startswith(("ACCELERATE_", "FSDP_"))}
-        defaults |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
-        if not slot.gpus:
-            defaults["DS_ACCELERATOR"] = "cpu"
-            defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # large pages, where the kernel offers them
-        if not slot.gpus and (len(slot.nodes) < 2 or slot.nodes[0].address.startswith("127.")):
-            defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     # `python` should be the one that has sweeper, even if its environment was never activated.
-    tools, path = str(Path(sys.executable).parent), variables.get("PATH", os.defpath)
-    variables["PATH"] = path if tools in path.split(os.pathsep) else tools + os.pathsep + path
-    own = {ATTEMPT_VARIABLE: str(job.folder.path), "CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in slot.gpus)}
-    return defaults | variables | dict(job.variables) | own
+    python_folder = str(Path(sys.executable).parent)
+    path = variables.get("PATH", os.defpath)
+    if python_folder not in path.split(os.pathsep):
+        path = python_folder + os.pathsep + path
+    variables["PATH"] = path
+    return variables
 
 
 def free_port() -> int:
@@ -143,25 +164,25 @@ def free_port() -> int:
 
 
 def kill_marked(marker: str) -> bool:
-    """Kills what is left of one of this study's workers. True if anything was."""
-    found = False
+    """Kills what is left of the worker whose first attempt's folder is `marker`. Returns whether anything was."""
+    has_killed = False
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.environ().get(ATTEMPT_VARIABLE) == marker and process.pid != os.getpid():
                 process.kill()
-                found = True
-    return found
+                has_killed = True
+    return has_killed
 
 
 def kernel_kills() -> int:
-    """How many processes the kernel has killed for memory: in our cgroup if it says, else on the host."""
+    """Returns how many processes the kernel has killed for memory: in our cgroup if it says, or else on the host."""
     files = ["/proc/vmstat"]
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers == "memory":
+            if controllers == "memory":  # cgroup v1
                 files.insert(0, f"/sys/fs/cgroup/memory{group}/memory.oom_control")
-            elif not controllers:
+            elif not controllers:  # cgroup v2
                 files.insert(0, f"/sys/fs/cgroup{group}/memory.events")
     for name in files:
         with contextlib.suppress(OSError):

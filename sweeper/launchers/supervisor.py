@@ -18,7 +18,10 @@ import time
 from pathlib import Path
 
 NOTICE_VARIABLE = "SWEEPER_NOTICE"
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+# Options of Linux's prctl.
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
 
 
 def _prctl(option: int, value: int) -> None:
@@ -27,6 +30,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _has_children() -> bool:
+    """Reaps the children that have ended, and returns whether any is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -36,8 +40,9 @@ def _has_children() -> bool:
 
 
 def _end_descendants(grace: float) -> None:
+    """Sends each descendant SIGTERM once, and SIGKILL after `grace` seconds, until none is left."""
     deadline = time.monotonic() + grace
-    asked: set[int] = set()
+    terminated: set[int] = set()
     while _has_children():
         import psutil  # most trials leave nothing behind, and need not wait for this import
 
@@ -45,22 +50,47 @@ def _end_descendants(grace: float) -> None:
             with contextlib.suppress(psutil.Error):
                 if time.monotonic() >= deadline:
                     process.kill()
-                elif process.pid not in asked:
-                    asked.add(process.pid)
+                elif process.pid not in terminated:
+                    terminated.add(process.pid)
                     process.terminate()
         time.sleep(0.02)
 
 
-def supervise(status_file: Path, grace: float, command: list[str]) -> None:
-    _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even those in sessions of their own
-    wake, alarm = os.pipe()
-    os.set_blocking(alarm, False)
-    signal.set_wakeup_fd(alarm)
-    told: list[int] = []
+def _catch_signals() -> tuple[int, list[int]]:
+    """Returns a descriptor that any signal makes readable, and a list that gathers the signals that say to stop."""
+    wakeup_reader, wakeup_writer = os.pipe()
+    os.set_blocking(wakeup_writer, False)
+    signal.set_wakeup_fd(wakeup_writer)
+    stop_signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: told.append(number))
+        signal.signal(number, lambda number, _: stop_signals.append(number))
     for number in (signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
+    return wakeup_reader, stop_signals
+
+
+def _wait(child: subprocess.Popen[bytes], wakeup: int, stop_signals: list[int], notice: str | None) -> None:
+    """Waits until the child ends, the driver's pipe closes, or a signal says to stop.
+
+    With a `notice` file, SIGTERM is only a warning: it creates that file, and the wait goes on.
+    """
+    while child.poll() is None:
+        if stop_signals:
+            if not notice or set(stop_signals) != {signal.SIGTERM}:
+                break
+            Path(notice).touch()
+        readable, _, _ = select.select([sys.stdin, wakeup], [], [])
+        if wakeup not in readable:
+            break
+        os.read(wakeup, 4096)
+    if notice and signal.SIGTERM in stop_signals:
+        Path(notice).touch()
+
+
+def supervise(status_file: Path, grace: float, command: list[str]) -> None:
+    """Runs the command, writes its exit status if it ended by itself, and then ends all that it started."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)  # orphans become our children, even those in sessions of their own
+    wakeup, stop_signals = _catch_signals()
     notice = os.environ.pop(NOTICE_VARIABLE, None)
 
     def in_child() -> None:
@@ -75,20 +105,13 @@ def supervise(status_file: Path, grace: float, command: list[str]) -> None:
         status_file.write_text("127")
         return
     try:
-        while child.poll() is None and (not told or (notice and set(told) == {signal.SIGTERM})):
-            if told and notice:
-                Path(notice).touch()
-            if wake not in select.select([sys.stdin, wake], [], [])[0]:
-                break
-            os.read(wake, 4096)
-        if notice and signal.SIGTERM in told:
-            Path(notice).touch()
+        _wait(child, wakeup, stop_signals, notice)
         # Only an exit of its own counts: a script that catches SIGTERM and exits 0 has not finished.
-        if child.poll() is not None and not told:
+        if child.poll() is not None and not stop_signals:
             status_file.write_text(str(child.returncode))
     finally:
         _end_descendants(grace)
 
 
 if __name__ == "__main__":
-    supervise(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])
+    supervise(status_file=Path(sys.argv[1]), grace=float(sys.argv[2]), command=sys.argv[3:])

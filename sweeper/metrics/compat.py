@@ -5,8 +5,10 @@ from typing import Any
 
 
 def sentence_counts(metric: Any, completions: list[str], references: list[str]) -> list[list[float]]:
+    """Returns a row of n-gram counts for each answer."""
     return list(metric._extract_corpus_statistics(completions, [references]))
 
 
 def score_of_counts(metric: Any, summed: Sequence[float]) -> float:
+    """Returns the corpus's score from the sum of those rows."""
     return float(metric._compute_score_from_stats(list(summed)).score)

@@ -13,7 +13,8 @@ bleu = functools.partial(compat.score_of_counts, BLEU())
 
 
 def bleu_counts(completions: list[str], references: list[str]) -> list[list[float]]:
-    """sacrebleu's default tokeniser would take a whole Chinese or Thai sentence for one word."""
-    is_chinese = 2 * sum(map(has_han, references)) > len(references)
-    texts = ([spaced(text) for text in side] for side in (completions, references))
-    return compat.sentence_counts(BLEU(tokenize="zh" if is_chinese else "13a", force=True), *texts)
+    """Returns each answer's n-gram counts for BLEU."""
+    # sacrebleu's default tokeniser would take a whole Chinese or Thai sentence for one word.
+    is_mostly_chinese = 2 * sum(map(has_han, references)) > len(references)
+    metric = BLEU(tokenize="zh" if is_mostly_chinese else "13a", force=True)
+    return compat.sentence_counts(metric, [spaced(text) for text in completions], [spaced(text) for text in references])

@@ -36,6 +36,7 @@ def code_of(file: Path) -> str:
 
 
 def digest_of(file: Path) -> str:
+    """Returns a digest of the file's code, or `ABSENT`."""
     try:
         return hashlib.sha256(code_of(file).encode(errors="replace")).hexdigest()[:16]
     except (FileNotFoundError, NotADirectoryError):
@@ -43,11 +44,11 @@ def digest_of(file: Path) -> str:
 
 
 class ImportWatch:
-    """Until `begin_calls`, it gathers the code of the scorer's module. From then on it writes each file to `log`."""
+    """Gathers the code of the scorer's module until `begin_calls`, and from then on writes each file to `log`."""
 
     def __init__(self, log: Path, started: float, scorer_folder: Path) -> None:
         self.log = log
-        self.started = started
+        self.started = started  # when the call began, by the clock
         self.workdir = Path.cwd()
         self.scorer_folder = scorer_folder
         self.at_import: dict[Path, str] = {}
@@ -65,7 +66,10 @@ class ImportWatch:
         return hashlib.sha256(repr(sorted(self.at_import.values())).encode()).hexdigest()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        """Python asks this last finder for modules that do not exist. The user may yet write an optional one."""
+        """Notes a module that does not exist, since the user may yet write an optional one.
+
+        Python calls this as the last finder on `sys.meta_path`, when no other has the module.
+        """
         folders = [self.scorer_folder] if path is None else path
         with contextlib.suppress(Exception):  # as in `_audit`
             for folder in folders:
@@ -80,17 +84,21 @@ class ImportWatch:
         # An error would be raised in the scorer's own code. A sandbox for answers may have disabled parts of `os`.
         with contextlib.suppress(Exception):
             if event == "exec":
-                self._runs(arguments[0].co_filename)
+                code = arguments[0]
+                self._on_run(code.co_filename)
             elif event == "os.rename":
-                self._writes(arguments[1])
-            elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                self._writes(arguments[0])
+                destination = arguments[1]
+                self._on_write(destination)
+            else:
+                name, _, flags = arguments
+                if flags & (os.O_WRONLY | os.O_RDWR):
+                    self._on_write(name)
 
-    def _writes(self, name: Any) -> None:
+    def _on_write(self, name: Any) -> None:
         if not isinstance(name, int) and os.fsdecode(name).endswith(".py"):
             self.written.add(_absolute(os.fsdecode(name)))
 
-    def _runs(self, name: str) -> None:
+    def _on_run(self, name: str) -> None:
         if not name.endswith(".py"):
             return
         file = _absolute(name)
@@ -102,16 +110,21 @@ class ImportWatch:
         elif file in self.written:
             self._note(file, WRITTEN)
         else:
-            self._note(file, digest_of(file), is_fresh=self.started <= file.stat().st_ctime <= time.time())
+            digest = digest_of(file)
+            is_fresh = self.started <= file.stat().st_ctime <= time.time()
+            self._note(file, digest, is_fresh)
 
     def _is_users(self, file: Path) -> bool:
-        if {"site-packages", "dist-packages"} & set(file.parts) or any(map(file.is_relative_to, _LIBRARIES)):
+        """Returns whether a file is the user's own code, and not a library's."""
+        if "site-packages" in file.parts or "dist-packages" in file.parts:
+            return False
+        if any(file.is_relative_to(library) for library in _LIBRARIES):
             return False
         folders = [self.workdir, self.scorer_folder, *map(_absolute, sys.path)]
-        return any(map(file.is_relative_to, folders))
+        return any(file.is_relative_to(folder) for folder in folders)
 
     def _note(self, file: Path, digest: str, is_fresh: bool = False) -> None:
-        """Appends to a file, so that processes which the scorer forks are heard too."""
+        """Appends a line to the log. That is a file, so that processes which the scorer forks are heard too."""
         name = file
         if file.is_relative_to(self.workdir):  # so that the project may be moved
             name = file.relative_to(self.workdir)

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 
 def per_target(summed: Sequence[float]) -> float:
     loss, targets = summed
-    return loss / targets if math.isfinite(loss) else math.nan
+    if not math.isfinite(loss):
+        return math.nan
+    return loss / targets
 
 
 def perplexity(summed: Sequence[float]) -> float:
     loss = per_target(summed)
-    return math.inf if loss > 700 else math.exp(loss)  # beyond that, `exp` raises
+    if loss > 700:  # Beyond that, `exp` raises.
+        return math.inf
+    return math.exp(loss)

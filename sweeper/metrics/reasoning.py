@@ -1,4 +1,4 @@
-"""Reasoning that never closes, which is no answer however much it looks like one."""
+"""Finds reasoning that never closes, which is no answer however much it looks like one."""
 
 import re
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _LONGEST_OPENER = 100  # characters
 
 @dataclass(frozen=True)
 class Block:
+    """A block of reasoning: where it begins in a text, and its two markers."""
+
     start: int
     opener: str
     closer: str
@@ -62,4 +64,6 @@ def answer_in(text: str, reference: str) -> str | None:
     if in_reference and in_reference.opener == block.opener:
         return text
     before = text[: block.start]
-    return before if before.strip() else None
+    if not before.strip():
+        return None
+    return before

@@ -11,8 +11,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 from sweeper.errors import suggest
@@ -20,8 +22,6 @@ from sweeper.metrics.import_watch import ImportWatch
 from sweeper.protocol.folders import Folder, entry, write_atomically
 
 TRACE_SIGNAL = signal.SIGUSR2  # makes the process write down where it is, and die
-
-_TEXTS = ("prompts", "completions", "references")
 
 
 class CallFolder(Folder):
@@ -37,73 +37,120 @@ class CallFolder(Folder):
     notice: Path = entry("notice")
 
 
-class Misfit(Exception):
-    """The scorer is not there, or does not take or return what it should."""
+@dataclass(frozen=True)
+class CallRequest:
+    """What one call is to score."""
+
+    scorer: str  # as `file.py:function` or `module:function`
+    workdir: str
+    runs: list[list[str]]  # Each run has one evaluation's answers, to the first so many questions.
+    questions: list[dict[str, Any]]  # as `Question.to_json` gives them
+    started: float  # by the clock
 
 
-def load(scorer: str, log: Path, started: float) -> tuple[Callable[..., Any], str]:
-    """The function, and a digest of its code. What it imports later on is noted in `log`."""
-    where, _, name = scorer.rpartition(":")
+class UnusableScorer(Exception):
+    """The scorer is not there, or does not take or return what it should. The message continues "The scorer ..."."""
+
+
+def _load(request: CallRequest, import_log: Path) -> tuple[Callable[..., Any], str]:
+    """Returns the scorer's function, and a digest of its code. What it imports later on is noted in `import_log`."""
+    where, _, name = request.scorer.rpartition(":")
     if where.endswith(".py"):
         path = Path(where).expanduser().absolute()
         if not path.is_file():
-            raise Misfit(f"was not found: {path} does not exist.")
+            raise UnusableScorer(f"was not found: {path} does not exist.")
         sys.path.insert(0, str(path.parent))
-        watch = ImportWatch(log, started, path.parent)
-        # By its path: a module of that name, such as `math` or `code`, may already be imported.
-        found = spec_from_file_location(f"{path.stem}_scorer" if path.stem in sys.modules else path.stem, path)
-        assert found and found.loader
-        module = sys.modules[found.name] = module_from_spec(found)
-        found.loader.exec_module(module)
+        watch = ImportWatch(import_log, request.started, path.parent)
+        module = _import_file(path)
     else:
         sys.path.insert(0, str(Path.cwd()))
-        watch = ImportWatch(log, started, Path.cwd())
+        watch = ImportWatch(import_log, request.started, Path.cwd())
         module = importlib.import_module(where)
-    if not callable(function := getattr(module, name, None)):
-        functions = (each for each, value in vars(module).items() if inspect.isfunction(value))
-        raise Misfit(f"was not found: {where} has no function {name}. {suggest(name, functions)}")
+    function = getattr(module, name, None)
+    if not callable(function):
+        functions = [other for other, value in vars(module).items() if inspect.isfunction(value)]
+        raise UnusableScorer(f"was not found: {where} has no function {name}. {suggest(name, functions)}")
     return function, watch.begin_calls(module)
 
 
-def arguments_for(function: Callable[..., Any], questions: list[dict[str, Any]], answers: list[str]) -> dict[str, Any]:
-    """Only those that it takes."""
-    asked = questions[: len(answers)]
-    names = dict.fromkeys(name for question in questions for name in question["columns"])
-    known = {name: [question["columns"].get(name) for question in asked] for name in names}
-    texts = [each["prompt"] for each in asked], answers, [each["reference"] for each in asked]
-    known |= dict(zip(_TEXTS, texts, strict=True))
-    parameters = inspect.signature(function).parameters.values()
-    named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    for name, each in named.items():
-        if name not in known and each.default is each.empty:
-            raise Misfit(f"takes {name}, which is not a column of the eval rows. It can take: {', '.join(known)}.")
-    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-    return dict(json.loads(json.dumps({name: known[name] for name in known if takes_all or name in named})))  # a copy
+def _import_file(path: Path) -> ModuleType:
+    """Imports a file by its path, since a module of its name, such as `math` or `code`, may already be imported."""
+    name = path.stem
+    if name in sys.modules:
+        name += "_scorer"
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = module_from_spec(spec)
+    sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module
 
 
-def checked(returned: Any, count: int) -> list[float]:
-    values = returned.tolist() if hasattr(returned, "tolist") else returned
+def _offered_arguments(questions: list[dict[str, Any]], answers: list[str]) -> dict[str, list[Any]]:
+    """Returns all that a scorer may take: the eval rows' columns and the three texts, each with a value per answer."""
+    answered = questions[: len(answers)]
+    column_names: dict[str, None] = {}  # a set that keeps its order
+    for question in questions:
+        column_names.update(dict.fromkeys(question["columns"]))
+    offered = {}
+    for name in column_names:
+        offered[name] = [question["columns"].get(name) for question in answered]
+    offered["prompts"] = [question["prompt"] for question in answered]
+    offered["completions"] = answers
+    offered["references"] = [question["reference"] for question in answered]
+    return offered
+
+
+def _arguments_for(function: Callable[..., Any], offered: dict[str, list[Any]]) -> dict[str, Any]:
+    """Returns a copy of those arguments that the function takes, which it is free to change."""
+    named = set()
+    takes_all = False
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            takes_all = True
+        elif parameter.kind != parameter.VAR_POSITIONAL:
+            if name not in offered and parameter.default is parameter.empty:
+                raise UnusableScorer(
+                    f"takes {name}, which is not a column of the eval rows. It can take: {', '.join(offered)}."
+                )
+            named.add(name)
+    taken = {name: values for name, values in offered.items() if takes_all or name in named}
+    return dict(json.loads(json.dumps(taken)))
+
+
+def _checked_scores(returned: Any, count: int) -> list[float]:
+    """Returns what the scorer returned as a list of `count` finite numbers, or raises."""
+    values = returned
+    if hasattr(returned, "tolist"):  # an array or a tensor
+        values = returned.tolist()
     if isinstance(values, str | bytes | dict | set) or not hasattr(values, "__iter__"):
-        raise Misfit(f"returned {repr(returned)[:80]}, not a list with a number for each of the {count} answers.")
-    if len(values := list(values)) != count:
-        raise Misfit(f"returned {len(values)} values for {count} answers.")
+        raise UnusableScorer(
+            f"returned {repr(returned)[:80]}, not a list with a number for each of the {count} answers."
+        )
+    values = list(values)
+    if len(values) != count:
+        raise UnusableScorer(f"returned {len(values)} values for {count} answers.")
     for index, value in enumerate(values):
         if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-            raise Misfit(f"returned {repr(value)[:80]} for the answer at index {index}, not a finite number.")
-    return list(map(float, values))
+            raise UnusableScorer(f"returned {repr(value)[:80]} for the answer at index {index}, not a finite number.")
+    return [float(value) for value in values]
 
 
-def score(folder: CallFolder) -> dict[str, Any]:
-    request = json.loads(folder.request.read_text())
-    if Path(request["workdir"]).is_dir():
-        os.chdir(request["workdir"])
+def _score(folder: CallFolder) -> dict[str, Any]:
+    """Calls the scorer on each run of answers, and returns the content of the result's file."""
+    request = CallRequest(**json.loads(folder.request.read_text()))
+    if Path(request.workdir).is_dir():
+        os.chdir(request.workdir)
     _restart_time_limit(folder)
-    function, source = load(request["scorer"], folder.imports, request["started"])
+    function, source = _load(request, folder.imports)
     scores = []
-    for answers in request["runs"]:
+    for answers in request.runs:
         _restart_time_limit(folder)
-        returned = function(**arguments_for(function, request["questions"], answers))
-        scores.append(checked(asyncio.run(returned) if inspect.iscoroutine(returned) else returned, len(answers)))
+        arguments = _arguments_for(function, _offered_arguments(request.questions, answers))
+        returned = function(**arguments)
+        if inspect.iscoroutine(returned):
+            returned = asyncio.run(returned)
+        scores.append(_checked_scores(returned, len(answers)))
     return {"scores": scores, "source": source}
 
 
@@ -112,21 +159,25 @@ def _restart_time_limit(folder: CallFolder) -> None:
         progress.write(b".")
 
 
+def _users_traceback(error: BaseException) -> str:
+    """Formats a traceback without the frames of this file and of the import machinery."""
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if frame.filename != __file__ and "<frozen" not in frame.filename]
+    return "".join(shown.format())
+
+
 def main(folder: CallFolder, trace: IO[str]) -> None:
+    """Writes the result, or writes to `trace` why there is none, and exits."""
     os.setpgid(0, 0)  # a scorer that signals its own group must not hit the supervisor
     sys.dont_write_bytecode = True  # it would hide an edit that was made within the second, and kept the length
     faulthandler.enable(trace)
     faulthandler.register(TRACE_SIGNAL, trace, chain=True)  # this works even while C code holds the interpreter
     try:
-        write_atomically(folder.result, json.dumps(score(folder)))
-    except Misfit as error:
+        write_atomically(folder.result, json.dumps(_score(folder)))
+    except UnusableScorer as error:
         trace.write(str(error))
     except BaseException as error:
-        shown = traceback.TracebackException.from_exception(error)
-        shown.stack[:] = [
-            frame for frame in shown.stack if frame.filename != __file__ and "<frozen" not in frame.filename
-        ]
-        trace.write(f"raised {type(error).__name__}:\n{''.join(shown.format())}")
+        trace.write(f"raised {type(error).__name__}:\n{_users_traceback(error)}")
     trace.flush()
     os._exit(0)  # a thread that it left behind would keep the process
 

@@ -22,7 +22,7 @@ import psutil
 
 from sweeper.errors import ScorerFailed, redact
 from sweeper.metrics.late_imports import LateImports
-from sweeper.metrics.scorer_process import TRACE_SIGNAL, CallFolder
+from sweeper.metrics.scorer_process import TRACE_SIGNAL, CallFolder, CallRequest
 from sweeper.protocol.examples import Question
 from sweeper.protocol.messages import HUB_OFFLINE_VARIABLE
 from sweeper.spec.settings import Measure
@@ -37,7 +37,7 @@ _POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
-class Called:
+class CallResult:
     scores: list[list[float]]  # for each run of answers
     source: str  # a digest of the scorer's module, and of the user's modules that are imported with it
     late_imports: LateImports
@@ -50,30 +50,34 @@ def call(
     questions: Sequence[Question],
     runs: Sequence[list[str]],
     alive: Callable[[], None],
-) -> Called:
-    request = {
-        "scorer": measure.scorer,
-        "workdir": str(workdir),
-        "runs": runs,
-        "questions": [question.to_json() for question in questions],
-        "started": time.time(),
-    }
+) -> CallResult:
+    """Returns the scorer's scores for each run of answers, or raises `ScorerFailed`. It calls `alive` as it waits."""
+    assert measure.scorer is not None
+    request = CallRequest(
+        scorer=measure.scorer,
+        workdir=str(workdir),
+        runs=list(runs),
+        questions=[question.to_json() for question in questions],
+        started=time.time(),
+    )
     with tempfile.TemporaryDirectory(prefix="sweeper-scorer-") as path:
         folder = CallFolder(Path(path))
-        folder.request.write_text(json.dumps(request))
+        folder.request.write_text(json.dumps(vars(request)))
         for file in (folder.trace, folder.progress, folder.imports):
             file.touch()
         is_in_time = _run(folder, measure.timeout, alive)
         print(redact(folder.output.read_text(errors="replace")), end="", file=sys.stderr, flush=True)
-        if is_in_time and folder.result.exists():
-            result = json.loads(folder.result.read_text())
-            return Called(result["scores"], result["source"], LateImports.read(folder.imports))
-        account = _failure(folder) if is_in_time else _overrun(folder, measure.timeout)
-        raise ScorerFailed(f"The scorer {measure.scorer} of metrics.{name} {account}")
+        subject = f"The scorer {measure.scorer} of metrics.{name}"
+        if not is_in_time:
+            raise ScorerFailed(f"{subject} {_describe_timeout(folder, measure.timeout)}")
+        if not folder.result.exists():
+            raise ScorerFailed(f"{subject} {_describe_failure(folder)}")
+        result = json.loads(folder.result.read_text())
+        return CallResult(result["scores"], result["source"], LateImports.read(folder.imports))
 
 
 def _run(folder: CallFolder, timeout: float, alive: Callable[[], None]) -> bool:
-    """Returns whether the scorer kept to its time, once none of its processes is left."""
+    """Runs the scorer until none of its processes is left, and returns whether it kept to its time."""
     scorer = [sys.executable, "-P", "-u", "-m", "sweeper.metrics.scorer_process", str(folder.path)]
     command = [sys.executable, "-P", str(_SUPERVISOR), str(folder.exit_status), "0", *scorer]
     with folder.output.open("wb") as log:
@@ -102,14 +106,17 @@ def _environment(folder: CallFolder) -> dict[str, str]:
 
 
 def _wait(supervisor: subprocess.Popen[bytes], folder: CallFolder, timeout: float, alive: Callable[[], None]) -> bool:
-    """The import and each run of answers have `timeout` seconds. The scorer's process marks the start of each."""
-    begun = 0
+    """Waits for the supervisor to end, and returns whether the scorer kept to its time.
+
+    The import and each run of answers have `timeout` seconds. The scorer's process marks the start of each.
+    """
+    marks_seen = 0
     deadline = math.inf
     while supervisor.poll() is None:
         now = time.monotonic()
         marks = folder.progress.stat().st_size
-        if marks > begun:
-            begun = marks
+        if marks > marks_seen:
+            marks_seen = marks
             deadline = now + timeout
         if now > deadline:
             return folder.result.exists() or folder.exit_status.exists()
@@ -119,6 +126,7 @@ def _wait(supervisor: subprocess.Popen[bytes], folder: CallFolder, timeout: floa
 
 
 def _ask_for_trace(supervisor: subprocess.Popen[bytes]) -> None:
+    """Has the scorer write down where it is and die, and gives it a moment for that."""
     with contextlib.suppress(psutil.Error, ValueError, subprocess.TimeoutExpired):
         children = psutil.Process(supervisor.pid).children()
         scorer = min(children, key=lambda child: (child.create_time(), child.pid))  # any other is an adopted orphan
@@ -126,35 +134,38 @@ def _ask_for_trace(supervisor: subprocess.Popen[bytes]) -> None:
         supervisor.wait(_TRACE_SECONDS)
 
 
-def _kill_marked(marker: str, supervisor: int) -> None:
-    """After Ctrl-C the supervisor may still be at work, and is left to finish."""
+def _kill_marked(marker: str, supervisor_pid: int) -> None:
+    """Kills every process of a call but its supervisor, which after Ctrl-C may still be at work."""
     has_killed = True
     while has_killed:
         has_killed = False
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                if process.pid != supervisor and process.environ().get(_CALL_VARIABLE) == marker:
+                if process.pid != supervisor_pid and process.environ().get(_CALL_VARIABLE) == marker:
                     process.kill()
                     has_killed = True
 
 
-def _overrun(folder: CallFolder, timeout: float) -> str:
+def _describe_timeout(folder: CallFolder, timeout: float) -> str:
+    """Returns the rest of a sentence about a scorer that ran out of time, and then where it was."""
     lines = redact(folder.trace.read_text(errors="replace")).splitlines()
     frames = [line for line in lines if line.startswith("  File") and not re.search("scorer_process|runpy", line)]
-    account = f"ran past its timeout ({timeout:g}s)."
+    description = f"ran past its timeout ({timeout:g}s)."
     if frames:  # the latest call comes first, and the main thread last
-        account += " It was at:\n" + "\n".join(frames)[-_MOST_SHOWN:]
-    return account
+        description += " It was at:\n" + "\n".join(frames)[-_MOST_SHOWN:]
+    return description
 
 
-def _failure(folder: CallFolder) -> str:
-    what, _, rest = redact(folder.trace.read_text(errors="replace")).strip().partition("\n")
+def _describe_failure(folder: CallFolder) -> str:
+    """Returns the rest of a sentence about a scorer that ended without a result, and then its traceback."""
+    trace = redact(folder.trace.read_text(errors="replace")).strip()
+    first_line, _, frames = trace.partition("\n")
     try:
         status = int(folder.exit_status.read_text())
     except (OSError, ValueError):
         return "was ended by a signal to the process that supervises it."
     if status < 0:
-        return f"died of {signal.Signals(-status).name}.\n{rest[:_MOST_SHOWN]}".strip()
-    if not what:
+        return f"died of {signal.Signals(-status).name}.\n{frames[:_MOST_SHOWN]}".strip()
+    if not first_line:
         return f"exited with code {status}."
-    return f"{what}\n{rest[-_MOST_SHOWN:]}".strip()
+    return f"{first_line}\n{frames[-_MOST_SHOWN:]}".strip()

@@ -1,4 +1,4 @@
-"""Any metric of a spec: from answers to each example's score, and from those to the metric's."""
+"""Computes any metric of a spec: from answers to each example's score, and from those to the metric's."""
 
 import dataclasses
 import hashlib
@@ -18,93 +18,148 @@ from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.metrics import METRICS
 from sweeper.spec.settings import Measure
 
-Total = Callable[[Sequence[float]], float]
+Total = Callable[[Sequence[float]], float]  # takes the examples' counts, summed, and returns the score
 
 
 def _function(name: str) -> Any:
+    """Imports a function that `METRICS` names as `module:name`. A study thus loads only the libraries that it uses."""
     return pkgutil.resolve_name(f"sweeper.metrics.{name}")
 
 
 def total_of(kind: str | None) -> Total | None:
-    """None for a metric that is its examples' mean."""
-    return _function(name) if kind and (name := METRICS[kind].total) else None
+    """Returns the function that scores a metric's summed counts, or None if the metric is its examples' mean."""
+    if not kind:
+        return None
+    name = METRICS[kind].total
+    if name is None:
+        return None
+    return _function(name)
 
 
 def tallied(kind: str | None, rows: Any) -> Any:
-    """The counts to be summed, where they are stored in a shorter form."""
-    return _function(name)(np.array(rows)) if kind and (name := METRICS[kind].tally) else rows
+    """Returns the counts to be summed. They are the rows themselves, unless those are stored in a shorter form."""
+    if not kind:
+        return rows
+    name = METRICS[kind].tally
+    if name is None:
+        return rows
+    return _function(name)(np.array(rows))
 
 
 def value_of(kind: str | None, rows: Sequence[Any]) -> float:
-    """From what `Examples.rows` holds for the metric."""
-    if total := total_of(kind):
-        rows = tallied(kind, rows)
-        return total(
-            [math.fsum(column) if all(map(math.isfinite, column)) else math.nan for column in zip(*rows, strict=True)]
-        )
-    return math.fsum(rows) / len(rows)
+    """Returns a metric's score from what `Examples.rows` holds for it."""
+    total = total_of(kind)
+    if total is None:
+        return math.fsum(rows) / len(rows)
+    sums = []
+    for column in zip(*tallied(kind, rows), strict=True):
+        if all(map(math.isfinite, column)):
+            sums.append(math.fsum(column))
+        else:
+            sums.append(math.nan)
+    return total(sums)
 
 
 def extracted(pattern: str, text: str) -> str | None:
-    """The last match, or its first group that took part."""
-    last = [None, *re.finditer(pattern, text)][-1]
-    return last and next((group for group in last.groups() if group is not None), last[0])
+    """Returns the pattern's last match in the text, or that match's first group that took part."""
+    matches = list(re.finditer(pattern, text))
+    if not matches:
+        return None
+    last = matches[-1]
+    for group in last.groups():
+        if group is not None:
+            return group
+    return last[0]
 
 
-def _built_in(measure: Measure, said: list[str | None], references: list[str]) -> list[Any]:
-    """None stands for no answer, which scores 0 whatever the reference is."""
+def _built_in_rows(measure: Measure, answers: list[str | None], references: list[str]) -> list[Any]:
+    """Returns each answer's score or counts. None stands for no answer, which scores 0 whatever the reference is."""
     assert measure.kind
-    each = _function(str(METRICS[measure.kind].each))
-    meant = references
+    score_answers = _function(str(METRICS[measure.kind].each))
     if measure.extract is not None:
-        said = [None if text is None else extracted(measure.extract, text) for text in said]
-        meant = [text if (part := extracted(measure.extract, text)) is None else part for text in references]
-    rows = each([text or "" for text in said], meant)
-    return [0.0 if text is None and isinstance(row, float) else row for text, row in zip(said, rows, strict=True)]
+        answers = _extracted_answers(measure.extract, answers)
+        references = _extracted_references(measure.extract, references)
+    rows = list(score_answers([answer or "" for answer in answers], references))
+    for index, answer in enumerate(answers):
+        if answer is None and isinstance(rows[index], float):
+            rows[index] = 0.0
+    return rows
+
+
+def _extracted_answers(pattern: str, answers: list[str | None]) -> list[str | None]:
+    """Returns each answer's match. An answer without one counts as no answer."""
+    return [None if answer is None else extracted(pattern, answer) for answer in answers]
+
+
+def _extracted_references(pattern: str, references: list[str]) -> list[str]:
+    """Returns each reference's match. A reference without one is taken whole."""
+    parts = []
+    for reference in references:
+        part = extracted(pattern, reference)
+        parts.append(reference if part is None else part)
+    return parts
 
 
 def fingerprint(measure: Measure, source: str = "") -> str:
-    """Of all that a score depends on. `source` stands for a scorer's code, or for the tokens of a set."""
-    function = measure.scorer and measure.scorer.rpartition(":")[2]
-    return hashlib.sha256(repr([measure.kind, measure.extract, function, source]).encode()).hexdigest()[:16]
+    """Returns a digest of all that a score depends on. `source` stands for a scorer's code, or for a set's tokens."""
+    function_name = None
+    if measure.scorer is not None:
+        function_name = measure.scorer.rpartition(":")[2]
+    inputs = repr([measure.kind, measure.extract, function_name, source])
+    return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
+    """Scores answers to a fixed list of questions, by a built-in metric or by a user's scorer."""
+
     questions: Sequence[Question]
     workdir: Path  # where scorers are looked for, and run
-    alive: Callable[[], None] = lambda: None
+    alive: Callable[[], None] = lambda: None  # is called while a scorer runs
     study_folder: Path | None = None  # remembers what scorers import once they are called
-    is_try: bool = False  # on references, to find the fingerprints that the study goes on with
+    is_try: bool = False  # The answers are the references, to find the fingerprints that the study goes on with.
 
     def rows(self, name: str, measure: Measure, runs: Sequence[list[str]]) -> tuple[list[list[Any]], str]:
-        """The examples' rows for each run of answers, and the metric's fingerprint as it now is."""
+        """Returns the examples' rows for each run of answers, and the metric's fingerprint as it now is."""
         references = [question.reference for question in self.questions]
-        answers = [[answer_in(text, references[index]) for index, text in enumerate(run)] for run in runs]
+        answer_runs = [_without_open_reasoning(run, references) for run in runs]
         if measure.scorer is None:
-            return [_built_in(measure, run, references[: len(run)]) for run in answers], fingerprint(measure)
-        completions = [[text or "" for text in run] for run in answers]
-        called = scorers.call(name, measure, self.workdir, self.questions, completions, self.alive)
-        return called.scores, self._fingerprint_of(measure, called)
+            rows = [_built_in_rows(measure, answers, references[: len(answers)]) for answers in answer_runs]
+            return rows, fingerprint(measure)
+        completion_runs = []
+        for answers in answer_runs:
+            completion_runs.append([answer or "" for answer in answers])
+        result = scorers.call(name, measure, self.workdir, self.questions, completion_runs, self.alive)
+        return result.scores, self._fingerprint_of(measure, result)
 
-    def _fingerprint_of(self, measure: Measure, called: scorers.Called) -> str:
-        at_import = fingerprint(measure, called.source)
+    def _fingerprint_of(self, measure: Measure, result: scorers.CallResult) -> str:
+        at_import = fingerprint(measure, result.source)
         record = None
         if self.study_folder:  # one for each version of the scorer, since another may import other modules
             record = StudyFolder(self.study_folder).scorer_imports / at_import
-        if late := called.late_imports.counted(self.workdir, record, self.is_try):
-            return fingerprint(measure, repr([called.source, late]))
-        return at_import
+        late_imports = result.late_imports.counted(self.workdir, record, self.is_try)
+        if not late_imports:
+            return at_import
+        return fingerprint(measure, repr([result.source, late_imports]))
+
+
+def _without_open_reasoning(texts: list[str], references: list[str]) -> list[str | None]:
+    return [answer_in(text, references[index]) for index, text in enumerate(texts)]
 
 
 def with_rows(examples: Examples, name: str, measure: Measure, rows: list[Any] | None) -> Examples:
-    """None takes the metric away."""
-    scores: dict[str, Any] = examples.scores | {name: rows}
-    counts: dict[str, Any] = examples.counts | {name: None}
+    """Returns the examples with these rows for one metric, or without that metric if `rows` is None."""
+    scores: list[Any] | None = rows
+    counts = None
     if rows and (total := total_of(measure.kind)):
-        counts[name], scores[name] = rows, [total(row) for row in rows] if measure.needs == "answers" else None
-    return dataclasses.replace(examples, scores=_present(scores), counts=_present(counts))
+        counts = rows
+        scores = [total(row) for row in rows] if measure.needs == "answers" else None
+    return dataclasses.replace(
+        examples,
+        scores=_without_none({**examples.scores, name: scores}),
+        counts=_without_none({**examples.counts, name: counts}),
+    )
 
 
-def _present(values: Mapping[str, Any]) -> dict[str, Any]:
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}

@@ -20,28 +20,45 @@ def _rouge(kind: str, completions: list[str], references: list[str]) -> list[flo
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=words))  # its own drops all letters but ASCII's
-    return [float(scorer.score(*pair)[kind].fmeasure) for pair in zip(references, completions, strict=True)]
+    return [
+        float(scorer.score(reference, completion)[kind].fmeasure)
+        for completion, reference in zip(completions, references, strict=True)
+    ]
 
 
-rouge1, rouge2, rouge_l = (functools.partial(_rouge, kind) for kind in ("rouge1", "rouge2", "rougeL"))
+rouge1 = functools.partial(_rouge, "rouge1")
+rouge2 = functools.partial(_rouge, "rouge2")
+rouge_l = functools.partial(_rouge, "rougeL")
 
 
 def exact_match(completions: list[str], references: list[str]) -> list[float]:
-    return [float(_meaning(text) == _meaning(wanted)) for text, wanted in zip(completions, references, strict=True)]
+    return [
+        float(_normalized(completion) == _normalized(reference))
+        for completion, reference in zip(completions, references, strict=True)
+    ]
 
 
-def _meaning(text: str) -> str | Decimal:
+def _normalized(text: str) -> str | Decimal:
+    """Returns the number that a text is, in any script's digits, or else the text without the space around it."""
     text = unicodedata.normalize("NFC", text.strip())
-    plain = "".join(str(unicodedata.decimal(each, each)) for each in text.translate(_SIGNS))
-    return Decimal(plain.replace(",", "")) if _NUMBER.fullmatch(plain) else text
+    in_ascii = "".join(str(unicodedata.decimal(character, character)) for character in text.translate(_SIGNS))
+    if _NUMBER.fullmatch(in_ascii):
+        return Decimal(in_ascii.replace(",", ""))
+    return text
 
 
 def token_f1(completions: list[str], references: list[str]) -> list[float]:
+    """Returns the F1 of each answer's words. Where neither side has any words, the texts must be equal."""
     scores = []
-    for text, wanted in zip(completions, references, strict=True):
-        said, meant = Counter(words(text)), Counter(words(wanted))
-        count = said.total() + meant.total()
-        scores.append(2 * (said & meant).total() / count if count else float(text.strip() == wanted.strip()))
+    for completion, reference in zip(completions, references, strict=True):
+        completion_words = Counter(words(completion))
+        reference_words = Counter(words(reference))
+        total = completion_words.total() + reference_words.total()
+        if total:
+            in_common = (completion_words & reference_words).total()
+            scores.append(2 * in_common / total)
+        else:
+            scores.append(float(completion.strip() == reference.strip()))
     return scores
 
 

@@ -1,4 +1,4 @@
-"""Words in any script. Where a script has no spaces, each letter counts as one."""
+"""Splits text into words, in any script. Where a script has no spaces, each letter counts as one."""
 
 import unicodedata
 
@@ -9,11 +9,12 @@ _WORD = regex.compile(rf"{_UNSPACED}|(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)
 
 
 def words(text: str) -> list[str]:
-    """In lower case, without punctuation. For ASCII text, they are rouge-score's own tokens."""
+    """Returns the words in lower case, without punctuation. For ASCII text, they are rouge-score's own tokens."""
     return list(_WORD.findall(unicodedata.normalize("NFC", text).lower()))
 
 
 def spaced(text: str) -> str:
+    """Puts spaces around each letter of a script that has none."""
     return str(regex.sub(_UNSPACED, r" \g<0> ", text))
 
 

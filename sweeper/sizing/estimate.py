@@ -6,20 +6,22 @@ from sweeper.sizing import ladder
 from sweeper.sizing.ladder import BYTES
 from sweeper.spec.trial import TrialSettings
 
-Parts = dict[str, int]
+Parts = dict[str, int]  # bytes, by what takes them
+
 _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and workspaces; or Python and its libraries
-_OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}
+_OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}  # of state, for each parameter
+_ADAM_BYTES = 8
 USABLE = 0.9  # of a device's memory: the rest goes to fragmentation
 
 
 def checkpoint_bytes(trainable: int) -> int:
-    """In 32 bits: what trains, Adam's two states, and the best weights so far."""
+    """Returns a checkpoint's size. It has what trains, Adam's two states and the best weights so far, in 32 bits."""
     return 16 * trainable
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A model with one trial's adapters."""
+    """The sizes of a model with one trial's adapters."""
 
     parameters: int
     trainable: int
@@ -40,6 +42,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a step's examples are spread over ranks and micro-batches."""
+
     device: str  # gpu or cpu
     ranks: int
     micro_batch_size: int
@@ -48,81 +52,169 @@ class Layout:
 
 @dataclass(frozen=True)
 class Estimator:
+    """Estimates the bytes that one trial takes on each of its devices."""
+
     shape: Shape
     settings: TrialSettings
     on_gpu: bool
     devices: int  # of the trial
     device_bytes: int
-    longest: int  # every example of a micro-batch is taken to have this many tokens,
-    target_share: float  # and this share of targets
+    longest: int  # Every example of a micro-batch is taken to have this many tokens.
+    target_share: float  # the share of those tokens that are targets
 
     @property
     def usable_bytes(self) -> float:
         return USABLE * min(self.device_bytes, self.settings.resources.max_memory or self.device_bytes)
 
     def first_fit(self) -> Layout:
-        """Steps down until the estimate fits, or to the last rung."""
+        """Steps down the ladder until the estimate fits, and returns that layout, or else the last one."""
+        device = "gpu" if self.on_gpu else "cpu"
         ranks = 1 if self.settings.strategy.splits_layers else self.devices
         rung = ladder.first_rung(self.settings, self.on_gpu, ranks, self.longest)
         while True:
-            layout = Layout("gpu" if self.on_gpu else "cpu", ranks, *rung)
-            lower = ladder.step_down(self.settings.resources, *rung)
+            layout = Layout(device, ranks, rung.micro_batch_size, rung.activation_checkpointing)
+            lower = ladder.step_down(self.settings.resources, rung.micro_batch_size, rung.activation_checkpointing)
             if lower is None or sum(self.training(layout).values()) <= self.usable_bytes:
                 return layout
             rung = lower
 
     def peak(self, layout: Layout) -> Parts:
-        """`loading` is what it takes beyond training: a quantised model is loaded whole, and only then sharded."""
-        parts, model = self.training(layout), self.settings.model
-        is_whole_at_first = self.settings.strategy.shards_weights and model.quantization != "none"
-        beyond = round(self.weights()) + parts["runtime"] - sum(parts.values()) if is_whole_at_first else 0
-        return parts | ({"loading": beyond} if beyond > 0 else {})
-
-    def weights(self) -> float:
-        shape, model, stored = self.shape, self.settings.model, BYTES[self.settings.base_dtype]
-        packed = {"none": stored, "int8": 1}.get(model.quantization, 0.5 + (1 if model.double_quant else 4) / 64)
-        return shape.quantizable * packed + (shape.parameters - shape.quantizable) * stored
+        """Returns the parts of training and, as `loading`, whatever loading the model takes beyond them."""
+        parts = self.training(layout)
+        # A quantised model is loaded whole, and only then sharded.
+        if self.settings.strategy.shards_weights and self.settings.model.quantization != "none":
+            beyond_training = round(self._whole_weights()) + parts["runtime"] - sum(parts.values())
+            if beyond_training > 0:
+                parts["loading"] = beyond_training
+        return parts
 
     def training(self, layout: Layout) -> Parts:
-        shape, settings, strategy, weights = self.shape, self.settings, self.settings.strategy, self.weights()
-        model, offload = settings.model, settings.resources.offload
-        spare = ladder.spare_bytes(settings.resources, self.device_bytes, self.on_gpu, layout.activation_checkpointing)
-        if strategy.shards_weights:  # a share, and the two layers that are whole at a time
-            weights = (0 if offload == "all" else weights / layout.ranks) + 2 * weights / shape.layers
-        elif model.quantization in ("nf4", "fp4") and ladder.stays_unpacked(model, shape.quantizable, spare):
-            weights += shape.quantizable * BYTES[model.dtype]
-        # Whole layers never divide evenly.
-        here = min(1, 1 / self.devices + 1 / shape.layers) if strategy.splits_layers and self.on_gpu else 1
-        trained, own = shape.trainable * here, BYTES[settings.trained_dtype]
-        held = 1 / layout.ranks if strategy.is_sharded else 1
-        states = _OPTIMIZER_BYTES.get(settings.train.optimizer, 8) + (4 if strategy.zero_stage else 0)
-        copies = 2 if not strategy.is_sharded and layout.ranks > 1 else held  # DDP copies gradients into buckets
+        """Returns what a training step takes at its height."""
+        share_of_layers = self._share_of_layers()
+        trainable = self.shape.trainable * share_of_layers
+        trainable_bytes = trainable * BYTES[self.settings.trained_dtype]
         parts = {
-            "weights": weights * here,
-            "adapters": 0 if settings.trains_base else trained * own,
-            "gradients": trained * own * copies,
-            "optimizer": 0 if offload != "none" and self.on_gpu else trained * states * held,
-            "activations": self.activations(layout, here),
+            "weights": self._weights(layout) * share_of_layers,
+            "adapters": 0 if self.settings.trains_base else trainable_bytes,
+            "gradients": trainable_bytes * self._gradient_copies(layout),
+            "optimizer": self._optimizer_state(layout, trainable),
+            "activations": self._activations(layout, share_of_layers),
             "runtime": _RUNTIME_BYTES[layout.device],
         }
         return {name: round(size) for name, size in parts.items()}
 
-    def activations(self, layout: Layout, share_of_layers: float) -> float:
-        shape, model, checkpointing = self.shape, self.settings.model, layout.activation_checkpointing
-        task = self.settings.task
-        width, tokens = BYTES[model.dtype], layout.micro_batch_size * self.longest * task.sequences
-        # For each token and layer: two norms' 32-bit inputs, the inputs of attention and the adapters, and the MLP's.
-        layer = 8 * shape.hidden + width * (7 * shape.hidden + (6 if shape.unfused_activation else 4) * shape.widest)
-        on_cpu = not self.on_gpu and (model.dtype == "bf16" or shape.attention_dropout)
-        by_default = model.attention == "auto" and (shape.eager_attention or on_cpu)
-        if model.attention == "eager" or shape.encoder_decoder or by_default:  # every pair of tokens has a weight
-            layer += shape.heads * self.longest * (4 + width * (2 if shape.attention_dropout else 1))
-        kept: float = shape.layers * (shape.hidden * width if checkpointing else layer)
-        if model.quantization == "int8" and checkpointing:  # it holds each layer's input all the same
-            kept += shape.linear_inputs * width
-        kept *= share_of_layers / (2 if shape.encoder_decoder else 1)  # a token passes through one of the two stacks
-        targets = min(tokens * task.logit_share(self.target_share), ladder.logit_rows(shape.vocabulary, self.on_gpu))
-        logits = targets * shape.vocabulary * (4 if width == 4 else 6)  # 16-bit ones get a 32-bit copy
-        # PEFT adds an adapter to the experts' weights in a copy, which the backward pass needs, and has a gradient for.
-        copied = 2 / shape.layers + (0 if checkpointing else share_of_layers)
-        return tokens * (kept + layer) + logits + shape.adapts_experts * shape.experts * width * copied
+    def _share_of_layers(self) -> float:
+        """Returns the share of the model's layers that the fullest device runs."""
+        if self.settings.strategy.splits_layers and self.on_gpu:
+            return min(1, 1 / self.devices + 1 / self.shape.layers)  # Whole layers never divide evenly.
+        return 1
+
+    def _whole_weights(self) -> float:
+        model = self.settings.model
+        unquantized_bytes = BYTES[self.settings.base_dtype]
+        quantized_bytes: float
+        if model.quantization == "none":
+            quantized_bytes = unquantized_bytes
+        elif model.quantization == "int8":
+            quantized_bytes = 1
+        elif model.double_quant:  # Each block of 64 weights has a scale, of one byte or of four.
+            quantized_bytes = 0.5 + 1 / 64
+        else:
+            quantized_bytes = 0.5 + 4 / 64
+        others = self.shape.parameters - self.shape.quantizable
+        return self.shape.quantizable * quantized_bytes + others * unquantized_bytes
+
+    def _weights(self, layout: Layout) -> float:
+        model = self.settings.model
+        resources = self.settings.resources
+        weights = self._whole_weights()
+        if self.settings.strategy.shards_weights:
+            gathered = 2 * weights / self.shape.layers  # Two layers are whole at a time.
+            if resources.offload == "all":
+                return gathered
+            return weights / layout.ranks + gathered
+        spare = ladder.spare_bytes(resources, self.device_bytes, self.on_gpu, layout.activation_checkpointing)
+        if model.quantization in ("nf4", "fp4") and ladder.stays_unpacked(model, self.shape.quantizable, spare):
+            weights += self.shape.quantizable * BYTES[model.dtype]
+        return weights
+
+    def _gradient_copies(self, layout: Layout) -> float:
+        if self.settings.strategy.is_sharded:
+            return 1 / layout.ranks
+        if layout.ranks > 1:
+            return 2  # DDP copies gradients into buckets.
+        return 1
+
+    def _optimizer_state(self, layout: Layout, trainable: float) -> float:
+        if self.on_gpu and self.settings.resources.offload != "none":
+            return 0
+        bytes_per_parameter = _OPTIMIZER_BYTES.get(self.settings.train.optimizer, _ADAM_BYTES)
+        if self.settings.strategy.zero_stage:
+            bytes_per_parameter += 4  # ZeRO keeps a 32-bit copy of what trains.
+        state = trainable * bytes_per_parameter
+        if self.settings.strategy.is_sharded:
+            state *= 1 / layout.ranks
+        return state
+
+    def _activations(self, layout: Layout, share_of_layers: float) -> float:
+        tokens = layout.micro_batch_size * self.longest * self.settings.task.sequences
+        per_token = self._kept_per_token(layout, share_of_layers) + self._layer_per_token()
+        return tokens * per_token + self._logits(tokens) + self._expert_copies(layout, share_of_layers)
+
+    @property
+    def _number_bytes(self) -> int:
+        """The size of one activation."""
+        return BYTES[self.settings.model.dtype]
+
+    def _layer_per_token(self) -> int:
+        """Returns what one layer holds for each token."""
+        shape = self.shape
+        norm_inputs = 2 * 4 * shape.hidden  # two norms, in 32 bits
+        attention_and_adapter_inputs = 7 * shape.hidden * self._number_bytes
+        mlp_tensors = 6 if shape.unfused_activation else 4
+        total = norm_inputs + attention_and_adapter_inputs + mlp_tensors * shape.widest * self._number_bytes
+        if self._keeps_attention_weights():
+            bytes_per_pair = 4 + self._number_bytes
+            if shape.attention_dropout:
+                bytes_per_pair += self._number_bytes
+            total += shape.heads * self.longest * bytes_per_pair
+        return total
+
+    def _keeps_attention_weights(self) -> bool:
+        """Returns whether attention holds a weight for every pair of tokens, as the eager kind does."""
+        model = self.settings.model
+        if model.attention == "eager" or self.shape.encoder_decoder:
+            return True
+        is_eager_on_cpu = not self.on_gpu and (model.dtype == "bf16" or self.shape.attention_dropout)
+        return model.attention == "auto" and (self.shape.eager_attention or is_eager_on_cpu)
+
+    def _kept_per_token(self, layout: Layout, share_of_layers: float) -> float:
+        """Returns what a device's layers keep of each token for the backward pass."""
+        shape = self.shape
+        if layout.activation_checkpointing:
+            kept = shape.layers * shape.hidden * self._number_bytes
+            if self.settings.model.quantization == "int8":  # It holds each linear layer's input all the same.
+                kept += shape.linear_inputs * self._number_bytes
+        else:
+            kept = shape.layers * self._layer_per_token()
+        if shape.encoder_decoder:  # A token passes through one of the two stacks.
+            share_of_layers /= 2
+        return kept * share_of_layers
+
+    def _logits(self, tokens: int) -> float:
+        vocabulary = self.shape.vocabulary
+        targets = tokens * self.settings.task.logit_share(self.target_share)
+        rows = min(targets, ladder.logit_rows(vocabulary, self.on_gpu))
+        bytes_per_logit = self._number_bytes
+        if bytes_per_logit < 4:  # 16-bit ones get a 32-bit copy.
+            bytes_per_logit += 4
+        return rows * vocabulary * bytes_per_logit
+
+    def _expert_copies(self, layout: Layout, share_of_layers: float) -> float:
+        """Returns the bytes of the copies in which PEFT adds an adapter to the experts' weights."""
+        if not self.shape.adapts_experts:
+            return 0
+        copied_share = 2 / self.shape.layers  # one layer's copy, and its gradient
+        if not layout.activation_checkpointing:  # The backward pass needs every layer's.
+            copied_share += share_of_layers
+        return self.shape.experts * self._number_bytes * copied_share

@@ -8,9 +8,11 @@ import shutil
 
 from sweeper.errors import InputError
 from sweeper.launchers import local, placement
-from sweeper.launchers.devices import Slot
+from sweeper.launchers.devices import Node, Slot
 from sweeper.launchers.local import Job
-from sweeper.launchers.slurm.allocation import ON_NODE, current, require_version, srun, step_variables, survey
+from sweeper.launchers.placement import Device
+from sweeper.launchers.slurm import allocation
+from sweeper.launchers.slurm.allocation import Allocation
 from sweeper.spec.settings import Resources
 
 NAME = "Slurm"
@@ -22,52 +24,74 @@ def is_active() -> bool:
 
 
 def find_slots(resources: Resources, may_span: bool) -> tuple[list[Slot], list[str]]:
-    require_version("srun")
-    held = current()
-    nodes = survey(held)
-    warnings = [
+    """Returns the allocation's slots, and any warnings."""
+    allocation.require_version("srun")
+    held = allocation.current()
+    nodes = allocation.survey(held)
+    warnings = []
+    if not resources.wants_cpu:
+        warnings += _unseen_gpu_warnings(nodes, held)
+    pool = placement.choose(nodes, resources, why_no_gpu="the allocation has none. Set resources.slurm.gpus_per_node.")
+    size = placement.trial_size(pool, resources)
+    if placement.spans_nodes(pool, size):
+        if not may_span:
+            raise InputError(
+                "Your own script, like strategy: layers, is started on one node, so resources.devices_per_trial "
+                "cannot be more than that."
+            )
+        if not held.is_even:
+            pool, unused_warnings = _evened_out(pool, held, resources)
+            size = placement.trial_size(pool, resources)
+            warnings += unused_warnings
+    slots, idle_warnings = placement.into_slots(pool, size, in_cluster=True)
+    return slots, warnings + idle_warnings
+
+
+def _unseen_gpu_warnings(nodes: list[Node], held: Allocation) -> list[str]:
+    return [
         f"The job holds {held.gpus[node.name]} GPUs on {node.name}, but a step there sees {len(node.gpus)}. "
         "Check nvidia-smi and CUDA_VISIBLE_DEVICES under srun, or ask for them with --gres=gpu:N."
         for node in nodes
-        if len(node.gpus) < held.gpus[node.name] and not resources.wants_cpu
+        if len(node.gpus) < held.gpus[node.name]
     ]
-    pool = placement.choose(nodes, resources, "the allocation has none. Set resources.slurm.gpus_per_node.")
-    size, count = placement.trial_size(pool, resources), len(pool)
-    if placement.spans_nodes(pool, size) and not may_span:
-        raise InputError(
-            "Your own script, like strategy: layers, is started on one node, so resources.devices_per_trial cannot be "
-            "more than that."
-        )
-    if placement.spans_nodes(pool, size) and not held.is_even:
-        pool = [each for each in pool if each.gpu is None or each.gpu in each.node.gpus[: held.shared]]
-        size = len(pool) if resources.devices_per_trial == "all" else size
-        uneven = (
-            f"The job's nodes differ in their GPUs, so a trial that spans them can use only {held.shared} on "
-            f"each, {len(pool)} in all. Ask for the same number on each node, with --gres=gpu:N."
-        )
-        if not 0 < size <= len(pool):
-            raise InputError(f"resources.devices_per_trial is {resources.devices_per_trial}. {uneven}")
-        warnings += [uneven] if len(pool) < count else []
-    slots, idle = placement.into_slots(pool, size)
-    return slots, warnings + idle
+
+
+def _evened_out(pool: list[Device], held: Allocation, resources: Resources) -> tuple[list[Device], list[str]]:
+    """Returns the devices that a step over several unequal nodes can have, and a warning if any are left out."""
+    usable = [device for device in pool if device.gpu is None or device.gpu in device.node.gpus[: held.gpus_per_node]]
+    explanation = (
+        f"The job's nodes differ in their GPUs, so a trial that spans them can use only {held.gpus_per_node} on "
+        f"each, {len(usable)} in all. Ask for the same number on each node, with --gres=gpu:N."
+    )
+    size = resources.devices_per_trial
+    if not usable or (size != "all" and size > len(usable)):
+        raise InputError(f"resources.devices_per_trial is {size}. {explanation}")
+    if len(usable) < len(pool):
+        return usable, [explanation]
+    return usable, []
 
 
 class Worker(local.Worker):
-    """srun passes the end of its input on to each node's supervisor, and ends the step if it is killed itself."""
+    """A job step. srun passes the end of its input on to each node's supervisor, and ends the step if it is killed."""
 
     def prepare(self, job: Job, slot: Slot) -> tuple[list[str], dict[str, str]]:
-        self.nodes = len(slot.nodes)
+        """Writes the orders that `node.py` reads on each node, and returns srun's command and its environment."""
+        self.node_count = len(slot.nodes)
         orders = {"command": job.command, "variables": dict(job.variables), "slot": dataclasses.asdict(slot)}
         job.folder.orders.write_text(json.dumps(orders), encoding="utf-8")
-        # Once one node's part has ended, the others would wait for it in a collective.
-        step = [*srun([node.name for node in slot.nodes]), "--wait=5", "--input=all", "--job-name=sweeper-worker"]
-        return [*step, *ON_NODE, str(job.folder.path)], step_variables()
+        srun = allocation.srun([node.name for node in slot.nodes])
+        # Without --wait, once one node's part has ended, the others would wait for it in a collective.
+        options = ["--wait=5", "--input=all", "--job-name=sweeper-worker"]
+        return [*srun, *options, *allocation.ON_NODE, str(job.folder.path)], allocation.step_variables()
 
     def arrived(self) -> bool:
-        return all(self.folder.arrival(rank).exists() for rank in range(self.nodes))
+        return all(self.folder.arrival(node_rank).exists() for node_rank in range(self.node_count))
 
     def is_gone(self) -> bool:
-        """A next step waits on each node for the GPUs' locks, so it cannot meet what is left of this one."""
+        """Returns whether srun has ended.
+
+        That is enough: a next step waits on each node for the GPUs' locks, so it cannot meet what is left of this one.
+        """
         if self.process.poll() is None:
             return False
         self.stop()

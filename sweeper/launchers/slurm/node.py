@@ -11,51 +11,81 @@ from pathlib import Path
 
 from sweeper.launchers import devices, local, supervisor
 from sweeper.launchers.devices import Gpu, GpusUnknown, Node, Slot
+from sweeper.launchers.slurm.allocation import node_from_json
 from sweeper.protocol.folders import AttemptFolder, write_atomically
 
 
 def describe(name: str) -> Node:
-    """Only the GPUs that Slurm gave: where it sets no list, the job has none, whatever nvidia-smi can see."""
-    given = [id for id in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if id not in ("", "NoDevFiles")]
-    gpus = [Gpu(id, f"{name}-{id}") for id in given]
-    with contextlib.suppress(GpusUnknown):
-        gpus = (devices.visible_gpus() or gpus) if given else []
-    # Slurm's name for a node need not resolve. The host's name serves where Slurm keeps the address to itself.
-    return Node(name, socket.gethostname(), tuple(gpus), len(gpus), devices.cores(), devices.has_bf16([]))
+    """Returns this node, with only the GPUs that Slurm gave.
+
+    Where Slurm sets no list, the job has none, whatever nvidia-smi can see.
+    """
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    gpus = [Gpu(id=entry, uuid=f"{name}-{entry}") for entry in listed if entry not in ("", "NoDevFiles")]
+    if gpus:
+        with contextlib.suppress(GpusUnknown):
+            gpus = devices.visible_gpus() or gpus
+    return Node(
+        name=name,
+        # Slurm's name for a node need not resolve. The host's name serves where Slurm keeps the address to itself.
+        address=socket.gethostname(),
+        gpus=tuple(gpus),
+        ranks=len(gpus),
+        cores=devices.cores(),
+        bf16=devices.has_bf16([]),
+    )
 
 
 def become_supervisor(name: str, folder: AttemptFolder) -> None:
+    """Locks this node's part of the slot, meets the other nodes, and replaces this process with the supervisor."""
     orders = json.loads(folder.orders.read_text(encoding="utf-8"))
-    nodes = tuple(
-        Node(**node | {"gpus": tuple(Gpu(**gpu) for gpu in node["gpus"])}) for node in orders["slot"]["nodes"]
-    )
-    rank = [node.name for node in nodes].index(name)
-    own = Slot(name, nodes[rank].ranks, nodes[rank].gpus, orders["slot"]["threads"])
-    while (locks := devices.lock(own)) is None:
-        _wait()
-    for descriptor in locks:
-        os.set_inheritable(descriptor, True)
-    write_atomically(folder.arrival(rank), str(local.free_port()))
-    rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
-    if len(nodes) > 1:
-        while not folder.arrival(0).exists():
-            _wait()
-        rendezvous = [f"--nnodes={len(nodes)}", f"--node-rank={rank}", f"--master-addr={nodes[0].address}"]
-        rendezvous.append(f"--master-port={folder.arrival(0).read_text()}")
+    nodes = tuple(node_from_json(fields) for fields in orders["slot"]["nodes"])
+    node_rank = [node.name for node in nodes].index(name)
+    node = nodes[node_rank]
+    slot_here = Slot(label=name, size=node.ranks, gpus=node.gpus, threads=orders["slot"]["threads"])
+    _lock_for_good(slot_here)
+    write_atomically(folder.arrival(node_rank), str(local.free_port()))
+    rendezvous = _rendezvous(folder, nodes, node_rank)
     job = local.Job(folder, orders["command"], variables=orders["variables"])
     # By default torchrun would end its ranks at the SIGTERM that warns of pre-emption.
-    command = local.supervised(job, local.torchrun(own.size, *rendezvous, "--signals-to-handle=SIGQUIT"))
-    variables = local.environment(job, dataclasses.replace(own, nodes=nodes))
-    os.execve(command[0], command, variables | {supervisor.NOTICE_VARIABLE: str(folder.notice)})
+    command = local.supervised(job, local.torchrun(node.ranks, *rendezvous, "--signals-to-handle=SIGQUIT"))
+    variables = local.environment(job, dataclasses.replace(slot_here, nodes=nodes))
+    variables[supervisor.NOTICE_VARIABLE] = str(folder.notice)
+    os.execve(command[0], command, variables)
 
 
-def _wait() -> None:
-    if select.select([sys.stdin], [], [], 0.05)[0]:  # the driver has let go
+def _lock_for_good(slot: Slot) -> None:
+    """Waits for the locks of the slot's GPUs, and leaves them to the program that replaces this one."""
+    while (locks := devices.lock(slot)) is None:
+        _wait_or_exit()
+    for descriptor in locks:
+        os.set_inheritable(descriptor, True)
+
+
+def _rendezvous(folder: AttemptFolder, nodes: tuple[Node, ...], node_rank: int) -> list[str]:
+    """Returns torchrun's options for meeting the other nodes, once the first has named its port."""
+    if len(nodes) == 1:
+        return list(local.ON_ONE_NODE)
+    while not folder.arrival(0).exists():
+        _wait_or_exit()
+    return [
+        f"--nnodes={len(nodes)}",
+        f"--node-rank={node_rank}",
+        f"--master-addr={nodes[0].address}",
+        f"--master-port={folder.arrival(0).read_text()}",
+    ]
+
+
+def _wait_or_exit() -> None:
+    """Waits for a moment, and exits if the driver has closed its pipe."""
+    readable, _, _ = select.select([sys.stdin], [], [], 0.05)
+    if readable:
         sys.exit()
 
 
 if __name__ == "__main__":
+    node_name = os.environ["SLURMD_NODENAME"]
     if sys.argv[1:]:
-        become_supervisor(os.environ["SLURMD_NODENAME"], AttemptFolder(Path(sys.argv[1])))
+        become_supervisor(node_name, AttemptFolder(Path(sys.argv[1])))
     else:
-        print(json.dumps(dataclasses.asdict(describe(os.environ["SLURMD_NODENAME"]))))
+        print(json.dumps(dataclasses.asdict(describe(node_name))))

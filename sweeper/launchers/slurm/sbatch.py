@@ -6,20 +6,14 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from typing import Any
 
 from sweeper.errors import InputError
-from sweeper.launchers.slurm import allocation, jobs
+from sweeper.launchers.slurm import allocation, job_options, jobs
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.settings import Slurm, Spec
 
-_CORES_PER_GPU = 4
+_WARNING_SECONDS = 300  # before the time limit
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
-_SHORT = {"-G": "--gpus", "-N": "--nodes", "-a": "--array", "-c": "--cpus-per-task", "-n": "--ntasks"}
-_ABBREVIABLE = (
-    "--array", "--cpus-per-gpu", "--cpus-per-task", "--exclusive", "--gpus-per-node", "--gpus-per-socket",
-    "--gpus-per-task", "--ntasks-per-gpu", "--ntasks-per-node", "--tres-per-task",
-)  # fmt: skip
 _BODY = """\
 driver=$!
 
@@ -41,120 +35,93 @@ exit $status
 
 
 def require() -> None:
+    """Raises unless a recent enough sbatch is at hand."""
     if not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH. Submit from a login node, or see the script with --dry-run.")
     allocation.require_version("sbatch")
 
 
-def live_job(folder: StudyFolder) -> dict[str, Any] | None:
-    return next((job for job in jobs.jobs_of(folder) if job["state"] in _LIVE), None)
+def live_job(folder: StudyFolder) -> jobs.QueuedJob | None:
+    """Returns the study's first job that runs or waits to."""
+    for job in jobs.jobs_of(folder):
+        if job["state"] in _LIVE:
+            return job
+    return None
 
 
 def submit(folder: Path, text: str, variables: dict[str, str]) -> str:
+    """Submits a batch script, leaves a marker of the job in `folder`, and returns the job's id."""
     folder.mkdir(exist_ok=True)
-    (folder / "job.sbatch").write_text(text, encoding="utf-8")
-    said = allocation.command("sbatch", "--parsable", str(folder / "job.sbatch"), variables=os.environ | variables)
-    job = said.strip().split(";")[0]
-    (folder / f"{job}.job").write_text(str(folder), encoding="utf-8")
-    return job
+    file = folder / "job.sbatch"
+    file.write_text(text, encoding="utf-8")
+    output = allocation.command("sbatch", "--parsable", str(file), variables=os.environ | variables)
+    job_id = output.strip().partition(";")[0]  # The cluster's name may follow.
+    (folder / f"{job_id}.job").write_text(str(folder), encoding="utf-8")
+    return job_id
 
 
 def check(spec: Spec) -> None:
-    asked, size = spec.resources.slurm or Slurm(), spec.resources.devices_per_trial
-    gpus, named = _gpus_in_all(asked), _gpu_options(asked)
-    if size != "all" and size > gpus > 0 and not spec.resources.wants_cpu:
-        mend = f"{next(iter(named))} in sbatch_args" if named else "nodes or gpus_per_node"
-        raise InputError(f"A trial needs {size} GPUs, but resources.slurm asks for {gpus}. Raise {mend}.")
+    """Raises if the job would have too few GPUs for one trial, or could not write its output."""
+    slurm = spec.resources.slurm or Slurm()
+    needed = spec.resources.devices_per_trial
+    gpus = job_options.total_gpus(slurm)
+    if gpus and needed != "all" and needed > gpus and not spec.resources.wants_cpu:
+        setting = "nodes or gpus_per_node"
+        if options := list(job_options.users_gpu_options(slurm)):
+            setting = f"{options[0]} in sbatch_args"
+        raise InputError(f"A trial needs {needed} GPUs, but resources.slurm asks for {gpus}. Raise {setting}.")
     if re.search(r'[\x00-\x1f"\\]', str(spec.folder)):
         raise InputError(f"Slurm cannot write its output into {spec.folder}. Choose a plainer output_dir.")
 
 
-def _given(asked: Slurm) -> dict[str, str]:
-    """The options in sbatch_args by their long names, each with its last value."""
-    given = {}
-    for option in asked.sbatch_args:
-        name, value = re.findall(r"(--[^= ]*|-.)[= ]*(.*)", option)[0]
-        longer = [known for known in _ABBREVIABLE if known.startswith(name)]
-        given[longer[0] if len(longer) == 1 else _SHORT.get(name, name)] = value.strip("\"' ")
-    return given
+def script(spec: Spec, sqlite_file: Path | None, lines: list[str], driver: list[str]) -> str:
+    """Returns the batch script. It runs these `lines` of shell, and then the command `driver`."""
+    slurm = spec.resources.slurm or Slurm()
+    directives = [f"#SBATCH {_quoted(option)}" for option in _options(spec, slurm, sqlite_file)]
+    return "\n".join(["#!/bin/bash", *directives, "", *slurm.setup, *lines, "", f"{shlex.join(driver)} &", _BODY])
 
 
-def _gpu_options(asked: Slurm) -> dict[str, str]:
-    """Those of sbatch_args that say how many GPUs the job gets."""
-    return {
-        name: value
-        for name, value in _given(asked).items()
-        if name.startswith("--gpus")
-        or (name in ("--gres", "--tres-per-task") and re.search(r"(^|,)(gres[:/])?(gpu|shard|mps|none)\b", value))
-    }
-
-
-def _gpus_in_all(asked: Slurm) -> int:
-    """0 also where only Slurm can tell."""
-    given, named = _given(asked), _gpu_options(asked)
-    if given.keys() & {"--exclusive", "--nodes"} or len(named) > 1:
-        return 0
-    if not named:
-        return asked.nodes * asked.gpus_per_node
-    [(name, value)] = named.items()
-    count = sum(allocation.gpus_in(value if name == "--gres" else "gpu:" + value.replace(",", ",gpu:")))
-    return count * {"--gpus": 1, "--gres": asked.nodes, "--gpus-per-node": asked.nodes}.get(name, 0)
-
-
-def _resources(asked: Slurm) -> list[str]:
-    """A later option replaces only one of the same name, so any that would clash with the user's is left out."""
-    given, named = _given(asked), _gpu_options(asked)
-    tasks = given.keys() & {"--ntasks", "--ntasks-per-gpu"}
-    options = [f"--nodes={asked.nodes}", *([] if tasks else ["--ntasks-per-node=1"]), f"--time={asked.time}"]
-    if not asked.gpus_per_node:
-        return options
-    if not named:
-        options.append(f"--gres=gpu:{asked.gpus_per_node}")
-    if given.keys() & {"--cpus-per-task", "--cpus-per-gpu"} or re.search(r"\bcpu\b", given.get("--tres-per-task", "")):
-        return options
-    if named.keys() - {"--gres"} or "--ntasks-per-gpu" in given:
-        return [*options, f"--cpus-per-gpu={_CORES_PER_GPU}"]
-    gpus = sum(allocation.gpus_in(named.get("--gres", ""))) or asked.gpus_per_node
-    return [*options, f"--cpus-per-task={_CORES_PER_GPU * gpus}"]
-
-
-def _amendments(asked: Slurm, sqlite_file: Path | None) -> list[str]:
-    """Options that follow the user's, and replace them."""
-    given, options = _given(asked), []
-    if "--gres" in given and asked.gpus_per_node and not _gpu_options(asked):  # only the last --gres counts
-        options.append(f"--gres=gpu:{asked.gpus_per_node},{given['--gres']}")
-    if "--array" in given and sqlite_file:  # singleton does not make the tasks of one array take turns
-        options.append(f"--array={given['--array'].partition('%')[0]}%1")
+def _options(spec: Spec, slurm: Slurm, sqlite_file: Path | None) -> list[str]:
+    options = job_options.before_users(slurm)
+    if slurm.partition:
+        options.append(f"--partition={slurm.partition}")
+    if slurm.account:
+        options.append(f"--account={slurm.account}")
+    if sqlite_file:  # jobs on one SQLite file share a name, and so take turns
+        digest = hashlib.sha256(str(sqlite_file).encode()).hexdigest()[:8]
+        options += [f"--job-name=sweeper-{digest}", "--dependency=singleton"]
+    else:
+        options.append(f"--job-name=sweeper-{spec.study}")
+    log_folder = str(StudyFolder(spec.folder).jobs).replace("%", "%%")
+    options += [f"--output={log_folder}/%j.log", "--open-mode=append", "--requeue"]
+    options.append(f"--signal=B:USR1@{_warning_seconds(slurm.time)}")
+    options += slurm.sbatch_args
+    options += job_options.after_users(slurm, takes_turns=sqlite_file is not None)
     return options
 
 
-def script(spec: Spec, sqlite_file: Path | None, lines: list[str], driver: list[str]) -> str:
-    """`lines` of shell come before the command `driver`."""
-    asked = spec.resources.slurm or Slurm()
-    options = _resources(asked)
-    options += [f"--{name}={value}" for name in ("partition", "account") if (value := getattr(asked, name))]
-    if sqlite_file:  # jobs on one SQLite file share a name, and so take turns
-        name = hashlib.sha256(str(sqlite_file).encode()).hexdigest()[:8]
-        options += [f"--job-name=sweeper-{name}", "--dependency=singleton"]
-    else:
-        options.append(f"--job-name=sweeper-{spec.study}")
-    output = str(StudyFolder(spec.folder).jobs).replace("%", "%%")
-    options += [f"--output={output}/%j.log", "--open-mode=append", "--requeue"]
-    options += [f"--signal=B:USR1@{min(300, _minutes(asked.time) * 15) or 300}", *asked.sbatch_args]
-    options += _amendments(asked, sqlite_file)
-    head = ["#!/bin/bash", *(f"#SBATCH {_quoted(option)}" for option in options), "", *asked.setup]
-    return "\n".join([*head, *lines, "", f"{shlex.join(driver)} &", _BODY])
-
-
 def _quoted(option: str) -> str:
-    """sbatch splits these lines at spaces and ends them at #. No shell reads them."""
+    """Quotes a value that needs it. sbatch splits these lines at spaces and ends them at #. No shell reads them."""
     name, separator, value = re.split(r"([= ]|$)", option, maxsplit=1)
-    return option if re.fullmatch(r"[\w@%+=:,./-]*", value) else f'{name}{separator}"{value}"'
+    if re.fullmatch(r"[\w@%+=:,./-]*", value):
+        return option
+    return f'{name}{separator}"{value}"'
 
 
-def _minutes(limit: str) -> int:
-    days, _, clock = limit.rpartition("-")
+def _warning_seconds(time_limit: str) -> int:
+    """Returns how long before its time limit the job is warned, which for a short job is a quarter of its time."""
+    minutes = _whole_minutes(time_limit)
+    if minutes == 0:
+        return _WARNING_SECONDS
+    return min(_WARNING_SECONDS, minutes * 60 // 4)
+
+
+def _whole_minutes(time_limit: str) -> int:
+    """Reads Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`."""
+    days, _, clock = time_limit.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
-    if not days and len(parts) < 3:  # minutes, or minutes and seconds
+    if not days and len(parts) < 3:
         return parts[0]
-    return int(days or 0) * 1440 + parts[0] * 60 + sum(parts[1:2])
+    hours = 24 * int(days or 0) + parts[0]
+    minutes = parts[1] if len(parts) > 1 else 0
+    return 60 * hours + minutes
