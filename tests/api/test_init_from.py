@@ -114,7 +114,8 @@ def test_a_config_as_people_keep_it_is_the_first_trial_and_the_middle_of_the_sea
     )
     assert made.spec.sweep.start_from == [{"learning_rate": 2e-4, "weight_decay": 0, "lora_r": 32, "batch_size": 16}]
     assert made.spec.sweep.first_is_reference
-    rates, search = made.spec.search["learning_rate"], made.spec.search
+    search = made.spec.search
+    rates = search["learning_rate"]
     assert math.sqrt(rates.low * rates.high) == pytest.approx(2e-4) and rates.log
     assert (search["lora_r"], search["batch_size"]) == ([16, 32, 64], [8, 16, 32])
     assert (made.first.alpha, made.first.optimizer, made.first.epochs) == (16, "adamw_8bit", 4)
@@ -161,8 +162,11 @@ def test_warm_up_takes_as_many_steps_as_it_did(more, steps, warm):
 def test_paths_start_from_the_working_directory_and_then_from_the_config():
     Path("configs").mkdir()
     files = [tiny.write_jsonl(name, [CHAT]) for name in ("a.jsonl", "configs/b.jsonl", "configs/a.jsonl")]
-    rows = [{"path": "a.jsonl"}, {"path": "json", "data_files": ["b.jsonl"]}]
-    made = Converted(AXOLOTL | {"datasets": [each | {"type": "chat_template"} for each in rows]}, name="configs/mine")
+    entries = [
+        {"path": "a.jsonl", "type": "chat_template"},
+        {"path": "json", "data_files": ["b.jsonl"], "type": "chat_template"},
+    ]
+    made = Converted(AXOLOTL | {"datasets": entries}, name="configs/mine")
     assert made.data.train == files[:2] and str(Path.cwd()) not in made.path.read_text()
 
 
@@ -202,9 +206,8 @@ def test_axolotls_prompts_are_built_as_it_builds_them(kind, row, prompt):
 def test_llama_factorys_columns_come_from_its_dataset_info():
     columns = {"prompt": "Task 📝", "query": "text", "response": "answer", "system": "role"}
     describe("sets", mine={"file_name": "rows.jsonl", "columns": columns}, other={"script_url": "unused"})
-    file = tiny.write_jsonl(
-        "sets/rows.jsonl", [row := {"Task 📝": "Add", "text": "3 4", "answer": "7", "role": "Be brief"}]
-    )
+    row = {"Task 📝": "Add", "text": "3 4", "answer": "7", "role": "Be brief"}
+    file = tiny.write_jsonl("sets/rows.jsonl", [row])
     made = Converted(FACTORY | {"dataset_dir": "sets", "template": "vicuna", "lora_target": "q_proj, v_proj"})
     assert [turn["content"] for turn in made.example(**row).messages] == ["Be brief", "Add\n3 4", "7"]
     assert (made.data.train, made.first.target_modules, made.lost) == (file, ["q_proj", "v_proj"], {"template"})
@@ -353,8 +356,10 @@ def test_a_spec_with_typos_is_still_told_its_typos(spec):
 
 @pytest.mark.integration
 def test_one_recipe_in_three_dialects_trains_the_same_first_trial(models):
-    turns = [zip(("user", "assistant"), row.values(), strict=True) for row in tiny.pairs(40)]
-    rows = [{"messages": [{"role": role, "content": text.strip()} for role, text in row]} for row in turns]
+    rows = []
+    for pair in tiny.pairs(40):
+        turns = zip(("user", "assistant"), pair.values(), strict=True)
+        rows.append({"messages": [{"role": role, "content": text.strip()} for role, text in turns]})
     tiny.write_jsonl("data/rows.jsonl", rows)
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     chats = {"formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}

@@ -35,7 +35,7 @@ def a_model_with_a_token_for_each_word(in_scratch_folder, monkeypatch):
 
 
 def write_rows(file, lengths):
-    """Each row makes an example of that many tokens with its EOS, as a text or as a prompt and an answer."""
+    """Writes rows whose examples have these lengths with their EOS, as a text or as a prompt and an answer."""
     rows = []
     for number, length in enumerate(lengths):
         answer = " ".join(["word"] * (length - 2))

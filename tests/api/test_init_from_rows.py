@@ -36,10 +36,11 @@ def entry(path, **more):
 
 
 def texts_of(data, purpose="train"):
-    files = (
-        rows for source in data.sources(purpose) for rows in read_source(source, purpose, lambda names: "text" in names)
-    )
-    return [row.fields["text"] for rows in files for row in rows]
+    texts = []
+    for source in data.sources(purpose):
+        for rows in read_source(source, purpose, lambda names: "text" in names):
+            texts.extend(row.fields["text"] for row in rows)
+    return texts
 
 
 def picked_by_datasets(builder, files, split):

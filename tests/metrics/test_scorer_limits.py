@@ -39,8 +39,11 @@ print(Scoring([Question(0, 0, "", "")], Path.cwd()).rows("mine", Measure(scorer=
 
 
 def survivors():
+    """Returns those of the scorer's noted processes that still run."""
+    if not Path("pids").exists():
+        return []
     alive = []
-    for pid in Path("pids").read_text().split() if Path("pids").exists() else ():
+    for pid in Path("pids").read_text().split():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(int(pid))
             if process.status() != "zombie" and process.cwd() == str(Path.cwd()):

@@ -12,9 +12,13 @@ from sweeper.spec.settings import Measure
 
 
 def score(kind, answers, references, **options):
-    answers, references = ([texts] if isinstance(texts, str) else texts for texts in (answers, references))
+    """Returns a metric's score of one answer, or of a list of them."""
+    if isinstance(answers, str):
+        answers = [answers]
+        references = [references]
     scoring = Scoring([Question(0, 0, "", reference) for reference in references], Path())
-    return value_of(kind, scoring.rows(kind, Measure(kind=kind, **options), [answers])[0][0])
+    (rows,), _ = scoring.rows(kind, Measure(kind=kind, **options), [answers])
+    return value_of(kind, rows)
 
 
 def test_rouge_and_token_f1_match_a_count_by_hand():
@@ -61,14 +65,16 @@ def test_exact_match_compares_numbers_as_numbers(one, other, equal):
 def test_extract_compares_the_last_match_on_both_sides():
     options = {"extract": r"####\s*(\S+)"}
     said = ["#### 3, no:\n#### 1,000", "#### 1000 #### 3", "1000", "#### 7"]
-    found = [score("exact_match", text, "Twice 500.\n#### 1000.0", **options) for text in said]
-    assert found == [1, 0, 0, 0] and score("exact_match", "so #### 7", "7", **options) == 1
+    scores = [score("exact_match", text, "Twice 500.\n#### 1000.0", **options) for text in said]
+    assert scores == [1, 0, 0, 0]
+    assert score("exact_match", "so #### 7", "7", **options) == 1
     assert score("exact_match", "nothing", "a", extract="a(b*)") == 0
     assert score("json_valid", "```json\n{}\n```", "{}", extract="(?s)```json(.*?)```") == 1
 
 
 def test_json_is_valid_only_by_the_standard():
-    valid, invalid = ['{"a": [1, null]}', " [] ", "1" * 5000], ["", "{'a': 1}", "[NaN]", "{} and", "[" * 100_000]
+    valid = ['{"a": [1, null]}', " [] ", "1" * 5000]
+    invalid = ["", "{'a': 1}", "[NaN]", "{} and", "[" * 100_000]
     assert score("json_valid", valid, valid) == 1 and score("json_valid", invalid, invalid) == 0
 
 

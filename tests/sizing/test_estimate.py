@@ -39,7 +39,8 @@ def test_plan_counts_mistral_7b_and_splits_its_batch():
     small, large = plan["extremes"]
     assert (plan["parameters"], small["trainable_parameters"]) == (7_241_732_096, 41_943_040)
     assert (small["ranks"], small["micro_batch_size"], small["accumulation"]) == (8, 1, 1)
-    passes, size = large["accumulation"], large["micro_batch_size"]
+    passes = large["accumulation"]
+    size = large["micro_batch_size"]
     assert 8 * size * (passes - 1) < 100 <= 8 * size * passes and large["fits"]
 
 
@@ -47,8 +48,8 @@ def test_plan_counts_mistral_7b_and_splits_its_batch():
 def test_llama_2_70b_fits_small_gpus_only_by_layers_since_sharding_first_loads_it_whole():
     plan = plan_for(config_of("llama", (8192, 28672, 80, 64, 8)), "--gpus", 8, "--gpu-memory", "24GiB")
     assert plan["parameters"] == 68_976_648_192
-    assert [(found["strategy"], found["ranks"]) for found in plan["strategies"] if found["fits"]] == [("layers", 1)]
-    fsdp = next(found for found in plan["strategies"] if found["strategy"] == "fsdp")
+    assert [(row["strategy"], row["ranks"]) for row in plan["strategies"] if row["fits"]] == [("layers", 1)]
+    fsdp = next(row for row in plan["strategies"] if row["strategy"] == "fsdp")
     assert fsdp["estimated_bytes"] > 68e9 / 2 and fsdp["estimated_parts"]["loading"]
 
 
@@ -87,16 +88,25 @@ def test_plans_counts_are_the_published_one_and_pefts(name):
         trainable, _ = peft.get_peft_model(
             model, peft.LoraConfig(r=16, target_modules=targets)
         ).get_nb_trainable_parameters()
-    (found,) = plan["extremes"]
-    assert (plan["parameters"], found["trainable_parameters"]) == (published, trainable)
-    in_4_bits = found["estimated_parts"]["weights"] < published  # experts stay at two bytes each
+    (trial,) = plan["extremes"]
+    assert (plan["parameters"], trial["trainable_parameters"]) == (published, trainable)
+    in_4_bits = trial["estimated_parts"]["weights"] < published  # experts stay at two bytes each
     assert in_4_bits == (plan["expert_parameters"] == 0) == (name == "Gemma-3-27B")
 
 
 def activations(shape=MISTRAL_7B, longest=4096, **model):
     spec = load_spec({"model": {"name": "any/model", "dtype": "bf16", **model}, "data": {"train": __file__}})
-    estimator = Estimator(shape, TrialSettings.of(spec, {}), True, 1, 80 * 2**30, longest, 1.0)
-    return estimator.training(Layout("gpu", 1, 1, True))["activations"]
+    estimator = Estimator(
+        shape,
+        TrialSettings.of(spec, {}),
+        on_gpu=True,
+        devices=1,
+        device_bytes=80 * 2**30,
+        longest=longest,
+        target_share=1.0,
+    )
+    layout = Layout("gpu", ranks=1, micro_batch_size=1, activation_checkpointing=True)
+    return estimator.training(layout)["activations"]
 
 
 def test_the_estimate_counts_int8s_inputs_eager_attentions_weights_and_only_a_chunk_of_logits():

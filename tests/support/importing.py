@@ -25,11 +25,13 @@ def start_offline(monkeypatch):
 
 
 def describe(folder="data", **entries):
+    """Writes LLaMA-Factory's list of datasets."""
     Path(folder).mkdir(exist_ok=True, parents=True)
     Path(folder, "dataset_info.json").write_text(json.dumps(entries, indent="\t"))
 
 
 def written(config, name="theirs"):
+    """Writes a config, given as a mapping or as YAML, and returns its file."""
     if isinstance(config, dict):
         return write_spec(config, name)
     Path(f"{name}.yaml").write_text(textwrap.dedent(config).lstrip("\n"))
@@ -37,6 +39,8 @@ def written(config, name="theirs"):
 
 
 class Converted:
+    """The spec that a config becomes. `first` is its first trial, and `lost` the keys that were not carried over."""
+
     def __init__(self, config, *options, name="theirs", folder="new"):
         self.said = cli("init", folder, "--from", written(config, name), *options).output
         self.path = Path(folder, "sweep.yaml")
@@ -47,11 +51,13 @@ class Converted:
         self.lost = {line.split(": ")[1] for line in lines}
 
     def example(self, **row):
+        """Returns the example that the spec makes of a row."""
         parser = RowParser(self.data, task=self.spec.train.task)
         return next(parser.examples([Row("row", row)]))[1]
 
 
 def refusal(config, *options, name="theirs"):
+    """Returns the message with which a config is refused."""
     said = cli("init", "new", "--from", written(config, name), *options, code=2).stderr
     assert not Path("new").exists()
     return said
