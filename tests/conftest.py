@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,7 @@ os.environ.update(
     TORCHDYNAMO_DISABLE="1",  # or bitsandbytes imports the compiler, which is a quarter of a worker's start
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile sweeper anew
+gc.set_threshold(100_000)  # with torch imported, each full collection visits a million objects
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -139,6 +139,7 @@ def test_three_failures_in_a_row_halt_the_run_with_the_scripts_own_error(body, w
     assert states() == ["failed"] * 3
 
 
+@pytest.mark.cold
 def test_ctrl_c_ends_every_process_and_the_study_resumes_to_the_trials_asked_for():
     body = "subprocess.Popen(['sleep', '300'], start_new_session=True)\n" + GATED
     with background("run", script_spec(body, resources={"devices": "cpu:2"})) as driver:

@@ -54,6 +54,7 @@ def keepers():
     return [process for process in workers() if "supervisor.py" in " ".join(process.cmdline())]
 
 
+@pytest.mark.cold
 def test_after_a_killed_driver_nothing_survives_and_the_same_command_takes_over_at_once():
     spec = script_spec(STUBBORN + GATED, sweep=ONE)
     with background("run", spec):
@@ -66,6 +67,7 @@ def test_after_a_killed_driver_nothing_survives_and_the_same_command_takes_over_
     assert [(trial.state, trial.attempts) for trial in trials()] == [("complete", 2)]
 
 
+@pytest.mark.cold
 def test_after_a_killed_launcher_its_orphans_are_gone_before_the_trial_goes_on():
     with background("run", script_spec(STUBBORN + GATED, sweep=ONE)) as driver:
         halfway()
@@ -86,6 +88,7 @@ def test_a_signal_pauses_even_a_script_that_then_exits_cleanly(number):
     assert (states(), workers()) == (["paused"], {})
 
 
+@pytest.mark.cold
 def test_under_nohup_a_closed_terminal_stops_nothing():
     with background("run", script_spec(GATED, sweep={"trials": 2}), on_hangup=signal.SIG_IGN) as driver:
         halfway()

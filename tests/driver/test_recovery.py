@@ -12,7 +12,7 @@ from pytest import approx
 import sweeper
 from sweeper.launchers import supervisor
 from tests.driver.test_faults import fill_disk, small_disk
-from tests.support import reference, tiny
+from tests.support import reference, tiny, warm
 from tests.support.commands import background, events, trials, wait_for, workers, write_spec
 from tests.training.test_strategies import allow_cpu_fsdp
 
@@ -32,7 +32,7 @@ def heard(kind, attempt):
 
 def rank(number):
     found = (process for process, variables in workers().items() if variables.get("RANK") == str(number))
-    return next(process for process in found if supervisor.__file__ not in process.cmdline())
+    return warm.behind(next(process for process in found if supervisor.__file__ not in process.cmdline()))
 
 
 def result(study):
@@ -55,7 +55,6 @@ def kill_during_a_save(attempt):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.cold
 def test_a_trial_killed_midway_and_again_during_a_save_ends_bit_equal(models, dtype):
     spec = long_trial(models, model={"dtype": dtype}, sweep={"select": "best"})
     whole = sweeper.run(spec, overrides=["study=whole"])
@@ -108,7 +107,7 @@ def test_a_lone_rank_that_is_killed_goes_on_to_the_uninterrupted_score(models):
     assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
 
 
-@pytest.mark.cold
+@pytest.mark.cold  # nothing is left of torchrun and its ranks
 def test_a_second_ctrl_c_stops_a_trial_that_cannot_checkpoint(models):
     with background("run", long_trial(models, train={"epochs": 500})) as driver:
         wait_for(lambda: heard("step", 1))
@@ -120,7 +119,6 @@ def test_a_second_ctrl_c_stops_a_trial_that_cannot_checkpoint(models):
     assert (trials("tiny")[0].state, workers()) == ("paused", {})
 
 
-@pytest.mark.cold
 def test_a_full_disk_pauses_a_trial_that_is_saving(models):
     spec = long_trial(models, resources=tiny.on_ranks(1), train={"epochs": 4}, sweep={"checkpoint_every": "0.001s"})
     with small_disk("32m"), background("run", spec, "--storage", "outside.db") as driver:

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 import sweeper
 from sweeper.cli import main
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 SWEEPER = [sys.executable, "-m", "sweeper"]
@@ -96,10 +97,18 @@ def cli_json(*arguments):
     return json.loads(cli(*arguments, "--json").stdout, parse_constant=refuse)
 
 
+class Driver(subprocess.Popen):
+    def send_signal(self, number):
+        if number in (signal.SIGSTOP, signal.SIGCONT):  # a stub cannot pass a stop on
+            warm.behind(self).send_signal(number)
+        else:
+            super().send_signal(number)
+
+
 @contextlib.contextmanager
 def background(*arguments, log="driver.log", on_hangup=signal.SIG_DFL, **variables):
     with Path(log).open("ab") as output:
-        process = subprocess.Popen(
+        process = Driver(
             [*SWEEPER, *map(str, arguments)],
             stdout=output,
             stderr=output,
@@ -112,6 +121,7 @@ def background(*arguments, log="driver.log", on_hangup=signal.SIG_DFL, **variabl
     finally:
         process.kill()
         process.wait()
+        wait_for(lambda: warm.fork_of(process) is None)  # the next driver looks whether this one is alive
 
 
 def wait_for(condition, seconds=120):

@@ -1,17 +1,18 @@
-"""Starts ranks and tools from processes that have already imported torch, which saves each of them ten seconds.
+"""Starts ranks, drivers and tools from processes that have imported their libraries, which saves up to ten seconds.
 
-sweeper knows nothing of this, and starts `python -m sweeper.training` as ever. There are four parts:
+sweeper knows nothing of this, and starts `python -m sweeper.training` as ever. These are the parts:
 
-- `startup/sitecustomize.py` is on PYTHONPATH, so every Python runs it first. It lets most commands pass.
-- `startup/warm_stub.py` turns a command that would import torch into a stub. The stub hands its arguments, variables,
-  folder, standard streams and limits to a fork, passes signals on to it, and ends as it ends.
-- `server.py` imports the libraries, and forks once for each stub. It never imports sweeper, and computes nothing.
+- `startup/sitecustomize.py` is on PYTHONPATH, so every Python runs it first.
+- `startup/warm_commands.py` lists the commands that start warm, with their libraries. Any other starts as usual.
+- `startup/warm_stub.py` turns such a command into a stub. The stub hands its arguments, variables, folder, standard
+  streams and limits to a fork, passes signals on to it, and ends as it ends.
+- `server.py` imports the libraries, and forks once for each stub. It never imports sweeper, and runs no model.
 - `Servers`, below, lives in pytest. It starts a server for each set of libraries and of variables that they read
   as they are imported, when a stub first asks for one. No server or fork outlives pytest.
 
-The process tree holds the stub, not the fork. A fork dies with its stub, but is not suspended with it, and its memory
-is partly the server's. So a test of the process tree, of memory or of imports needs `@pytest.mark.cold`, under which
-every process starts as it does for a user. `COLD_STARTS=1 pytest` does that for all tests.
+The process tree holds the stub, not the fork. A fork dies with its stub, but to suspend it takes `behind(stub)`. Its
+memory is partly the server's. So a test of the process tree, of memory or of imports needs `@pytest.mark.cold`, under
+which every process starts as it does for a user. `COLD_STARTS=1 pytest` does that for all tests.
 """
 
 import json
@@ -25,6 +26,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+import psutil
+
 HERE = Path(__file__).parent
 ADDRESS_VARIABLE = "WARM_SERVERS"
 
@@ -37,6 +40,20 @@ def is_wanted():
 def add_to_python_path(monkeypatch, folder):
     """Lets the processes that a test starts import from `folder`, and run its `sitecustomize.py` if it has one."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)])))
+
+
+def fork_of(process):
+    """Returns the id of a stub's fork, or None if it has ended or the process is no stub."""
+    if ADDRESS_VARIABLE not in os.environ:
+        return None
+    for note in Path(os.environ[ADDRESS_VARIABLE]).parent.glob(f"stub-{process.pid}-fork-*"):
+        return int(note.name.rpartition("-")[2])
+    return None
+
+
+def behind(process):
+    """Returns the process that does this one's work: its fork if it is a stub, and else itself."""
+    return psutil.Process(fork_of(process) or process.pid)
 
 
 class Servers(socketserver.UnixStreamServer):

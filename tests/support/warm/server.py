@@ -24,6 +24,8 @@ def import_libraries(recipe):
     sys.modules.update(dict.fromkeys(recipe["hidden"]))
     for name in recipe["imports"]:
         importlib.import_module(name)
+    if "transformers" in sys.modules:  # it compiles a thousand patterns when it first loads a model
+        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     for name in recipe["hidden"]:
         del sys.modules[name]  # hiding them is up to sweeper
     gc.freeze()  # or each fork would copy every page that the collector visits
@@ -43,6 +45,8 @@ def serve(listener):
             pid, stub = forks.pop(ended)
             os.close(ended)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            for note in Path().glob(f"stub-*-fork-{pid}"):
+                note.unlink()
             with stub, suppress(OSError):
                 stub.sendall(f"{code}\n".encode())
         if listener in ready:
@@ -108,12 +112,19 @@ def reseed():
 
 
 def run(request):
-    sys.argv = [request["module"], *request["arguments"]]
+    """Runs the module or the script as Python's command line does."""
+    arguments = request["arguments"]
+    is_module = arguments[0] == "-m"
     if "-P" not in request["flags"]:
-        sys.path.insert(0, request["folder"])
+        sys.path.insert(0, request["folder"] if is_module else str(Path(arguments[0]).resolve().parent))
     importlib.invalidate_caches()
     sitecustomize.run_next_sitecustomize()
-    runpy.run_module(request["module"], run_name="__main__", alter_sys=True)
+    if is_module:
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 def main():
@@ -121,6 +132,7 @@ def main():
     set_by_libraries = import_libraries(json.loads(sys.argv[2]))
     with serve(listener) as stub:
         request = receive_request(stub)
+        Path(f"stub-{request['pid']}-fork-{os.getpid()}").touch()  # for `fork_of`
         take_stubs_place(request, set_by_libraries)
         stub.sendall(f"{os.getpid()}\n".encode())
     reseed()

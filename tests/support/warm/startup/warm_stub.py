@@ -10,11 +10,6 @@ import socket
 import sys
 from pathlib import Path
 
-# Python or a library reads these as it starts, so a server serves only stubs that agree with it on them.
-READ_AT_IMPORT = re.compile(
-    r"(PYTHON|HF_|HUGGINGFACE_|TRANSFORMERS_|DATASETS_|TORCHDYNAMO_|OMP_|MKL_|CUDA_|DS_|GLIBC_|LD_|LC_|XDG_).*"
-    r"|HOME|TMPDIR|LANG|PATH"
-)
 FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 LIMITS = [resource.RLIMIT_AS, resource.RLIMIT_CORE, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE]
 
@@ -39,7 +34,8 @@ def stand_in(command):
 
 
 def find_server(command):
-    variables = {name: value for name, value in os.environ.items() if READ_AT_IMPORT.fullmatch(name)}
+    read_at_import = re.compile(command["libraries"]["reads"])
+    variables = {name: value for name, value in os.environ.items() if read_at_import.fullmatch(name)}
     variables["WARM_SERVER"] = "1"
     if "-u" in command["flags"]:
         variables["PYTHONUNBUFFERED"] = "1"
