@@ -1,4 +1,4 @@
-"""Which encoding a file's bytes are in, for data and specs alike."""
+"""Finds the encoding of a file's bytes, for data and specs alike."""
 
 from collections.abc import Iterable
 from typing import IO
@@ -17,11 +17,15 @@ def detect(file: IO[bytes]) -> str:
         prefer_superset=True,
         compat_names=False,
     )
-    return (guess["encoding"] or "utf-8").removesuffix("-sig")  # None is its answer to many control characters
+    encoding = guess["encoding"] or "utf-8"  # chardet answers None to many control characters
+    return encoding.removesuffix("-sig")
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """ASCII says nothing about the encoding, so the sample starts where that ends, however late. It may be empty."""
+    """Returns bytes from where the file's ASCII ends, however late, since ASCII says nothing about the encoding.
+
+    The sample of a file that is all ASCII is empty.
+    """
     while block := file.read(_BLOCK_BYTES):
         if not block.isascii() or b"\0" in block[:2]:  # in UTF-16, each ASCII letter comes with a NUL
             return block + file.read(3 * _BLOCK_BYTES)
@@ -29,12 +33,13 @@ def _sample(file: IO[bytes]) -> bytes:
 
 
 def notice(name: object, encoding: str, lines: Iterable[str]) -> str:
-    """What to tell about a file that is not UTF-8: a line by which to judge the choice."""
+    """Returns what to tell about a file that is not UTF-8, with a line by which the user can judge the guess."""
     sample = ""
     for line in lines:
         if not line.isascii():
             first = next(index for index, character in enumerate(line) if not character.isascii())
             sample = line[max(0, first - 40) :]
             break
-        sample = sample or line.strip()
+        if not sample:
+            sample = line.strip()
     return f"{name} was read as {encoding}, such as: {sample[:100].strip()}"

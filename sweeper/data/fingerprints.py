@@ -1,4 +1,4 @@
-"""Digests of all that a study's tokens are made from: the settings, the model and the files' bytes."""
+"""Digests all that a study's tokens are made from: the settings, the model and the files' bytes."""
 
 import functools
 import hashlib
@@ -7,46 +7,58 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweeper.data.readers import sources
+from sweeper.data.readers import finding, sources
 from sweeper.errors import InputError
 from sweeper.models import adapters
 from sweeper.protocol.keys import Keyed
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 
 FORMAT = 4  # goes up when the same inputs may give other tokens
-_SHAPING = {"pad_token", "added_tokens", "chat_template", "chat_template_args"}
+_TOKENIZER_SETTINGS = {"pad_token", "added_tokens", "chat_template", "chat_template_args"}
 
 
 @dataclass(frozen=True)
 class Origin(Keyed, keys="settings content test"):
-    """What a folder of tokens was made from. It stays the same when files move."""
+    """Says what a folder of tokens was made from. It stays the same when files move.
+
+    Its `repr` goes into the name of a folder whose test set was replaced, so the class and its fields keep their names.
+    """
 
     settings: dict[str, Any]
     content: str  # a digest of the train and eval sources
     test: str | None  # a digest of the test set's own source, or `auto`
 
-    def has_training_of(self, other: "Origin") -> bool:
-        return self.settings == other.settings and self.content == other.content
-
 
 class Inputs:
+    """Holds all that shapes a spec's tokens. Each file is hashed once."""
+
     def __init__(self, spec: Spec, commit: str) -> None:
-        self.seed, self.commit = spec.seed, commit
+        self.seed = spec.seed
+        self.commit = commit
         self.model, self.data = spec.built_in()
         self.task = spec.train.task
         self.hashes = functools.cache(self._hash_files)
 
     @functools.cached_property
     def adapter(self) -> Path | None:
-        return adapters.locate(self.model.adapter) if self.model.adapter else None
+        if not self.model.adapter:
+            return None
+        return adapters.locate(self.model.adapter)
 
     @functools.cached_property
     def adapter_digest(self) -> str | None:
-        return adapters.digest(self.adapter) if self.adapter else None
+        if not self.adapter:
+            return None
+        return adapters.digest(self.adapter)
 
     def files(self, split: str) -> list[Path]:
-        names = (source.hub if isinstance(source, HubSource) else source for source in self.data.sources(split))
-        return [path for name in names if name.startswith("/") for path in sources.files_of(name)]
+        """Returns the local files that a split's sources name."""
+        files = []
+        for source in self.data.sources(split):
+            name = sources.name_of(source)
+            if name.startswith("/"):
+                files += finding.files_of(name)
+        return files
 
     def _hash_files(self, split: str) -> bytes:
         hashes = []
@@ -59,28 +71,37 @@ class Inputs:
         return b"".join(hashes)
 
     def content(self, split: str) -> list[Any]:
-        hubs = (source.model_dump() for source in self.data.sources(split) if isinstance(source, HubSource))
+        """Returns what tells a split's rows apart: the hashes of its files, and the settings of its Hub datasets."""
+        hubs = [source.model_dump() for source in self.data.sources(split) if isinstance(source, HubSource)]
         return [self.hashes(split).hex(), *hubs]
 
     def origin(self) -> Origin:
-        data = self.data.model_dump(mode="json", exclude=set(filter(self.data.sources, SPLITS)))
-        test = _digest(self.content("test")) if self.data.sources("test") else None
-        if not isinstance(self.data.test, float):  # a test set of any other kind may change while the study goes on
-            test = data.pop("test", test)
+        splits_with_sources = {split for split in SPLITS if self.data.sources(split)}
+        data = self.data.model_dump(mode="json", exclude=splits_with_sources)
+        test = None
+        if "test" in splits_with_sources:
+            test = _digest(self.content("test"))
+        elif not isinstance(self.data.test, float):  # a test set of any other kind may change while the study goes on
+            test = data.pop("test", None)
         settings = {
             "seed": self.seed,
             "commit": self.commit,
-            "model": self.model.model_dump(mode="json", include=_SHAPING),
+            "model": self.model.model_dump(mode="json", include=_TOKENIZER_SETTINGS),
             "data": data,
             "rows": self.task.rows,  # DPO and ORPO share their tokens
             "has_head": self.task.has_head,
             "adapter": self.adapter_digest,
         }
-        return Origin(settings, _digest([self.content("train"), self.content("eval")]), test)
+        return Origin(settings, content=_digest([self.content("train"), self.content("eval")]), test=test)
 
     def folder_name(self) -> str:
-        """With the files' paths: notes name them, and they decide which of a folder's files are read."""
-        paths = [str(path) for split in SPLITS for path in self.files(split)]
+        """Returns the name of the folder for these tokens.
+
+        Unlike the origin, it depends on the files' paths: notes name them, and they decide which files are read.
+        """
+        paths = []
+        for split in SPLITS:
+            paths += [str(path) for path in self.files(split)]
         return _digest([FORMAT, self.origin().to_json(), self.data.model_dump(), paths])
 
 

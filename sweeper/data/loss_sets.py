@@ -1,4 +1,4 @@
-"""The tokens of a set on which a `loss` metric is measured."""
+"""Tokenises the sets on which `loss` metrics are measured."""
 
 import json
 
@@ -9,6 +9,7 @@ from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.data.rows.examples import Document, Example
 from sweeper.data.rows.formats import RowParser
+from sweeper.data.summary import LossSetSummary
 from sweeper.data.tokens import token_files
 from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
@@ -16,28 +17,35 @@ from sweeper.models.model_files import ModelFiles
 from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Data, Spec
 
+# The study's settings that hold for a set whose rows are of another kind.
+_ALWAYS_KEPT = {"train", "eval", "test", "encoding", "add_special_tokens", "max_length", "max_eval_examples"}
+
 
 class LossSet:
-    """Its one split is called `eval`."""
+    """Makes the tokens of one `loss` metric's data. They have one split, which is called `eval`."""
 
     def __init__(self, spec: Spec, files: ModelFiles, name: str, chained: Prepared | None) -> None:
-        """`chained` are the tokens of a study with an adapter, which may be gone by now."""
+        """Takes as `chained` the tokens of a study that goes on from an adapter, which may itself be gone by now."""
         self.name = name
         self.files = files
         source = spec.metrics[name].data
-        data = spec.built_in()[1].model_copy(update={"train": source, "eval": source, "test": None})
+        _, study_data = spec.built_in()
+        data = study_data.model_copy(update={"train": source, "eval": source, "test": None})
         self.spec = spec.with_settings({"data": data, "train.objective": SFT.name})
-        self.tokenizer = chained.tokenizer if chained else None
-        adapter = chained.summary()["adapter"] if chained else ""
-        self.inputs = Inputs(self.spec.with_settings({"model.adapter": None}), files.commit + adapter)
+        self.tokenizer = None
+        model_version = files.commit
+        if chained:
+            self.tokenizer = chained.tokenizer
+            model_version += str(chained.read_summary().adapter)
+        self.inputs = Inputs(self.spec.with_settings({"model.adapter": None}), model_version)
 
-    def prepare(self, own: Prepared | None) -> Prepared:
-        """`own`, the study's tokens of it, unless the set has changed."""
+    def prepare(self, stored: Prepared | None) -> Prepared:
+        """Returns `stored`, the study's tokens of this set, or new ones if the set has changed."""
         try:
-            if own is not None and own.origin() == self.inputs.origin():
-                return own
+            if stored is not None and stored.origin() == self.inputs.origin():
+                return stored
             prepared = cached(self.spec, f"loss-{self.inputs.folder_name()}", self._build)
-            check_length(self.files, prepared.summary()["longest"])
+            check_length(self.files, prepared.read_loss_set_summary().longest)
         except InputError as error:
             raise InputError(f"metrics.{self.name}.data: {error}") from None
         return prepared
@@ -45,22 +53,27 @@ class LossSet:
     def _build(self, into: Prepared) -> None:
         data = _settings_for(self.spec.built_in()[1])
         with Reader(self.spec.with_settings({"data": data}), self.files, self.tokenizer) as reader:
-            rows = splitting.sample(reader.write_pool("eval", into), data.max_eval_examples, self.spec.seed)
-        token_files.write_split(into.path, "eval", "eval", rows)
+            all_rows = reader.write_pool("eval", into)
+        rows = splitting.sample(all_rows, data.max_eval_examples, self.spec.seed)
+        token_files.write_split(into.path, "eval", pool="eval", rows=rows)
         split = into.split("eval")
-        digest = split.digest().hex()[:16]
-        summary = {"digest": digest, "longest": int(split.lengths.max()), "notes": reader.notes.listed()}
-        into.summary_file.write_text(json.dumps(summary), encoding="utf-8")
+        summary = LossSetSummary(
+            digest=split.digest().hex()[:16], longest=int(split.lengths.max()), notes=reader.notes.listed()
+        )
+        into.summary_file.write_text(json.dumps(summary.to_json()), encoding="utf-8")
         into.save_origin(self.inputs.origin())
         into.save_manifest()
 
 
 def _settings_for(study: Data) -> Data:
-    """The study's own, if the set's first row is like its rows. Else the format is detected."""
-    if isinstance(like := _first_example(study), Example) and not isinstance(like, Document):
+    """Returns the study's settings if the set's first row is like its rows, or else ones that detect the format."""
+    first = _first_example(study)
+    if first is not None and not isinstance(first, Document):
         return study
-    kept = {"train", "eval", "test", "encoding", "add_special_tokens", "max_length", "max_eval_examples"}
-    plain = Data.model_validate(study.model_dump(include=kept | ({"columns", "template"} if like else set())))
+    kept = _ALWAYS_KEPT
+    if first is not None:
+        kept = kept | {"columns", "template"}
+    plain = Data.model_validate(study.model_dump(include=kept))
     if study.format not in ("auto", "chat"):  # a model that trains outside its template is measured outside it
         plain = plain.model_copy(update={"format": "bare"})
     if study.too_long != "split" and not isinstance(_first_example(plain), Document):
@@ -69,9 +82,12 @@ def _settings_for(study: Data) -> Data:
 
 
 def _first_example(data: Data) -> Example | None:
+    """Returns the set's first example, or None if these settings cannot read one."""
     parser = RowParser(data)
     try:
-        files = sources.read_source(data.sources("eval")[0], "eval", parser.recognises, data.encoding)
-        return next((example for rows in files for _, example in parser.examples(rows)), None)
+        for rows in sources.read_source(data.sources("eval")[0], "eval", parser.recognises, data.encoding):
+            for _, example in parser.examples(rows):
+                return example
     except InputError:  # if it is a fault of the file's, reading it in full will tell
         return None
+    return None

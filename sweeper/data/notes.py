@@ -1,50 +1,87 @@
-"""What preparing the data has to tell its user: all that was dropped, moved or left unread."""
+"""Collects what the user must be told of the data: all that was dropped, moved or left unread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MOST_KINDS = 200  # a file may have a new key in every row
 
 
+@dataclass(frozen=True)
+class Note:
+    """Says one thing of a source: what happened to some of its rows or, with a count of 0, a sentence of its own."""
+
+    source: str  # train, eval or test
+    count: int
+    what: str
+    first: str | None = None  # the place of the first such row
+    fix: str | None = None
+
+    def describe(self) -> str:
+        if not self.count:
+            return self.what
+        text = f"data.{self.source}: {self.count:,} {self.what}"
+        if self.first:
+            text += f" (first: {self.first})"
+        text += "."
+        if self.fix:
+            text += f"\n  {self.fix}"
+        return text
+
+    def to_json(self) -> dict[str, Any]:
+        body = {"source": self.source, "count": self.count, "what": self.what, "first": self.first}
+        if self.fix:
+            body["mend"] = self.fix
+        return body
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> "Note":
+        return cls(body["source"], body["count"], body["what"], first=body["first"], fix=body.get("mend"))
+
+
 class Notes:
+    """Keeps one note of each kind for each source, in the order in which they came up."""
+
     def __init__(self) -> None:
         self.source = "train"  # the split that is being read
-        self._found: dict[tuple[str, str], dict[str, Any]] = {}
+        self._notes: dict[tuple[str | None, str], Note] = {}
 
-    def count(self, what: str, place: str, mend: str | None = None) -> None:
-        """`what` follows a number, as in `rows were truncated`. It may be published, so it quotes nothing of a row."""
-        new = {"source": self.source, "count": 0, "what": what, "first": place} | ({"mend": mend} if mend else {})
-        self._found.setdefault((self.source, what), new)["count"] += 1
+    def count(self, what: str, place: str, fix: str | None = None) -> None:
+        """Counts one more row. `what` follows a number, as in `rows were truncated`.
 
-    def unread(self, thing: str, place: str, mend: Callable[[], str | None]) -> None:
+        It may be published, so it quotes nothing of a row.
+        """
+        note = self.find(what) or Note(self.source, 0, what, first=place, fix=fix)
+        self._notes[self.source, what] = replace(note, count=note.count + 1)
+
+    def unread(self, thing: str, place: str, make_fix: Callable[[], str | None] = lambda: None) -> None:
+        """Counts a row with a column or key that is not read. `make_fix` is called for the first such row only."""
         what = f"rows have {thing}, which is not read"
-        if (self.source, what) in self._found:
+        if self.find(what):
             self.count(what, place)
-        elif len(self._found) < _MOST_KINDS:
-            self.count(what, place, mend())
+        elif len(self._notes) < _MOST_KINDS:
+            self.count(what, place, make_fix())
         else:
             self.count("more columns and keys are not read", place)
 
     def warn(self, sentence: str) -> None:
-        self._found["", sentence] = {"source": self.source, "count": 0, "what": sentence, "first": None}
+        """Adds a sentence that counts no rows. It stands once, however many sources give rise to it."""
+        self._notes[None, sentence] = Note(self.source, 0, sentence)
 
     def left_out(self, source: str, count: int, why: str) -> None:
-        """Examples that were read, and are in no split."""
+        """Counts examples that were read, and are in no split."""
         if count:
             what = f"examples are left out: {why}"
-            self._found[source, what] = {"source": source, "count": count, "what": what, "first": None}
+            self._notes[source, what] = Note(source, count, what)
 
-    def find(self, what: str) -> dict[str, Any] | None:
-        """The note on the split that is being read."""
-        return self._found.get((self.source, what))
+    def find(self, what: str) -> Note | None:
+        """Returns this note on the split that is being read, if there is one."""
+        return self._notes.get((self.source, what))
 
-    def listed(self) -> list[dict[str, Any]]:
-        return list(self._found.values())
+    def listed(self) -> list[Note]:
+        return list(self._notes.values())
 
 
-def describe(note: dict[str, Any]) -> str:
-    if not note["count"]:
-        return str(note["what"])
-    first = f" (first: {note['first']})" if note["first"] else ""
-    mend = f"\n  {note['mend']}" if "mend" in note else ""
-    return f"data.{note['source']}: {note['count']:,} {note['what']}{first}.{mend}"
+def describe(note: Mapping[str, Any]) -> str:
+    """Returns the sentence of a note that is given as JSON."""
+    return Note.from_json(note).describe()

@@ -1,25 +1,26 @@
 """Tokenises a study's data once, into a folder named by a fingerprint of everything that shapes it."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from filelock import FileLock
 
-from sweeper.data import splits
 from sweeper.data.chat import facts
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.notes import describe
-from sweeper.data.prepared import Prepared
-from sweeper.data.tokens.pools import Reader, head_facts
+from sweeper.data.prepared import Prepared, measure_splits
+from sweeper.data.summary import Summary
+from sweeper.data.tokens import heads, split_writer
+from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
 from sweeper.models import adapters, architectures
 from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.settings import SPLITS, Spec
+from sweeper.spec.settings import Spec
 
 
 def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prepared:
+    """Returns the folder of the spec's tokens, and makes it if it is not in the study's cache."""
     architectures.check_objective(spec, files.config)
     inputs = inputs or Inputs(spec, files.commit)
 
@@ -33,60 +34,75 @@ def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prep
 
 
 def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared:
-    """The folder appears whole or not at all."""
+    """Returns the cache's folder of this name, which `build` fills if need be. It appears whole or not at all."""
     cache = StudyFolder(spec.folder).data
     prepared = Prepared(cache / name)
-    if not prepared.is_whole():
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "lock"):
-            if not prepared.is_whole():
-                partial = Prepared(cache / "partial")
-                for leftover in (partial, prepared):
-                    shutil.rmtree(leftover.path, ignore_errors=True)
-                partial.path.mkdir()
-                build(partial)
-                partial.path.rename(prepared.path)
+    if prepared.is_whole():
+        return prepared
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(cache / "lock"):
+        if prepared.is_whole():  # another process made it meanwhile
+            return prepared
+        partial = Prepared(cache / "partial")
+        shutil.rmtree(partial.path, ignore_errors=True)
+        shutil.rmtree(prepared.path, ignore_errors=True)
+        partial.path.mkdir()
+        build(partial)
+        partial.path.rename(prepared.path)
     return prepared
 
 
 def _build(reader: Reader, files: ModelFiles, inputs: Inputs, into: Prepared) -> None:
-    names = splits.write_splits(reader, files.config, into)
-    head = head_facts(reader, [into.split(name) for name in names]) if reader.task.has_head else {}
+    split_writer.write_splits(reader, files.config, into)
+    names = into.split_names()
+    head = None
+    if reader.task.has_head:
+        head = heads.settle_padding(reader, [into.split(name) for name in names])
     reader.tokenizer.save_pretrained(into.tokenizer)
-    found_facts = facts.gather(reader.encoder, files)
-    summary = {
-        "format": "+".join(sorted(reader.parser.found)),
-        "encoder_decoder": files.encoder_decoder,
-        "rows": reader.rows,
-        "max_length": reader.encoder.limits.max_length,
-        **head,
-        **found_facts,
-    }
+    token_facts = facts.gather(reader.completion_encoder.chats, files)
+    trained_tokens = token_facts.trained_tokens
     if inputs.adapter:
-        adapters.keep(inputs.adapter, into.adapter)
-        trained_tokens = sorted({*found_facts["trained_tokens"], *adapters.trained_tokens(inputs.adapter)})
-        summary |= {"adapter": inputs.adapter_digest, "trained_tokens": trained_tokens}
+        adapters.copy(inputs.adapter, into.adapter)
+        trained_tokens = trained_tokens | adapters.trained_tokens(inputs.adapter)
+    measured = measure_splits(into, names)
+    summary = Summary(
+        format="+".join(sorted(reader.parser.formats_seen)),
+        encoder_decoder=files.encoder_decoder,
+        rows=reader.row_counts,
+        max_length=reader.encoder.limits.max_length,
+        head=head,
+        stop_tokens=token_facts.stop_tokens,
+        chat=token_facts.chat,
+        trained_tokens=sorted(trained_tokens),
+        adapter=inputs.adapter_digest,
+        notes=reader.notes.listed(),
+        splits=measured.splits,
+        overlap=measured.overlap,
+        digest=measured.digest,
+    )
     into.save_origin(inputs.origin())
-    into.save_summary(summary | {"notes": reader.notes.listed()})
+    into.save_summary(summary.to_json())
 
 
 def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
-    summary = prepared.summary()
-    if (names := list(spec.measures_of("answers"))) and "text" in summary["format"]:
-        metric = f"sweep.metric {spec.sweep.metric}" if spec.sweep.metric in names else f"metrics.{names[0]}"
-        raise InputError(f"{metric} needs prompts and answers, but the data is plain text.")
-    check_length(files, max(summary[name]["longest"] for name in SPLITS if name in summary))
+    """Refuses tokens that the spec's metrics cannot be measured on, or that are too long for the model."""
+    summary = prepared.read_summary()
+    answer_metrics = list(spec.measures_of("answers"))
+    if answer_metrics and "text" in summary.format:
+        setting = f"metrics.{answer_metrics[0]}"
+        if spec.sweep.metric in answer_metrics:
+            setting = f"sweep.metric {spec.sweep.metric}"
+        raise InputError(f"{setting} needs prompts and answers, but the data is plain text.")
+    check_length(files, max(split.longest for split in summary.splits.values()))
 
 
 def check_length(files: ModelFiles, longest: int) -> None:
-    if (limit := architectures.position_limit(files.config)) and longest > limit:
+    """Refuses an example that is longer than the model's table of positions."""
+    limit = architectures.position_limit(files.config)
+    if limit and longest > limit:
         raise InputError(f"An example has {longest:,} tokens, but the model takes {limit:,}. Lower data.max_length.")
 
 
-def warnings_of(summary: dict[str, Any]) -> list[str]:
-    lines = [describe(note) for note in summary["notes"]]
-    if summary["overlap"]:
-        lines.append(f"{summary['overlap']:,} eval examples share their prompt with a training example.")
-    if shared := summary.get("test", {}).get("overlap"):
-        lines.append(f"{shared:,} test examples share their prompt with a training or eval example.")
-    return lines
+def warnings_of(summary: Mapping[str, Any]) -> list[str]:
+    """Returns the warnings of a summary that is given as JSON."""
+    return Summary.from_json(summary).warnings()

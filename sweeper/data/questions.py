@@ -1,4 +1,4 @@
-"""The examples that a model answers: each one's prompt, reference and columns, in the order in which they are asked."""
+"""Stores and reads what a model is asked: each example's prompt, reference and columns, in the order of asking."""
 
 import datetime
 import functools
@@ -8,7 +8,7 @@ import math
 import pickle
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -28,87 +28,129 @@ class Spool:
     """Holds a pool's rows on disk until it is known which of them are held out."""
 
     def __init__(self, folder: Path) -> None:
-        self.file, self.ends = tempfile.TemporaryFile(dir=folder), array("q", [0])  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._offsets = array("q", [0])  # where each example begins in the file, and where the last one ends
 
-    def passing(self, examples: Iterable[Encoded]) -> Iterator[Encoded]:
+    def close(self) -> None:
+        self._file.close()
+
+    def record(self, examples: Iterable[Encoded]) -> Iterator[Encoded]:
+        """Yields the examples, and keeps the question of each one that a model may be asked."""
         for example in examples:
-            asked = example.asked and pickle.dumps((*example.asked, example.answer))
-            self.ends.append(self.ends[-1] + self.file.write(asked or b""))
+            size = 0
+            if example.asked:
+                size = self._file.write(pickle.dumps((example.asked.prompt, example.asked.fields, example.answer)))
+            self._offsets.append(self._offsets[-1] + size)
             yield example
 
-    def write(self, path: Path, rows: np.ndarray, seed: int, markers: Iterable[str]) -> None:
-        """`rows` are a split's examples in the pool. A reference loses the `markers` that end it, as an answer does."""
-        ends = tuple(markers)
+    def write_questions(self, path: Path, rows: np.ndarray, seed: int, markers: tuple[str, ...]) -> None:
+        """Writes the questions of a split, whose examples in the pool are `rows`.
+
+        A reference loses the `markers` that end it, as an answer does.
+        """
+        # Each row of the file has one question, however many examples a template makes of it.
+        asked = [number for number, row in enumerate(rows) if self._offsets[row + 1] > self._offsets[row]]
         with path.open("w", encoding="utf-8") as file:
-            # One for each row, however many examples a template makes of it.
-            asked = [number for number, row in enumerate(rows) if self.ends[row + 1] > self.ends[row]]
-            for number in map(asked.__getitem__, asking_order(len(asked), seed)):
-                start, end = self.ends[rows[number] : rows[number] + 2]
-                self.file.seek(start)
-                prompt, fields, reference = pickle.loads(self.file.read(end - start))
-                while (rest := reference.rstrip()).endswith(ends):
-                    reference = next(rest.removesuffix(marker) for marker in ends if rest.endswith(marker))
+            for position in asking_order(len(asked), seed):
+                number = asked[position]
+                prompt, fields, reference = self._read(rows[number])
+                reference = _without_end_markers(reference, markers)
                 columns = {column_key(name): value for name, value in fields.items()} | fields
-                file.write(json.dumps([number, prompt, reference, _plain(columns)]) + "\n")
+                file.write(json.dumps([number, prompt, reference, _as_json(columns)]) + "\n")
+
+    def _read(self, row: int) -> Any:
+        start, end = self._offsets[row : row + 2]
+        self._file.seek(start)
+        return pickle.loads(self._file.read(end - start))
+
+
+def _without_end_markers(text: str, markers: tuple[str, ...]) -> str:
+    while text.rstrip().endswith(markers):
+        text = text.rstrip()
+        last = next(marker for marker in markers if text.endswith(marker))
+        text = text.removesuffix(last)
+    return text
 
 
 def asking_order(count: int, seed: int) -> list[int]:
     return list(np.random.RandomState(seed).permutation(count).tolist())
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """Returns a cell in JSON's types. What has none of them, such as an image's bytes, becomes None."""
     if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_as_json, value))
     if isinstance(value, Literal) and len(value) < 100:
         return json.loads(value)
-    if isinstance(value, Decimal | datetime.date | datetime.time | datetime.timedelta):
-        return float(value) if isinstance(value, Decimal) else str(value)
-    return value if isinstance(value, str | int | float) else None  # such as an image's bytes
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    if isinstance(value, str | int | float):
+        return value
+    return None
 
 
 def prompt_ids(split: Split, row: int) -> np.ndarray:
-    """Plain text has no prompt, and is continued from its beginning."""
+    """Returns the tokens that a model is given to answer. Plain text has no prompt, so its beginning is given."""
     example = split[row]
-    is_text = not (example.prompt_length or split.answer(row))
-    return example.ids[: min(len(example.ids) // 2, _MOST_CONTINUED) if is_text else example.prompt_length]
+    if example.prompt_length or split.answer(row):
+        return example.ids[: example.prompt_length]
+    return example.ids[: min(len(example.ids) // 2, _MOST_CONTINUED)]
 
 
 def reference_lengths(split: Split, questions: Iterable[Question]) -> list[int]:
-    """In tokens, with the one that stops the answer."""
+    """Returns each reference's number of tokens, with the one that stops the answer."""
     lengths = []
     for question in questions:
         length = int(split.first_lengths[question.row]) - len(prompt_ids(split, question.row))
-        lengths.append(length if split.answer(question.row) else min(length, _MOST_CONTINUED))
+        if not split.answer(question.row):  # plain text
+            length = min(length, _MOST_CONTINUED)
+        lengths.append(length)
     return lengths
 
 
 def most_new_tokens(setting: int | str, split: Split, questions: Iterable[Question]) -> int:
-    """What `sweep.generation.max_new_tokens` allows an answer to these questions."""
+    """Returns how many tokens `sweep.generation.max_new_tokens` allows an answer to these questions."""
     if isinstance(setting, int):
         return setting
-    return max(_LEAST_ROOM, math.ceil(_ROOM * max(reference_lengths(split, questions), default=0)))
+    longest = max(reference_lengths(split, questions), default=0)
+    return max(_LEAST_ROOM, math.ceil(_ROOM * longest))
 
 
 def read(path: Path, split: Split, tokenizer: Path, most: int) -> list[Question]:
-    """The first `most`. Where the file has no prompt, as for plain text, it is decoded from the tokens."""
+    """Returns the first `most` questions. Where the file has no prompt, as for plain text, it is decoded."""
     with path.open(encoding="utf-8") as file:
-        found = list(map(json.loads, itertools.islice(file, most)))
-    keys, decoder, questions = split.keys(), functools.cache(lambda: _decoder(tokenizer)), []
-    for row, prompt, reference, columns in found:
+        entries = [json.loads(line) for line in itertools.islice(file, most)]
+    keys = split.keys()
+    decoder = _Decoder(tokenizer)
+    questions = []
+    for row, prompt, reference, columns in entries:
         ids = prompt_ids(split, row)
-        prompt = decoder()(ids, not reference) if prompt is None else prompt
-        if not (reference or split[row].prompt_length):
-            reference = decoder()(split[row].ids[: len(ids) + _MOST_CONTINUED], True).removeprefix(prompt)
+        if prompt is None:
+            prompt = decoder.decode(ids, skip_special_tokens=not reference)
+        if not reference and not split[row].prompt_length:
+            continued = decoder.decode(split[row].ids[: len(ids) + _MOST_CONTINUED], skip_special_tokens=True)
+            reference = continued.removeprefix(prompt)
         questions.append(Question(row, int(keys[row]), prompt, reference, columns))
     return questions
 
 
-def _decoder(folder: Path) -> Callable[[np.ndarray, bool], str]:
-    from tokenizers import Tokenizer
+class _Decoder:
+    """Loads a saved tokenizer when it is first needed. Without a `tokenizer.json`, every text is empty."""
 
-    if not (folder / "tokenizer.json").exists():
-        return lambda ids, skips_special: ""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return lambda ids, skips_special: str(tokenizer.decode(ids.tolist(), skip_special_tokens=skips_special))
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / "tokenizer.json"
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(str(self.file))
+
+    def decode(self, ids: np.ndarray, skip_special_tokens: bool) -> str:
+        if not self.file.exists():
+            return ""
+        return str(self._tokenizer.decode(ids.tolist(), skip_special_tokens=skip_special_tokens))

@@ -1,1 +1,1 @@
-"""What is known of a model or an adapter without loading it."""
+"""Tells what can be known of a model or an adapter without loading it."""

@@ -1,7 +1,8 @@
-"""What a model's config says of how it must be loaded and trained. It needs no torch, so the driver can ask too."""
+"""Reads from a model's config how it must be loaded and trained. It needs no torch, so the driver can ask too."""
 
 import importlib
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from sweeper.errors import InputError
@@ -13,42 +14,62 @@ Config = Mapping[str, Any]
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
 HEAD_MODULES = ("score", "classifier", "pre_classifier", "pooler", "head")  # at the top of a model that scores texts
 _SCORES_ITS_PADDING = ("xlnet", "fnet")
+_LEARNED_POSITIONS = ("gpt2", "opt", "gpt_neo", "gpt_bigcode")
+_CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_NAME_THE_UNQUANTISED = "Name the unquantised model: sweeper quantises it as it loads."
 # transformers can load these into 16 bits, given this class of config.
 DEQUANTISERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def model_class(objective: TrainingObjective, config: Config) -> str:
-    """The name of transformers' auto class."""
-    known = importlib.import_module("transformers.models.auto.modeling_auto")  # as an attribute, it would want torch
-
-    usual = f"AutoModelFor{objective.head(bool(config.get('is_encoder_decoder')))}"
-    if objective.has_head:
+    """Returns the name of the auto class of transformers that loads this model for this objective."""
+    auto = _auto_mappings()
+    is_encoder_decoder = bool(config.get("is_encoder_decoder"))
+    usual = f"AutoModelFor{objective.head(is_encoder_decoder)}"
+    if objective.has_head or is_encoder_decoder:
         return usual
-    kind, own_code = config.get("model_type"), config.get("auto_map") or {}
-    if config.get("is_encoder_decoder") or usual in own_code or kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    model_type = config.get("model_type")
+    remote_classes = config.get("auto_map") or {}
+    if usual in remote_classes or model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return usual
-    if kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    if model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return "AutoModelForImageTextToText"
-    return "AutoModel" if "AutoModel" in own_code else usual
+    if "AutoModel" in remote_classes:
+        return "AutoModel"
+    return usual
 
 
 def is_encoder(config: Config) -> bool:
-    known = importlib.import_module("transformers.models.auto.modeling_auto").MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return config.get("model_type") in known and not (config.get("is_decoder") or config.get("is_encoder_decoder"))
+    """Returns whether the model is an encoder alone, such as BERT."""
+    is_masked_lm = config.get("model_type") in _auto_mappings().MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_masked_lm and not (config.get("is_decoder") or config.get("is_encoder_decoder"))
+
+
+def _auto_mappings() -> ModuleType:
+    return importlib.import_module("transformers.models.auto.modeling_auto")  # as an attribute, it would want torch
 
 
 def check_objective(spec: Spec, config: Config) -> None:
-    task, name = spec.train.task, spec.built_in()[0].name
+    """Refuses a model that cannot be trained with the spec's objective."""
+    task = spec.train.task
+    name = spec.built_in()[0].name
     if task is not SFT and config.get("is_encoder_decoder"):
         raise InputError(f"{name} is an encoder-decoder, which takes only objective: sft, and not {task.name}.")
     if task.has_head and config.get("model_type") in _SCORES_ITS_PADDING:
         raise InputError(f"{name} would score a text differently in each batch, since it reads the padding.")
 
 
+def text_config(config: Config) -> Config:
+    """Returns the language model's part of a config. A multimodal model keeps it apart from the rest."""
+    return config.get("text_config") or config
+
+
 def encoder_positions(config: Config) -> int | None:
-    """RoBERTa and its kin number their positions from 2."""
-    limit = config.get("max_position_embeddings")
-    return limit and limit - 2 * (config.get("pad_token_id") == 1)
+    """Returns the most tokens that an encoder takes, if its config says."""
+    positions: int | None = config.get("max_position_embeddings")
+    if positions and config.get("pad_token_id") == 1:  # RoBERTa and its kin number their positions from 2
+        return positions - 2
+    return positions
 
 
 def overflows_in_fp16(config: Config) -> bool:
@@ -56,44 +77,64 @@ def overflows_in_fp16(config: Config) -> bool:
 
 
 def position_limit(config: Config) -> int | None:
-    """Rotary and relative positions run past their limit; a learned table of positions crashes there."""
-    is_learned = config.get("model_type") in ("gpt2", "opt", "gpt_neo", "gpt_bigcode")
-    return config.get("n_positions") or config.get("max_position_embeddings") if is_learned else None
+    """Returns the size of a learned table of positions, past which the model crashes.
+
+    Rotary and relative positions run on past their limit, so such a model has None.
+    """
+    if config.get("model_type") not in _LEARNED_POSITIONS:
+        return None
+    return config.get("n_positions") or config.get("max_position_embeddings")
 
 
 def context_length(config: Config) -> int | None:
-    """The most tokens that the model was made for, if its config says."""
-    text = config.get("text_config") or config
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-    return next((text[name] for name in names if (text.get(name) or 0) > 1), None)
+    """Returns the most tokens that the model was made for, if its config says."""
+    for name in _CONTEXT_SETTINGS:
+        length: int | None = text_config(config).get(name)
+        if length and length > 1:
+            return length
+    return None
 
 
 def has_experts(config: Config) -> bool:
-    text = config.get("text_config") or config
+    """Returns whether the model is a mixture of experts."""
+    text = text_config(config)
     return any(text.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
 
 
 def quantized_with(config: Config) -> str | None:
-    """The method, for a checkpoint that is already quantised."""
-    found = config.get("quantization_config") or {}
-    is_bnb = found.get("load_in_4bit") or found.get("load_in_8bit")
-    return "bitsandbytes" if is_bnb else str(found.get("quant_method", "an unknown method")).lower() if found else None
+    """Returns the method with which a checkpoint is already quantised, or None if it is not."""
+    quantization = config.get("quantization_config")
+    if not quantization:
+        return None
+    if quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(quantization.get("quant_method", "an unknown method")).lower()
 
 
 def quantization_settings(spec: Spec, config: Config) -> dict[str, Any]:
-    """The settings that an already quantised checkpoint dictates. Refuses one that cannot be trained as asked."""
-    name, method, found = spec.built_in()[0].name, quantized_with(config), config.get("quantization_config", {})
-    if method is None or method in DEQUANTISERS:
-        return {"model.quantization": "none"} if method else {}
-    mend = "Name the unquantised model: sweeper quantises it as it loads."
+    """Returns the settings that an already quantised checkpoint dictates. Refuses one that cannot train as asked."""
+    name = spec.built_in()[0].name
+    method = quantized_with(config)
+    if method is None:
+        return {}
+    if method in DEQUANTISERS:
+        return {"model.quantization": "none"}
     if method != "bitsandbytes":
-        raise InputError(f"{name} is already quantised with {method}, whose layers sweeper cannot train. {mend}")
+        raise InputError(
+            f"{name} is already quantised with {method}, whose layers sweeper cannot train. {_NAME_THE_UNQUANTISED}"
+        )
     if spec.train.method == "full":
         raise InputError(f"{name} is already quantised, so it cannot be tuned in full. Name the unquantised model.")
-    is_packed = found.get("load_in_8bit") or "float" not in found.get("bnb_4bit_quant_storage", "uint8")
-    if spec.resources.parallelism.shards_weights and is_packed:
-        raise InputError(f"{name} is stored as integers, which {spec.resources.strategy} cannot shard. {mend}")
-    if found.get("load_in_8bit"):
+    quantization = config["quantization_config"]
+    is_8bit = quantization.get("load_in_8bit")
+    is_in_integers = is_8bit or "float" not in quantization.get("bnb_4bit_quant_storage", "uint8")
+    if spec.resources.parallelism.shards_weights and is_in_integers:
+        raise InputError(
+            f"{name} is stored as integers, which {spec.resources.strategy} cannot shard. {_NAME_THE_UNQUANTISED}"
+        )
+    if is_8bit:
         return {"model.quantization": "int8"}
-    double = bool(found.get("bnb_4bit_use_double_quant"))
-    return {"model.quantization": found.get("bnb_4bit_quant_type", "fp4"), "model.double_quant": double}
+    return {
+        "model.quantization": quantization.get("bnb_4bit_quant_type", "fp4"),
+        "model.double_quant": bool(quantization.get("bnb_4bit_use_double_quant")),
+    }

@@ -12,6 +12,8 @@ _LENGTH_BYTES = 8  # a file starts with the length of its header
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Says where one tensor's bytes lie in a safetensors file."""
+
     file: Path
     start: int
     size: int  # in bytes
@@ -25,6 +27,7 @@ class StoredTensor:
 
 
 def tensors_in(folder: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors of all of a model's shards, by name."""
     tensors = {}
     for path in sorted(folder.glob("model*.safetensors")):
         with path.open("rb") as file:
@@ -34,7 +37,9 @@ def tensors_in(folder: Path) -> dict[str, StoredTensor]:
         for name, entry in header.items():
             start, end = entry["data_offsets"]
             offset = _LENGTH_BYTES + length + start
-            tensors[name] = StoredTensor(path, offset, end - start, entry["dtype"], entry["shape"])
+            tensors[name] = StoredTensor(
+                path, start=offset, size=end - start, dtype=entry["dtype"], shape=entry["shape"]
+            )
     return tensors
 
 
@@ -52,7 +57,8 @@ def rewrite(folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
             source.unlink()
     for shard in set(shard_of.values()):
         (folder / f"{shard}.partial").rename(folder / shard)
-    index = {"metadata": {"total_size": sum(tensor.size for tensor in tensors.values())}, "weight_map": shard_of}
+    total_size = sum(tensor.size for tensor in tensors.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": shard_of}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
@@ -64,7 +70,7 @@ def _write_shard(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
         end += tensor.size
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
+    text += b" " * (-len(text) % _LENGTH_BYTES)  # so that the tensors start at a multiple of 8
     with path.open("wb") as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for _, tensor in in_order:

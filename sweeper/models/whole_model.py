@@ -24,12 +24,12 @@ def restore_base_form(folder: Path, base: Path, has_head: bool) -> None:
         is_wrapped = not has_head and "quantization_config" not in config and _wrap_again(folder, base)
         if not is_wrapped:
             config = config["text_config"] | {name: saved[name] for name in ("model_type", "architectures")}
-    _follow_embeddings(config, saved)
+    _update_embeddings(config, saved)
     if has_head:
-        _follow_head(config, saved)
+        _update_head(config, saved)
     if not config.keys() & {"dtype", "torch_dtype"}:
         config["torch_dtype"] = saved["dtype"]  # every version reads this name
-    _follow_storage(config, saved["dtype"])
+    _update_storage(config, saved["dtype"])
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
@@ -38,11 +38,13 @@ def _text_part(config: Config) -> Config:
     return part
 
 
-def _follow_embeddings(config: Config, saved: Config) -> None:
+def _update_embeddings(config: Config, saved: Config) -> None:
+    """Copies the size of the vocabulary from `saved`, and whether the embeddings are now untied."""
     text = _text_part(config)
     saved_text = _text_part(saved)
     if "vocab_size" in saved_text:
-        if config.get("vocab_size") == text.get("vocab_size") is not None:  # a wrapper may repeat it
+        old_size = text.get("vocab_size")
+        if old_size is not None and config.get("vocab_size") == old_size:  # a wrapper may repeat it
             config["vocab_size"] = saved_text["vocab_size"]
         text["vocab_size"] = saved_text["vocab_size"]
     # Training only ever unties. A saved True says nothing: version 5 writes it for every T5.
@@ -54,7 +56,8 @@ def _follow_embeddings(config: Config, saved: Config) -> None:
             config["scale_decoder_outputs"] = saved["scale_decoder_outputs"]
 
 
-def _follow_head(config: Config, saved: Config) -> None:
+def _update_head(config: Config, saved: Config) -> None:
+    """Copies the head's architecture, its labels and its pad token from `saved`."""
     config["architectures"] = saved["architectures"]
     for name in ("num_labels", "_num_labels", *_LABEL_SETTINGS):
         config.pop(name, None)
@@ -62,24 +65,26 @@ def _follow_head(config: Config, saved: Config) -> None:
     _text_part(config)["pad_token_id"] = _text_part(saved).get("pad_token_id")
 
 
-def _follow_storage(config: Config, dtype: str) -> None:
+def _update_storage(config: Config, dtype: str) -> None:
+    """Makes a config, and each one inside it, describe unquantised weights in `dtype`."""
     for name in _DROPPED:
         config.pop(name, None)
     for name, value in config.items():
         if name in ("dtype", "torch_dtype"):
             config[name] = dtype
         elif name.endswith("_config") and isinstance(value, dict):
-            _follow_storage(value, dtype)
+            _update_storage(value, dtype)
 
 
 def _wrap_again(folder: Path, base: Path) -> bool:
-    """Gives the text model its names in the wrapper, and adds the base's other parts. False if the names do not fit."""
+    """Gives the text model its names in the wrapper, and adds the base's other parts. Returns whether the names fit."""
     tuned = checkpoints.tensors_in(folder)
     untuned = checkpoints.tensors_in(base)
     for prefix in ("", "language_model."):
         # A tied output layer may be stored in only one of the two, and the base's must never come back.
         if all(prefix + name in untuned for name in tuned if "lm_head" not in name):
             others = {name: tensor for name, tensor in untuned.items() if "lm_head" not in name}
-            checkpoints.rewrite(folder, others | {prefix + name: tensor for name, tensor in tuned.items()})
+            renamed = {prefix + name: tensor for name, tensor in tuned.items()}
+            checkpoints.rewrite(folder, others | renamed)
             return True
     return False

@@ -10,7 +10,6 @@ import pytest
 
 from sweeper import InputError
 from sweeper.api.data import prepare_data
-from sweeper.data.prepare import warnings_of
 from sweeper.spec import load_spec
 from tests.data.test_readers import read, read_rows
 from tests.support import templates, tiny
@@ -108,7 +107,8 @@ def tokenised(template, rows, model=None, **data):
     file = rows if isinstance(rows, str) else tiny.write_jsonl("rows.jsonl", rows)
     sections = {"model": model or {}, "data": {"eval": file, "overlap": "keep", **data}}
     prepared = prepare_data(tiny.spec_for(templates.model_with(source, "model"), file, **sections))
-    tokenised.notes, tokenised.prepared = "\n".join(warnings_of(prepared.summary())), prepared
+    tokenised.notes = "\n".join(prepared.read_summary().warnings())
+    tokenised.prepared = prepared
     return templates.marked(prepared)
 
 
@@ -328,7 +328,7 @@ def test_a_named_template_brings_its_markers(models):
         prepared = prepare_data(spec, [f"model.chat_template={name}"])
         assert templates.targets(templates.marked(prepared)) == [f"Yes.{stop}"]
         example = prepared.split("train")[0]
-        assert example.ids[example.mask][-1] in prepared.summary()["trained_tokens"]
+        assert example.ids[example.mask][-1] in prepared.trained_tokens()
     assert "Did you mean chatml?" in cli("check", spec, "--set", "model.chat_template=chat_ml", code=2).stderr
 
 

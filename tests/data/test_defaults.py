@@ -7,7 +7,6 @@ import pytest
 
 from sweeper import InputError
 from sweeper.api.data import prepare_data, prepare_variants
-from sweeper.data.prepare import warnings_of
 from sweeper.data.questions import most_new_tokens
 from sweeper.spec import load_spec
 from tests.support import templates, tiny
@@ -40,11 +39,12 @@ def texts_of(rows):
 
 
 def notes(prepared):
-    return "\n".join(warnings_of(prepared.summary()))
+    return "\n".join(prepared.read_summary().warnings())
 
 
 def sizes(prepared):
-    return [prepared.summary().get(split, {}).get("examples", 0) for split in ("train", "eval", "test")]
+    summary = prepared.read_summary()
+    return [summary.train.examples, summary.eval.examples, summary.test.examples if summary.test else 0]
 
 
 def test_rows_of_eval_and_test_are_not_trained_on_and_are_counted():
@@ -74,10 +74,10 @@ def test_training_only_on_the_eval_rows_is_an_error_that_names_keep():
 def test_a_glob_or_a_folder_leaves_out_the_files_of_eval_and_test(source):
     rows = tiny.pairs(30)
     Path("data").mkdir()
-    for name, own in (("a", rows[:10]), ("b", rows[10:20]), ("c", rows[20:])):
-        tiny.write_jsonl(f"data/{name}.jsonl", own)
+    for name, part in (("a", rows[:10]), ("b", rows[10:20]), ("c", rows[20:])):
+        tiny.write_jsonl(f"data/{name}.jsonl", part)
     prepared = prepared_from(source, eval="data/b.jsonl", test="data/c.jsonl", max_eval_examples=2)
-    assert texts(prepared, "train") == texts_of(rows[:10]) and prepared.summary()["rows"]["train"] == 10
+    assert texts(prepared, "train") == texts_of(rows[:10]) and prepared.read_summary().rows["train"] == 10
     assert "leaves out the files of data.eval and data.test: b.jsonl, c.jsonl" in notes(prepared)
 
 
@@ -94,7 +94,7 @@ def test_a_glob_or_a_folder_leaves_out_the_files_of_eval_and_test(source):
 def test_the_eval_set_is_large_enough_to_rank_by_and_a_test_set_is_held_out(rows, expected):
     prepared = prepared_from(tiny.pairs(rows, longest=2))
     assert sizes(prepared) == expected
-    names = [name for name in ("train", "eval", "test") if name in prepared.summary()]
+    names = list(prepared.read_summary().splits)
     assert len({key for name in names for key in prepared.split(name).keys().tolist()}) == rows
 
 
@@ -112,8 +112,8 @@ def test_the_test_set_can_be_dumped_if_there_is_one():
 
 def test_variants_hold_out_the_same_eval_and_test_rows():
     spec = {"model": {"name": model()}, "data": {"train": tiny.write_jsonl("rows.jsonl", tiny.pairs(1000, longest=2))}}
-    found = prepare_variants(spec | {"search": {"data.loss_on": ["auto", "all"]}}, (), None, print)
-    first, second = found.values()
+    variants = prepare_variants(spec | {"search": {"data.loss_on": ["auto", "all"]}}, (), None, print)
+    first, second = variants.values()
     assert sizes(first) == sizes(second) == [850, 100, 50]
     assert texts(first, "test") == texts(second, "test") and not {*texts(first, "test")} & {*texts(first, "train")}
 
@@ -122,7 +122,7 @@ def test_a_row_may_be_as_long_as_the_models_context():
     rows = [{"prompt": f"{n}:", "completion": " owl" * 1500} for n in range(5)]
     prepared = prepared_from(rows, model(context=2048))
     assert sorted(texts(prepared, "train") + texts(prepared, "eval")) == texts_of(rows)
-    assert prepared.summary()["max_length"] == 2048 and not notes(prepared)
+    assert prepared.read_summary().max_length == 2048 and not notes(prepared)
 
 
 def test_a_row_whose_answer_does_not_fit_is_dropped_and_losing_many_is_an_error():
@@ -141,8 +141,8 @@ def test_a_row_whose_answer_does_not_fit_is_dropped_and_losing_many_is_an_error(
 def test_long_text_is_split_and_loses_no_target():
     rows = [{"text": f"{n}" + " owl" * 20} for n in range(5)]
     prepared = prepared_from(rows, model(context=8))
-    assert sum(prepared.summary()[name]["target_tokens"] for name in ("train", "eval")) == 5 * 22
-    assert prepared.summary()["train"]["longest"] == 8
+    assert sum(prepared.read_summary().splits[name].target_tokens for name in ("train", "eval")) == 5 * 22
+    assert prepared.read_summary().train.longest == 8
 
 
 @pytest.mark.parametrize("limit", [{"max_length": 16}, {"max_completion_length": 8}, {"max_prompt_length": 14}])
@@ -163,7 +163,7 @@ def test_a_pair_with_a_long_side_is_dropped_whole_and_a_classifiers_text_is_cut(
     assert sum(sizes(pairs)) == 30 and "1 rows were dropped as too long" in notes(pairs)
     rows = [row | {"text": row["text"] + " owl" * 64} for row in tiny.labelled(30)]
     labelled = prepared_from(rows, model(context=16), {"objective": "classification"})
-    assert sum(sizes(labelled)) == 30 and labelled.summary()["train"]["longest"] == 16
+    assert sum(sizes(labelled)) == 30 and labelled.read_summary().train.longest == 16
 
 
 @pytest.mark.parametrize(

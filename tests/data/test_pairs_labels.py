@@ -9,7 +9,6 @@ import pytest
 
 from sweeper import InputError
 from sweeper.api.data import prepare_data, shown_examples
-from sweeper.data.prepare import warnings_of
 from sweeper.spec import load_spec
 from sweeper.spec.loading import as_written
 from tests.support import objectives, templates, tiny
@@ -29,10 +28,13 @@ def prepared(model, objective, rows, **data):
     return prepare_data(spec)
 
 
-def marked(found):
-    (stretches,) = shown_examples(found, 1)
-    texts = [(each["side"], f"«{each['text']}»" if each["target"] else each["text"]) for each in stretches]
-    return ["".join(text for own, text in texts if own == side) for side in ("chosen", "rejected")]
+def marked(tokens):
+    """Returns both sides of the first pair as text, with their targets in brackets."""
+    (stretches,) = shown_examples(tokens, 1)
+    sides = {"chosen": "", "rejected": ""}
+    for stretch in stretches:
+        sides[stretch["side"]] += f"«{stretch['text']}»" if stretch["target"] else stretch["text"]
+    return list(sides.values())
 
 
 EARLIER = [user("Hi."), bot("Hello."), user("Wet?")]
@@ -61,11 +63,11 @@ CHATS = {
 @pytest.mark.parametrize("shape", CHATS)
 def test_each_shape_of_a_chat_pair_trains_on_its_two_last_answers_as_the_template_writes_them(shape, template):
     model = templates.model_with(templates.source(template), "model")
-    found = prepared(model, "dpo", [CHATS[shape]], format="chat" if shape == "alpaca" else "auto")
+    tokens = prepared(model, "dpo", [CHATS[shape]], format="chat" if shape == "alpaca" else "auto")
     context = [turn | {"weight": 0} for turn in EARLIER]
     alone = prepared(model, "sft", [{"messages": [*context, bot(text)]} for text in ("Yes.", "No.")])
-    assert marked(found) == templates.marked(alone) and "Hello." not in "".join(templates.targets(marked(found)))
-    assert not [line for line in warnings_of(found.summary()) if "not read" in line]
+    assert marked(tokens) == templates.marked(alone) and "Hello." not in "".join(templates.targets(marked(tokens)))
+    assert not [line for line in tokens.read_summary().warnings() if "not read" in line]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +108,9 @@ def test_pairs_that_teach_nothing_are_dropped_and_counted_once(models):
         {"prompt": "e", "chosen": " f", "rejected": ""},
     ]
     rows += [{"prompt": None, "chosen": [user("a"), bot("b")], "rejected": [user("c"), bot("b")]}]
-    summary = prepared(models("mistral"), "reward", rows, max_length=20, too_long="truncate").summary()
-    notes = {note["what"].split()[-1]: note["count"] for note in summary["notes"] if note["source"] == "train"}
-    assert summary["train"]["examples"] == 1
+    summary = prepared(models("mistral"), "reward", rows, max_length=20, too_long="truncate").read_summary()
+    notes = {note.what.split()[-1]: note.count for note in summary.notes if note.source == "train"}
+    assert summary.train.examples == 1
     assert notes == {"equal": 1, "truncation": 1, "truncated": 2, "target": 1, "turn": 1}
 
 
@@ -120,17 +122,19 @@ def test_rows_for_another_objective_get_the_line_to_write(models):
         prepared(models("mistral"), "dpo", tiny.pairs(3))
     with pytest.raises(InputError, match="takes only objective: sft"):
         prepared(models("t5"), "dpo", tiny.preferences(3))
-    assert "objective: classification" in warnings_of(prepared(models("mistral"), "sft", tiny.labelled(3)).summary())[0]
+    assert (
+        "objective: classification" in prepared(models("mistral"), "sft", tiny.labelled(3)).read_summary().warnings()[0]
+    )
 
 
 def test_the_held_out_share_and_the_samples_are_stratified(models):
     sizes = {"a": 100, "b": 40, "c": 10, "d": 1}
     rows = [{"text": f"{label} {n}", "category": label} for label, size in sizes.items() for n in range(size)]
-    summary = prepared(models("bert"), "classification", rows, eval=0.2, test=0.1).summary()
-    assert summary["eval"]["classes"] == {"a": 20, "b": 8, "c": 2, "d": 0} and summary["overlap"] == 0
-    assert summary["test"]["classes"] == {"a": 10, "b": 4, "c": 1, "d": 0}
-    sampled = prepared(models("bert"), "classification", rows, eval=0.2, max_train_examples=16).summary()
-    assert sampled["train"]["classes"] == {"a": 10, "b": 4, "c": 1, "d": 1}
+    summary = prepared(models("bert"), "classification", rows, eval=0.2, test=0.1).read_summary()
+    assert summary.eval.classes == {"a": 20, "b": 8, "c": 2, "d": 0} and summary.overlap == 0
+    assert summary.test.classes == {"a": 10, "b": 4, "c": 1, "d": 0}
+    sampled = prepared(models("bert"), "classification", rows, eval=0.2, max_train_examples=16).read_summary()
+    assert sampled.train.classes == {"a": 10, "b": 4, "c": 1, "d": 1}
     assert (
         "\nb      4      8"
         in cli(
@@ -156,8 +160,8 @@ def test_labels_keep_their_names_from_json_and_from_csv(models, labels, names):
     rows = [{"text": f"row {n}", "label": label} for n, label in enumerate(labels)]
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["Text", "Label"], *(row.values() for row in rows)])
-    found = prepared(models("bert"), "classification", rows, eval="rows.csv")
-    train, held = found.split("train"), found.split("eval")
+    tokens = prepared(models("bert"), "classification", rows, eval="rows.csv")
+    train, held = tokens.split("train"), tokens.split("eval")
     assert train.label_names == names and train.labels.tolist() == held.labels.tolist()
     assert Counter(names[number] for number in train.labels).most_common(1)[0][1] == 2
 

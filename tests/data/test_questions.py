@@ -66,9 +66,11 @@ def test_a_loss_set_is_read_like_the_studys_rows_or_else_by_its_own_format(model
             tiny.spec_for(models("mistral"), path, data=data, metrics={"a": {"kind": "loss", "data": path}})
         )
         split = LossSet(spec, locate_model(spec, None), "a", None).prepare(None).split("eval")
-        return tiny.build_tokenizer("mistral").decode(
-            [id for each in map(split.__getitem__, range(len(split))) for id in each.ids[each.mask]]
-        )
+        ids = []
+        for number in range(len(split)):
+            example = split[number]
+            ids.extend(example.ids[example.mask])
+        return tiny.build_tokenizer("mistral").decode(ids)
 
     Path("like.csv").write_text("mr,ref\nred, fox\n")
     Path("long.txt").write_text(text := " ".join(tiny.WORDS))

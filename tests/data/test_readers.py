@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import InputError
-from sweeper.data.notes import Notes, describe
-from sweeper.data.readers import json_files, sources
+from sweeper.data.notes import Notes
+from sweeper.data.readers import json_scanner, sources
 from sweeper.data.rows import row
 from sweeper.data.rows.examples import Conversation, Document, Pair
 from sweeper.data.rows.formats import RowParser
@@ -34,11 +34,14 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 
 def read(source, purpose="train", **settings):
-    data, notes = Data(train="unused", **settings), Notes()
-    parser, source = RowParser(data, notes), source if isinstance(source, HubSource) else str(source)
+    data = Data(train="unused", **settings)
+    notes = Notes()
+    parser = RowParser(data, notes)
+    if isinstance(source, Path):
+        source = str(source)
     runs = sources.read_source(source, purpose, parser.recognises, data.encoding, notes.warn)
     examples = [example for run in runs for _, example in parser.examples(run)]
-    read.notes = "\n".join(map(describe, notes.listed()))
+    read.notes = "\n".join(note.describe() for note in notes.listed())
     return examples
 
 
@@ -154,7 +157,7 @@ def test_json_rows_survive_any_buffer_size(tmp_path_factory, texts, indent, chun
     path = tmp_path_factory.getbasetemp() / "buffered.json"
     path.write_text(json.dumps([{"text": text} for text in texts], indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_CHUNK", chunk)
+        patch.setattr(json_scanner, "CHUNK", chunk)
         assert read(path) == [Document(text) for text in texts]
 
 
@@ -331,7 +334,7 @@ def test_a_folder_of_splits_gives_the_one_that_is_asked_for(names):
 
 def test_a_wrapper_around_the_rows_may_be_longer_than_a_row(monkeypatch):
     Path("rows.json").write_text(json.dumps({"name": "x", "items": [{"text": "a b"}] * 200}))
-    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 500)
+    monkeypatch.setattr(json_scanner, "MAX_ROW_CHARACTERS", 500)
     assert read("rows.json") == [Document("a b")] * 200 and "not read: name" in read.notes
 
 

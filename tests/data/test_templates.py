@@ -12,6 +12,7 @@ from sweeper import InputError
 from sweeper.data.notes import Notes
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import Row
+from sweeper.data.tokens.completion_encoder import CompletionEncoder
 from sweeper.data.tokens.encoder import Encoder
 from sweeper.data.tokens.lengths import Limits
 from sweeper.spec.settings import Data, Model
@@ -67,22 +68,25 @@ TWINS_REFUSED = {"text beside a call": "(deepseek_r1_distill|deepseek_r1_distill
 
 def tokenise(tokenizer, row, **values):
     """Each answer as its prompt's ids and its own, and the notes."""
-    data, notes = Data(train="unused", max_length=100_000), Notes()
-    model, limits = Model(name="unused", chat_template_args=values), Limits.of(data, "completions", {}, tokenizer)
-    encoder = Encoder(copy.copy(tokenizer), model, data, limits, False, notes)
+    data = Data(train="unused", max_length=100_000)
+    notes = Notes()
+    model = Model(name="unused", chat_template_args=values)
+    limits = Limits.of(data, "completions", {}, tokenizer)
+    encoder = CompletionEncoder(Encoder(copy.copy(tokenizer), model, data, limits, notes), encoder_decoder=False)
     try:
         sequences = list(encoder.encode(list(RowParser(data).examples([Row("row", row)]))))
     except InputError as error:
-        if mend := re.search(r"chat_template_args: \{(\w+): true\}", str(error)):
-            return tokenise(tokenizer, row, **{mend[1]: True})
+        if fix := re.search(r"chat_template_args: \{(\w+): true\}", str(error)):
+            return tokenise(tokenizer, row, **{fix[1]: True})
         raise
     assert len({sequence.key for sequence in sequences}) == 1
-    found = []
+    answers = []
     for sequence in sequences:
         for is_target, run in itertools.groupby(range(len(sequence.ids)), key=sequence.mask.__getitem__):
-            if is_target and (places := list(run)):
-                found.append((sequence.ids[: places[0]], sequence.ids[places[0] : places[-1] + 1]))
-    return found, values, " ".join(note["what"] for note in notes.listed())
+            if is_target:
+                places = list(run)
+                answers.append((sequence.ids[: places[0]], sequence.ids[places[0] : places[-1] + 1]))
+    return answers, values, " ".join(note.what for note in notes.listed())
 
 
 class NewYear(datetime.datetime):
@@ -109,13 +113,13 @@ def as_served(tokenizer, messages, tools, **options):
 
     for form in (dict, as_parts, with_text_arguments, without_content):
         try:
-            found = tokenizer.apply_chat_template(list(map(form, messages)), tools=tools, **options)
+            served = tokenizer.apply_chat_template(list(map(form, messages)), tools=tools, **options)
         except Exception:
             continue
         if all(
-            word in tokenizer.decode(found["input_ids"]) for word in re.findall(r"HEARD q1|SAID call", str(messages))
+            word in tokenizer.decode(served["input_ids"]) for word in re.findall(r"HEARD q1|SAID call", str(messages))
         ):
-            return found
+            return served
     return None
 
 
@@ -135,9 +139,9 @@ def test_the_three_rules_hold(name, monkeypatch):
             with pytest.raises(InputError, match=r"row: the chat template .*model.chat_template"):
                 tokenise(tokenizer, row)
             continue
-        found, values, notes = tokenise(tokenizer, row)
+        answers, values, notes = tokenise(tokenizer, row)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        for index, (prompt, target) in zip(turns, found, strict=True):
+        for index, (prompt, target) in zip(turns, answers, strict=True):
             before, said = tokenizer.decode(prompt), tokenizer.decode(target)
             assert words_of(said, "SAID") == words_of(messages[index], "SAID"), kind
             assert "HEARD" not in said and target[-1] in tokenizer.added_tokens_decoder, kind

@@ -10,7 +10,6 @@ import pytest
 
 from sweeper import InputError
 from sweeper.api.data import prepare_data
-from sweeper.data import prepare
 from tests.support import templates, tiny
 from tests.support.commands import SWEEPER, cli, cli_json, write_spec
 
@@ -43,7 +42,7 @@ def shown(models):
         tokenizer, texts = AutoTokenizer.from_pretrained(prepared.tokenizer), templates.marked(prepared)
         if kind == "t5":
             texts = [tuple(map(tokenizer.decode, row.values())) for row in prepared.split("train").labelled(True)]
-        show.notes = prepare.warnings_of(prepared.summary())
+        show.notes = prepared.read_summary().warnings()
         return texts
 
     return show
@@ -83,8 +82,8 @@ def test_every_assistant_turn_and_its_end_token_are_targets_without_generation_m
 
 @pytest.mark.parametrize("system", ["", "{{ raise_exception('no system turns') }}"], ids=["dropped", "rejected"])
 def test_a_system_prompt_that_the_template_has_no_place_for_is_kept_and_reported(shown, system):
-    found = shown([{"messages": TALK}], model={"chat_template": INSTRUCT.replace("SYSTEM", system)})
-    assert found == ["<s>[INST] Be brief\n\nfox [/INST]«fox</s>»[INST] owl [/INST]«red owl</s>»"]
+    texts = shown([{"messages": TALK}], model={"chat_template": INSTRUCT.replace("SYSTEM", system)})
+    assert texts == ["<s>[INST] Be brief\n\nfox [/INST]«fox</s>»[INST] owl [/INST]«red owl</s>»"]
     assert "1 system prompts were put before the next user turn" in shown.notes[0]
 
 
@@ -97,8 +96,8 @@ def test_where_only_the_next_roles_marker_ends_a_turn_it_is_the_stop_token(shown
         "chat_template": "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}",
         "added_tokens": ["<user>", "<assistant>"],
     }
-    found = shown([["a", "b", "c", "d"]] * 2, model=model)
-    assert found[0] == "<s><user>a\n<assistant>«b\n<user>»c\n<assistant>«d\n<user>»"
+    texts = shown([["a", "b", "c", "d"]] * 2, model=model)
+    assert texts[0] == "<s><user>a\n<assistant>«b\n<user>»c\n<assistant>«d\n<user>»"
 
 
 def test_where_no_token_ends_a_turn_each_answer_gets_eos_in_an_example_of_its_own(shown):
@@ -180,7 +179,7 @@ def test_data_is_tokenised_once_and_again_only_when_its_bytes_change(models, mon
         patch.delattr("sweeper.data.tokens.pools.Encoder")
         assert prepare_data(spec) == first
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Say", "Tell"))
-    assert prepare_data(spec).summary()["digest"] != first.summary()["digest"]
+    assert prepare_data(spec).digest() != first.digest()
 
 
 @pytest.mark.integration

@@ -1,4 +1,4 @@
-"""Tiny models in the files that transformers 4 wrote, as most published ones are, and a way to load with it."""
+"""Builds tiny models in the files that transformers 4 wrote, as most published ones are, and loads with it."""
 
 import json
 import os
@@ -26,14 +26,14 @@ LOADER = """
 import json, sys
 import torch, transformers
 
-found = {"version": transformers.__version__}
+loaded = {"version": transformers.__version__}
 for folder, (messages, text) in json.load(sys.stdin).items():
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")["input_ids"]
     loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
     plain = tokenizer(text)["input_ids"]
-    found[folder] = {"chat": ids[0].tolist(), "plain": plain, "loss": loss, "pad": tokenizer.pad_token_id}
-print(json.dumps(found))
+    loaded[folder] = {"chat": ids[0].tolist(), "plain": plain, "loss": loss, "pad": tokenizer.pad_token_id}
+print(json.dumps(loaded))
 """
 
 
@@ -55,9 +55,8 @@ def build(kind, folder):
     config |= SIZES | ids | CONFIGS[kind] | {"tie_word_embeddings": kind == "gemma2", "transformers_version": "4.45.0"}
     _write(folder / "config.json", config)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
-        folder
-    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder)
     _write(folder / "config.json", config | {"_name_or_path": "/home/author/checkpoint"})
     _write(folder / "generation_config.json", {"bos_token_id": 2, "eos_token_id": 1, "do_sample": True, "top_k": 20})
     _write(folder / "trainer_state.json", {"note": "The author's own, and no part of the model."})
@@ -65,7 +64,10 @@ def build(kind, folder):
 
 
 def _tokenizer(kind):
-    """Qwen's has a token that version 5 never makes, and Gemma's names no class and leaves its BOS to a default."""
+    """Returns a tokenizer and its config.
+
+    Qwen's has a token that version 5 never makes, and Gemma's names no class and leaves its BOS to a default.
+    """
     import transformers
     from tokenizers import Tokenizer
 
@@ -91,10 +93,10 @@ def _write(file, content):
 
 
 def load_with_transformers_4(asked):
-    """For each folder with its messages and its text: their token ids, the loss of the messages, and the pad token."""
+    """Returns, for each folder's messages and text, their token ids, the loss of the messages, and the pad token."""
     assert TRANSFORMERS_4.exists(), "make test-exports installs transformers 4"
     variables = os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)}
     printed = subprocess.check_output([sys.executable, "-c", LOADER], input=json.dumps(asked), env=variables, text=True)
-    found = json.loads(printed.splitlines()[-1])
-    assert found.pop("version").startswith("4.57.")
-    return found
+    loaded = json.loads(printed.splitlines()[-1])
+    assert loaded.pop("version").startswith("4.57.")
+    return loaded

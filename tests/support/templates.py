@@ -1,4 +1,4 @@
-"""The real chat templates that TRL ships, each with a tokenizer that has its markers."""
+"""Gives the real chat templates that TRL ships, each with a tokenizer that has its markers."""
 
 import itertools
 import json
@@ -28,7 +28,7 @@ def tokenizer_for(template):
 
 
 def model_with(template, folder):
-    """A model's folder without weights, which is all that tokenising needs."""
+    """Returns a model's folder without weights, which is all that tokenising needs."""
     tokenizer = tokenizer_for(template)
     tokenizer.save_pretrained(folder)
     Path(folder, "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": len(tokenizer)}))
@@ -36,16 +36,21 @@ def model_with(template, folder):
 
 
 def marked(prepared, tokenizer=None):
-    """Each training example as text, with its targets in brackets."""
+    """Returns each training example as text, with its targets in brackets."""
     from transformers import AutoTokenizer
 
-    tokenizer, texts = tokenizer or AutoTokenizer.from_pretrained(prepared.tokenizer), []
-    for example in prepared.split("train").labelled(False):
-        assert all(label in (-100, token) for token, label in zip(*example.values(), strict=True))
-        runs = itertools.groupby(zip(*example.values(), strict=True), key=lambda pair: pair[1] != -100)
-        parts = (("«{}»" if target else "{}").format(tokenizer.decode([id for id, _ in run])) for target, run in runs)
-        texts.append("".join(parts))
-    return texts
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(prepared.tokenizer)
+    return [_marked_text(example, tokenizer) for example in prepared.split("train").labelled(encoder_decoder=False)]
+
+
+def _marked_text(example, tokenizer):
+    labelled = list(zip(example["input_ids"], example["labels"], strict=True))
+    assert all(label in (-100, token) for token, label in labelled)
+    text = ""
+    for is_target, run in itertools.groupby(labelled, key=lambda pair: pair[1] != -100):
+        stretch = tokenizer.decode([token for token, _ in run])
+        text += f"«{stretch}»" if is_target else stretch
+    return text
 
 
 def targets(texts):

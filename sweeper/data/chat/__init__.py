@@ -1,1 +1,1 @@
-"""Conversations to what a model is asked and should write, in its own chat template."""
+"""Turns conversations into what a model is asked and should write, in its own chat template."""

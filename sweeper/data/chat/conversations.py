@@ -1,21 +1,20 @@
-"""Conversations as people publish them, to one list of messages in the form that chat templates take.
+"""Converts conversations as people publish them to one list of messages, in the form that chat templates take.
 
 A message has `role` and `content`, and may have `reasoning_content`, `tool_calls`, `name`, `tool_call_id` and
 `untrained`. Only one with calls has a `content` of None.
 """
 
 import ast
-import json
 from collections.abc import Callable
 from typing import Any
 
-from sweeper.data.chat.tools import by_key, first_of, read_calls, typed
-from sweeper.data.readers.json_files import parse_json
+from sweeper.data.chat.contents import CALL_KEYS, ID_KEYS, REASONING_KEYS, Contents, Message
+from sweeper.data.chat.tools import by_key, first_of, plain_key
+from sweeper.data.readers.json_scanner import parse_json
 from sweeper.data.rows.row import SPEAKER_KEYS, Missing, Row, as_switch, as_text, column_key, is_blank
 from sweeper.errors import suggest
 
-Message = dict[str, Any]
-
+# `call` is an assistant's turn that holds nothing but a tool call.
 _ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user", "prompter": "user",
@@ -25,24 +24,15 @@ _ROLES = {
     "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
     "tool_response": "tool", "tool_result": "tool", "function_call_output": "tool",
 }  # fmt: skip
-# Keys are as `by_key` gives them.
-_CONTENT = ("content", "value", "text", "parts", "output", "refusal")
-_REASONING = ("reasoningcontent", "thinking", "reasoning", "thought", "reasoningtext")
-_CALLS = ("toolcalls", "functioncall", "toolcall", "tooluse")
-_RESULTS = ("toolresult", "functionresponse")
-_IDS = ("toolcallid", "callid", "tooluseid")
-_TRAINS = ("weight", "train", "training", "trainable", "loss", "lossweight", "lossmask", "steplossmask")
+# Keys are as `plain_key` spells them.
+_CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
+_LOSS_KEYS = ("weight", "train", "training", "trainable", "loss", "lossweight", "lossmask", "steplossmask", "masked")
 
 
 def as_list(value: Any, row: Row, field: str) -> list[Any]:
-    """A list, also when a table's cell holds it as JSON or as Python wrote it."""
+    """Returns a cell's list, also when a table holds it as JSON or as Python wrote it."""
     if isinstance(value, str) and value.strip():
-        for parse in (parse_json, ast.literal_eval):
-            try:
-                value = parse(value.strip())
-                break
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        value = _parsed_cell(value)
     if is_blank(value):
         return []
     if not isinstance(value, list):
@@ -50,168 +40,171 @@ def as_list(value: Any, row: Row, field: str) -> list[Any]:
     return value
 
 
+def _parsed_cell(text: str) -> Any:
+    for parse in (parse_json, ast.literal_eval):
+        try:
+            return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return text
+
+
+def untrained(message: Message) -> Message:
+    """Returns a copy of the message that carries no loss."""
+    return message | {"untrained": True}
+
+
 def read_conversation(value: Any, row: Row, field: str, unread: Callable[[str], None]) -> list[Message]:
-    """`unread` is told of each key that means nothing here."""
+    """Returns the messages of a cell. `unread` is told of each key that means nothing here."""
     messages: list[Message] = []
-    for index, given in enumerate(as_list(value, row, field)):
-        turn = given if isinstance(given, dict) else {"role": ("user", "assistant")[index % 2], "content": given}
-        for message in _Turn(row, f"{field}[{index}]", unread).read(turn):
-            last = messages[-1] if messages else {}
-            only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"]
-            if only_calls and last.get("role") == "assistant" and "untrained" not in last:
-                last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]  # one turn, listed as two
+    for index, turn in enumerate(as_list(value, row, field)):
+        if not isinstance(turn, dict):  # in a list of bare texts, the speakers alternate
+            role = "assistant" if index % 2 else "user"
+            turn = {"role": role, "content": turn}
+        for message in _TurnReader(turn, row, f"{field}[{index}]", unread).read():
+            if messages and _continues(messages[-1], message):
+                messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
             else:
                 messages.append(message)
     return messages
 
 
+def _continues(last: Message, message: Message) -> bool:
+    """Returns whether `message` only adds calls to the assistant's turn before it: one turn, listed as two."""
+    has_only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"]
+    return has_only_calls and last["role"] == "assistant" and "untrained" not in last
+
+
 def read_system(value: Any, row: Row, field: str, unread: Callable[[str], None]) -> str:
-    """Text, or the parts that Gemini, Bedrock and Anthropic rows hold it in."""
+    """Returns a system prompt from its text, or from the parts that Gemini, Bedrock and Anthropic rows hold it in."""
     turn = value if isinstance(value, dict) else {"content": value or ""}
-    return str(_Turn(row, field, unread).read(turn | {"role": "system"})[0]["content"])
+    messages = _TurnReader(turn | {"role": "system"}, row, field, unread).read()
+    return str(messages[0]["content"])
 
 
-class _Turn:
-    """One entry of a conversation. It may make several messages: some vendors put results inside a user's turn."""
+class _TurnReader:
+    """Reads one entry of a conversation. It may make several messages: some vendors put results in a user's turn."""
 
-    def __init__(self, row: Row, field: str, unread: Callable[[str], None]) -> None:
+    def __init__(self, turn: dict[str, Any], row: Row, field: str, unread: Callable[[str], None]) -> None:
+        self.turn = turn
         self.row = row
         self.field = field
         self.unread = unread
-        self.texts: list[str] = []
-        self.thoughts: list[str] = []
-        self.calls: list[dict[str, Any]] = []
-        self.results: list[Message] = []
+        self.keys = by_key(turn)
+        self.role = self._find_role()
+        self.is_call = self.role == "call"
+        if self.is_call:
+            self.role = "assistant"
+        self.content_key = next((name for name in _CONTENT_KEYS if not is_blank(self.keys.get(name))), "content")
+        self.used_keys = {*SPEAKER_KEYS, *ID_KEYS, "name", "type", self.content_key}
+        self.contents = Contents(row, field, unread)
 
-    def read(self, turn: dict[str, Any]) -> list[Message]:
-        keys = by_key(turn)
-        role, holder = self.role_of(keys), next((name for name in _CONTENT if not is_blank(keys.get(name))), "content")
-        used = {*SPEAKER_KEYS, *_IDS, "name", "type", holder}
-        if role == "call":
-            role = "assistant"
-            self.add_call_turn(keys.get(holder, turn))
-            used |= {"arguments", "id"}
-        elif role == "tool":
-            self.texts.append(self.result_text(keys.get(holder, "")))
-        else:
-            self.add_parts(keys.get(holder, []))
-        if role == "assistant":
-            used |= self.add_beside(keys)
-        if not (self.calls or self.thoughts or by_key(dict.fromkeys(turn, True)).keys() & set(_CONTENT)):
-            raise self.row.error(f"{self.field} has no content.")
-        if (self.calls or self.thoughts) and role != "assistant":
-            raise self.row.error(f"{self.field} is a {role} turn, but holds reasoning or a tool call.")
-        trained = self.is_trained(keys, role, used)
-        for name in turn:
-            if any(key not in used and not is_blank(value) for key, value in by_key({name: turn[name]}).items()):
+    def read(self) -> list[Message]:
+        self._read_content()
+        if self.role == "assistant":
+            self._read_calls_beside_content()
+            self._read_reasoning_beside_content()
+        self._check_contents()
+        is_trained = self._read_loss_switches()
+        for name, value in self.turn.items():
+            if plain_key(name) not in self.used_keys and not is_blank(value):
                 self.unread(str(name))
-        silent = self.calls and not self.texts and holder not in keys
-        message = {
-            "role": role,
-            "content": None if silent else "".join(self.texts),
-            "reasoning_content": "\n\n".join(self.thoughts),
-            "tool_calls": self.calls,
-            "name": None if "arguments" in used else as_text(keys.get("name")),
-            "tool_call_id": as_text(first_of(keys, *_IDS)) if role == "tool" else None,
-            "untrained": not trained,
-        }
-        is_written = any(isinstance(keys.get(name), str) for name in _CONTENT)
-        if role == "user" and not (message["content"] or is_written):
-            message["content"] = Missing()
-        message = {name: value for name, value in message.items() if value or name == "content"}
-        return self.results + ([message] if message["content"] or self.calls or not self.results else [])
+        message = self._message(is_trained)
+        results = self.contents.results
+        if results and not message["content"] and not self.contents.calls:  # the turn only wraps them
+            return results
+        return [*results, message]
 
-    def role_of(self, keys: dict[str, Any]) -> str:
-        speaker = next(filter(None, map(keys.get, SPEAKER_KEYS)), None)
-        if speaker is None and column_key(str(keys.get("type"))) in _ROLES:  # as in OpenAI's Responses, and LangChain
-            speaker = keys["type"]
+    def _find_role(self) -> str:
+        speaker = next((self.keys[name] for name in SPEAKER_KEYS if self.keys.get(name)), None)
+        kind = self.keys.get("type")
+        if speaker is None and column_key(str(kind)) in _ROLES:  # as in OpenAI's Responses, and LangChain
+            speaker = kind
         if speaker is None:
             raise self.row.error(f"{self.field} has no role. Each turn needs role and content, or from and value.")
-        if (role := _ROLES.get(column_key(str(speaker)))) is None:
+        role = _ROLES.get(column_key(str(speaker)))
+        if role is None:
             raise self.row.error(f"{self.field} has the unknown role {speaker!r}. {suggest(str(speaker), _ROLES)}")
         return role
 
-    def add_call_turn(self, value: Any) -> None:
-        if isinstance(value, str):
-            thought, end, value = value.rpartition("</think>")
-            self.texts += [f"{thought}{end}"] * bool(end)
-            value = value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
-        self.calls += read_calls(value, self.row, self.field)
-
-    def add_beside(self, keys: dict[str, Any]) -> set[str]:
-        """Reasoning and calls that stand beside the content. Returns the keys that were read."""
-        calls = [name for name in _CALLS if not is_blank(keys.get(name))]
-        for name in calls:
-            listed = as_list(keys[name], self.row, f"{self.field}.tool_calls") if name == "toolcalls" else keys[name]
-            self.calls += read_calls(listed, self.row, self.field)
-        texts = {name: text for name in _REASONING if isinstance(text := keys.get(name), str) and text.strip()}
-        self.thoughts += [text for text in list(texts.values())[:1] if text not in self.thoughts]
-        return {*calls, *(name for name, text in texts.items() if text in self.thoughts)}
-
-    def is_trained(self, keys: dict[str, Any], role: str, used: set[str]) -> bool:
-        trained = True
-        for name in keys.keys() & {*_TRAINS, "masked"}:
-            flag = as_switch(keys[name])
-            if flag is not None:  # a weight of 0.5 is not one, and stays unread
-                carries_loss = flag != (name == "masked")
-                trained &= carries_loss or role != "assistant"
-                used |= {name} if role == "assistant" or not carries_loss else set()
-        return trained
-
-    def add_parts(self, content: Any) -> None:
-        for part in content if isinstance(content, list) else [content]:
-            if (text := as_text(part)) is not None:
-                self.texts.append(str(text))
-            elif isinstance(part, dict):
-                self.add_part(part)
-            else:
-                raise self.refusal("structured")
-
-    def add_part(self, part: dict[str, Any]) -> None:
-        """A part says what it is in its `type`, or by its one key."""
-        keys = by_key(part)
-        named = next((name for name in (*_CALLS, *_RESULTS, "reasoningcontent") if name in keys), None)
-        kind = column_key(str(keys.get("type", named or "text"))).replace("_", "")
-        body = keys[named] if named else first_of(keys, "text", "value", "content", kind)
-        if kind in _CALLS:
-            self.calls += read_calls(part if body is None else body, self.row, self.field)
-        elif kind in _RESULTS:
-            result = by_key(body) if named and isinstance(body, dict) else keys
-            message = {"role": "tool", "content": self.result_text(first_of(result, "content", "response", "value"))}
-            given = {"name": result.get("name"), "tool_call_id": first_of(result, *_IDS, "id")}
-            self.results.append(message | {name: str(value) for name, value in given.items() if value})
-        elif kind in _REASONING or as_switch(keys.get("thought")):
-            self.thoughts += filter(str.strip, [self.plain_text(body, kind)])
-        elif kind in ("text", "inputtext", "outputtext", "refusal") and (text := as_text(body)) is not None:
-            if body is None and "type" not in keys:
-                raise self.refusal(next((name for name in part if part[name] is not None), "empty"))
-            self.texts.append(str(text))
-            for name in keys.keys() - {"type", "text", "value", "content", "thought", kind}:
-                if not is_blank(keys[name]):
-                    self.unread(next(given for given in part if name in by_key({given: True})))
+    def _read_content(self) -> None:
+        if self.is_call:
+            self.contents.add_call_turn(self.keys.get(self.content_key, self.turn))
+            self.used_keys |= {"arguments", "id"}
+        elif self.role == "tool":
+            self.contents.add_result_text(self.keys.get(self.content_key, ""))
         else:
-            raise self.refusal(str(keys.get("type", "structured")))
+            self.contents.add_parts(self.keys.get(self.content_key, []))
 
-    def plain_text(self, value: Any, kind: str) -> str:
-        if isinstance(value, list):
-            return "".join(self.plain_text(item, kind) for item in value)
-        if isinstance(value, dict):
-            return self.plain_text(first_of(by_key(value), "text", "reasoningtext"), kind)
-        if value is None or (text := as_text(value)) is None:
-            raise self.refusal(kind)
-        return str(text)
+    def _read_calls_beside_content(self) -> None:
+        for name in CALL_KEYS:
+            calls = self.keys.get(name)
+            if is_blank(calls):
+                continue
+            if name == "toolcalls":
+                calls = as_list(calls, self.row, f"{self.field}.tool_calls")
+            self.contents.add_calls(calls)
+            self.used_keys.add(name)
 
-    def result_text(self, value: Any) -> str:
-        """A tool may answer in JSON, or in parts that hold text or JSON."""
-        if (text := as_text(value)) is not None:
-            return str(text)
-        parts = [by_key(part) for part in value if isinstance(part, dict)] if isinstance(value, list) else []
-        held = [part.keys() - {"type"} for part in parts]
-        if held and len(held) == len(value) and all(names in ({"text"}, {"json"}, {"value"}) for names in held):
-            return "".join(self.result_text(first_of(part, "text", "json", "value")) for part in parts)
-        if any(str(part.get("type")).startswith("image") or part.keys() == {"image"} for part in parts):
-            raise self.refusal("image")
-        return json.dumps(typed(value), ensure_ascii=False, default=str)
+    def _read_reasoning_beside_content(self) -> None:
+        """Takes the first key that holds reasoning. Another counts as read only if it says the same."""
+        thoughts = self.contents.thoughts
+        is_first = True
+        for name in REASONING_KEYS:
+            text = self.keys.get(name)
+            if not isinstance(text, str) or not text.strip():
+                continue
+            if is_first and text not in thoughts:
+                thoughts.append(text)
+            if text in thoughts:
+                self.used_keys.add(name)
+            is_first = False
 
-    def refusal(self, kind: str) -> Exception:
-        return self.row.error(f"{self.field} holds {kind} content. Only text can be trained on.")
+    def _check_contents(self) -> None:
+        if self.contents.calls or self.contents.thoughts:
+            if self.role != "assistant":
+                raise self.row.error(f"{self.field} is a {self.role} turn, but holds reasoning or a tool call.")
+        elif not any(plain_key(name) in _CONTENT_KEYS for name in self.turn):
+            raise self.row.error(f"{self.field} has no content.")
+
+    def _read_loss_switches(self) -> bool:
+        """Returns False for an assistant's turn that a key such as `weight: 0` keeps out of the loss."""
+        is_trained = True
+        for name in self.keys.keys() & _LOSS_KEYS:
+            switch = as_switch(self.keys[name])
+            if switch is None:  # a weight of 0.5 is no switch, and stays unread
+                continue
+            carries_loss = not switch if name == "masked" else switch
+            if self.role == "assistant":
+                is_trained = is_trained and carries_loss
+                self.used_keys.add(name)
+            elif not carries_loss:  # a wish to train on another's turn is not obeyed, so it stays unread
+                self.used_keys.add(name)
+        return is_trained
+
+    def _message(self, is_trained: bool) -> Message:
+        message: Message = {"role": self.role, "content": self._text()}
+        reasoning = "\n\n".join(self.contents.thoughts)
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self.contents.calls:
+            message["tool_calls"] = self.contents.calls
+        name = as_text(self.keys.get("name"))
+        if name and not self.is_call:  # there, it is the function's name
+            message["name"] = name
+        call_id = as_text(first_of(self.keys, *ID_KEYS))
+        if call_id and self.role == "tool":
+            message["tool_call_id"] = call_id
+        if not is_trained:
+            message["untrained"] = True
+        return message
+
+    def _text(self) -> str | None:
+        """Returns the message's content: None beside calls if the turn has none, and `Missing` for a user's null."""
+        if self.contents.calls and not self.contents.texts and self.content_key not in self.keys:
+            return None
+        text = "".join(self.contents.texts)
+        is_written = any(isinstance(self.keys.get(name), str) for name in _CONTENT_KEYS)
+        if self.role == "user" and not text and not is_written:
+            return Missing()
+        return text

@@ -1,1 +1,1 @@
-"""Files and Hub datasets to rows: one module for each kind of file."""
+"""Reads files and Hub datasets as rows. Each kind of file has one module, and one line in `kinds.py`."""

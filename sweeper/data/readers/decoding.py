@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +15,10 @@ from sweeper.errors import InputError
 
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+        is_compressed = file.read(2) == b"\x1f\x8b"
+    if is_compressed:
+        return cast(IO[bytes], gzip.open(path))
+    return path.open("rb")
 
 
 def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
@@ -23,8 +26,12 @@ def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
 
 
 def lines(path: Path, encoding: str, errors: str = "strict") -> Iterator[str]:
+    """Yields a file's lines with their ends. Refuses one that is too long, before all of it is in memory."""
     with open_text(path, encoding, errors) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+        for number in itertools.count(1):
+            line = file.readline(MAX_ROW_CHARACTERS + 1)
+            if not line:
+                return
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_large(f"{path}:{number}")
             yield line.removeprefix("\ufeff")  # files joined with cat have a mark at each seam
@@ -36,6 +43,7 @@ def detect_encoding(path: Path) -> str:
 
 
 def undecodable(path: Path, encoding: str) -> InputError:
+    """Returns the error for a file that is not valid in this encoding, with the first line that is not."""
     numbered = enumerate(lines(path, encoding, "replace"), start=1)
     line = next((number for number, text in numbered if "\ufffd" in text), 1)
     return InputError(
@@ -45,7 +53,9 @@ def undecodable(path: Path, encoding: str) -> InputError:
 
 
 def refuse_damaged_utf8(path: Path) -> None:
-    """One stray byte makes a UTF-8 file pass for a code page, which would garble every accent in it."""
-    text = "".join(line[:1000] for line, _ in zip(lines(path, "utf-8", "replace"), range(10_000), strict=False))
-    if len(re.findall(r"[^\x00-\x7f\ufffd]", text)) >= max(1, text.count("\ufffd")):
+    """Refuses UTF-8 with a few stray bytes. It would pass for a code page, which would garble every accent in it."""
+    first_lines = itertools.islice(lines(path, "utf-8", "replace"), 10_000)
+    text = "".join(line[:1000] for line in first_lines)
+    valid_accents = len(re.findall(r"[^\x00-\x7f\ufffd]", text))
+    if valid_accents >= max(1, text.count("\ufffd")):
         raise undecodable(path, "utf-8")

@@ -1,4 +1,4 @@
-"""The rows that hold nothing. Readers skip them, but `datasets` counts them when it takes a slice."""
+"""Finds the rows that hold nothing. Readers skip them, but `datasets` counts them when it takes a slice."""
 
 import csv
 import heapq
@@ -10,7 +10,7 @@ from sweeper.data.rows.row import Row
 
 
 class EmptyRow(Row):
-    """An empty line of plain text, or a table's row of empty cells."""
+    """Stands for an empty line of plain text, or a table's row of empty cells."""
 
 
 def in_table(rows: Iterator[Row], path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
@@ -23,7 +23,7 @@ def in_table(rows: Iterator[Row], path: Path, encoding: str, delimiter: str) -> 
 
 
 def _of_empty_cells(path: Path, encoding: str, delimiter: str, first_line: int) -> list[Row]:
-    """Returns those under the header, which is the last filled row before `first_line`."""
+    """Returns the empty rows under the header, which is the last filled row before `first_line`."""
     reader = csv.reader(lines(path, encoding), delimiter=delimiter)
     empty: list[Row] = []
     for cells in reader:

@@ -1,76 +1,124 @@
-"""CSV and TSV: finds the delimiter and the header, and keeps every cell as text."""
+"""Reads CSV and TSV: finds the delimiter and the quoting, and keeps every cell as text."""
 
 import csv
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from sweeper.data.readers import empty_rows
+from sweeper.data.readers.data_file import DataFile
 from sweeper.data.readers.decoding import lines
-from sweeper.data.rows.row import MAX_ROW_CHARACTERS, Missing, Recognises, Row, column_key, too_large
+from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_under_header
+from sweeper.data.rows.row import MAX_ROW_CHARACTERS, Recognises, Row, too_large
 from sweeper.errors import InputError
 
-Record = tuple[int, list[str]]  # the line it starts on, and its cells
-
-HEADER_WITHIN = 20
+SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"
+_ONE_COLUMN = "\x1f"  # no text holds this delimiter, so a lone column may hold commas
+_SAMPLED_LINES = 200
 
 
-def find_delimiter(path: Path, encoding: str, recognises: Recognises) -> tuple[str, bool]:
-    """The delimiter, and whether it gives a header that is recognised and has several columns."""
-    head = list(itertools.islice(lines(path, encoding), 200))
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    best, best_score = ",", (False, 0)
-    for delimiter in _DELIMITERS:
-        # Line by line, so that a stray quote in a title cannot swallow the header.
-        split = (next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []) for line in head)
-        rows = list(itertools.islice((cells for cells in split if filled(cells)), HEADER_WITHIN))
-        header = next((cells for cells in rows if recognises(cells)), None)
-        score = (header is not None, len(header or next(iter(rows), [])))
-        if score > best_score:
-            best, best_score = delimiter, score
-    return (_ONE_COLUMN, False) if best_score == (True, 1) else (best, best_score[0])
+class _Fit(NamedTuple):
+    """Says how well a delimiter suits a file. The greater one suits it better."""
+
+    has_header: bool  # one that is recognised
+    columns: int
 
 
-def is_table(path: Path, encoding: str, delimiter: str, recognises: Recognises) -> bool:
-    """Whether the lines under a header have its width. In prose, `Question, answer` is just a line."""
-    head = list(itertools.islice(lines(path, encoding), 200))
+def is_table(file: DataFile) -> bool:
+    """Returns whether the file is named as a table, or has a recognised header with lines of its width under it."""
+    if file.suffix in SUFFIXES:
+        return True
+    sample = _first_lines(file, _SAMPLED_LINES)
+    delimiter, fit = _find_delimiter(sample, file.recognises)
+    if not fit.has_header or fit.columns == 1:
+        return False
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-        rows = list(filter(filled, csv.reader(head, delimiter=delimiter, quoting=quoting, skipinitialspace=True)))
-        at = next((index for index, cells in enumerate(rows) if recognises(cells)), None)
-        if at is None or (at and any(f"{rows[at][0]}, {rows[at][-1]}" in line for line in head)):
-            continue
-        alike = [len(cells) == len(rows[at]) for cells in rows[at + 1 :]]
-        if alike and sum(alike) >= 0.8 * len(alike):
+        reader = csv.reader(sample, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+        if _has_even_rows([cells for cells in reader if count_filled(cells)], sample, file.recognises):
             return True
     return False
 
 
-def read_delimited(path: Path, encoding: str, delimiter: str, recognises: Recognises) -> Iterator[Row]:
-    options: dict[str, Any] = {"delimiter": delimiter, "strict": True}
-    for line in itertools.islice(lines(path, encoding), HEADER_WITHIN):
-        cells = line.rstrip().split(delimiter)
-        if recognises([cell.strip(' "') for cell in cells]):  # `prompt, completion` has a space after each comma
-            options["skipinitialspace"] = (
-                len(cells) > 1
-                and not line.startswith(" ")
-                and all(cell.startswith(" ") and not cell.endswith(" ") for cell in cells[1:])
-            )
-            break
+def _has_even_rows(rows: list[list[str]], sample: list[str], recognises: Recognises) -> bool:
+    """Returns whether most rows under the header have its width. In prose, `Question, answer` is just a line."""
+    position = next((index for index, cells in enumerate(rows) if recognises(cells)), None)
+    if position is None:
+        return False
+    header = rows[position]
+    if position > 0 and any(f"{header[0]}, {header[-1]}" in line for line in sample):
+        return False
+    is_alike = [len(cells) == len(header) for cells in rows[position + 1 :]]
+    return bool(is_alike) and sum(is_alike) >= 0.8 * len(is_alike)
+
+
+def read_table(file: DataFile) -> Iterator[Row]:
+    delimiter, fit = _find_delimiter(_first_lines(file, _SAMPLED_LINES), file.recognises)
+    if fit.has_header and fit.columns == 1:
+        delimiter = _ONE_COLUMN
+    options: dict[str, Any] = {
+        "delimiter": delimiter,
+        "strict": True,
+        "skipinitialspace": _has_space_after_delimiter(file, delimiter),
+    }
     if delimiter == "\t":
-        try:
-            for _ in _records(path, encoding, options):
-                pass
-        except InputError:  # many TSV writers never quote, so their quotation marks are text
+        if _can_be_parsed(file, options):
+            _refuse_swallowed_rows(file.path, _records(file, options))
+        else:  # many TSV writers never quote, so their quotation marks are text
             options["quoting"] = csv.QUOTE_NONE
-        else:
-            _refuse_swallowed_rows(path, _records(path, encoding, options))
-    return rows_under_header(str(path), _records(path, encoding, options), recognises, ragged=False)
+    rows = rows_under_header(str(file.path), _records(file, options), file.recognises, is_ragged=False)
+    if file.with_empty:
+        return empty_rows.in_table(rows, file.path, file.encoding, delimiter)
+    return rows
+
+
+def _first_lines(file: DataFile, count: int) -> list[str]:
+    return list(itertools.islice(lines(file.path, file.encoding), count))
+
+
+def _find_delimiter(sample: list[str], recognises: Recognises) -> tuple[str, _Fit]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    fits = {delimiter: _fit_of(delimiter, sample, recognises) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)  # the first, of several that are as good
+    return best, fits[best]
+
+
+def _fit_of(delimiter: str, sample: list[str], recognises: Recognises) -> _Fit:
+    rows = []
+    for line in sample:  # one by one, so that a stray quote in a title cannot swallow the header
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        if count_filled(cells):
+            rows.append(cells)
+        if len(rows) == HEADER_WITHIN:
+            break
+    for cells in rows:
+        if recognises(cells):
+            return _Fit(has_header=True, columns=len(cells))
+    return _Fit(has_header=False, columns=len(rows[0]) if rows else 0)
+
+
+def _has_space_after_delimiter(file: DataFile, delimiter: str) -> bool:
+    """Returns whether the header is written like `prompt, completion`. Such spaces are then no part of any cell."""
+    for line in _first_lines(file, HEADER_WITHIN):
+        first, *others = line.rstrip().split(delimiter)
+        if file.recognises([cell.strip(' "') for cell in (first, *others)]):
+            is_spaced = all(cell.startswith(" ") and not cell.endswith(" ") for cell in others)
+            return bool(others) and is_spaced and not line.startswith(" ")
+    return False
+
+
+def _can_be_parsed(file: DataFile, options: dict[str, Any]) -> bool:
+    try:
+        for _ in _records(file, options):
+            pass
+    except InputError:
+        return False
+    return True
 
 
 def _refuse_swallowed_rows(path: Path, records: Iterable[Record]) -> None:
-    """Two stray quotation marks make one cell of all between them, and nothing in the syntax shows it."""
+    """Refuses a TSV in which two stray quotation marks make one cell of all between them. No syntax error shows it."""
     for line, cells in records:
         if any("\n" in cell and "\t" in cell for cell in cells):
             parts = "\t".join(cells).split("\n")
@@ -82,47 +130,17 @@ def _refuse_swallowed_rows(path: Path, records: Iterable[Record]) -> None:
                 )
 
 
-def _records(path: Path, encoding: str, options: dict[str, Any]) -> Iterator[Record]:
-    reader = csv.reader(lines(path, encoding), **options)
-    start = 1
+def _records(file: DataFile, options: dict[str, Any]) -> Iterator[Record]:
+    """Yields the file's records. `options` are those of `csv.reader`."""
+    reader = csv.reader(lines(file.path, file.encoding), **options)
+    line = 1
     try:
         for cells in reader:
-            yield start, cells
-            start = reader.line_num + 1
+            yield Record(line, cells)
+            line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_large(f"{path}:{start}") from None
+            raise too_large(f"{file.path}:{line}") from None
         raise InputError(
-            f'{path}:{start}: a quoted cell is not closed properly. Inside quotes, write a quotation mark as "".'
+            f'{file.path}:{line}: a quoted cell is not closed properly. Inside quotes, write a quotation mark as "".'
         ) from None
-
-
-def filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def rows_under_header(name: str, records: Iterable[Record], recognises: Recognises, ragged: bool) -> Iterator[Row]:
-    remaining = (record for record in records if filled(record[1]))
-    head = list(itertools.islice(remaining, HEADER_WITHIN))
-    if not head:
-        return
-    widest = max(range(len(head)), key=lambda index: min(filled(head[index][1]), 2))
-    at = next((index for index, (_, cells) in enumerate(head) if recognises(cells)), widest)
-    line, header = head[at]
-    keys = [column_key(cell) for cell in header]
-    for key in keys:
-        if key and keys.count(key) > 1:
-            raise InputError(f"{name}:{line}: two columns are named {key}. Rename one.")
-    width = max(index for index, key in enumerate(keys) if key) + 1
-    for line, cells in itertools.chain(head[at + 1 :], remaining):
-        if cells == header and width > 1:  # files joined with cat
-            continue
-        if not ragged and filled(cells[len(header) :]):
-            raise InputError(
-                f"{name}:{line}: {len(cells)} cells under a header of {len(header)}. "
-                "Put quotes around a cell that holds the delimiter."
-            )
-        if ragged:
-            cells += [""] * (width - len(cells))
-        cells = [cell if cell.strip() else Missing(cell) for cell in cells]
-        yield Row(f"{name}:{line}", {title.strip(): cell for title, cell in zip(header, cells, strict=False) if title})

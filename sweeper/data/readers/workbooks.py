@@ -1,4 +1,4 @@
-"""xlsx: finds the sheet, and reads each cell as it is displayed."""
+"""Reads xlsx workbooks: finds the sheet, and reads each cell as it is displayed."""
 
 import datetime
 import io
@@ -8,64 +8,99 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sweeper.data.readers.data_file import DataFile
 from sweeper.data.readers.decoding import open_bytes
-from sweeper.data.readers.tables import HEADER_WITHIN, Record, filled, rows_under_header
+from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_under_header
 from sweeper.data.rows.row import Recognises, Row, Uncomputed, as_text
 from sweeper.errors import InputError
 
+_ZIP_MAGIC = b"PK\x03\x04"
+_OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
+_PLAIN_NUMBER_FORMAT = re.compile(r"(?P<thousands>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 
-def read_workbook(path: Path, recognises: Recognises) -> Iterator[Row]:
-    import openpyxl
 
-    with open_bytes(path) as file:
-        raw = file.read()
+def is_workbook(file: DataFile) -> bool:
+    return file.magic in (_ZIP_MAGIC, _OLD_EXCEL_MAGIC)
 
-    def unreadable(error: Exception) -> InputError:
-        return InputError(f"{path}: a zip archive, but not a whole xlsx workbook ({error}). Save it again.")
 
-    try:
-        values, formulas = (
-            openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=only) for only in (True, False)
-        )
-    except Exception as error:  # openpyxl lets zip, XML and key errors through alike
-        raise unreadable(error) from None
-
-    def records(title: str) -> Iterator[Record]:
-        sheets = values[title], formulas[title]
-        for sheet in sheets:
-            sheet.reset_dimensions()  # some writers state a wrong size, which would cut rows off
-        try:
-            for line, cells in enumerate(zip(*(sheet.iter_rows() for sheet in sheets), strict=True), start=1):
-                yield line, list(map(_shown, *cells))
-        except Exception as error:  # a sheet is parsed only now
-            raise unreadable(error) from None
-
-    def has_header(title: str) -> bool:
-        head = itertools.islice((cells for _, cells in records(title) if filled(cells)), HEADER_WITHIN)
-        return any(map(recognises, head))
-
-    visible = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
-    titles = list(filter(has_header, visible)) or visible[:1]
+def read_workbook(file: DataFile) -> Iterator[Row]:
+    """Yields the rows of the one visible sheet that has a recognised header, or else of the first."""
+    if file.magic == _OLD_EXCEL_MAGIC:
+        raise InputError(f"{file.path}: an old or password-protected Excel file. Save it as plain xlsx or CSV.")
+    workbook = _Workbook(file.path)
+    visible = workbook.visible_titles()
+    titles = [title for title in visible if workbook.has_header(title, file.recognises)]
     if len(titles) > 1:
         names = ", ".join(titles)
-        raise InputError(f"{path}: several sheets hold examples ({names}). Save the one you mean as its own file.")
-    for title in titles:
-        yield from rows_under_header(str(path), records(title), recognises, ragged=True)
+        raise InputError(f"{file.path}: several sheets hold examples ({names}). Save the one you mean as its own file.")
+    for title in titles or visible[:1]:
+        yield from rows_under_header(str(file.path), workbook.records(title), file.recognises, is_ragged=True)
 
 
-def _shown(cell: Any, source: Any) -> str:
-    """A cell as the spreadsheet displays it, for plain number formats; dates in ISO form."""
+class _Workbook:
+    """Opens a workbook twice, since openpyxl gives either a cell's stored value or its formula."""
+
+    def __init__(self, path: Path) -> None:
+        import openpyxl
+
+        self.path = path
+        with open_bytes(path) as stream:
+            content = stream.read()
+        try:
+            self.values = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+            self.formulas = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=False)
+        except Exception as error:  # openpyxl lets zip, XML and key errors through alike
+            raise self._unreadable(error) from None
+
+    def visible_titles(self) -> list[str]:
+        return [sheet.title for sheet in self.values.worksheets if sheet.sheet_state == "visible"]
+
+    def has_header(self, title: str, recognises: Recognises) -> bool:
+        filled = (record.cells for record in self.records(title) if count_filled(record.cells))
+        return any(map(recognises, itertools.islice(filled, HEADER_WITHIN)))
+
+    def records(self, title: str) -> Iterator[Record]:
+        values = self.values[title]
+        formulas = self.formulas[title]
+        values.reset_dimensions()  # some writers state a wrong size, which would cut rows off
+        formulas.reset_dimensions()
+        try:
+            rows = zip(values.iter_rows(), formulas.iter_rows(), strict=True)
+            for line, (cells, formula_cells) in enumerate(rows, start=1):
+                yield Record(line, list(map(_displayed, cells, formula_cells)))
+        except Exception as error:  # a sheet is parsed only now
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> InputError:
+        return InputError(f"{self.path}: a zip archive, but not a whole xlsx workbook ({error}). Save it again.")
+
+
+def _displayed(cell: Any, formula_cell: Any) -> str:
+    """Returns a cell as the spreadsheet displays it, but with dates in ISO form."""
     value = cell.value
-    if value is None and source.data_type == "f" and cell.data_type == "n":  # one that gave "" is of type text
-        return Uncomputed(source.coordinate)
+    if value is None and formula_cell.data_type == "f" and cell.data_type == "n":  # one that gave "" is of type text
+        return Uncomputed(formula_cell.coordinate)
     if isinstance(value, str):
         return re.sub(r"(_x000D_|\r)\n?", "\n", value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
-            decimals = len(form[3] or "")
-            width = len(form[2]) + (decimals + 1 if decimals else 0)
-            return f"{value * (100 if form[4] else 1):0{width}{',' if form[1] else ''}.{decimals}f}{form[4]}"
+        return _displayed_number(value, cell.number_format)
+    if isinstance(value, datetime.timedelta):
+        return str(value)
+    return as_text(value) or ""
+
+
+def _displayed_number(value: float, number_format: str) -> str:
+    """Applies a plain format, such as `000`, `#,##0.00` or `0%`. Under any other, it gives 15 digits, as Excel does."""
+    parts = _PLAIN_NUMBER_FORMAT.fullmatch(number_format)
+    if not parts:
         return f"{value:.15g}"
-    return str(value) if isinstance(value, datetime.timedelta) else as_text(value) or ""
+    if parts["percent"]:
+        value *= 100
+    width = len(parts["digits"])
+    decimals = len(parts["decimals"] or "")
+    if decimals:
+        width += 1 + decimals
+    separator = "," if parts["thousands"] else ""
+    return f"{value:0{width}{separator}.{decimals}f}{parts['percent']}"

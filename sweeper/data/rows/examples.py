@@ -1,9 +1,9 @@
-"""What a row says, before it is tokenised."""
+"""Defines the kinds of example: what a row says, before it is tokenised."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.data.chat.conversations import Message
+from sweeper.data.chat.contents import Message
 
 
 @dataclass(frozen=True)
@@ -37,3 +37,10 @@ class Labelled:
 
 
 Example = Document | Pair | Conversation | Preference | Labelled
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """Stands for a row that makes no example."""
+
+    why: str  # follows a number in a note, as in `rows were dropped: they have no label`

@@ -1,224 +1,190 @@
-"""One row's columns, by the roles that its format gives them."""
+"""Reads one row's columns by the roles that its format gives them."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 
-from sweeper.data.chat.conversations import Message, as_list, read_conversation, read_system
-from sweeper.data.chat.tools import match_up, read_tools
+from sweeper.data.chat.contents import Message
+from sweeper.data.chat.conversations import as_list, read_conversation, read_system
+from sweeper.data.chat.tools import read_tools
 from sweeper.data.notes import Notes
 from sweeper.data.rows import column_hints
-from sweeper.data.rows.examples import Conversation, Pair
-from sweeper.data.rows.row import Missing, Row, Uncomputed, as_switch, as_text, column_key, is_blank
+from sweeper.data.rows.layouts import OPTIONAL, Layout
+from sweeper.data.rows.row import Row, Uncomputed, as_switch, as_text, column_key, is_blank
 from sweeper.errors import InputError
 from sweeper.spec.cells import without_text
 
-_SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
-_TOOLS = ("tools", "functions", "toolconfig", "tool_config")
-OPTIONAL: dict[str, dict[str, tuple[str, ...]]] = {
-    "chat": {"system": _SYSTEM, "tools": _TOOLS, "keep": ()},
-    "completion": {"system": _SYSTEM, "tools": _TOOLS, "input": ("context",), "keep": ()},
-    "alpaca": {"input": ("input", "context"), "history": ("history",), "system": _SYSTEM, "keep": ()},
-    "text": {"keep": ()},
-    "preference": {"system": _SYSTEM, "tools": _TOOLS, "input": ("context",), "keep": ()},
-    "classification": {"text_pair": ("text_pair",), "keep": ()},
-}
 _TURNS = re.compile(r"""\s*(\[\s*)?\{.*["'](role|from)["']\s*:""", re.DOTALL)
 
 
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
-
-
-@dataclass
-class Reading:
-    """What the spec says of every row."""
+@dataclass(frozen=True)
+class RowSettings:
+    """Holds what the spec says of every row."""
 
     format: str
     system: str | None
-    notes: Notes
-    named: dict[str, str]  # columns, by role
-    templates: dict[str, jinja2.Template]
-    variables: set[str]  # the columns that those name
-    # Where prompts go in the model's chat template by default: whether one is written in it already.
-    is_in_template: Callable[[str], bool] | None = None
-    prompt_variables: set[str] = field(default_factory=set)  # the columns that the prompt's template names
+    named_columns: dict[str, str]  # by role
+    templates: dict[str, jinja2.Template]  # by role
+    template_columns: set[str]  # the columns that any template names
+    prompt_template_columns: set[str]  # those that the prompt's template names
+    # Where prompts go in the model's chat template by default, this tells whether one is written in it already.
+    is_in_template: Callable[[str], bool] | None
 
 
 class Fields:
-    """One row, read by role. It remembers which columns were asked for."""
+    """Reads one row by role, and remembers which of its columns were asked for."""
 
-    def __init__(self, parser: Reading, row: Row, values: dict[str, Any], kind: str, columns: dict[str, str]) -> None:
-        self.parser, self.templates, self.notes = parser, parser.templates, parser.notes
-        self.is_chat, self.default_system = parser.format == "chat", parser.system or ""
+    def __init__(self, row: Row, layout: Layout, settings: RowSettings, notes: Notes) -> None:
         self.row = row
-        self.values = values
-        self.kind = kind
-        self.columns = {role: name for role, name in columns.items() if role not in parser.templates}
-        self.read = {"schemaversion", *parser.variables}  # Bedrock's rows name their format
-        self.unread_keys: dict[str, None] = {}
-        self.became_chat = False
+        self.format = layout.format
+        self.settings = settings
+        self.notes = notes
+        self.values = {column_key(name): value for name, value in row.fields.items()}
+        self.columns = {role: name for role, name in layout.columns.items() if role not in settings.templates}
+        self.became_chat = False  # whether a prompt and its answer were made a conversation
+        self._read_columns = {"schemaversion", *settings.template_columns}  # Bedrock's rows name their format
+        self._unread_keys: dict[str, None] = {}  # of messages, in order
+
+    def has(self, role: str) -> bool:
+        """Returns whether the layout or a template provides this role."""
+        return role in self.columns or role in self.settings.templates
 
     def name(self, role: str) -> str | None:
-        taken = (*self.columns.values(), *self.parser.variables)
-        free = (name for name in OPTIONAL[self.kind].get(role, ()) if name not in taken)
-        return self.columns.get(role) or next((name for name in free if not is_blank(self.values.get(name))), None)
+        """Returns the column that holds a role. An optional role takes a usual column that is filled and free."""
+        if self.columns.get(role):
+            return self.columns[role]
+        for name in OPTIONAL[self.format].get(role, ()):
+            is_taken = name in self.columns.values() or name in self.settings.template_columns
+            if not is_taken and not is_blank(self.values.get(name)):
+                return name
+        return None
 
     def get(self, role: str) -> Any:
-        if role in self.templates:
-            return self.render(role)
+        """Returns a role's value, or None for an optional role that this row lacks."""
+        if role in self.settings.templates:
+            return self._render(role)
         name = self.name(role)
-        if name not in self.values and role not in OPTIONAL[self.kind]:
+        if name not in self.values and role not in OPTIONAL[self.format]:
             raise self.row.error(f"this row has no {name}. It has: {', '.join(self.row.fields)}.")
-        return self.cell(name) if name else None
+        if not name:
+            return None
+        return self._cell(name)
 
-    def cell(self, name: str) -> Any:
-        self.read.add(name)
-        if isinstance(value := self.values.get(name), Uncomputed):
+    def _cell(self, name: str) -> Any:
+        self._read_columns.add(name)
+        value = self.values.get(name)
+        if isinstance(value, Uncomputed):
             raise self.row.error(
                 f"cell {value} ({name}) is a formula with no stored value. Open the file in a spreadsheet, and save it."
             )
-        if thing := without_text(value):
-            raise self.row.error(f"{name} holds {thing}, which cannot be read as text. Convert it to a string.")
+        textless = without_text(value)
+        if textless:
+            raise self.row.error(f"{name} holds {textless}, which cannot be read as text. Convert it to a string.")
         return value
 
-    def render(self, role: str) -> str:
-        for name in self.parser.variables:
-            self.cell(name)
+    def _render(self, role: str) -> str:
+        for name in self.settings.template_columns:
+            self._cell(name)  # refuses a cell that has no text
         try:
-            return self.templates[role].render({"row": self.row.fields, **self.values, **self.row.fields})
+            return self.settings.templates[role].render({"row": self.row.fields, **self.values, **self.row.fields})
         except Exception as error:  # a template is the user's code, and may raise anything
             columns = ", ".join(self.values)
             raise self.row.error(f"data.template.{role} failed: {error}. The columns are: {columns}.") from None
 
     def text(self, role: str) -> str:
         value = self.get(role)
-        if (text := as_text(value)) is None:
+        text = as_text(value)
+        if text is None:
             raise self.row.error(f"{self.name(role)} must be text, not a {type(value).__name__}.")
         return str(text)
 
     def switch(self, role: str) -> bool:
-        if (flag := as_switch(self.get(role))) is None:
-            raise self.row.error(f"{self.name(role)} must be true or false, not {str(self.get(role))[:40]!r}.")
-        return flag
+        value = self.get(role)
+        switch = as_switch(value)
+        if switch is None:
+            raise self.row.error(f"{self.name(role)} must be true or false, not {str(value)[:40]!r}.")
+        return switch
 
-    def context(self) -> list[str]:
-        """One passage or several. A prompt that is built by a template has all that its author wants in it."""
+    def passages(self) -> list[str]:
+        """Returns the passages that go before the prompt. One that a template builds has all that its author wants."""
         name = self.name("input")
-        if name is None or ("prompt" in self.templates and "input" not in self.columns):
+        if name is None or ("prompt" in self.settings.templates and "input" not in self.columns):
             return []
         value = self.values.get(name)
-        passages = [as_text(passage) for passage in (value if isinstance(value, list) else [value])]
-        if None in passages and not without_text(value):
+        passages = [as_text(passage) for passage in listed(value)]
+        if None in passages and not without_text(value):  # it is structured, and so is left unread
             return []
-        self.cell(name)
+        self._cell(name)
         return [passage for passage in passages if passage and passage.strip()]
 
-    def system(self) -> str:
+    def system(self) -> str | None:
+        """Returns the row's own system prompt, if it has one."""
         value = self.get("system")
-        text = read_system(value, self.row, str(self.name("system")), self.unread_keys.setdefault) if value else ""
-        return text if text.strip() else ""
+        if not value:
+            return None
+        text = read_system(value, self.row, str(self.name("system")), self._unread_keys.setdefault)
+        return text if text.strip() else None
 
     def tools(self) -> list[dict[str, Any]]:
-        value = self.get("tools") if "tools" in OPTIONAL[self.kind] else None
-        listed = value.get("tools", [value]) if isinstance(value, dict) else value  # Bedrock's toolConfig
-        return read_tools(as_list(listed, self.row, "tools"), self.row)
+        if "tools" not in OPTIONAL[self.format]:
+            return []
+        value = self.get("tools")
+        if isinstance(value, dict):  # Bedrock's toolConfig, or a single tool
+            value = value.get("tools", [value])
+        return self.read_tools(value)
 
-    def tools_in(self, request: dict[str, Any]) -> list[dict[str, Any]]:
-        return read_tools(as_list(request.get("tools"), self.row, "tools"), self.row)
+    def read_tools(self, value: Any) -> list[dict[str, Any]]:
+        return read_tools(as_list(value, self.row, "tools"), self.row)
 
-    def structured(self, value: Any) -> Any:
-        """Turns, also where a table's cell holds them as JSON or as Python wrote them."""
-        if isinstance(value, str) and _TURNS.match(value):
-            with contextlib.suppress(InputError, ValueError):
-                (found,) = as_list(f"[{value}]", self.row, "")
-                turns = found.get("messages", [found]) if isinstance(found, dict) else found
-                return found if all(map(_is_turn, as_list(turns, self.row, ""))) else value
+    def read_messages(self, value: Any, role: str) -> list[Message]:
+        """Returns the messages in `value`, which came from the column of `role`."""
+        return read_conversation(value, self.row, str(self.name(role)), self._unread_keys.setdefault)
+
+    def parse_turns(self, value: Any) -> Any:
+        """Returns the turns that a table's cell holds as JSON or as Python wrote them, or else `value` itself."""
+        if not (isinstance(value, str) and _TURNS.match(value)):
+            return value
+        try:
+            (parsed,) = as_list(f"[{value}]", self.row, "")
+            turns = parsed
+            if isinstance(parsed, dict):
+                turns = parsed.get("messages", [parsed])
+            if all(map(_is_turn, as_list(turns, self.row, ""))):
+                return parsed
+        except (InputError, ValueError):  # it is only text that looks like turns
+            return value
         return value
 
-    def request(self, kind: str) -> tuple[list[tuple[str, str]], str, str]:
-        """The earlier exchanges, what is asked, and Alpaca's input."""
-        if kind == "alpaca":
-            return self.history(), self.text("instruction"), self.text("input")
-        return [], "\n\n".join([*self.context(), self.text("prompt")]), ""
-
-    def as_turns(self, kind: str, answer: str) -> list[Message]:
-        history, request, extra = self.request(kind)
-        turns = [*history, (f"{request}\n\n{extra}" if extra.strip() else request, answer)]
-        pairs = (zip(("user", "assistant"), turn, strict=True) for turn in turns)
-        return [{"role": role, "content": text} for pair in pairs for role, text in pair]
-
-    def answered(self, kind: str, answer: str, trains_history: bool = False) -> Pair | Conversation:
-        """The row's prompt or instruction, with `answer`."""
-        system = self.system()
-        history, prompt, extra = self.request(kind)
-        if self.is_chat or self.needs_template(prompt + extra):
-            self.became_chat = True
-            *context, last = self.as_turns(kind, answer)
-            return self.chat(
-                system, [*(turn if trains_history else turn | {"untrained": True} for turn in context), last]
-            )
-        if kind == "alpaca":
-            earlier = "".join(f"### Instruction:\n{asked}\n\n### Response:\n{said}\n\n" for asked, said in history)
-            prompt = f"{earlier}### Instruction:\n{prompt}\n\n"
-            prompt += (f"### Input:\n{extra}\n\n" if extra.strip() else "") + "### Response:\n"
-        system = system or self.default_system
-        return Pair(f"{system}\n\n{prompt}" if system else prompt, answer)
-
-    def needs_template(self, prompt: str) -> bool:
-        """A row with no prompt asks nothing, so it is no chat."""
-        is_in_template = self.parser.is_in_template
-        return is_in_template is not None and bool(prompt.strip()) and not is_in_template(prompt)
-
-    def chat(self, system: str, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> Conversation:
-        if not any(message["role"] == "system" for message in messages):
-            system = system or self.default_system
-        first = {name: value for message in messages[:1] for name, value in message.items() if name != "untrained"}
-        if system and first != (opening := {"role": "system", "content": system}):
-            messages = [opening, *messages]
-        tools = tools or self.tools()
-        match_up(messages, tools)
-        return Conversation(messages, tools or None)
-
-    def conversation(self, role: str) -> list[Message]:
-        return read_conversation(self.get(role), self.row, str(self.name(role)), self.unread_keys.setdefault)
-
-    def continued_conversation(self) -> list[Message]:
-        """A prompt that is a list of turns, none of them trained on, and its completion."""
-        context = [turn | {"untrained": True} for turn in self.conversation("prompt")]
-        if not isinstance(completion := self.get("completion"), list | dict):
-            return [*context, {"role": "assistant", "content": self.text("completion")}]
-        if isinstance(completion, list) and completion and not any(isinstance(turn, dict) for turn in completion):
-            raise self.row.error("the prompt and the completion are lists of texts. Write each pair as its own row.")
-        turns = completion if isinstance(completion, list) else [completion]
-        return context + read_conversation(turns, self.row, str(self.name("completion")), self.unread_keys.setdefault)
-
-    def history(self) -> list[tuple[str, str]]:
-        turns = []
-        for turn in as_list(self.get("history"), self.row, str(self.name("history"))):
-            texts = [as_text(part) for part in turn] if isinstance(turn, list | tuple) else []
-            if len(texts) != 2 or texts[0] is None or texts[1] is None:
-                raise self.row.error(f"{self.name('history')} must be a list of [instruction, response] pairs.")
-            turns.append((Missing() if turn[0] is None else texts[0], texts[1]))
-        return turns
-
     def note_unread(self) -> None:
-        notes, seen = self.notes, set()
+        """Counts each filled column, and each key of a message, that nothing has asked for."""
+        seen = set()
         for name, value in reversed(self.row.fields.items()):  # of two that differ only in case, the last is read
             key = column_key(name)
-            if (key not in self.read or key in seen) and not is_blank(value):
-                notes.unread(f"the column {name[:40]}", self.row.place, functools.partial(self.hint, name))
+            if (key not in self._read_columns or key in seen) and not is_blank(value):
+                self.notes.unread(f"the column {name[:40]}", self.row.place, functools.partial(self._hint, name))
             seen.add(key)
-        for name in self.unread_keys:
-            notes.unread(f"a message with the key {name[:40]}", self.row.place, lambda: None)
+        for name in self._unread_keys:
+            self.notes.unread(f"a message with the key {name[:40]}", self.row.place)
 
-    def hint(self, name: str) -> str | None:
-        if self.templates:
+    def _hint(self, name: str) -> str | None:
+        if self.settings.templates:
             return None
-        columns = self.columns | ({"input": used} if (used := self.name("input")) else {})
-        return column_hints.for_unread(name, self.row.fields[name], self.kind, columns, list(self.parser.named))
+        columns = dict(self.columns)
+        input_column = self.name("input")
+        if input_column:
+            columns["input"] = input_column
+        layout = Layout(self.format, columns)
+        return column_hints.for_unread(name, self.row.fields[name], layout, list(self.settings.named_columns))
+
+
+def listed(value: Any) -> list[Any]:
+    """Returns a list as it is, and anything else as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())

@@ -4,15 +4,21 @@ A prompt that is null, or a table's empty cell, is missing, and its row is dropp
 meant, so its row is only counted.
 """
 
+import enum
 from collections.abc import Iterator
 
-from sweeper.data.chat.conversations import Message
+from sweeper.data.chat.contents import Message
+from sweeper.data.rows.completions import read_request
 from sweeper.data.rows.examples import Conversation, Example, Pair, Preference
 from sweeper.data.rows.fields import Fields
 from sweeper.data.rows.row import is_missing
 
-NO_PROMPT = "rows were dropped: they have an answer with no prompt"
-EMPTY_PROMPT = "rows have an empty prompt, and are trained as answers to nothing"
+
+class _Fault(enum.Enum):
+    """Names what is wrong with a row's prompt. Each value is the text of its note."""
+
+    NO_PROMPT = "rows were dropped: they have an answer with no prompt"
+    EMPTY_PROMPT = "rows have an empty prompt, and are trained as answers to nothing"
 
 
 def admits(example: Example, fields: Fields) -> bool:
@@ -22,46 +28,51 @@ def admits(example: Example, fields: Fields) -> bool:
     if not isinstance(example, Pair | Conversation):
         return True
     if _has_nothing_to_fill_in(fields):
-        note: str | None = NO_PROMPT
+        fault: _Fault | None = _Fault.NO_PROMPT
     elif isinstance(example, Conversation) and not fields.became_chat:
-        note = _note_on_turns(example.messages)
+        fault = _fault_in_turns(example.messages)
     else:
-        note = _note_on_columns(fields)
-    if note is not None:
-        fields.notes.count(note, fields.row.place, _fix(fields))
-    return note != NO_PROMPT
+        fault = _fault_in_columns(fields)
+    if fault is not None:
+        fields.notes.count(fault.value, fields.row.place, _fix(fields))
+    return fault is not _Fault.NO_PROMPT
 
 
 def _has_nothing_to_fill_in(fields: Fields) -> bool:
     """Returns whether every column that the prompt's template names is missing. Its own words ask nothing."""
-    values = [fields.values.get(name) for name in fields.parser.prompt_variables]
+    values = [fields.values.get(name) for name in fields.settings.prompt_template_columns]
     return bool(values) and all(map(is_missing, values))
 
 
-def _note_on_columns(fields: Fields) -> str | None:
-    """A context does not stand in for a missing prompt. Alpaca's input does, since many sets ask there."""
-    role = "instruction" if fields.kind == "alpaca" else "prompt"
-    if role not in fields.columns and role not in fields.templates:  # a pair whose answers hold their prompt
+def _fault_in_columns(fields: Fields) -> _Fault | None:
+    """Checks the prompt's column.
+
+    A context does not stand in for a missing prompt. Alpaca's input does, since many sets ask there.
+    """
+    role = "instruction" if fields.format == "alpaca" else "prompt"
+    if not fields.has(role):  # a pair whose answers hold their prompt
         return None
-    history, request, extra = fields.request(fields.kind)
-    if is_missing(fields.get(role)) and not extra.strip():
-        return NO_PROMPT
-    earlier = [asked for asked, _ in history]
+    request = read_request(fields)
+    if is_missing(fields.get(role)) and not request.input.strip():
+        return _Fault.NO_PROMPT
+    earlier = [asked for asked, _ in request.history]
     if any(map(is_missing, earlier)):
-        return NO_PROMPT
-    if not all(asked.strip() for asked in [*earlier, request + extra]):
-        return EMPTY_PROMPT
+        return _Fault.NO_PROMPT
+    if not all(asked.strip() for asked in [*earlier, request.prompt + request.input]):
+        return _Fault.EMPTY_PROMPT
     return None
 
 
-def _note_on_turns(messages: list[Message]) -> str | None:
-    """An assistant may open a conversation, so long as somebody else speaks in it."""
+def _fault_in_turns(messages: list[Message]) -> _Fault | None:
+    """Checks a conversation's turns. An assistant may open it, so long as somebody else speaks in it."""
     if {message["role"] for message in messages} == {"assistant"}:
-        return NO_PROMPT
+        return _Fault.NO_PROMPT
     blank = list(_blank_requests(messages))
     if any(map(is_missing, blank)):
-        return NO_PROMPT
-    return EMPTY_PROMPT if blank else None
+        return _Fault.NO_PROMPT
+    if blank:
+        return _Fault.EMPTY_PROMPT
+    return None
 
 
 def _blank_requests(messages: list[Message]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A row as every reader hands it over, and the limits that they share."""
+"""Defines a row as every reader hands it over, and the limits that the readers share."""
 
 import datetime
 import functools
@@ -20,21 +20,25 @@ Warn = Callable[[str], None]
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents", "data", "dialog", "turns", "chat")
 SPEAKER_KEYS = ("role", "from", "speaker")
+_SWITCHES = {
+    "true": True, "yes": True, "1": True, "1.0": True,
+    "false": False, "no": False, "0": False, "0.0": False,
+}  # fmt: skip
 
 
 class Literal(str):
-    """A JSON number, kept as it was typed: 1.50 is not 1.5."""
+    """Keeps a JSON number as it was typed: 1.50 is not 1.5."""
 
     def __repr__(self) -> str:
         return str(self)  # so a list of numbers prints without quotation marks
 
 
 class Missing(str):
-    """Blank text that stands for no value, such as a table's empty cell. It differs from a "" that was written."""
+    """Marks blank text that stands for no value, such as a table's empty cell, unlike a "" that was written."""
 
 
 class Uncomputed(str):
-    """The address of a spreadsheet cell whose formula has no stored value."""
+    """Holds the address of a spreadsheet cell whose formula has no stored value."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Row:
 
 
 class TooLarge(InputError):
-    pass
+    """A row is longer than `MAX_ROW_CHARACTERS`."""
 
 
 def too_large(place: str) -> TooLarge:
@@ -56,12 +60,12 @@ def too_large(place: str) -> TooLarge:
 
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """`Input Text `, `input-text` and `input_text` are one column."""
+    """Returns a column's name as it is looked up: `Input Text `, `input-text` and `input_text` are one column."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
 def as_text(value: Any) -> str | None:
-    """A scalar as text; None for a list, a mapping or raw bytes."""
+    """Returns a scalar as text, and None for a list, a mapping or raw bytes."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -70,13 +74,15 @@ def as_text(value: Any) -> str | None:
         return str(value).lower()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    return str(value) if isinstance(value, int | float | Decimal | datetime.date | datetime.time) else None
+    if isinstance(value, int | float | Decimal | datetime.date | datetime.time):
+        return str(value)
+    return None
 
 
 def as_switch(value: Any) -> bool | None:
-    """None for what is neither true nor false."""
-    words = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
-    return words.get((as_text(value) or "").strip().lower())
+    """Returns a cell as true or false, or None if it says neither."""
+    text = as_text(value) or ""
+    return _SWITCHES.get(text.strip().lower())
 
 
 def is_blank(value: Any) -> bool:
@@ -88,8 +94,11 @@ def is_missing(value: Any) -> bool:
 
 
 def check_nesting(value: Any, place: str, depth: int = 0) -> None:
+    """Refuses a list or mapping that is nested so deeply that walking it would overflow the stack."""
     if depth > MAX_NESTING:
         raise InputError(f"{place}: this row is nested more than {MAX_NESTING} levels deep.")
-    for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = value.values()
+    for item in value:
         if isinstance(item, dict | list):
             check_nesting(item, place, depth + 1)

@@ -1,9 +1,9 @@
-"""The limits on a row's length, and what becomes of a row that is past one."""
+"""Settles the limits on a row's length, and what becomes of a row that is past one."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.data.notes import Note
 from sweeper.errors import InputError
 from sweeper.models import architectures
 from sweeper.spec.objectives import RowKind
@@ -14,8 +14,26 @@ MOST_LOST = 0.05  # of a source's rows, under `too_long: auto`
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """Counts a row's tokens. Plain text has neither a prompt nor a completion."""
+
+    total: int
+    prompt: int = 0
+    completion: int = 0
+
+
+@dataclass(frozen=True)
+class Excess:
+    """Says which limit a row is past."""
+
+    setting: str  # the limit's name under `data`
+    limit: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Limits:
-    """`data`'s settings on length, with each `auto` settled."""
+    """Holds `data`'s settings on length, with each `auto` settled."""
 
     max_length: int
     max_prompt_length: int | None
@@ -34,34 +52,42 @@ class Limits:
         if too_long == "auto":
             too_long = "truncate" if rows == "labels" else "drop"
         return cls(
-            max_length,
-            data.max_prompt_length,
-            data.max_completion_length,
-            too_long,
+            max_length=max_length,
+            max_prompt_length=data.max_prompt_length,
+            max_completion_length=data.max_completion_length,
+            too_long=too_long,
             splits_text=data.too_long in ("auto", "split"),
             keeps_turns=data.too_long == "auto" and rows == "completions",
         )
 
-    def exceeded(self, lengths: dict[str, int]) -> str | None:
-        """The first limit that a row is past. `lengths` are in tokens, by the name of their limit."""
-        for name, length in lengths.items():
-            limit = getattr(self, name)
+    def exceeded(self, lengths: Lengths) -> Excess | None:
+        """Returns the first limit that a row is past, or None if it fits."""
+        for setting, limit, length in (
+            ("max_prompt_length", self.max_prompt_length, lengths.prompt),
+            ("max_completion_length", self.max_completion_length, lengths.completion),
+            ("max_length", self.max_length, lengths.total),
+        ):
             if limit is not None and length > limit:
-                return name
+                return Excess(setting, limit, length)
         return None
 
 
-def refuse_large_loss(data: Data, limits: Limits, passed: Collection[str], dropped: dict[str, Any], rows: int) -> None:
-    """`dropped` is the note on the rows that `passed` those limits. With many gone, the user must choose."""
-    if data.too_long != "auto" or dropped["count"] <= MOST_LOST * rows:
+def refuse_large_loss(data: Data, exceeded: dict[str, int], dropped: Note, row_count: int) -> None:
+    """Stops if `too_long: auto` has dropped so many rows that the user must choose.
+
+    `exceeded` holds the limits that rows were past, by their settings' names, and `dropped` counts those rows.
+    """
+    if data.too_long != "auto" or dropped.count <= MOST_LOST * row_count:
         return
     bounds = []
-    for name in sorted(passed):
-        whose = "the model's context, " if getattr(data, name) == "auto" else ""
-        bounds.append(f"data.{name} ({whose}{getattr(limits, name):,} tokens)")
+    for setting, limit in sorted(exceeded.items()):
+        size = f"{limit:,} tokens"
+        if getattr(data, setting) == "auto":
+            size = f"the model's context, {size}"
+        bounds.append(f"data.{setting} ({size})")
     raise InputError(
-        f"data.{dropped['source']}: {dropped['count']:,} of {rows:,} rows are longer than {' or '.join(bounds)}, "
-        f"which is over {MOST_LOST:.0%} (first: {dropped['first']}).\n"
+        f"data.{dropped.source}: {dropped.count:,} of {row_count:,} rows are longer than {' or '.join(bounds)}, "
+        f"which is over {MOST_LOST:.0%} (first: {dropped.first}).\n"
         "  Raise the limit if the model allows it. Or set data.too_long: drop to leave those rows out, or "
         "data.too_long: truncate to cut them."
     )

@@ -1,129 +1,149 @@
-"""Reads a spec's sources into pools of tokens, of which the splits are then chosen."""
+"""Reads a spec's sources into pools of tokens. A pool holds all of a source's examples, and a split is some of them."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from sweeper.data import questions
 from sweeper.data.chat import templates
-from sweeper.data.notes import Notes, describe
+from sweeper.data.notes import Notes
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
-from sweeper.data.rows.examples import Example
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import Row
 from sweeper.data.tokens import lengths, token_files
-from sweeper.data.tokens.encoder import DROPPED, Encoder
+from sweeper.data.tokens.completion_encoder import CompletionEncoder
+from sweeper.data.tokens.encoder import DROPPED, Batch, Encoder
 from sweeper.data.tokens.pair_encoder import encode_pairs
-from sweeper.data.tokens.text_encoder import TextEncoder
+from sweeper.data.tokens.text_encoder import TextEncoder, settle_limit
+from sweeper.data.tokens.token_files import Encoded
 from sweeper.errors import InputError
 from sweeper.models import architectures, model_files
 from sweeper.models.model_files import ModelFiles
-from sweeper.spec.settings import HubSource, Spec
+from sweeper.spec.settings import Spec
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 500_000
 
 
 class Reader:
+    """Takes a spec's rows through its parser and its encoder, and writes pools and splits. Use it in a `with`."""
+
     def __init__(self, spec: Spec, files: ModelFiles, tokenizer: Path | None = None) -> None:
-        self.spec, self.notes, self.rows = spec, Notes(), dict[str, int]()
+        """Loads the model's tokenizer, or the one in the folder `tokenizer` if there is one."""
+        self.spec = spec
         model, self.data = spec.built_in()
-        self.task = task = spec.train.task
-        self.tokenizer = model_files.load_tokenizer(model, files, tokenizer, generates=not task.has_head)
-        self.parser = RowParser(self.data, self.notes, task)
-        limits = lengths.Limits.of(self.data, task.rows, files.config, self.tokenizer)
-        self.encoder = Encoder(self.tokenizer, model, self.data, limits, files.encoder_decoder, self.notes)
-        self.spools: dict[str, questions.Spool] = {}
-        self.is_encoder = task.has_head and architectures.is_encoder(files.config)
+        self.task = spec.train.task
+        self.notes = Notes()
+        self.row_counts: dict[str, int] = {}  # by pool
+        self.label_names: list[str] = []  # a classifier's, once the training split is chosen
+        self._spools: dict[str, questions.Spool] = {}
+
+        self.tokenizer = model_files.load_tokenizer(model, files, tokenizer, generates=not self.task.has_head)
+        self.is_encoder = self.task.has_head and architectures.is_encoder(files.config)
+        is_in_template = None
         can_chat = self.tokenizer.chat_template and not (files.encoder_decoder or self.is_encoder)
         if self.data.format == "auto" and can_chat:
-            self.parser.is_in_template = templates.written_in(self.tokenizer)
-        is_whole = self.is_encoder or task.rows == "labels"
-        limit = (architectures.encoder_positions if self.is_encoder else architectures.position_limit)(files.config)
-        self.texts = TextEncoder(self.encoder, limit, self.is_encoder) if is_whole else None
-        self.label_names: list[str] = []
+            is_in_template = templates.written_in(self.tokenizer)
+        self.parser = RowParser(self.data, self.notes, self.task, is_in_template)
 
-    def encode(self, batch: list[tuple[Row, Example]]) -> Iterator[token_files.Encoded]:
-        single = self.texts or self.encoder
-        if self.task.rows == "pairs":
-            return encode_pairs(self.encoder, single.encode_each, batch, self.task.has_head)
-        return single.encode(batch)
-
-    def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> np.ndarray | None:
-        return token_files.read_extras(into.path / pool)[rows] if self.task.rows == "labels" else None
+        limits = lengths.Limits.of(self.data, self.task.rows, files.config, self.tokenizer)
+        if self.is_encoder:
+            limits = settle_limit(limits, architectures.encoder_positions(files.config), self.tokenizer)
+        elif self.task.rows == "labels":
+            limits = settle_limit(limits, architectures.position_limit(files.config), self.tokenizer)
+        self.encoder = Encoder(self.tokenizer, model, self.data, limits, self.notes)
+        self.completion_encoder = CompletionEncoder(self.encoder, files.encoder_decoder)
+        self.text_encoder: TextEncoder | None = None  # takes the other's place where a head scores texts whole
+        if self.is_encoder or self.task.rows == "labels":
+            self.text_encoder = TextEncoder(self.encoder, self.is_encoder)
 
     def __enter__(self) -> "Reader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for spool in self.spools.values():
-            spool.file.close()
+        for spool in self._spools.values():
+            spool.close()
+
+    def encode(self, batch: Batch) -> Iterator[Encoded]:
+        answers = self.text_encoder or self.completion_encoder
+        if self.task.rows == "pairs":
+            return encode_pairs(self.encoder, answers.encode_by_row, batch, self.task.has_head)
+        return answers.encode(batch)
+
+    def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> np.ndarray | None:
+        """Returns the numbers of these examples' labels, or None if the objective has no labels."""
+        if self.task.rows != "labels":
+            return None
+        return np.asarray(token_files.read_extras(into.path / pool)[rows])
 
     def write_pool(self, name: str, into: Prepared) -> np.ndarray:
-        """Returns the numbers of its examples."""
-        self.notes.source, self.rows[name] = name, 0
-        examples = self._encoded(name)
-        if name != "train" or self.data.shares:
-            self.spools[name] = questions.Spool(into.path)
-            examples = self.spools[name].passing(examples)
+        """Tokenises all the sources of one split, and returns the numbers of their examples."""
+        self.notes.source = name
+        self.row_counts[name] = 0
+        examples = self._encode_sources(name)
+        if name != "train" or self.data.shares:  # some of them may be asked
+            self._spools[name] = questions.Spool(into.path)
+            examples = self._spools[name].record(examples)
         token_files.write_pool(into.path / name, examples, self.spec.seed)
-        if dropped := self.notes.find(DROPPED):
-            lengths.refuse_large_loss(self.data, self.encoder.limits, self.encoder.passed, dropped, self.rows[name])
-        if not (count := len(token_files.read_index(into.path / name))):
-            reasons = "".join(f"\n  {describe(note)}" for note in self.notes.listed() if note["source"] == name)
-            shown = ", ".join(each.hub if isinstance(each, HubSource) else each for each in self.data.sources(name))
-            raise InputError(f"Nothing is left of data.{name} ({shown}).{reasons or ' It has no rows.'}")
+        dropped = self.notes.find(DROPPED)
+        if dropped:
+            lengths.refuse_large_loss(self.data, self.encoder.exceeded, dropped, self.row_counts[name])
+        count = len(token_files.read_index(into.path / name))
+        if not count:
+            raise self._nothing_left(name)
         return np.arange(count)
 
-    def write_split(self, name: str, pool: str, rows: np.ndarray, into: Prepared) -> None:
-        facts: dict[str, Any] = {"pairs": True} if self.task.rows == "pairs" else {}
-        if self.texts and (labels := self.labels(pool, rows, into)) is not None:
-            classes, names = self.texts.classes, self.label_names
-            classes.refuse_unseen(name, set(labels.tolist()), names, bool(self.data.max_train_examples))
-            numbers = {label: number for number, label in enumerate(names)}
-            facts = {"labels": names, "classes": [numbers.get(label, -1) for label in classes.numbers]}
-        token_files.write_split(into.path, name, pool, rows, **facts)
-        if name != "train":
-            markers = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-            self.spools[pool].write(into.questions_file(name), rows, self.spec.seed, filter(str.strip, markers))
+    def _nothing_left(self, name: str) -> InputError:
+        reasons = "".join(f"\n  {note.describe()}" for note in self.notes.listed() if note.source == name)
+        shown = ", ".join(map(sources.name_of, self.data.sources(name)))
+        return InputError(f"Nothing is left of data.{name} ({shown}).{reasons or ' It has no rows.'}")
 
-    def _encoded(self, name: str) -> Iterator[token_files.Encoded]:
+    def write_split(self, name: str, pool: str, rows: np.ndarray, into: Prepared) -> None:
+        """Writes the split that these rows of a pool make and, unless it is `train`, its questions."""
+        label_map = None
+        labels = self.labels(pool, rows, into)
+        if self.text_encoder and labels is not None:
+            classes = self.text_encoder.classes
+            is_sampled = bool(self.data.max_train_examples)
+            classes.refuse_unseen(name, set(labels.tolist()), self.label_names, is_sampled)
+            label_map = token_files.LabelMap(names=self.label_names, pool_labels=list(classes.numbers))
+        token_files.write_split(into.path, name, pool, rows, has_pairs=self.task.rows == "pairs", label_map=label_map)
+        if name != "train":
+            self._spools[pool].write_questions(into.questions_file(name), rows, self.spec.seed, self._special_tokens())
+
+    def _special_tokens(self) -> tuple[str, ...]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return tuple(token.content for token in added if token.special and token.content.strip())
+
+    def _encode_sources(self, name: str) -> Iterator[Encoded]:
         held_out = sources.held_out_files(self.data, name)
         for source in self.data.sources(name):
-            before = self.rows[name]
-            recognises = self.parser.recognises
-            for rows in sources.read_source(source, name, recognises, self.data.encoding, self.notes.warn, held_out):
-                batch: list[tuple[Row, Example]] = []
-                size = 0
-                for row, example in self.parser.examples(self._counted(rows, name)):
-                    batch.append((row, example))
-                    size += sum(len(str(value)) for value in vars(example).values())
-                    if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                        yield from self.encode(batch)
-                        batch, size = [], 0
-                yield from self.encode(batch)
-            if self.rows[name] == before and len(self.data.sources(name)) > 1:
-                self.notes.warn(f"data.{name}: {getattr(source, 'hub', source)} has no rows.")
+            count_before = self.row_counts[name]
+            files = sources.read_source(
+                source, name, self.parser.recognises, self.data.encoding, warn=self.notes.warn, held_out=held_out
+            )
+            for rows in files:
+                for batch in self._batches(self._counted(rows, name)):
+                    yield from self.encode(batch)
+            if self.row_counts[name] == count_before and len(self.data.sources(name)) > 1:
+                self.notes.warn(f"data.{name}: {sources.name_of(source)} has no rows.")
 
     def _counted(self, rows: Iterator[Row], name: str) -> Iterator[Row]:
         for row in rows:
-            self.rows[name] += 1
+            self.row_counts[name] += 1
             yield row
 
-
-def head_facts(reader: Reader, splits: list[token_files.Split]) -> dict[str, Any]:
-    """transformers reads a decoder's score at the last token that is not the pad token, so no text may end in that."""
-    tokenizer, last = reader.tokenizer, {token for split in splits for token in split.last_tokens()}
-    usable = [
-        token for token in (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id) if token is not None
-    ]
-    pad = next((token for token in usable if token not in last), None)
-    if pad not in (None, tokenizer.pad_token_id):
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
-    if not reader.is_encoder:
-        tokenizer.padding_side = "right"  # a table of positions counts from the first token
-    filler = min(set(range(len(last) + 1)) - last) if pad is None else pad
-    facts = {"labels": reader.label_names, "pad_id": pad, "filler": filler, "encoder": reader.is_encoder}
-    return {"head": facts | {"token_types": bool(reader.texts and reader.texts.has_types)}}
+    def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
+        """Yields one file's examples in batches: the tokenizer is faster on many texts, but memory is bounded."""
+        batch: Batch = []
+        characters = 0
+        for row, example in self.parser.examples(rows):
+            batch.append((row, example))
+            characters += sum(len(str(value)) for value in vars(example).values())
+            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+                yield batch
+                batch = []
+                characters = 0
+        yield batch

@@ -1,64 +1,90 @@
-"""Texts that a head scores whole, tokenised as `transformers.pipeline` will tokenise them."""
+"""Tokenises texts that a head scores whole, as `transformers.pipeline` will tokenise them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeper.data.rows.examples import Conversation, Example, Labelled, Pair
 from sweeper.data.rows.labels import Classes
 from sweeper.data.rows.row import Row
-from sweeper.data.tokens.encoder import Encoder
-from sweeper.data.tokens.token_files import Encoded
+from sweeper.data.tokens.encoder import Batch, Encoder, check_unicode
+from sweeper.data.tokens.lengths import Lengths, Limits
+from sweeper.data.tokens.token_files import Asked, Encoded
+
+
+def settle_limit(limits: Limits, most_positions: int | None, tokenizer: Any) -> Limits:
+    """Lowers `max_length` to what the model and its tokenizer take.
+
+    The tokenizer is given the same limit, so that `truncation=True` cuts an export's texts alike.
+    """
+    known = [limit for limit in (limits.max_length, most_positions, tokenizer.model_max_length) if limit]
+    tokenizer.model_max_length = int(min(known))
+    return replace(limits, max_length=tokenizer.model_max_length)
 
 
 class TextEncoder:
-    """An example's mask holds its token types."""
+    """Tokenises one text or two for each example. An example's mask holds its token types."""
 
-    def __init__(self, encoder: Encoder, most_positions: int | None, is_encoder: bool) -> None:
-        self.encoder, self.tokenizer, self.classes = encoder, encoder.tokenizer, Classes()
-        self.has_types = is_encoder and "token_type_ids" in self.tokenizer("a", "b")
-        self.limit = int(
-            min(filter(None, (encoder.limits.max_length, most_positions, self.tokenizer.model_max_length)))
-        )
-        self.tokenizer.model_max_length = self.limit  # so that `truncation=True` cuts an export's texts alike
-        encoder.limits = replace(encoder.limits, max_length=self.limit)
+    def __init__(self, encoder: Encoder, is_encoder: bool) -> None:
+        self.encoder = encoder
+        self.tokenizer = encoder.tokenizer
+        self.classes = Classes()
+        self.has_token_types = is_encoder and "token_type_ids" in self.tokenizer("a", "b")
 
-    def encode(self, batch: list[tuple[Row, Example]]) -> Iterator[Encoded]:
-        for (row, example), found in zip(batch, self.encode_each(batch), strict=True):
-            assert isinstance(example, Labelled)
-            for each in found:
-                yield replace(each, extra=self.classes.number(example.label, row.place), targets=1)
-
-    def encode_each(self, batch: list[tuple[Row, Example]]) -> Iterator[list[Encoded]]:
+    def encode(self, batch: Batch) -> Iterator[Encoded]:
+        """Yields the labelled texts, each with the number of its label."""
         for row, example in batch:
-            first, second, answer = _texts(example)
-            try:
-                asked = "\n\n".join(filter(None, (first, second))) if isinstance(example, Labelled) else first
-                f"{first}{second}{answer}".encode()
-            except UnicodeEncodeError:
-                raise row.error(
-                    "this row holds half of an escaped character, such as a cut emoji. Remove it."
-                ) from None
-            texts = [self.encoder.clipped(text) for text in (first, second) if text is not None]
-            found = self._tokenised(texts)
-            if not self.encoder.admits(row, max_length=len(found["input_ids"])):
-                yield []
-                continue
-            if len(found["input_ids"]) > self.limit:
-                found = self._tokenised(texts, truncation=True, max_length=self.limit)
-            types = [bool(kind and self.has_types) for kind in found["token_type_ids"]]
-            yield [Encoded(found["input_ids"], types, len(types), asked, answer, (asked, row.fields))]
+            assert isinstance(example, Labelled)
+            for encoded in self._encode_row(row, example):
+                yield replace(encoded, label=self.classes.number(example.label, row.place), targets=1)
 
-    def _tokenised(self, texts: list[str], **options: Any) -> Any:
+    def encode_by_row(self, batch: Batch) -> Iterator[list[Encoded]]:
+        """Yields a list for each row, which is empty if the row is dropped."""
+        for row, example in batch:
+            yield self._encode_row(row, example)
+
+    def _encode_row(self, row: Row, example: Example) -> list[Encoded]:
+        scored = _scored_text(example)
+        check_unicode(row, *scored.texts, scored.answer)
+        texts = [self.encoder.vocabulary.clipped(text) for text in scored.texts]
+        tokens = self._tokenise(texts)
+        if not self.encoder.admits(row, Lengths(total=len(tokens["input_ids"]))):
+            return []
+        max_length = self.encoder.limits.max_length
+        if len(tokens["input_ids"]) > max_length:
+            tokens = self._tokenise(texts, truncation=True, max_length=max_length)
+        is_second_text = [self.has_token_types and bool(kind) for kind in tokens["token_type_ids"]]
+        encoded = Encoded(
+            ids=tokens["input_ids"],
+            mask=is_second_text,
+            prompt_length=len(is_second_text),
+            key=scored.prompt,
+            answer=scored.answer,
+            asked=Asked(scored.prompt, row.fields),
+        )
+        return [encoded]
+
+    def _tokenise(self, texts: list[str], **options: Any) -> Any:
         return self.tokenizer(*texts, return_token_type_ids=True, verbose=False, **options)
 
 
-def _texts(example: Example) -> tuple[str, str | None, str]:
-    """The text, the second one, and the right answer. An encoder reads a prompt and its answer as two texts."""
+@dataclass(frozen=True)
+class _ScoredText:
+    texts: list[str]  # one or two
+    prompt: str
+    answer: str
+
+
+def _scored_text(example: Example) -> _ScoredText:
+    """Returns what the head reads of an example. An encoder reads a prompt and its answer as two texts."""
     if isinstance(example, Labelled):
-        return example.text, example.text_pair, example.label
+        texts = [example.text]
+        if example.text_pair is not None:
+            texts.append(example.text_pair)
+        return _ScoredText(texts, prompt="\n\n".join(filter(None, texts)), answer=example.label)
     if isinstance(example, Pair):
-        return example.prompt, example.completion, example.completion
+        return _ScoredText([example.prompt, example.completion], prompt=example.prompt, answer=example.completion)
     assert isinstance(example, Conversation)
-    *earlier, answer = (message["content"] or "" for message in example.messages)
-    return "\n\n".join(earlier), answer, answer
+    *earlier, answer = [message["content"] or "" for message in example.messages]
+    prompt = "\n\n".join(earlier)
+    return _ScoredText([prompt, answer], prompt=prompt, answer=answer)

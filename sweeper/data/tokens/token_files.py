@@ -1,60 +1,97 @@
-"""Tokenised examples on disk, memory-mapped, so that neither writing nor reading grows with the data."""
+"""Keeps tokenised examples on disk, memory-mapped, so that neither writing nor reading grows with the data.
+
+A pool holds all of a source's examples, in the files `.ids`, `.mask`, `.text` (the answers), `.index` and `.extra`.
+A split is a list of a pool's rows.
+"""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-IGNORED = -100
+IGNORED = -100  # the label that transformers gives no loss
+_STORED_NONE = -1  # how the files say that a size is unknown, or that a label is no class
 
 # One entry for each example; `end` and `answer_end` are offsets into the other files.
-INDEX = np.dtype([(name, "<i8") for name in ("end", "prompt", "targets", "answer_end")] + [("key", "<u8")])
+INDEX = np.dtype([("end", "<i8"), ("prompt", "<i8"), ("targets", "<i8"), ("answer_end", "<i8"), ("key", "<u8")])
+
+
+class Asked(NamedTuple):
+    """Holds what is needed to put an example to a model as a question."""
+
+    prompt: str | None  # None if it must be decoded from the tokens
+    fields: dict[str, Any]  # the row's
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """Holds one tokenised example, before it is written."""
+
     ids: list[int]  # for an encoder-decoder, the source and then the target; for a pair, the chosen and the rejected
     mask: list[bool]  # which tokens carry loss; for a classifier or an encoder, which are of the second text
     prompt_length: int
-    key: str
+    key: str  # examples with the same key stay on one side of a split
     answer: str = ""
-    asked: tuple[str | None, dict[str, Any]] | None = None  # if a model may be asked it: prompt, and the row's fields
-    extra: int | None = None  # where a pair's rejected side begins; a label's number; or the answer's bytes, -1 if cut
+    asked: Asked | None = None  # None if a model is never asked it
+    answer_bytes: int | None = None  # of the text that carries loss; None if that is unknown, as when it was cut
+    rejected_start: int | None = None  # for a pair
+    label: int | None = None  # for a classifier: the label's number in the pool
     targets: int | None = None  # what it adds to the eval loss's denominator, if not its masked tokens
+
+    @property
+    def extra(self) -> int:
+        """Returns the one number that the `.extra` file holds for this kind of example."""
+        for number in (self.rejected_start, self.label, self.answer_bytes):
+            if number is not None:
+                return number
+        return _STORED_NONE
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """Holds one sequence as it is read back."""
+
     ids: np.ndarray
     mask: np.ndarray
     prompt_length: int
 
 
+@dataclass(frozen=True)
+class LabelMap:
+    """Relates a pool's labels, which are numbered as they came, to the classifier's classes."""
+
+    names: list[str]  # of the classes, in the model's order
+    pool_labels: list[str]  # in the order of their numbers
+
+
 def write_pool(prefix: Path, examples: Iterable[Encoded], seed: int) -> None:
     """Writes every example of one source. A split is then a list of row numbers in it."""
-    end = answer_end = 0
-    with ExitStack() as stack:
-        ids, masks, answers, index, extras = (
-            stack.enter_context(prefix.with_suffix(suffix).open("wb"))
-            for suffix in (".ids", ".mask", ".text", ".index", ".extra")
-        )
+    end = 0
+    answer_end = 0
+    with (
+        prefix.with_suffix(".ids").open("wb") as ids,
+        prefix.with_suffix(".mask").open("wb") as masks,
+        prefix.with_suffix(".text").open("wb") as answers,
+        prefix.with_suffix(".index").open("wb") as index,
+        prefix.with_suffix(".extra").open("wb") as extras,
+    ):
         for example in examples:
             ids.write(np.array(example.ids, "<i4").tobytes())
             masks.write(bytes(example.mask))
             end += len(example.ids)
             answer_end += answers.write(example.answer.encode())
+            extras.write(example.extra.to_bytes(8, "little", signed=True))
             targets = sum(example.mask) if example.targets is None else example.targets
-            extras.write(b"" if example.extra is None else example.extra.to_bytes(8, "little", signed=True))
             entry = (end, example.prompt_length, targets, answer_end, key_of(example.key, seed))
             index.write(np.array(entry, INDEX).tobytes())
 
 
 def key_of(prompt: str, seed: int) -> int:
+    """Returns a seeded 64-bit hash of a prompt, without the white space around it."""
     digest = hashlib.blake2b(prompt.strip().encode(errors="replace"), digest_size=8, salt=seed.to_bytes(8, "little"))
     return int.from_bytes(digest.digest(), "little")
 
@@ -64,93 +101,126 @@ def read_index(prefix: Path) -> np.ndarray:
 
 
 def read_extras(prefix: Path) -> np.ndarray:
+    """Returns each example's `Encoded.extra`."""
     return _mapped(prefix.with_suffix(".extra"), "<i8")
 
 
 def _mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
-    return np.memmap(path, dtype, mode="r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
+    if not path.stat().st_size:  # an empty file cannot be mapped
+        return np.empty(0, dtype)
+    return np.memmap(path, dtype, mode="r").view(np.ndarray)
 
 
-def write_split(folder: Path, name: str, pool: str, rows: np.ndarray, **facts: Any) -> None:
-    """`facts` are `pairs`, or the names of the `labels` with the `classes` that the pool's numbers stand for."""
+def write_split(
+    folder: Path, name: str, pool: str, rows: np.ndarray, has_pairs: bool = False, label_map: LabelMap | None = None
+) -> None:
+    """Writes a split as these rows of a pool."""
     np.save(folder / f"{name}.rows.npy", rows)
-    (folder / f"{name}.json").write_text(json.dumps({"pool": pool} | facts))
+    description: dict[str, Any] = {"pool": pool}
+    if has_pairs:
+        description["pairs"] = True
+    if label_map:
+        class_of = {label: number for number, label in enumerate(label_map.names)}
+        description["labels"] = label_map.names
+        description["classes"] = [class_of.get(label, _STORED_NONE) for label in label_map.pool_labels]
+    (folder / f"{name}.json").write_text(json.dumps(description))
 
 
 class Split:
-    """The train or eval examples of a prepared folder."""
+    """Reads the train, eval or test examples of a prepared folder."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._facts = json.loads((folder / f"{name}.json").read_text())
-        self._prefix, self.name = folder / self._facts["pool"], name
+        description = json.loads((folder / f"{name}.json").read_text())
+        self.name = name
+        self.has_pairs = bool(description.get("pairs"))
+        self.label_names: list[str] = description.get("labels", [])
+        self._prefix = folder / description["pool"]
         self._rows = np.load(folder / f"{name}.rows.npy")
         self._index = read_index(self._prefix)
         self._ids = _mapped(self._prefix.with_suffix(".ids"), "<i4")
         self._mask = _mapped(self._prefix.with_suffix(".mask"), "?")
         self._ends = self._index["end"][self._rows]
-        self.sizes = np.diff(self._index["end"], prepend=0)[self._rows]  # all of an example's tokens
+
+        # Each of these has one entry for each example. The first three differ only for pairs.
+        self.sizes = np.diff(self._index["end"], prepend=0)[self._rows]  # all of its tokens
+        self.first_lengths = self.sizes  # those of its chosen side
+        self.lengths = self.sizes  # those of its longer side
+        if self.has_pairs:
+            self.first_lengths = self._extras()
+            self.lengths = np.maximum(self.first_lengths, self.sizes - self.first_lengths)
         self.targets = self._index["targets"][self._rows]
-        self.has_pairs, self.label_names = bool(self._facts.get("pairs")), self._facts.get("labels", [])
-        extras = read_extras(self._prefix)[self._rows] if self.has_pairs or self.label_names else self._rows[:0]
-        self.labels = np.array(self._facts.get("classes", []), int)[extras if self.label_names else []]
-        self.first_lengths = extras if self.has_pairs else self.sizes
-        self.lengths = np.maximum(extras, self.sizes - extras) if self.has_pairs else self.sizes  # its longest sequence
+        self.labels = np.empty(0, int)  # its class, for a classifier
+        if self.label_names:
+            self.labels = np.array(description["classes"], int)[self._extras()]
+
+    def _extras(self) -> np.ndarray:
+        return np.asarray(read_extras(self._prefix)[self._rows])
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, number: int) -> Tokens:
-        """Of a pair, the chosen side."""
+        """Returns an example's sequence, which for a pair is the chosen side."""
         return self.sequences(number)[0]
 
     def sequences(self, number: int) -> list[Tokens]:
-        start, end = self._ends[number] - self.sizes[number], self._ends[number]
-        middle, prompt = start + self.first_lengths[number], int(self._index["prompt"][self._rows[number]])
-        spans = [slice(start, middle), slice(middle, end)][: 1 + self.has_pairs]
-        return [Tokens(self._ids[span], self._mask[span], prompt) for span in spans]
+        """Returns an example's one sequence, or a pair's chosen and rejected side."""
+        end = self._ends[number]
+        start = end - self.sizes[number]
+        spans = [slice(start, end)]
+        if self.has_pairs:
+            middle = start + self.first_lengths[number]
+            spans = [slice(start, middle), slice(middle, end)]
+        prompt_length = int(self._index["prompt"][self._rows[number]])
+        return [Tokens(self._ids[span], self._mask[span], prompt_length) for span in spans]
 
     def answer_bytes(self, decode: Callable[[list[int]], str]) -> list[int]:
-        """Of each example's text that carries loss. Where that is not known, as of one that was cut, by decoding."""
-        counts = read_extras(self._prefix)[self._rows].tolist()
-        return [
-            count if count >= 0 else max(1, len(decode(self[number].ids[self[number].mask].tolist()).encode()))
-            for number, count in enumerate(counts)
-        ]
+        """Returns the bytes of each example's text that carries loss. Where that is unknown, it is decoded."""
+        counts = []
+        for number, count in enumerate(self._extras().tolist()):
+            if count == _STORED_NONE:
+                tokens = self[number]
+                text = decode(tokens.ids[tokens.mask].tolist())
+                count = max(1, len(text.encode()))
+            counts.append(count)
+        return counts
 
     def last_tokens(self) -> set[int]:
-        ends = np.concatenate([self._ends, self._ends - self.sizes + self.first_lengths])
+        """Returns the tokens with which the sequences end."""
+        first_ends = self._ends - self.sizes + self.first_lengths
+        ends = np.concatenate([self._ends, first_ends])
         return set(np.unique(self._ids[ends - 1]).tolist())
 
     def keys(self) -> np.ndarray:
+        """Returns each example's `key_of` its prompt."""
         return np.asarray(self._index["key"][self._rows])
 
     def answer(self, number: int) -> str:
-        """The reference text as it was written, before tokenising or truncation."""
+        """Returns the reference text as it was written, before tokenising or truncation."""
         row = self._rows[number]
         start = int(self._index["answer_end"][row - 1]) if row else 0
+        end = int(self._index["answer_end"][row])
         with self._prefix.with_suffix(".text").open("rb") as file:
             file.seek(start)
-            return file.read(int(self._index["answer_end"][row]) - start).decode()
+            return file.read(end - start).decode()
 
     def labelled(self, encoder_decoder: bool) -> Iterator[dict[str, Any]]:
-        """Each example as transformers takes it: labels unshifted, and -100 where there is no loss."""
+        """Yields each example as transformers takes it: labels unshifted, and -100 where there is no loss."""
         for number in range(len(self)):
             tokens = self[number]
             if encoder_decoder:
                 source, target = np.split(tokens.ids, [tokens.prompt_length])
                 yield {"input_ids": source.tolist(), "labels": target.tolist()}
             elif self.label_names:
-                types = {"token_type_ids": tokens.mask.astype(int).tolist()} if tokens.mask.any() else {}
-                yield {"input_ids": tokens.ids.tolist(), **types, "labels": int(self.labels[number])}
+                yield _for_classifier(tokens, int(self.labels[number]))
+            elif self.has_pairs:
+                chosen, rejected = self.sequences(number)
+                yield {"chosen": _for_causal_model(chosen), "rejected": _for_causal_model(rejected)}
             else:
-                sides = [
-                    {"input_ids": each.ids.tolist(), "labels": np.where(each.mask, each.ids, IGNORED).tolist()}
-                    for each in self.sequences(number)
-                ]
-                yield dict(zip(("chosen", "rejected"), sides, strict=True)) if self.has_pairs else sides[0]
+                yield _for_causal_model(tokens)
 
     def digest(self) -> bytes:
-        """Of the examples' content alone. Reads through a small buffer: mapped pages would count as memory."""
+        """Returns a digest of the examples' content alone. It reads the files: mapped pages would count as memory."""
         digest = hashlib.sha256(self.sizes.tobytes())
         if self.has_pairs or self.label_names:
             digest.update(self.first_lengths.tobytes() + self.labels.tobytes() + repr(self.label_names).encode())
@@ -160,3 +230,15 @@ class Split:
                     file.seek((end - length) * width)
                     digest.update(file.read(length * width))
         return digest.digest()
+
+
+def _for_causal_model(tokens: Tokens) -> dict[str, Any]:
+    return {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.mask, tokens.ids, IGNORED).tolist()}
+
+
+def _for_classifier(tokens: Tokens, label: int) -> dict[str, Any]:
+    example = {"input_ids": tokens.ids.tolist()}
+    if tokens.mask.any():
+        example["token_type_ids"] = tokens.mask.astype(int).tolist()
+    example["labels"] = label
+    return example

@@ -1,0 +1,81 @@
+"""Writes a study's splits: which examples are trained on, which rank the trials, and which are kept for the test."""
+
+import numpy as np
+
+from sweeper.data import splitting
+from sweeper.data.prepared import Prepared
+from sweeper.data.tokens import token_files
+from sweeper.data.tokens.pools import Reader
+from sweeper.errors import InputError
+from sweeper.models.architectures import Config
+from sweeper.spec.settings import SPLITS
+
+
+def write_splits(reader: Reader, config: Config, into: Prepared) -> None:
+    """Reads every source, and writes the train and eval splits, and the test split if there is one."""
+    data = reader.data
+    rows = {}
+    pools = dict.fromkeys(SPLITS, "train")  # a split without a source of its own is held out of the training pool
+    for name in SPLITS:
+        if data.sources(name):
+            rows[name] = reader.write_pool(name, into)
+            pools[name] = name
+    if data.overlap == "drop":
+        rows["train"] = _without_overlap(reader, [name for name in rows if name != "train"], into)
+    rows |= _hold_out_shares(reader, rows["train"], into)
+    for name, most in (("train", data.max_train_examples), ("eval", data.max_eval_examples)):
+        labels = reader.labels(pools[name], rows[name], into)
+        rows[name] = splitting.sample(rows[name], most, reader.spec.seed, labels)
+    _name_labels(reader, rows["train"], config, into)
+    for name in ("train", "eval"):
+        reader.write_split(name, pools[name], rows[name], into)
+    if "test" in rows:
+        write_test(reader, pools["test"], rows["test"], into)
+
+
+def write_test(reader: Reader, pool: str, rows: np.ndarray, into: Prepared) -> None:
+    """Writes the test split, unless nothing is left of it. The other splits must have been written."""
+    if reader.data.overlap == "drop":
+        used_keys = np.concatenate([into.split("train").keys(), into.split("eval").keys()])
+        is_used = np.isin(_keys(into, pool)[rows], used_keys)
+        reader.notes.left_out("test", int(is_used.sum()), "their prompts are trained on, or rank the trials")
+        rows = rows[~is_used]
+    if len(rows):
+        reader.write_split("test", pool, rows, into)
+    else:
+        reader.notes.source = "test"
+        reader.notes.warn("Nothing is left of data.test, so the winner will have no test score.")
+
+
+def _keys(prepared: Prepared, pool: str) -> np.ndarray:
+    return token_files.read_index(prepared.path / pool)["key"]
+
+
+def _without_overlap(reader: Reader, other_pools: list[str], into: Prepared) -> np.ndarray:
+    """Returns the training examples whose prompt is in none of the other pools."""
+    train_keys = _keys(into, "train")
+    overlaps = np.zeros(len(train_keys), bool)
+    for pool in other_pools:
+        overlaps |= np.isin(train_keys, _keys(into, pool))
+    if overlaps.all():
+        raise InputError(
+            "Every training example has its prompt in data.eval or data.test, so none is left. Give those other rows, "
+            "or leave them out to have some held out. To score a model on what it trained on, set data.overlap: keep."
+        )
+    reader.notes.left_out("train", int(overlaps.sum()), "their prompts are in data.eval or data.test")
+    return np.flatnonzero(~overlaps)
+
+
+def _hold_out_shares(reader: Reader, rows: np.ndarray, into: Prepared) -> dict[str, np.ndarray]:
+    """Divides these rows of the training pool among `train` and the splits that are a share of it."""
+    keys = _keys(into, "train")[rows]
+    labels = reader.labels("train", rows, into)
+    positions = splitting.divide(keys, reader.data.shares, labels)
+    return {name: rows[positions[name]] for name in positions}
+
+
+def _name_labels(reader: Reader, train_rows: np.ndarray, config: Config, into: Prepared) -> None:
+    """Settles a classifier's classes, which are the labels that training sees."""
+    labels = reader.labels("train", train_rows, into)
+    if reader.text_encoder and labels is not None:
+        reader.label_names = reader.text_encoder.classes.ordered(set(labels.tolist()), config, reader.notes)
