@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from sweeper import InputError
 from sweeper.data.notes import Notes
-from sweeper.data.readers import json_scanner, sources
+from sweeper.data.readers import json_scanner, kinds, sources
 from sweeper.data.rows import row
 from sweeper.data.rows.examples import Conversation, Document, Pair
 from sweeper.data.rows.formats import RowParser
@@ -403,3 +403,22 @@ def test_a_context_is_put_in_the_prompt_once():
     row["passage"] = row.pop("context")
     assert read_rows(row)[0].prompt == "Who?" and "columns: {input: passage}" in read.notes
     assert read_rows(row, columns={"input": "passage"})[0].prompt == "The board.\n\nWho?"
+
+
+def test_naming_utf16_for_a_file_without_its_byte_order_mark_gets_a_message():
+    Path("rows.txt").write_text("Plain text\n")
+    with pytest.raises(InputError, match=r"rows.txt:1: not valid UTF-16.*data.encoding"):
+        read("rows.txt", encoding="utf-16")
+
+
+def test_one_line_in_the_table_adds_a_kind_of_file(monkeypatch):
+    def read_words(file):
+        for number, word in enumerate(file.path.read_text().split(), start=1):
+            yield row.Row(f"{file.path}, word {number}", {"text": word})
+
+    words = kinds.FileKind(lambda file: file.suffix == ".words", read_words, suffixes=(".words",))
+    monkeypatch.setattr(kinds, "KINDS", [words, *kinds.KINDS])
+    Path("folder").mkdir()
+    Path("folder/a.words").write_text("red fox")
+    Path("folder/b.txt").write_text("red owl")
+    assert read("folder") == [Document("red"), Document("fox"), Document("red owl")]

@@ -1,5 +1,6 @@
 """Opens a file as bytes or text, whatever its compression, encoding and line ends."""
 
+import contextlib
 import gzip
 import io
 import itertools
@@ -44,12 +45,20 @@ def detect_encoding(path: Path) -> str:
 
 def undecodable(path: Path, encoding: str) -> InputError:
     """Returns the error for a file that is not valid in this encoding, with the first line that is not."""
-    numbered = enumerate(lines(path, encoding, "replace"), start=1)
-    line = next((number for number, text in numbered if "\ufffd" in text), 1)
+    line = _first_undecodable_line(path, encoding)
     return InputError(
         f"{path}:{line}: not valid {encoding.upper()}. The file is damaged, mixes encodings, or is in another one. "
         "Save it as UTF-8, or set data.encoding."
     )
+
+
+def _first_undecodable_line(path: Path, encoding: str) -> int:
+    # UTF-16 and UTF-32 refuse a file without a byte order mark outright, even when told to replace what is invalid.
+    with contextlib.suppress(UnicodeError):
+        for number, text in enumerate(lines(path, encoding, "replace"), start=1):
+            if "\ufffd" in text:
+                return number
+    return 1
 
 
 def refuse_damaged_utf8(path: Path) -> None:
