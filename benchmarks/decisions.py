@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import replay
 
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import scheduler
 from sweeper.search.auto import cube
 from sweeper.search.trials import Context
@@ -32,7 +33,7 @@ def history(task: replay.Task, spec: Spec, size: int, seed: int) -> list[TrialRe
         count = 1 if is_open else rng.choice((1, 1, 1, 2, 2, 3, 4))
         scores = list(zip(replay.FRACTIONS, task.curve(point), strict=True))[:count]
         state = "paused" if is_open else "complete" if count == 4 else "pruned"
-        evaluations = [{"progress": at, "eval_loss": loss} for at, loss in scores]
+        evaluations = [HistoryPoint(at, {"eval_loss": loss}) for at, loss in scores]
         trials.append(TrialRecord(number, point, state, history=evaluations, progress=scores[-1][0], parked=is_open))
     trials[-1].state, trials[-1].parked = "running", False
     return trials
@@ -42,9 +43,9 @@ def seconds(task: replay.Task, size: int, seed: int) -> tuple[float, float]:
     spec = replay.spec_for(task, "auto", seed, math.inf, 10.0 * size)
     trials = history(task, spec, size, seed)
     began = time.perf_counter()
-    scheduler.decide(spec, trials[-1], trials[:-1], Context(hidden_size=task.hidden_size, parks=True))
+    scheduler.decide(spec, trials[-1], trials[:-1], Context(sizes=task.sizes, parks=True))
     judged = time.perf_counter()
-    scheduler.next_trial(spec, trials, Context(hidden_size=task.hidden_size, parks=True))
+    scheduler.next_trial(spec, trials, Context(sizes=task.sizes, parks=True))
     return judged - began, time.perf_counter() - judged
 
 

@@ -61,11 +61,11 @@ def history(options: argparse.Namespace) -> None:
             for _ in range(change.count(), size):
                 trial = change.add({"x": (x := rng.random())})
                 trial.state, trial.value, trial.selected_at, trial.spans = "complete", x, 1.0, first.spans
-                trial.history = [point | {"eval_loss": x + 1 - point["progress"]} for point in first.history]
+                trial.history = [point.with_scores({"eval_loss": x + 1 - point.progress}) for point in first.history]
                 change.save(trial)
         status, used = command_seconds("status", "sweep"), time.process_time()
         ran = sweeper.run(spec, trials=size + 50, quiet=True).snapshot().trials[size:]
-        used, each = time.process_time() - used, (ran[-1].spans[0]["start"] - ran[0].spans[0]["start"]) / 49
+        used, each = time.process_time() - used, (ran[-1].spans[0].start - ran[0].spans[0].start) / 49
         print(f"{size:>6,} trials: one every {each:.2f} s, {used / 50:.2f} s of it the driver's; status {status:.2f} s")
 
 
@@ -73,8 +73,8 @@ def slots(options: argparse.Namespace) -> None:
     """Busy is time inside a script's own loop, from the driver's first claim to the last trial's end."""
     spec = spec_of(options.seconds, options.slots)
     trials = sweeper.run(spec, trials=options.slots * options.rounds, quiet=True).snapshot().trials
-    busy = sum(trial.history[-1]["now"] - trial.history[-1]["began"] for trial in trials)
-    whole = max(trial.spans[-1]["end"] for trial in trials) - min(trial.spans[0]["start"] for trial in trials)
+    busy = sum(trial.history[-1].scores["now"] - trial.history[-1].scores["began"] for trial in trials)
+    whole = max(trial.spans[-1].end for trial in trials) - min(trial.spans[0].start for trial in trials)
     print(f"{options.slots} slots, {options.seconds:g} s a trial: {busy / whole / options.slots:.1%} busy", end="")
     print(f", {len(trials) / whole:.1f} trials a second")
 

@@ -19,9 +19,11 @@ from pathlib import Path
 import numpy as np
 import optuna
 
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import scheduler
-from sweeper.search.trials import Context, Earlier
+from sweeper.search.trials import Context, Earlier, Size
 from sweeper.spec.settings import Spec
+from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import TrialRecord
 
 FRACTIONS = (0.125, 0.25, 0.5, 1.0)
@@ -36,7 +38,8 @@ EARLIER_BUDGET = 8
 
 class Task:
     def __init__(self, task: dict, ranges: bool = False) -> None:
-        self.hidden_size, self.runs = task.get("hidden_size"), task["runs"]
+        self.sizes = {PLAIN_KEY: Size(hidden_size=task.get("hidden_size"))}
+        self.runs = task["runs"]
         values = {name: [run["params"][name] for run in self.runs] for name in self.runs[0]["params"]}
         self.ranges = {
             name: {"low": min(all_), "high": max(all_), "log": min(all_) > 0, "integer": isinstance(all_[0], int)}
@@ -69,7 +72,7 @@ def replay(
     task: Task, spec: Spec, slots: int = 1, earlier: Sequence[Earlier] = (), parks: bool = True, until: float = math.inf
 ) -> list[TrialRecord]:
     """The study's trials, at its end or once it has cost `until`. They take time in proportion to their progress."""
-    context = Context(hidden_size=task.hidden_size, earlier=earlier, parks=parks)
+    context = Context(sizes=task.sizes, earlier=earlier, parks=parks)
     trials: list[TrialRecord] = []
     due: list[tuple[float, int]] = []
     now = 0.0
@@ -91,7 +94,7 @@ def replay(
         if cost_of(trials) + FRACTIONS[step] - trial.progress > until:
             return trials
         trial.progress = FRACTIONS[step]
-        trial.history.append({"progress": trial.progress, "eval_loss": task.curve(trial.params)[step]})
+        trial.history.append(HistoryPoint(trial.progress, {"eval_loss": task.curve(trial.params)[step]}))
         stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
         if stop or trial.progress == 1:
             trial.state = stop.state if stop else "complete"
@@ -107,7 +110,7 @@ def cost_of(trials: Sequence[TrialRecord]) -> float:
 
 
 def winner_of(trials: Sequence[TrialRecord]) -> float:
-    return min(point["eval_loss"] for trial in trials if trial.state == "complete" for point in trial.history)
+    return min(point.scores["eval_loss"] for trial in trials if trial.state == "complete" for point in trial.history)
 
 
 def earlier_study(task: Task, seed: int, misleads: bool) -> Earlier:
@@ -116,10 +119,10 @@ def earlier_study(task: Task, seed: int, misleads: bool) -> Earlier:
     trials = replay(task, spec)
     for step in range(len(FRACTIONS) if misleads else 0):
         points = sorted(
-            (t.history[step] for t in trials if len(t.history) > step), key=lambda point: point["eval_loss"]
+            (t.history[step] for t in trials if len(t.history) > step), key=lambda point: point.scores["eval_loss"]
         )
-        for point, loss in zip(points, [point["eval_loss"] for point in reversed(points)], strict=True):
-            point["eval_loss"] = loss
+        for point, loss in zip(points, [point.scores["eval_loss"] for point in reversed(points)], strict=True):
+            point.scores["eval_loss"] = loss
     return Earlier(spec, trials)
 
 

@@ -15,14 +15,15 @@ from pytest import approx
 
 import sweeper
 from sweeper.api.data import prepare_data
+from sweeper.migrations.kept_defaults import with_kept_defaults
 from sweeper.migrations.to_format_2 import records
-from sweeper.session.own_defaults import with_own_defaults
 from sweeper.session.stored_spec import stored_spec
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.store import leases, schema
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.records.study import STUDY_KEYS
 from tests.support import architectures, reference, releases, tiny
 from tests.support.commands import cli, cli_json
 
@@ -85,7 +86,7 @@ def test_every_key_is_written_out_with_the_old_defaults(release):
         assert json.loads(body).keys() == TrialRecord.fields_by_key.keys()
     for *_, body in rows_of(schema.studies):
         study = json.loads(body)
-        assert study.keys() == StudyRecord.fields_by_key.keys()
+        assert study.keys() == set(STUDY_KEYS)
         assert Spec.model_validate(study["settings"]).model_dump(mode="json") == study["settings"]
         data = study["settings"]["data"]
         assert [data[name] for name in ("overlap", "max_length", "too_long", "format")] == [
@@ -95,6 +96,15 @@ def test_every_key_is_written_out_with_the_old_defaults(release):
             "bare",
         ]
         assert study["settings"]["wandb"]["answers"] is False
+
+
+@pytest.mark.parametrize("release", STUDIES)
+def test_a_record_that_is_read_and_written_again_says_the_same(release):
+    releases.unpack(release)
+    cli("studies")
+    for table, kind in ((schema.studies, StudyRecord), (schema.trials, TrialRecord)):
+        for *_, body in rows_of(table):
+            assert json.loads(kind.loads(body).dumps()) == json.loads(body)
 
 
 @pytest.mark.integration
@@ -198,7 +208,7 @@ def test_a_value_that_an_old_spec_wrote_out_is_not_taken_for_a_default():
     with sqlite3.connect("sweeps/sweeper.db") as connection:
         connection.execute("UPDATE sweeper_studies SET body = json_set(body, '$.settings.data.overlap', 'drop')")
     record = sweeper.open_study("preferences").record()
-    spec = with_own_defaults(stored_spec(record, None, ["sweep.keep_top=1"])[0], record)
+    spec = with_kept_defaults(stored_spec(record, None, ["sweep.keep_top=1"])[0], record)
     assert (spec.data.overlap, spec.data.test, spec.train.learning_rate) == ("drop", None, 2e-5)
 
 

@@ -23,19 +23,27 @@ def check(source: SpecSource, overrides: Overrides = (), storage: str | None = N
     metrics.tried(spec, workdir, [], {}, print)
     rehearse(spec, workdir)
     choose_url(storage, spec.storage, spec.output_dir)
-    found = []
-    for own in map(spec.of, spec.variants if spec.model else ()):
-        model = own.built_in()[0]
+    if spec.kind.knows_training:
+        _check_models(spec)
+    return spec
+
+
+def _check_models(spec: Spec) -> None:
+    """Checks each variant against its model's config, where that is on this machine."""
+    with_tokenizers = []
+    for variant in spec.variants:
+        model = variant.spec.built_in()[0]
         if model.adapter and model.adapter.startswith("/"):
             adapters.locate(model.adapter)
-        if not is_adapter(Path(model.name)) and (files := at_hand(model)):
-            check_objective(own, files.config)
-            quantization_settings(own, files.config)
-            check_targets(own, None, files)
-            found += [(own, files)] * any(files.path.glob("token*"))
+        if is_adapter(Path(model.name)) or not (files := at_hand(model)):
+            continue
+        check_objective(variant.spec, files.config)
+        quantization_settings(variant.spec, files.config)
+        check_targets(variant.spec, None, files)
+        if any(files.path.glob("token*")):
+            with_tokenizers.append((variant.spec, files))
     with quiet_libraries():
-        refuse_per_token(spec, found)
-    return spec
+        refuse_per_token(spec, with_tokenizers)
 
 
 def summary(spec: Spec) -> str:
@@ -47,5 +55,6 @@ def summary(spec: Spec) -> str:
         )
     aims = " and ".join(f"{each.direction} {each.metric}" for each in spec.objectives)
     searched = "".join(f"\n  {name}: {describe(dimension)}" for name, dimension in spec.space.items())
-    searched += "".join(f"\n  variant {each.label}" for each in spec.variants if each.values)
+    if not spec.is_plain:
+        searched += "".join(f"\n  variant {variant.label}" for variant in spec.variants)
     return f"{' or '.join(limits)} to {aims}.{searched}"

@@ -6,15 +6,14 @@ from typing import Any
 from sweeper.api.study import Study, open_study
 from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
-from sweeper.results import data_warnings
-from sweeper.results.pairing import resampled
+from sweeper.results.pairing import StoredModel, resampled
 from sweeper.spec.loading import SpecSource
 from sweeper.spec.metrics import LOSS_METRICS, Objective
-from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.records import TrialRecord, VariantRecord
 from sweeper.store.studies import StudyReader
-from sweeper.store.views import names_of, scores_of
+from sweeper.store.views import data_names, model_names, scores_of
 
-Winner = tuple[StudyReader, TrialRecord]  # with the reader of its variant
+Winner = tuple[StudyReader, TrialRecord]
 
 
 def compare(*names: SpecSource | Study, storage: str | None = None) -> list[dict[str, Any]]:
@@ -26,21 +25,24 @@ def compare(*names: SpecSource | Study, storage: str | None = None) -> list[dict
     with ExitStack() as stack:
         readers = [stack.enter_context(study.store.read()) for study in studies]
         trials = [reader.trial(number) for reader, number in zip(readers, numbers, strict=True)]
-        winners = [(reader.of(trial.variant), trial) for reader, trial in zip(readers, trials, strict=True)]
-        return [
-            {
-                "study": reader.study.name,
-                "model": next(iter(names_of(reader.study, "model")), "-"),
-                "data": names_of(reader.study, "data"),
-                "trial": trial.number,
-                "params": trial.params,
-                "metric": reader.study.spec.sweep.metric,
-                "scores": scores_of(trial),
-                "against_first": _paired(winners[0], (reader, trial)) if index else None,
-                "warnings": data_warnings.lines(reader.study),
-            }
-            for index, (reader, trial) in enumerate(winners)
-        ]
+        first, *others = zip(readers, trials, strict=True)
+        return [_column(first, None), *(_column(other, _paired(first, other)) for other in others)]
+
+
+def _column(winner: Winner, against_first: dict[str, Any] | None) -> dict[str, Any]:
+    reader, trial = winner
+    variant = reader.study.variant(trial.variant)
+    return {
+        "study": reader.study.name,
+        "model": next(iter(model_names([variant])), "-"),
+        "data": data_names([variant]),
+        "trial": trial.number,
+        "params": trial.params,
+        "metric": reader.study.spec.sweep.metric,
+        "scores": scores_of(trial),
+        "against_first": against_first,
+        "warnings": [warning.text for warning in variant.data_warnings],
+    }
 
 
 def _paired(first: Winner, other: Winner) -> dict[str, Any] | None:
@@ -56,35 +58,38 @@ def _paired(first: Winner, other: Winner) -> dict[str, Any] | None:
         name = objective.metric
         if (
             all(own.get(name) is not None for own in scores)
-            and (basis := _basis(first[0], name))
-            and basis == _basis(other[0], name)
+            and (basis := _basis(first, name))
+            and basis == _basis(other, name)
         ):
-            found = resampled(objective, specs[0], [first, other])
+            found = resampled(objective, specs[0], [StoredModel.of(*first), StoredModel.of(*other)])
             gain = objective.cost(scores[0][name] - scores[1][name])
             return {"metric": name, "gain": gain, "interval": list(found.gain_interval) if found else None}
     return None
 
 
-def _basis(reader: StudyReader, metric: str) -> Any:
+def _basis(winner: Winner, metric: str) -> Any:
     """All that the metric's scale depends on. None if that is no longer known."""
+    reader, trial = winner
     study = reader.study
     measure = study.spec.measures.get(metric)
     if measure and measure.needs == "data":
         return study.scored_with.get(metric)
     if measure and measure.needs == "answers":
-        asked = reader.questions()[: len(reader.untuned().rows(metric) or ())]
+        asked = reader.questions(trial.variant)[: len(reader.untuned(trial.variant).rows(metric) or ())]
         return study.scored_with.get(metric), [question.reference.strip() for question in asked]
-    return _eval_set(study, by_tokens=metric in LOSS_METRICS and not study.spec.train.task.has_head)
+    by_tokens = metric in LOSS_METRICS and not study.spec.train.task.has_head
+    return _eval_set(study.variant(trial.variant), by_tokens)
 
 
-def _eval_set(study: StudyRecord, by_tokens: bool) -> Any:
-    if not (study.data and (prepared := Prepared(study.folder.data / study.data)).is_whole()):
+def _eval_set(variant: VariantRecord, by_tokens: bool) -> Any:
+    study = variant.study
+    if not (variant.data and (prepared := Prepared(study.folder.data / variant.data)).is_whole()):
         return None
     split, task = prepared.split("eval"), study.spec.train.task
     asked = sorted(prepared.questions("eval", len(split)), key=lambda question: question.row)
     if by_tokens or "text" in prepared.summary()["format"]:
         return [(split[row].ids[split[row].mask].tobytes()) for row in range(len(split))]
     # A pair's gain is measured from its own untuned model.
-    untuned = (study.model_commit, prepared.summary().get("adapter")) if task.needs_reference else None
+    untuned = (variant.model_commit, prepared.summary().get("adapter")) if task.needs_reference else None
     texts = [question.prompt if task.rows == "labels" else question.reference.strip() for question in asked]
     return texts, task.has_head, untuned

@@ -54,7 +54,7 @@ def confirm(
         finalists = [trial for trial in contenders(seen.study, seen.trials) if trial.variant not in seen.study.faults][
             :top
         ]
-        untuned = {trial.variant: seen.study.of(trial.variant).baseline for trial in finalists}
+        untuned = {trial.variant: seen.study.variant(trial.variant).baseline for trial in finalists}
         child, child_setup = open_child(database, dataclasses.replace(setup, untuned=untuned), "confirm", record.uid)
         wanted = [(trial, confirmation.seed_for(spec, trial.number, n)) for n in range(seeds) for trial in finalists]
         with child.change() as change:
@@ -71,12 +71,12 @@ def confirm(
         result = confirmation.conclude(spec, runs)
         within = _within_limits(seen.study, runs, screen.say)
         if spec.kind.keeps_weights:
-            result["weights"] = _keep_weights(study, child.name, within, result["choice"])
-            if result["weights"]:
-                own = setup.of(seen.trials[result["choice"]].variant)
-                weights = study.record().folder.path / result["weights"]
-                scores = score_on_test(study.store, own, result["choice"], weights, screen.say)
-                result["test"] = scores.metrics if scores else None
+            kept = _keep_weights(study, child.name, within, result.choice)
+            result = dataclasses.replace(result, keeps_weights=True, weights=kept)
+        if result.weights:
+            weights = study.record().folder.path / result.weights
+            if scores := score_on_test(study.store, setup, seen.trials[result.choice], weights, screen.say):
+                result = dataclasses.replace(result, test=scores.metrics)
         with study.store.change() as change:
             change.study.confirmation = result
             change.save_study()

@@ -12,9 +12,9 @@ from sweeper.data.prepared import Prepared
 from sweeper.data.rows.pairs import SIDES
 from sweeper.data.tokens.token_files import Tokens
 from sweeper.errors import InputError, StoreUnavailable
+from sweeper.migrations.kept_defaults import with_kept_defaults
 from sweeper.protocol.folders import StudyFolder
-from sweeper.session.inputs import located, quiet_libraries, tokens_of
-from sweeper.session.own_defaults import with_own_defaults
+from sweeper.session.inputs import located, quiet_libraries, require_eval_set, tokens_of
 from sweeper.session.variants import Variants
 from sweeper.spec.loading import Overrides, SpecSource, load_spec
 from sweeper.spec.settings import Spec
@@ -31,21 +31,25 @@ def prepare_data(
 
 
 def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | None, say: Say) -> dict[str, Prepared]:
-    """By each variant's label, which is empty in a study without any."""
+    """Returns each variant's tokens, by its label."""
     spec = load_spec(source, overrides)
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
     stored = _begun_study(spec, storage)
-    spec = with_own_defaults(spec, stored)
+    if stored is not None:
+        spec = with_kept_defaults(spec, stored)
+    require_eval_set(spec)
+    variants = Variants(spec, stored, say)
+    prepared = {}
     with quiet_libraries():
-        if not spec.has_variants:
-            return {"": tokens_of(*located(spec, stored), stored, say)}
-        variants, prepared = Variants(spec, stored, say), {}
-        found, rows = variants.on_same_rows()
-        for key in (key for key in found if key not in variants.removed):
-            with variants.tolerated(key):
-                prepared[variants.labels[key]] = tokens_of(*found[key], variants.record(key), say, rows=rows)
-        return prepared
+        rows = variants.share_eval_rows()
+        for variant in variants.sound():
+            if variant.is_removed:
+                continue
+            with variants.tolerated(variant):
+                settings, files = located(variant.spec, variant.stored)
+                prepared[variant.label] = tokens_of(settings, files, variant.stored, say, rows=rows)
+    return prepared
 
 
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:

@@ -47,8 +47,8 @@ def export(
     if public and not push_to_hub:
         raise InputError("--public goes with --push-to-hub REPO, which is missing.")
     folder = Path(folder).absolute()
-    choice = choose(open_study(name, storage, overrides=overrides), trial, prefer)
-    if merge and choice.record.spec.train.method == "full":
+    choice = _choose(open_study(name, storage, overrides=overrides), trial, prefer)
+    if merge and choice.variant.spec.train.method == "full":
         raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
     if push_to_hub:
         return _export_and_push(choice, folder, merge, overrides, push_to_hub, public)
@@ -57,11 +57,22 @@ def export(
     return _result(choice, folder, written) | {"pushed_to": None}
 
 
+def _choose(study: Study, number: int | None, prefer: str | None) -> Choice:
+    """Chooses trial `number`, or else the winner if it is no worse than the untuned model."""
+    if not study.spec.kind.keeps_weights:
+        raise InputError(
+            "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
+        )
+    winner = (study.status()["best"] or {}).get("number")  # none where every trial is past a limit
+    trial = study.best(prefer) if number in (None, winner) else study.trial(number)
+    return choose(study.store, trial, is_named=number is not None)
+
+
 def _export_and_push(
     choice: Choice, folder: Path, merge: bool, overrides: Overrides, name: str, public: bool
 ) -> dict[str, Any]:
     marker = folder / _UNSENT_FILE
-    asked = [choice.record.uid, choice.trial.number, merge, name]
+    asked = [choice.store.uid, choice.trial.number, merge, name]
     unsent = _unsent(marker, asked)
     if unsent is None:
         _refuse_used(folder)
@@ -104,11 +115,11 @@ def _write_whole(choice: Choice, folder: Path, merge: bool, overrides: Overrides
 
 
 def _result(choice: Choice, folder: Path, written: Written) -> dict[str, Any]:
-    metric = choice.record.spec.sweep.metric
+    metric = choice.variant.spec.sweep.metric
     merged = written.merged
     answers = merged.answers if merged else choice.scored.examples.answers
-    with choice.study.store.read() as reader:
-        questions = reader.of(reader.trial(choice.trial.number).variant).questions()[:SHOWN_ANSWERS]
+    with choice.store.read() as reader:
+        questions = reader.questions(choice.variant.key)[:SHOWN_ANSWERS]
     return {
         "folder": str(folder),
         "trial": choice.trial.number,

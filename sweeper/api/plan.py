@@ -37,20 +37,22 @@ def plan(
 ) -> dict[str, Any]:
     """`gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read.
 
-    Of a study with variants, it is the first one's plan, with all of theirs under `variants`.
+    It is the first variant's plan. Where variants are searched, all of theirs are under `variants`.
     """
     spec = load_with_folder(source, overrides, inputs=longest is None)[0]
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
-    if not spec.has_variants:
-        return _plan(spec, slots, longest)
-    variants, plans = Variants(spec, None, lambda line: None), []
-    for key, own in variants.specs.items():
-        with variants.tolerated(key):
-            plans.append(_plan(own, slots, longest) | {"variant": variants.labels[key]})
-    left_out = ({"variant": variants.labels[key], "fault": why} for key, why in variants.faults.items())
-    return plans[0] | {"variants": [*plans, *left_out]}
+    variants = Variants(spec, None, lambda line: None)
+    plans = []
+    for variant in variants.sound():
+        with variants.tolerated(variant):
+            plans.append((variant.label, _plan(variant.spec, slots, longest)))
+    if spec.is_plain:
+        return plans[0][1]
+    named = [planned | {"variant": label} for label, planned in plans]
+    left_out = [{"variant": spec.variant(key).label, "fault": why} for key, why in variants.faults.items()]
+    return named[0] | {"variants": named + left_out}
 
 
 def _plan(spec: Spec, slots: list[Slot], longest: int | None) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import IO
 
 from sweeper.api.study import Study, open_study
 from sweeper.driver import disk
+from sweeper.driver.endings import Halt, HaltCause
 from sweeper.driver.kinds import Setup
-from sweeper.driver.loop import Driver, Halt
+from sweeper.driver.loop import Driver
 from sweeper.errors import InputError, Interrupted, RunError
 from sweeper.session import control
 from sweeper.session.given_limits import written_limits
@@ -83,7 +84,7 @@ def _drive(
         raise InputError(f"trials must be at least 1, not {trials}.")
     with Screen(stream) as screen:
         halt, fingerprints = None, None
-        while halt is None or halt.rescores:
+        while halt is None or halt.cause is HaltCause.SCORER_CHANGED:
             store, setup = open_for_run(
                 spec,
                 workdir,
@@ -96,15 +97,15 @@ def _drive(
                 written_limits=written_limits,
             )
             if halt and setup.fingerprints == fingerprints:
-                raise RunError(f"{halt.reason} Yet it is unchanged here. Do all nodes see the same file?")
+                raise RunError(f"{halt.sentence} Yet it is unchanged here. Do all nodes see the same file?")
             study, fingerprints, trust_data = Study(store), setup.fingerprints, True
             if (halt := _run_driver(store, setup, screen)) is None:
                 break
         if halt is not None:
-            message = f"{halt.reason}\nContinue with: sweeper resume {study.argument}"
+            message = f"{halt.sentence}\nContinue with: sweeper resume {study.argument}"
             if halt.signal_number is not None:
                 raise Interrupted(message, halt.signal_number)
-            if halt.failed:
+            if halt.is_failure:
                 raise RunError(message)
             screen.say(message)
         elif not any(trial.state == "complete" for trial in study.snapshot().trials):
@@ -135,11 +136,11 @@ def _test_winner(study: Study, setup: Setup, screen: Screen) -> None:
     """The study is done without this score, so a failure here does not fail the run."""
     seen = study.snapshot()
     winner = winner_of(seen.study, seen.trials)
-    if winner is None or winner.variant not in setup.parts or not (weights := study.best().weights):
+    if winner is None or winner.variant not in setup.variants or not (weights := study.best().weights):
         return
     screen.clear()
     try:
-        score_on_test(study.store, setup.of(winner.variant), winner.number, Path(weights), screen.say)
+        score_on_test(study.store, setup, winner, Path(weights), screen.say)
     except RunError as error:
         screen.say(
             f"The winner could not be scored on the test set: {error}\n  Try again: sweeper resume {study.argument}"

@@ -30,11 +30,11 @@ def score(
     study.store.database.refuse_if_held()
     with study.store.read() as reader:
         record = reader.study
-        first = reader.of(next((key for key, own in record.variants.items() if own.get("baseline")), ""))
-        questions = first.questions()
+        first = next((variant for variant in record.variants if variant.baseline), record.variants[0])
+        questions = reader.questions(first.key)
     if not record.spec.kind.knows_training:
         raise InputError("This study ran your own script, so sweeper has no answers to score.")
-    if not questions or first.study.baseline is None:
+    if not questions or first.baseline is None:
         raise InputError(
             f"{study.name} has no stored answers. New trials store them unless sweep.generation.samples is 0."
         )
@@ -53,7 +53,7 @@ def score(
             None,
             everything,
         )
-        for metric in spec.measures_of("data").keys() - first.study.loss_sets.keys():
+        for metric in spec.measures_of("data").keys() - first.loss_sets.keys():
             screen.say(f"{metric} is a loss, which takes a model. Only the trials that run from now on will have it.")
         with study.store.change() as change:
             change.study.settings["metrics"] = spec.model_dump(mode="json")["metrics"]

@@ -8,7 +8,6 @@ from typing import Any
 
 from sweeper.data.prepared import Prepared
 from sweeper.driver import disk
-from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.budget import most_parked
@@ -41,15 +40,15 @@ def smoke(
     folder = StudyFolder(spec.folder).smoke
     with Screen(None if quiet else sys.stdout, noun="Smoke run") as screen:
         setup = set_up(spec, workdir, None, screen.say, trust_data=False)
-        if isinstance(setup, VariantsSetup) and setup.faults:
+        if setup.faults:
             raise RunError(f"The smoke run did not pass: {next(iter(setup.faults.values()))}")
-        sizes = {key: Prepared(part.data_path or folder).summary()["train"] for key, part in setup.parts.items()}
+        sizes = {key: Prepared(variant.data_path).summary()["train"] for key, variant in setup.variants.items()}
         shutil.rmtree(folder, ignore_errors=True)
         database = Database(choose_url(str(folder / "smoke.db")))
         child, child_setup = open_child(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
         with child.change() as change:
             for key, point in ((each.key, point) for each in spec.variants for point in reversed(extremes(each.space))):
-                train, data = setup.of(key).spec.train_with(point), sizes[key]
+                train, data = setup.variants[key].spec.train_with(point), sizes[key]
                 short = {"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])}
                 change.add(point, overrides={"max_steps": min(train.max_steps, STEPS)} if train.max_steps else short)
         runs = run_child(child, child_setup, screen)
@@ -62,7 +61,7 @@ def smoke(
         raise RunError("No smoke run reached its end, so nothing can be projected. Lower the learning rates.")
 
     def seconds(run: TrialRecord) -> float:
-        data, train = sizes[run.variant], setup.of(run.variant).spec.train_with(run.params)
+        data, train = sizes[run.variant], setup.variants[run.variant].spec.train_with(run.params)
         training = train.epochs_of(data["examples"]) * data["tokens"] / (run.latest["tokens_per_second"] or 1)
         return float(training + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0))
 

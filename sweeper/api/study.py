@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -35,12 +34,14 @@ from sweeper.store.studies import (
 from sweeper.store.views import (
     Trial,
     count_states,
+    data_names,
     is_finished,
-    names_of,
+    model_names,
     past_limit,
     planned,
     ranked,
     seconds_left,
+    shown_variant,
     spending,
     view_of,
     winner_of,
@@ -120,8 +121,8 @@ class Study:
 
     @property
     def argument(self) -> str:
-        """How a command names this study."""
-        return shlex.quote(self.name) + self.store.database.option
+        """Returns how a command names this study."""
+        return self.store.argument
 
     def record(self) -> StudyRecord:
         with self.store.read() as reader:
@@ -148,9 +149,9 @@ class Study:
         on `prefer`: a metric, `seconds`, `parameters` or `trainable_parameters`."""
         tied, seen = self._tied(prefer), self.snapshot()
         view = view_of(self._winner(seen.study, seen.trials, prefer, tied), seen.study)
-        retrained = (seen.study.confirmation or {}).get("weights")
-        if view.weights is None and retrained and (seen.study.confirmation or {})["choice"] == view.number:
-            path = seen.study.folder.path / retrained
+        confirmed = seen.study.confirmation
+        if view.weights is None and confirmed and confirmed.weights and confirmed.choice == view.number:
+            path = seen.study.folder.path / confirmed.weights
             return dataclasses.replace(view, weights=str(path) if path.exists() else None)
         return view
 
@@ -235,9 +236,9 @@ class Study:
             "parked": sum(trial.parked for trial in trials),
             **spending(study, trials),
             "states": counts,
-            "baseline": study.of(best.variant if best else "").baseline,
-            "models": names_of(study, "model"),
-            "data": names_of(study, "data"),
+            "baseline": shown_variant(study, best).baseline,
+            "models": model_names(study.variants),
+            "data": data_names(study.variants),
             "best": view_of(best, study).to_dict() if best else None,
             "running": [view_of(trial, study).to_dict() for trial in trials if trial.state == "running"],
             "drivers": [{"host": driver.host, "pid": driver.pid} for driver in seen.drivers],
@@ -328,9 +329,9 @@ class Study:
         folder = seen.study.folder
         paths = [*disk.leftovers(folder, seen.trials), *disk.surplus_weights(seen.study, seen.trials, keep_top)]
         if not seen.drivers:
-            views = [seen.study, *map(seen.study.of, seen.study.variants)]
-            used = {own.loss_sets.get(name) for own in views for name in seen.study.spec.metrics}
-            used |= {seen.study.eval_rows, *(own.data for own in views)}
+            used = {seen.study.eval_rows}
+            for variant in seen.study.variants:
+                used |= {variant.data, *map(variant.loss_sets.get, seen.study.spec.metrics)}
             paths += [path for path in folder.data.glob("*/") if path.name not in used]
             paths += [path for trial in seen.trials for path in folder.trial(trial.number).scratches()]
         freed = disk.size_of(paths)

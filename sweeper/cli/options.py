@@ -45,7 +45,7 @@ def complete_study(context: click.Context, parameter: click.Parameter, begun: st
     from sweeper.store.studies import main_studies
 
     names = []
-    with contextlib.suppress(SweeperError):  # also for a store in an older format: a key press should not upgrade it
+    with contextlib.suppress(SweeperError):  # also for a store that needs migrating, which a key press must not do
         stores = main_studies(Database(choose_url(context.params.get("storage"))))
         names = [store.name for store in stores if store.name.startswith(begun)]
     return names or [CompletionItem(begun, type="file")]

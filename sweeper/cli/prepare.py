@@ -69,12 +69,12 @@ def data(
         return
     shown = {label: own.summary() | {"examples": list(shown_examples(own, examples))} for label, own in chosen}
     if as_json:
-        variants = [own | {"variant": label} for label, own in shown.items() if label]
+        variants = [details | {"variant": label} for label, details in shown.items() if label]
         return print_json(shown[chosen[0][0]] | ({"variants": variants} if variants else {}))
-    for label, own in shown.items():
-        if label:
+    for label, details in shown.items():
+        if label:  # a plain study's one variant has no values to be named by
             say(f"\n== {label}")
-        _print_data(own)
+        _print_data(details)
 
 
 def _print_data(summary: dict[str, Any]) -> None:

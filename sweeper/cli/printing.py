@@ -115,7 +115,7 @@ def print_best(study: "Study", as_json: bool = False, prefer: str | None = None)
         say(f"It is the best on {prefer} among the trials that are tied for the lead.")
     seen = study.snapshot()
     front = front_lines(seen.study, [seen.trials[number] for number in verdict["pareto"]])
-    for line in [*sentences(seen.study, verdict, best.eval_loss), *front, *verdict["warnings"]]:
+    for line in [*sentences(seen.study.spec, verdict, best.eval_loss), *front, *verdict["warnings"]]:
         say(line)
 
 

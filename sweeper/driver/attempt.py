@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from sweeper.driver.endings import Cause, Ending
 from sweeper.metrics.loss import perplexity
 from sweeper.protocol import messages
 from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.messages import (
     Baseline,
     Checkpoint,
@@ -28,7 +30,7 @@ from sweeper.protocol.stopping import divergence_reason
 from sweeper.search.trials import Stop
 from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
-from sweeper.store.records import Point, TrialRecord
+from sweeper.store.records import Point, SavedCheckpoint, TrialRecord
 
 Judge = Callable[[TrialRecord, float | None], Stop | None]
 
@@ -52,6 +54,7 @@ class Attempt:
         self.unsaved: list[Point] = []
         self.changed = False
         self.started_over = False  # though its script had saved
+        self.ending: Ending | None = None  # once it is over
 
     @property
     def is_completing(self) -> bool:
@@ -61,7 +64,13 @@ class Attempt:
     @property
     def has_heard_its_end(self) -> bool:
         """Whether a report of its script was answered with the order to stop."""
-        return self.decision.stop_at is not None and self.trial.spans[-1]["reports"] >= self.decision.stop_at
+        return self.decision.stop_at is not None and self.trial.spans[-1].reports >= self.decision.stop_at
+
+    def completion(self) -> Ending:
+        """Returns the ending of an attempt that completed its trial, at its end or early by the driver's order."""
+        if self.is_completing:
+            return Ending("complete", Cause.ORDERED, self.decision.reason)
+        return Ending("complete", Cause.FINISHED)
 
     def listen(self, untuned: Untuned, judge: Judge) -> None:
         trial = self.trial
@@ -70,7 +79,8 @@ class Attempt:
             trial.events_read, self.changed = offset, True
             match event:
                 case Started():
-                    trial.started, trial.spans[-1]["ready"] = event.to_json(), time.time()
+                    trial.started = event
+                    trial.spans[-1].ready = time.time()
                 case Baseline():
                     self.baseline = event
                     self.untuned = event.metrics
@@ -84,27 +94,39 @@ class Attempt:
                     self.on_checkpoint(event)
                 case Leaving():
                     self.catch_up(event.progress)
-                    trial.progress, trial.spans[-1]["leaving"] = event.progress, time.time()
+                    trial.progress = event.progress
+                    trial.spans[-1].leaving = time.time()
                 case Finished():
-                    trial.finished = event.to_json()
+                    trial.finished = event
 
-    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def on_checkpoint(self, checkpoint: Checkpoint, size: int | None = None) -> None:
         trial = self.trial
-        trial.checkpoint = {**checkpoint.to_json(), "points": trial.points, "layout": trial.spans[-1]["layout"]}
-        trial.checkpoint["seconds"], trial.kills = trial.seconds - trial.lost_seconds, 0
+        trial.checkpoint = SavedCheckpoint(
+            path=checkpoint.path,
+            progress=checkpoint.progress,
+            cost=checkpoint.cost,
+            weights=checkpoint.weights,
+            unevaluated=checkpoint.unevaluated,
+            points=trial.points,
+            layout=trial.spans[-1].layout,
+            seconds=trial.seconds - trial.lost_seconds,
+            size=size,
+        )
+        trial.kills = 0
 
     def catch_up(self, progress: float) -> None:
-        """Only a script's first word shows where it went on from. What it will report again is forgotten."""
-        trial, span = self.trial, self.trial.spans[-1]
-        if self.spec.kind.knows_training or span.get("heard"):
+        """Forgets what a script will report again. Only its first word shows where it went on from."""
+        trial = self.trial
+        span = trial.spans[-1]
+        if self.spec.kind.knows_training or span.heard:
             return
-        span["heard"], trial.may_redo = True, 0.0
+        span.heard = True
+        trial.may_redo = 0.0
         if progress <= trial.progress:
-            saved = trial.checkpoint["progress"] if trial.checkpoint else 0.0
-            self.started_over = trial.checkpoint is not None and progress <= saved
-            trial.history = [point for point in trial.history if point["progress"] < progress]
-            since = max([0.0 if self.started_over else saved, *(point["progress"] for point in trial.history)])
-            trial.lost_progress += trial.progress - since
+            self.started_over = trial.checkpoint is not None and progress <= trial.saved_progress
+            trial.history = [point for point in trial.history if point.progress < progress]
+            loaded = 0.0 if self.started_over else trial.saved_progress
+            trial.lost_progress += trial.progress - max([loaded, *(point.progress for point in trial.history)])
 
     def on_step(self, step: TrainStep) -> None:
         trial = self.trial
@@ -118,15 +140,17 @@ class Attempt:
         trial, metrics = self.trial, with_objective(report.metrics, self.spec.sweep.metric, self.trial.history)
         if "eval_loss" in metrics and _may_be_a_language_model(self.spec.sweep.metric, metrics):
             metrics.setdefault("perplexity", perplexity([metrics["eval_loss"], 1]))
-        number = trial.spans[-1]["reports"] = trial.spans[-1]["reports"] + 1
+        trial.spans[-1].reports += 1
+        number = trial.spans[-1].reports
         self.catch_up(report.progress)
         # A script that was told to stop may go on regardless. Weights and checkpoints follow all reports.
         is_followed = self.spec.kind.keeps_weights or self.is_completing
         is_followed |= self.decision.park and report.progress > trial.progress
         if self.decision.stop_at is None or number <= self.decision.stop_at or is_followed:
-            first_loss = next((point["eval_loss"] for point in trial.history if "eval_loss" in point), None)
+            losses = (point.scores["eval_loss"] for point in trial.history if "eval_loss" in point.scores)
+            first_loss = next(losses, None)
             evaluation = {"progress": report.progress, **_finite(metrics)}
-            trial.history.append(evaluation)
+            trial.history.append(HistoryPoint.from_json(evaluation))
             trial.progress, trial.eval_tokens = report.progress, report.eval_tokens
             trial.eval_seconds = report.seconds
             examples = Examples.of(report.example_losses, report.details)
@@ -163,7 +187,7 @@ class Attempt:
     def rewind(self) -> None:
         trial, known = self.trial, self.trial.points
         if self.spec.kind.resumes and not self.spec.kind.knows_training:  # it may have saved more than we know of
-            trial.may_redo = max(0.0, trial.progress - (trial.checkpoint["progress"] if trial.checkpoint else 0.0))
+            trial.may_redo = max(0.0, trial.progress - trial.saved_progress)
             return
         rewind(trial)
         del self.unsaved[max(0, len(self.unsaved) - (known - self.trial.points)) :]
@@ -171,19 +195,27 @@ class Attempt:
 
 def rewind(trial: TrialRecord) -> None:
     """Forgets what came after the last checkpoint: the next attempt will report it again."""
-    checkpoint = trial.checkpoint or {"progress": 0.0, "points": 0, "seconds": 0.0, "unevaluated": False}
-    trial.lost_seconds = trial.seconds - checkpoint["seconds"]
-    trial.lost_progress += max(0.0, trial.progress - checkpoint["progress"])
-    trial.progress, trial.points, trial.may_redo = checkpoint["progress"], checkpoint["points"], 0.0
-    trial.history = [point for point in trial.history if trial.checkpoint and point["progress"] <= trial.progress]
-    if checkpoint["unevaluated"]:
-        trial.history = [point for point in trial.history if point["progress"] < trial.progress]
+    checkpoint = trial.checkpoint
+    trial.lost_progress += max(0.0, trial.progress - trial.saved_progress)
+    trial.progress = trial.saved_progress
+    trial.may_redo = 0.0
+    if checkpoint is None:
+        trial.lost_seconds = trial.seconds
+        trial.points = 0
+        trial.history = []
+        return
+    trial.lost_seconds = trial.seconds - checkpoint.seconds
+    trial.points = checkpoint.points
+    if checkpoint.unevaluated:
+        trial.history = [point for point in trial.history if point.progress < checkpoint.progress]
+    else:
+        trial.history = [point for point in trial.history if point.progress <= checkpoint.progress]
 
 
-def with_objective(metrics: Mapping[str, Any], metric: str, history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def with_objective(metrics: Mapping[str, Any], metric: str, history: Sequence[HistoryPoint]) -> dict[str, Any]:
     """A Trainer puts `eval_` before each name. It is taken as the objective unless the script reports that itself."""
     theirs = f"eval_{metric}"
-    is_other = any(metric in point and theirs not in point for point in history)
+    is_other = any(metric in point.scores and theirs not in point.scores for point in history)
     return ({metric: metrics[theirs]} if theirs in metrics and not is_other else {}) | dict(metrics)
 
 

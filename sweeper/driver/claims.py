@@ -15,17 +15,24 @@ from sweeper.driver.slots import SlotManager
 from sweeper.errors import InputError
 from sweeper.launchers import local
 from sweeper.launchers.devices import Slot
+from sweeper.protocol.spans import Span
 from sweeper.search import scheduler
 from sweeper.search.sampling import Proposal
 from sweeper.search.trials import Context, Size, Warn
 from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
+from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.store.views import has_room
 
 MOST_FAILURES = 3  # in a row
+
+
+def may_blame_its_variant(trial: TrialRecord) -> bool:
+    """Tells whether a trial's failure counts against its variant. With no other to go on, it counts against the run."""
+    return trial.variant != PLAIN_KEY and trial.state in ("failed", "oom")
 
 
 class Claims:
@@ -46,12 +53,11 @@ class Claims:
             others = leases.living(reader.drivers(of_any_study=True), reader.now())
         self.may_start = True
         self.idle_at: Any = None  # the `situation` in which the search last had nothing for a free slot
-        self.context = Context(setup.workdir, setup.hidden_size, setup.examples, setup.earlier, False, self.me.id, warn)
-        if "" not in setup.parts:
-            weight_of = self.study.weight_of
-            self.context.sizes = {
-                key: Size(own.hidden_size, own.examples, weight_of(key)) for key, own in setup.parts.items()
-            }
+        sizes = {
+            key: Size(variant.hidden_size, variant.examples, self.study.variant(key).weight)
+            for key, variant in setup.variants.items()
+        }
+        self.context = Context(setup.workdir, earlier=setup.earlier, driver=self.me.id, warn=warn, sizes=sizes)
         if store.database.file and (hosts := {driver.host for driver in others} - {self.me.host}):
             raise InputError(
                 f"{store.database.shown} is in use on {min(hosts)}, and SQLite's locks are unsafe across hosts. "
@@ -70,7 +76,7 @@ class Claims:
                     self.remember(trial)
                 self.renew(change)
                 self.context.faults = self.study.faults
-                keys = ("", *self.study.variants, *self.setup.untuned)
+                keys = [*(variant.key for variant in self.study.variants), *self.setup.untuned]
                 self.context.untuned = {key: self.untuned(key) for key in keys}
                 yield change
         except BaseException:
@@ -118,7 +124,7 @@ class Claims:
 
     def save(self, change: StudyChange, attempt: Attempt) -> None:
         spec, baseline = self.setup.spec, attempt.baseline
-        if baseline and change.study.of(attempt.trial.variant).lacks_baseline(spec):
+        if baseline and change.study.variant(attempt.trial.variant).lacks_baseline(spec):
             change.save_baseline(baseline, spec.most_answers, attempt.trial.variant)
         if attempt.samples:
             change.save_samples(attempt.trial.number, attempt.samples)
@@ -132,10 +138,10 @@ class Claims:
 
     def shows_a_fault(self, trial: TrialRecord) -> bool:
         """Whether a trial that has just ended shows that its whole variant cannot run."""
-        if not trial.variant or trial.state not in ("failed", "oom"):
+        if not may_blame_its_variant(trial):
             return False
         ended = [other for other in self.trials.values() if other.variant == trial.variant and not other.is_open]
-        ended.sort(key=lambda other: other.spans[-1]["end"] if other.spans else 0.0)
+        ended.sort(key=lambda other: other.spans[-1].end if other.spans else 0.0)
         if [other.state for other in ended[-MOST_FAILURES:]] == ["failed"] * MOST_FAILURES:
             return True
         if any(other.history for other in self.trials.values() if other.variant == trial.variant):
@@ -144,9 +150,9 @@ class Claims:
         return cannot_load or sum(bool(other.error) for other in ended) > 1
 
     def untuned(self, variant: str) -> Untuned:
-        return self.setup.untuned.get(variant) or self.study.of(variant).baseline
+        return self.setup.untuned.get(variant) or self.study.variant(variant).baseline
 
-    def adopt_orphans(self, change: StudyChange, held: set[int]) -> list[TrialRecord]:
+    def adopt_orphans(self, change: StudyChange, held: set[int]) -> list[Attempt]:
         """Settles the trials whose driver is gone: one that had finished keeps its result, the others pause."""
         adopted = []
         for number in sorted(self.open - held):
@@ -159,11 +165,11 @@ class Claims:
                 if attempt.trial.state == "paused" and not attempt.is_completing:
                     # For ranks that still run, on a host whose driver only froze. If this transaction fails, the state
                     # keeps the next one from taking their obedient exit for a result. Earlier reports still count.
-                    heard = attempt.trial.spans[-1]["reports"]
+                    heard = attempt.trial.spans[-1].reports
                     attempt.tell(stop_at=heard, state="paused", reason=attempt.trial.reason, park=False)
                 attempt.trial.owner = None
                 self.save(change, attempt)
-                adopted.append(attempt.trial)
+                adopted.append(attempt)
         return adopted
 
     def has_work(self) -> bool:
@@ -205,7 +211,7 @@ class Claims:
 
     def choose(self, change: StudyChange, manager: SlotManager) -> TrialRecord | Proposal | None:
         """A trial whose checkpoint turns out to be lost costs more than the search knew, so that is asked again."""
-        self.context.holds = [key for key in self.setup.parts if manager.holds(key)]
+        self.context.holds = [key for key in self.setup.variants if manager.holds(key)]
         while isinstance(chosen := scheduler.next_trial(self.present_spec, [*self.trials.values()], self.context), int):
             trial = copy.deepcopy(self.trials[chosen])
             if trial.checkpoint is None or self.can_load_checkpoint(trial, manager.slot):
@@ -217,10 +223,11 @@ class Claims:
         return chosen
 
     def can_load_checkpoint(self, trial: TrialRecord, slot: Slot) -> bool:
-        assert trial.checkpoint is not None
-        path = self.study.folder.trial(trial.number).path / trial.checkpoint["path"]
-        was_emptied = trial.checkpoint.get("bytes") and not disk.size_of([path])
-        return trial.checkpoint["layout"] == self.layout_on(slot) and path.exists() and not was_emptied
+        checkpoint = trial.checkpoint
+        assert checkpoint is not None
+        path = self.study.folder.trial(trial.number).path / checkpoint.path
+        was_emptied = checkpoint.size and not disk.size_of([path])
+        return checkpoint.layout == self.layout_on(slot) and path.exists() and not was_emptied
 
     def layout_on(self, slot: Slot) -> str:
         resources = self.setup.spec.resources
@@ -244,8 +251,8 @@ class Claims:
         trial.parked = False
         trial.worker = manager.marker_for(folder.attempt(trial.attempts), trial.variant)
         now = time.time()
-        where = {"host": self.me.host, "devices": slot.label, "count": slot.device_count, "layout": layout}
-        trial.spans.append(where | {"start": now, "end": now, "reports": 0})
+        span = Span(host=self.me.host, devices=slot.label, count=slot.device_count, layout=layout, start=now, end=now)
+        trial.spans.append(span)
         self.setup.fit(trial, slot, self.trials.values())
         change.save(trial)
         self.remember(copy.deepcopy(trial))

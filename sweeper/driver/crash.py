@@ -63,7 +63,7 @@ def of_ranks(attempt: AttemptFolder, worker: AttemptFolder, kernel_killed: bool)
     found = (messages.read(path, Failure) for path in attempt.failures())
     # The peers of a rank that dies fail too, a moment later, over the lost connection.
     failures = sorted(filter(None, found), key=lambda failure: (failure.kind == "error", failure.time))
-    if failures and failures[0].kind.startswith("scorer"):
+    if failures and failures[0].kind in ("scorer_failed", "scorer_changed"):
         return Crash(failures[0].kind, failures[0].message, log)
     if failures and failures[0].kind != "error":
         return Crash(

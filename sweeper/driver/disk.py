@@ -18,7 +18,7 @@ def keep_weights(study: StudyRecord, trial: TrialRecord) -> None:
     folder = study.folder.trial(trial.number)
     if trial.finished is None:
         _keep_a_scripts_weights(study, trial, folder)
-    elif (chosen := folder.path / trial.finished["weights"]).exists():
+    elif trial.finished.weights and (chosen := folder.path / trial.finished.weights).exists():
         shutil.rmtree(folder.weights, ignore_errors=True)
         chosen.rename(folder.weights)
 
@@ -49,7 +49,7 @@ def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
             paths += [*own.snapshots(), own.kept.path, *[own.script_checkpoint] * (trial.state != "complete")]
         elif trial.state == "paused" and trial.checkpoint:
             # Another driver may have begun a later attempt.
-            kept = {own.path / trial.checkpoint[name] for name in ("path", "weights") if trial.checkpoint[name]}
+            kept = {own.path / name for name in (trial.checkpoint.path, trial.checkpoint.weights) if name}
             ended = {own.attempt(number).path for number in range(trial.attempts + 1)}
             paths += [path for path in own.snapshots() if path.parent in ended and path not in kept]
     return paths
@@ -65,17 +65,17 @@ def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int
         return []
     order = ranked(spec, trials)
     if any(limit.is_relative for limit in spec.sweep.limits.values()):  # until it is measured, any trial may yet win
-        order = [trial for trial in order if study.of(trial.variant).baseline]
+        order = [trial for trial in order if study.variant(trial.variant).baseline]
     order.sort(key=lambda trial: bool(past_limit(study, trial)))
     beaten = order[spec.sweep.keep_top if keep is None else keep :]
-    if keep is None and spec.sweep.keep_top and (spec.has_variants or spec.sweep.other_metrics):  # for `--prefer`
+    if keep is None and spec.sweep.keep_top and (not spec.is_plain or spec.sweep.other_metrics):  # for `--prefer`
         others = {trial.number for trial in (*best_of_variants(study, order).values(), *pareto_front(study, order))}
         beaten = [trial for trial in beaten if trial.number not in others]
     if keep is None:  # a complete trial is retried for its weights
         complete = {trial.number for trial in order}
         beaten = [trial for trial in beaten if trial.retry_of not in complete]
     if keep is None and study.confirmation:
-        beaten = [trial for trial in beaten if trial.number != study.confirmation["choice"]]
+        beaten = [trial for trial in beaten if trial.number != study.confirmation.choice]
     return [path for trial in beaten if (path := study.folder.trial(trial.number).weights).exists()]
 
 

@@ -4,17 +4,18 @@ import contextlib
 import errno
 import signal
 import time
-from dataclasses import dataclass
 
 from sweeper import launchers
 from sweeper.driver import crash, disk, outcome, signals
 from sweeper.driver.attempt import Attempt
-from sweeper.driver.claims import MOST_FAILURES, Claims
+from sweeper.driver.claims import MOST_FAILURES, Claims, may_blame_its_variant
+from sweeper.driver.endings import ON_REQUEST, Cause, Ending, Halt, HaltCause
 from sweeper.driver.kinds import Setup
 from sweeper.driver.slots import SlotManager
 from sweeper.errors import StoreUnavailable
 from sweeper.search import scheduler
 from sweeper.search.trials import Stop
+from sweeper.store.database import StoreFull
 from sweeper.store.records import TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
 from sweeper.tracking.terminal import Screen
@@ -27,16 +28,6 @@ _STARTED_OVER = (
     "The script is resumable, but a trial started over. It must load what it saved in sweeper.checkpoint_dir(). "
     "For a Trainer: trainer.train(resume_from_checkpoint=sweeper.last_checkpoint())"
 )
-
-
-@dataclass(frozen=True)
-class Halt:
-    """Why a run ended before its study did."""
-
-    reason: str
-    failed: bool = False
-    signal_number: int | None = None
-    rescores: bool = False  # it can go on by itself, once the stored answers are scored again
 
 
 class Driver:
@@ -91,7 +82,8 @@ class Driver:
         return self.store_down_since is not None and time.monotonic() - self.store_down_since > 5
 
     def pause(self, halt: Halt) -> None:
-        if self.halt is None or (self.halt.rescores and not halt.rescores):
+        """Begins to end the run. The first halt holds, unless the run could have gone on by itself after it."""
+        if self.halt is None or (self.halt.cause is HaltCause.SCORER_CHANGED and halt.cause is not self.halt.cause):
             self.halt = halt
             saving = (attempt for attempt in self.attempts() if self.spec.resumable or self.setup.will_save(attempt))
             if any(attempt.trial.state == "running" for attempt in saving):
@@ -101,17 +93,16 @@ class Driver:
         while received:
             number = received.pop(0)
             self.at_once |= self.halt is not None and number == signal.SIGINT
-            self.pause(Halt(f"Paused by {signal.Signals(number).name}.", signal_number=number))
+            self.pause(Halt(HaltCause.SIGNAL, f"Paused by {signal.Signals(number).name}.", signal_number=number))
         if self.spec.sweep.timeout and time.monotonic() - self.began > self.spec.sweep.timeout:
-            self.pause(Halt(f"Paused: sweep.timeout ({self.spec.sweep.timeout:g}s) is up."))
+            self.pause(Halt(HaltCause.TIMEOUT, f"Paused: sweep.timeout ({self.spec.sweep.timeout:g}s) is up."))
         if any(manager.warned for manager in self.managers):
-            self.pause(
-                Halt(f"Paused: {launchers.active().NAME} is pre-empting this job.", signal_number=signal.SIGUSR1)
-            )
+            sentence = f"Paused: {launchers.active().NAME} is pre-empting this job."
+            self.pause(Halt(HaltCause.SIGNAL, sentence, signal_number=signal.SIGUSR1))
         if all(manager.misses >= MOST_FAILURES for manager in self.managers):
-            self.pause(Halt(f"Halted: {launchers.active().NAME} starts no worker on any node.", True))
+            self.pause(Halt(HaltCause.NO_WORKERS, f"Halted: {launchers.active().NAME} starts no worker on any node."))
         if self.claims.me.stop_requested:
-            self.pause(Halt("Paused by sweeper stop."))
+            self.pause(Halt(HaltCause.STOP_REQUESTED, "Paused by sweeper stop."))
         if self.halt is not None:
             for manager in self.managers:
                 manager.pause(self.at_once)
@@ -123,7 +114,11 @@ class Driver:
                 known = len(attempt.trial.history)
                 attempt.listen(self.claims.untuned(attempt.trial.variant), self.judge)
                 self.screen.evaluated(self.spec, attempt.trial, known)
-                if not known and attempt.trial.history and self.spec.sweep.metric not in attempt.trial.history[0]:
+                if (
+                    not known
+                    and attempt.trial.history
+                    and self.spec.sweep.metric not in attempt.trial.history[0].scores
+                ):
                     self.check_objective(attempt.trial)
                 if attempt.started_over:
                     self.say_once(_STARTED_OVER)
@@ -163,8 +158,8 @@ class Driver:
     def check_objective(self, trial: TrialRecord) -> None:
         """At the first report: a misspelt name would otherwise show only once whole trials have failed."""
         metric = self.spec.sweep.metric
-        if not any(metric in point for other in self.all_trials() for point in other.history):
-            names = [name for name in trial.history[0] if name != "progress"]
+        if not any(metric in point.scores for other in self.all_trials() for point in other.history):
+            names = list(trial.history[0].scores)
             self.say_once(
                 f"The script reports {', '.join(names) or 'nothing'}, but so far not sweep.metric, which is {metric}. "
                 "If it never will, press Ctrl-C, correct sweep.metric, and run again."
@@ -180,12 +175,12 @@ class Driver:
                 held = {attempt.trial.number for attempt in self.attempts()}
                 adopted = self.claims.adopt_orphans(change, held)
                 claimed = self.claim(change)
-                adopted += self.claims.prune_surplus(change)
+                pruned = self.claims.prune_surplus(change)
         except StoreUnavailable as error:
             self.store_failed(error)
         else:
             self.store_worked()
-            self.settle(lost, adopted)
+            self.settle(lost, adopted, pruned)
             for manager, attempt in claimed:
                 self.start(manager, attempt)
         self.next_store = time.monotonic() + (STORE_EVERY_SECONDS if self.store_down_since is None else 0.25)
@@ -212,8 +207,9 @@ class Driver:
                 manager.release()
         return claimed
 
-    def settle(self, lost: list[Attempt], adopted: list[TrialRecord]) -> None:
-        ended = list(adopted)
+    def settle(self, lost: list[Attempt], adopted: list[Attempt], pruned: list[TrialRecord]) -> None:
+        """Acts on what the store now holds: frees the slots of the attempts that are over, and tells of them."""
+        ended = [(attempt.trial, attempt.ending) for attempt in adopted] + [(trial, None) for trial in pruned]
         for manager in self.managers:
             if (attempt := manager.attempt) is None:
                 continue
@@ -222,64 +218,75 @@ class Driver:
                 self.screen.say(f"Trial {trial.number} was taken over while this driver was out of touch; letting go.")
                 manager.attempt = None
                 manager.retire()
-            elif trial.state != "running":
+            elif attempt.ending is not None:
                 manager.attempt = None
-                ended.append(trial)
-                self.count_failure(trial)
+                ended.append((trial, attempt.ending))
+                self.heed_ending(trial, attempt.ending)
             elif trial.stop_requested:
-                attempt.end("stopped", "stopped on request")
+                attempt.end("stopped", ON_REQUEST)
                 manager.retire()
+        for trial, ending in ended:
+            self.announce(trial, ending)
+        self.free_disk([trial for trial, _ in ended])
+
+    def announce(self, trial: TrialRecord, ending: Ending | None) -> None:
+        """Tells how a trial ended, on the screen and in its log."""
+        line = outcome.ending_line(self.spec, trial, ending)
+        self.screen.say(line, routine=trial.parked)
+        path = self.claims.study.folder.trial(trial.number).log()
+        with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as log:
+            log.write(f"sweeper: {line}\n")
+
+    def free_disk(self, ended: list[TrialRecord]) -> None:
         study = self.claims.study
-        for trial in ended:
-            line = outcome.ending_line(self.spec, trial)
-            self.screen.say(line, routine=trial.parked)
-            with (
-                contextlib.suppress(OSError),
-                study.folder.trial(trial.number).log().open("a", encoding="utf-8") as log,
-            ):
-                log.write(f"sweeper: {line}\n")
         disk.remove(disk.leftovers(study.folder, ended))
         if any(trial.state == "complete" for trial in ended):
             disk.remove(disk.surplus_weights(study, self.claims.trials.values()))
 
-    def count_failure(self, trial: TrialRecord) -> None:
-        blames_variant = bool(trial.variant) and trial.state in ("failed", "oom")  # `Claims` sets such a one aside
-        if trial.progress:
-            self.without_progress = 0
-        elif not trial.is_open and not blames_variant:
-            self.without_progress += 1
-        if self.without_progress >= MOST_WITHOUT_PROGRESS and self.claims.study.budget is not None:
-            self.pause(Halt(f"Halted: {MOST_WITHOUT_PROGRESS} trials in a row ended with no progress.", True))
-        why, _, account = (trial.reason or "").partition("\n")
-        if why == outcome.DISK_FULL:
+    def heed_ending(self, trial: TrialRecord, ending: Ending) -> None:
+        """Halts the run if the way in which an attempt ended shows that others would fare no better."""
+        self.count_progress(trial)
+        if ending.cause is Cause.DISK_FULL:
             self.disk_full()
-        elif why == outcome.SCORER_FAILED:
-            self.pause(Halt(f"{account}\nNo training is lost. Mend the scorer, or raise its timeout.", True))
-        elif why == outcome.SCORER_CHANGED:
-            self.pause(Halt(account, rescores=True))
+        elif ending.cause is Cause.SCORER_FAILED:
+            advice = "No training is lost. Mend the scorer, or raise its timeout."
+            self.pause(Halt(HaltCause.SCORER_FAILED, f"{ending.account}\n{advice}"))
+        elif ending.cause is Cause.SCORER_CHANGED:
+            self.pause(Halt(HaltCause.SCORER_CHANGED, str(ending.account)))
         elif trial.error and trial.variant in self.claims.study.faults:
             self.variant_failed(trial)
-        elif blames_variant:
-            return
-        elif trial.state == "failed" or (trial.state == "oom" and not trial.started and self.spec.kind.knows_training):
+        elif not may_blame_its_variant(trial):  # `Claims` sets such a variant aside
+            self.count_failure(trial)
+
+    def count_progress(self, trial: TrialRecord) -> None:
+        if trial.progress:
+            self.without_progress = 0
+        elif not trial.is_open and not may_blame_its_variant(trial):
+            self.without_progress += 1
+        if self.without_progress >= MOST_WITHOUT_PROGRESS and self.claims.study.budget is not None:
+            sentence = f"Halted: {MOST_WITHOUT_PROGRESS} trials in a row ended with no progress."
+            self.pause(Halt(HaltCause.NO_PROGRESS, sentence))
+
+    def count_failure(self, trial: TrialRecord) -> None:
+        cannot_load = trial.state == "oom" and not trial.started and self.spec.kind.knows_training
+        if trial.state == "failed" or cannot_load:
             self.failures += 1
             if self.failures >= MOST_FAILURES:
-                self.pause(
-                    Halt(f"Halted: {MOST_FAILURES} trials in a row failed. Trial {trial.number}: {trial.error}", True)
-                )
+                sentence = f"Halted: {MOST_FAILURES} trials in a row failed. Trial {trial.number}: {trial.error}"
+                self.pause(Halt(HaltCause.TRIALS_FAIL, sentence))
         elif not trial.is_open:
             self.failures = 0
 
     def variant_failed(self, trial: TrialRecord) -> None:
-        label = next((each.label for each in self.spec.variants if each.key == trial.variant), trial.variant)
         if self.claims.study.sound_variants:
+            label = self.spec.variant(trial.variant).label
             self.say_once(f"The variant {label} gets no more trials in this run, and the others go on.")
         else:
-            self.pause(Halt(f"Halted: no variant can run. Trial {trial.number}: {trial.error}", True))
+            self.pause(Halt(HaltCause.TRIALS_FAIL, f"Halted: no variant can run. Trial {trial.number}: {trial.error}"))
 
     def start(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
-        wanted = self.claims.study.of(trial.variant).lacks_baseline(self.spec) and self.claims.study.parent is None
+        wanted = self.claims.study.variant(trial.variant).lacks_baseline(self.spec) and self.claims.study.parent is None
         # A trial chooses its weights by the limits, so it cannot wait for another to measure what they start from.
         needs_it = any(limit.is_relative for limit in self.spec.sweep.limits.values())
         if wanted and not trial.checkpoint and (needs_it or self.measurers.get(trial.variant) not in self.attempts()):
@@ -299,11 +306,12 @@ class Driver:
     def disk_full(self) -> None:
         self.at_once = True  # there is no room for checkpoints
         where = self.claims.study.folder.path
-        self.pause(Halt(f"Paused: the disk that holds {where} is full. Nothing is lost; free some space.", True))
+        sentence = f"Paused: the disk that holds {where} is full. Nothing is lost; free some space."
+        self.pause(Halt(HaltCause.DISK_FULL, sentence))
 
     def store_failed(self, error: StoreUnavailable) -> None:
         file = self.claims.store.database.file
-        if file and ("is full" in str(error) or crash.disk_is_full(file.parent)):
+        if file and (isinstance(error, StoreFull) or crash.disk_is_full(file.parent)):
             self.disk_full()
         self.store_down_since = self.store_down_since or time.monotonic()
         if self.store_is_down():

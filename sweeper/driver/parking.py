@@ -17,14 +17,16 @@ SPARE_CHECKPOINTS = 4  # the disk must still hold this many, for the trials that
 
 def why_not(spec: Spec, folder: StudyFolder, trials: Collection[TrialRecord]) -> str | None:
     """By what this study's own checkpoints and starts have cost so far."""
-    saves = [trial.checkpoint["cost"] for trial in trials if trial.checkpoint and trial.checkpoint["cost"]]
-    starts = [span["ready"] - span["start"] for trial in trials for span in trial.spans[-1:] if "ready" in span]
+    checkpoints = [trial.checkpoint for trial in trials if trial.checkpoint]
+    saves = [checkpoint.cost for checkpoint in checkpoints if checkpoint.cost]
+    last_spans = [trial.spans[-1] for trial in trials if trial.spans]
+    starts = [span.ready - span.start for span in last_spans if span.ready is not None]
     seconds = 2 * statistics.median(saves or [0]) + statistics.median(starts or [0])
     trained = sum(trial.progress + trial.lost_progress for trial in trials)
     if seconds > ALWAYS_CHEAP_SECONDS and seconds * trained > MOST_SHARE * sum(trial.seconds for trial in trials):
         return "saving and starting again takes over a tenth of a trial's time"
-    sizes = [checkpoint_bytes(trial.started["trainable_parameters"]) for trial in trials if trial.started]
-    sizes += [trial.checkpoint.get("bytes", 0) for trial in trials if trial.checkpoint]
+    sizes = [checkpoint_bytes(trial.started.trainable_parameters) for trial in trials if trial.started]
+    sizes += [checkpoint.size for checkpoint in checkpoints if checkpoint.size]
     if SPARE_CHECKPOINTS * max(sizes, default=0) > shutil.disk_usage(folder.path).free:
         return f"the disk has no room for {SPARE_CHECKPOINTS} more checkpoints"
     return None
@@ -34,4 +36,5 @@ def prune(spec: Spec, trial: TrialRecord, why: str, untuned: Untuned) -> None:
     trial.reason = f"{trial.reason}; {why}" if trial.parked else why
     trial.state, trial.parked = "pruned", False
     if evaluation := selected(spec, trial, untuned):
-        trial.value, trial.selected_at = evaluation[spec.sweep.metric], evaluation["progress"]
+        trial.value = evaluation.scores[spec.sweep.metric]
+        trial.selected_at = evaluation.progress

@@ -29,7 +29,7 @@ class SlotManager:
         self.attempt: Attempt | None = None
         self.worker: local.Worker | None = None
         self.waiting_at: AttemptFolder | None = None  # where a worker that stayed looks for its next trial
-        self.variant = ""  # of the worker's last trial
+        self.last_variant: str | None = None  # that of the worker's last trial, once it has had one
         self.locks: list[int] | None = None
         self.last_size = self.kernel_kills = 0
         self.last_sign = self.last_look = self.last_tick = 0.0
@@ -50,7 +50,9 @@ class SlotManager:
 
     def holds(self, variant: str) -> bool:
         """Whether the waiting worker can run a trial of it."""
-        return self.waiting_at is not None and self.setup.shares_worker(self.variant, variant)
+        if self.waiting_at is None or self.last_variant is None:
+            return False
+        return self.setup.shares_worker(self.last_variant, variant)
 
     def marker_for(self, attempt: AttemptFolder, variant: str) -> str:
         return str((self.worker.folder if self.worker and self.holds(variant) else attempt).path)
@@ -60,7 +62,9 @@ class SlotManager:
         return self.waiting_at is not None and not self.holds(variant)
 
     def start(self, attempt: Attempt, measure_baseline: bool) -> None:
-        self.attempt, self.variant, folder = attempt, attempt.trial.variant, attempt.folder
+        self.attempt = attempt
+        self.last_variant = attempt.trial.variant
+        folder = attempt.folder
         self.last_sign = self.last_tick = time.monotonic()
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -85,11 +89,11 @@ class SlotManager:
         assert attempt is not None
         trial, now = attempt.trial, time.monotonic()
         trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
-        trial.spans[-1]["end"] = time.time()
+        trial.spans[-1].end = time.time()
         attempt.changed |= self.counts_time
         if gone and self.no_show and not attempt.decision.pause:
             self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
-            outcome.set_aside(attempt, f"its worker did not start on {self.slot.label}", self.no_show)
+            outcome.set_aside(attempt, self.slot.label, self.no_show)
         elif gone and self.may_have_been_signalled(attempt, now):
             return
         elif gone or trial.finished:

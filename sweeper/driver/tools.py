@@ -25,10 +25,11 @@ from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
 
-def run_tool(setup: Setup, task: dict[str, Any]) -> Evaluation:
+def run_tool(setup: Setup, variant: str, task: dict[str, Any]) -> Evaluation:
+    """Runs `task` on the model and the tokens of the variant with that key."""
     folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
-    slot, nobody = setup.slots[0].alone(), TrialRecord(0, {})
+    slot, nobody = setup.slots[0].alone(), TrialRecord(0, {}, variant=variant)
     locks = devices.lock(slot)
     if locks is None:
         raise RunError(f"{slot.label} is in use by another sweeper. Wait, or add --set resources.devices=cpu.")

@@ -10,10 +10,10 @@ from typing import Any
 from sweeper.errors import InputError
 from sweeper.models import model_files
 from sweeper.session.inputs import locate_model, quiet_libraries
-from sweeper.session.stored_spec import stored_spec
+from sweeper.session.stored_spec import stored_variant_spec
 from sweeper.spec.loading import Overrides
 from sweeper.spec.settings import Model
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 
 # Not Mistral's tekken.json and tokenizer.model.v3: a server that finds them ignores the chat template.
 TOKENIZER_FILES = (
@@ -25,20 +25,20 @@ PROCESSOR_FILES = ("*processor_config.json",)
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)\s+import|\s+import\s+(\w+))", re.MULTILINE)
 
 
-def locate(record: StudyRecord, overrides: Overrides) -> model_files.ModelFiles | None:
+def locate(variant: VariantRecord, overrides: Overrides) -> model_files.ModelFiles | None:
     """None if the files that the study began with cannot be had. `overrides` may say where they have moved."""
-    spec = stored_spec(record, None, overrides)[0] if overrides else record.spec
+    spec = stored_variant_spec(variant, overrides) if overrides else variant.spec
     model = spec.built_in()[0]
     try:
         with quiet_libraries():
-            base = locate_model(spec, record)
+            base = locate_model(spec, variant)
             if not any((base.path / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
                 # The cache may hold only the config. This fetches the other small files.
                 bare = Model(name=model.name, trust_remote_code=model.trust_remote_code)
                 model_files.load_tokenizer(bare, base, generates=False)
     except InputError:
         return None
-    return base if base.commit == record.model_commit else None
+    return base if base.commit == variant.model_commit else None
 
 
 def copy_model_files(base: Path, folder: Path) -> None:

@@ -7,14 +7,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from sweeper.api.study import Study
 from sweeper.errors import InputError, RunError
 from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Examples
 from sweeper.spec.adapters import ADAPTER_WEIGHTS
-from sweeper.store.records import StudyRecord
-from sweeper.store.studies import require_study
-from sweeper.store.views import Trial
+from sweeper.store.records import VariantRecord
+from sweeper.store.studies import StudyStore, require_study
+from sweeper.store.views import Trial, view_of, winner_of
 from sweeper.wording import score_text
 
 
@@ -28,67 +27,72 @@ class Scored:
 
 @dataclass(frozen=True)
 class Choice:
-    study: Study
-    record: StudyRecord  # with the model and the data of the trial's variant
+    store: StudyStore
+    variant: VariantRecord  # the trial's
     trial: Trial
     weights: Path
     scored: Scored
     is_winner: bool
 
 
-def choose(study: Study, number: int | None, prefer: str | None) -> Choice:
-    """Trial `number`, or else the winner if it is no worse than the untuned model."""
-    if not study.spec.kind.keeps_weights:
-        raise InputError(
-            "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
-        )
-    winner = (study.status()["best"] or {}).get("number")  # none where every trial is past a limit
-    trial = study.best(prefer) if number in (None, winner) else study.trial(number)
-    trial = _with_weights(study, trial)
-    with study.store.read() as reader:
-        record = reader.study.of(reader.trial(trial.number).variant)
-    weights = Path(trial.weights or "")
-    choice = Choice(study, record, trial, weights, _scored(study, trial), trial.number == winner)
-    if number is None:
+def choose(store: StudyStore, trial: Trial, *, is_named: bool) -> Choice:
+    """Finds and checks the trial's weights. Unless the user named it, it must be no worse than the untuned model."""
+    trial = _with_weights(store, trial)
+    with store.read() as reader:
+        variant = reader.study.variant(reader.trial(trial.number).variant)
+        winner = winner_of(reader.study, reader.trials())
+    choice = Choice(
+        store=store,
+        variant=variant,
+        trial=trial,
+        weights=Path(trial.weights or ""),
+        scored=_scored(store, variant, trial),
+        is_winner=winner is not None and winner.number == trial.number,
+    )
+    if not is_named:
         _refuse_worse_than_untuned(choice)
-    _check_weights(weights, f"Remove {weights}, and {_train_again(study, trial)}")
+    _check_weights(choice.weights, f"Remove {choice.weights}, and {_train_again(store, trial)}")
     return choice
 
 
-def _with_weights(study: Study, trial: Trial) -> Trial:
-    """The trial itself, or a retry of it."""
+def _trials_of(store: StudyStore) -> list[Trial]:
+    with store.read() as reader:
+        return [view_of(trial, reader.study) for trial in reader.trials()]
+
+
+def _with_weights(store: StudyStore, trial: Trial) -> Trial:
+    """Returns the trial itself, or a retry of it."""
     if trial.state != "complete":
         raise InputError(f"Trial {trial.number} is {trial.state}. Only a complete trial has weights.")
     if trial.weights:
         return trial
-    for retry in study.trials():
+    for retry in _trials_of(store):
         if retry.retry_of == trial.number and retry.weights and (trial.past_limit or not retry.past_limit):
             return retry
-    raise InputError(f"The weights of trial {trial.number} were not kept. To get them, {_train_again(study, trial)}")
+    raise InputError(f"The weights of trial {trial.number} were not kept. To get them, {_train_again(store, trial)}")
 
 
-def _train_again(study: Study, trial: Trial) -> str:
-    return f"train it again: sweeper retry {study.argument} {trial.number} && sweeper resume {study.argument}"
+def _train_again(store: StudyStore, trial: Trial) -> str:
+    return f"train it again: sweeper retry {store.argument} {trial.number} && sweeper resume {store.argument}"
 
 
-def _scored(study: Study, trial: Trial) -> Scored:
-    """Where a trial's own weights were not kept, `confirm` gave it those of another seed's run."""
-    record = study.record()
-    if Path(trial.weights or "").is_relative_to(record.folder.confirm):
-        study = Study(require_study(study.store.database, f"{record.name}/confirm"))
-        trial = next(run for run in study.trials() if run.weights == trial.weights)
-    with study.store.read() as reader:
+def _scored(store: StudyStore, variant: VariantRecord, trial: Trial) -> Scored:
+    """Returns what its weights scored. Where its own were not kept, `confirm` gave it those of another seed's run."""
+    if Path(trial.weights or "").is_relative_to(variant.study.folder.confirm):
+        store = require_study(store.database, f"{store.name}/confirm")
+        trial = next(run for run in _trials_of(store) if run.weights == trial.weights)
+    with store.read() as reader:
         examples = reader.examples(trial.number, trial.selected_at)
     scores = {"eval_loss": trial.eval_loss}
-    if not study.spec.train.task.has_head:
+    if not variant.spec.train.task.has_head:
         scores["perplexity"] = trial.perplexity
     return Scored(scores | trial.metrics, examples)
 
 
 def _refuse_worse_than_untuned(choice: Choice) -> None:
-    objective = choice.record.spec.objective
+    objective = choice.variant.spec.objective
     tuned = choice.scored.scores[objective.metric]
-    untuned = (choice.record.baseline or {}).get(objective.metric)
+    untuned = (choice.variant.baseline or {}).get(objective.metric)
     if untuned is not None and objective.better(untuned, tuned):
         number = choice.trial.number
         raise InputError(

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sweeper.errors import InputError
 from sweeper.exporting import adapter, base_files, generation, merging, tokenizer
@@ -13,6 +14,7 @@ from sweeper.models import whole_model
 from sweeper.models.model_files import ModelFiles
 from sweeper.results.card import Card, Merged, model_card, shared_card
 from sweeper.results.snippet import Usage
+from sweeper.results.verdict import verdict_on
 from sweeper.session.inputs import quiet_libraries
 from sweeper.spec.loading import Overrides
 
@@ -29,17 +31,17 @@ class Written:
 
 def write_folder(choice: Choice, folder: Path, merge: bool, overrides: Overrides, name: str) -> Written:
     """`name` is what the card's code calls the folder."""
-    record = choice.record
+    variant = choice.variant
     notes = []
-    base = base_files.locate(record, overrides)
-    is_adapter = record.spec.train.method == "lora" and not merge
+    base = base_files.locate(variant, overrides)
+    is_adapter = variant.spec.train.method == "lora" and not merge
     if is_adapter and (reason := adapter.reason_to_merge(choice.weights, base)):
         notes.append(f"The adapter was merged, since {reason}.")
         is_adapter = False
 
     merged = None
     if is_adapter:
-        adapter.write(choice.weights, folder, record.spec.built_in()[0].name)
+        adapter.write(choice.weights, folder, variant.spec.built_in()[0].name)
     else:
         merged = _write_whole_model(choice, base, folder, overrides)
     if merged and merged.widened_because:
@@ -47,16 +49,22 @@ def write_folder(choice: Choice, folder: Path, merge: bool, overrides: Overrides
 
     with quiet_libraries():
         usage = _write_side_files(choice, base, folder, name, is_adapter)
-    verdict = choice.study.verdict() if choice.is_winner else None
-    card = Card(record, choice.trial, choice.scored.scores, verdict, merged, usage)
+    verdict = _verdict(choice) if choice.is_winner else None
+    card = Card(variant, choice.trial, choice.scored.scores, verdict, merged, usage)
     (folder / "README.md").write_text(model_card(card), encoding="utf-8")
     shared = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
-    (folder / SPEC_FILE).write_text(final_spec(record, choice.trial), encoding="utf-8")  # it names local files
+    (folder / SPEC_FILE).write_text(final_spec(variant, choice.trial), encoding="utf-8")  # it names local files
     return Written(merged, notes, shared, shared_card(card))
 
 
+def _verdict(choice: Choice) -> dict[str, Any]:
+    with choice.store.read() as reader:
+        trials = reader.trials()
+        return verdict_on(reader, trials, trials[choice.trial.number])
+
+
 def _write_whole_model(choice: Choice, base: ModelFiles | None, folder: Path, overrides: Overrides) -> Merged | None:
-    spec = choice.record.spec
+    spec = choice.variant.spec
     if base is None:
         raise InputError(
             f"An export is built from its base model's files, and {spec.built_in()[0].name} is out of reach or has "
@@ -73,8 +81,8 @@ def _write_whole_model(choice: Choice, base: ModelFiles | None, folder: Path, ov
 
 
 def _write_side_files(choice: Choice, base: ModelFiles | None, folder: Path, name: str, is_adapter: bool) -> Usage:
-    model, data = choice.record.spec.built_in()
-    prompting = read_prompting(choice.record, choice.weights, base)
+    model, data = choice.variant.spec.built_in()
+    prompting = read_prompting(choice.variant, choice.weights, base)
     stop_tokens = []
     if not prompting.head:
         stop_tokens = generation.write_stop_tokens(folder, prompting, base)

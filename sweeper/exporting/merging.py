@@ -13,39 +13,39 @@ from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Examples
 from sweeper.results.card import Merged
 from sweeper.session.inputs import locate_model
-from sweeper.session.preflight import set_up
-from sweeper.session.stored_spec import stored_spec
+from sweeper.session.preflight import set_up_for_merging
+from sweeper.session.stored_spec import stored_variant_spec
 from sweeper.spec.loading import Overrides
 from sweeper.spec.objectives import SFT
 from sweeper.spec.settings import Resources
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 
 
 def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
     """Writes the weights and their config into `folder`. The scores are those of what was written."""
-    record = choice.record
-    setup = _set_up(record, overrides)
+    variant = choice.variant
+    setup = _set_up(variant, overrides)
     model = setup.spec.built_in()[0]
     task = {"weights": str(choice.weights), "split": "eval"}
     adapter = choice.scored
     base = "original"
-    is_stored_quantised = "quantization_config" in locate_model(setup.spec, record).config
+    is_stored_quantised = "quantization_config" in locate_model(setup.spec, variant).config
     if is_stored_quantised or model.quantization != "none":
         base = "dequantised"
     # A preference is measured against the quantised model, and a head should keep the very scores that it had.
     if base == "dequantised" and not is_stored_quantised and setup.spec.train.task is SFT:
         # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
-        on_original = _run(setup, task | {"quantization": "none"})
+        on_original = _run(setup, variant, task | {"quantization": "none"})
         if setup.spec.objective.rank(on_original.scores) < setup.spec.objective.rank(adapter.scores):
             task["quantization"] = "none"
             adapter = on_original
             base = "original"
 
-    with choice.study.store.read() as reader:
-        targets = reader.of(reader.trial(choice.trial.number).variant).untuned_facts().get("targets")
-    guard = MergeGuard(record.spec, record.baseline or {}, targets or [], adapter)
+    with choice.store.read() as reader:
+        targets = reader.eval_set(variant.key).targets
+    guard = MergeGuard(variant.spec, variant.baseline or {}, targets, adapter)
     task["into"] = str(folder)
-    merged = _run(setup, task)
+    merged = _run(setup, variant, task)
     dtype = model.dtype
     widened_because = None
     if dtype != "fp32" and (loss := guard.lost_to_rounding(merged)):
@@ -54,7 +54,7 @@ def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
         for file in [*folder.glob("model*.safetensors"), folder / INDEX_FILE]:
             file.unlink(missing_ok=True)
         dtype = "fp32"
-        merged = _run(setup, task | {"dtype": dtype})
+        merged = _run(setup, variant, task | {"dtype": dtype})
     if dtype == "fp32" and (loss := guard.clearly_lost(merged)):
         raise RunError(
             f"Even in fp32, merging would take {loss}, which is more than rounding or chance. Nothing was written.\n"
@@ -63,16 +63,16 @@ def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
     return Merged(merged.scores, base, dtype, widened_because, merged.examples.answers)
 
 
-def _set_up(record: StudyRecord, overrides: Overrides) -> Setup:
+def _set_up(variant: VariantRecord, overrides: Overrides) -> Setup:
     """Merging needs one process, so it runs wherever the study's folder is, with or without its GPUs."""
-    spec = stored_spec(record, None, overrides)[0]
+    spec = stored_variant_spec(variant, overrides)
     anywhere = {"devices": spec.resources.devices if overrides else "auto", "devices_per_trial": "all"}
     spec = spec.with_settings({"resources": Resources.model_validate(anywhere)})
-    return set_up(spec, Path(record.workdir), record, _say, trust_data=True, purpose="merge")
+    return set_up_for_merging(spec, variant, _say)
 
 
-def _run(setup: Setup, task: dict[str, Any]) -> Scored:
-    evaluation = run_tool(setup, task)
+def _run(setup: Setup, variant: VariantRecord, task: dict[str, Any]) -> Scored:
+    evaluation = run_tool(setup, variant.key, task)
     return Scored(evaluation.metrics, Examples.of(evaluation.example_losses, evaluation.details))
 
 

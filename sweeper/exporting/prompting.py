@@ -11,7 +11,7 @@ from sweeper.data.chat.facts import QUESTION
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import most_new_tokens
 from sweeper.models import architectures, model_files
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 
 _SAMPLED_EXAMPLES = 200
 _LEAST_NEW_TOKENS = 256
@@ -39,11 +39,11 @@ class Prompting:
         return "".join(self.tokenizer.convert_ids_to_tokens(leading))
 
 
-def read_prompting(record: StudyRecord, weights: Path, base: model_files.ModelFiles | None) -> Prompting:
-    prepared = Prepared(record.folder.data / str(record.data))
+def read_prompting(variant: VariantRecord, weights: Path, base: model_files.ModelFiles | None) -> Prompting:
+    prepared = Prepared(variant.study.folder.data / str(variant.data))
     if not prepared.summary_file.exists():
-        return _from_weights(record, weights, base)
-    tokenizer = model_files.read_tokenizer(prepared.tokenizer, record.spec.built_in()[0])
+        return _from_weights(variant, weights, base)
+    tokenizer = model_files.read_tokenizer(prepared.tokenizer, variant.spec.built_in()[0])
     summary = prepared.summary()
     split = prepared.split("train")
     examples = (split.sequences(row)[0] for row in range(min(len(split), _SAMPLED_EXAMPLES)))
@@ -60,10 +60,10 @@ def read_prompting(record: StudyRecord, weights: Path, base: model_files.ModelFi
     )
 
 
-def _from_weights(record: StudyRecord, weights: Path, base: model_files.ModelFiles | None) -> Prompting:
+def _from_weights(variant: VariantRecord, weights: Path, base: model_files.ModelFiles | None) -> Prompting:
     """The study's tokens are gone, so this goes by the spec and by the tokenizer that was saved with the weights."""
-    model, data = record.spec.built_in()
-    task = record.spec.train.task
+    model, data = variant.spec.built_in()
+    task = variant.spec.train.task
     tokenizer = model_files.read_tokenizer(weights, model)
     encoder_decoder = bool(base and base.encoder_decoder)
     is_encoder = bool(base and architectures.is_encoder(base.config))

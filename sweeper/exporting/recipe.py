@@ -5,7 +5,7 @@ from pathlib import Path
 from sweeper.spec.loading import as_written
 from sweeper.spec.loading.document import to_yaml
 from sweeper.spec.settings import Train
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 from sweeper.store.views import Trial
 
 _FOR_ONE_TRIAL = {
@@ -13,15 +13,15 @@ _FOR_ONE_TRIAL = {
 }  # fmt: skip
 
 
-def final_spec(record: StudyRecord, trial: Trial) -> str:
-    spec = record.spec
+def final_spec(variant: VariantRecord, trial: Trial) -> str:
+    spec = variant.spec
     written = as_written(spec)
     values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
     if not spec.built_in()[0].name.startswith("/"):
-        values["model"]["revision"] = record.model_commit
+        values["model"]["revision"] = variant.model_commit
     for name, measure in spec.metrics.items():
         if measure.scorer:
-            values["metrics"][name]["scorer"] = measure.scorer_from(Path(record.workdir))
+            values["metrics"][name]["scorer"] = measure.scorer_from(Path(variant.study.workdir))
     values["data"].pop("max_train_examples", None)  # it kept the trials short
     sampled = {name: value for name, value in trial.params.items() if name in Train.model_fields}
     values["train"] = written["train"] | sampled

@@ -18,11 +18,10 @@ def of_variants(
 ) -> list[dict[str, Any]]:
     """Best first. `equals` are the winner and those tied with it, if that is known."""
     spec = study.spec
-    if not spec.has_variants:
+    if spec.is_plain:  # there is nothing to tell apart
         return []
-    labels = {key: own["label"] for key, own in study.variants.items()} | {
-        each.key: each.label for each in spec.variants
-    }
+    labels = {key: record.label for key, record in study.variants_for(spec).items()}
+    labels |= {variant.key: variant.label for variant in spec.variants}
     best, found = best_of_variants(study, trials), []
     for key, label in labels.items():
         trial = best.get(key)
@@ -34,8 +33,8 @@ def of_variants(
                 "value": trial and trial.value,
                 "past_limit": trial and past_limit(study, trial),
                 "tied": None if trial is None or equals is None else trial.number in equals,
-                "baseline": study.of(key).baseline,
-                "parameters": study.variants.get(key, {}).get("parameters"),
+                "baseline": study.variant(key).baseline,
+                "parameters": study.variant(key).parameters,
                 "fault": study.faults.get(key),
             }
         )
@@ -116,8 +115,8 @@ def preferred(study: StudyRecord, equals: Sequence[TrialRecord], name: str) -> T
     def cost(trial: TrialRecord) -> float:
         sizes = {
             "seconds": (trial.seconds - trial.lost_seconds) / (trial.progress or 1),
-            "parameters": study.variants.get(trial.variant, {}).get("parameters", 0),
-            "trainable_parameters": (trial.started or {}).get("trainable_parameters"),
+            "parameters": study.variant(trial.variant).parameters,
+            "trainable_parameters": trial.started.trainable_parameters if trial.started else None,
         }
         return Objective(name, direction).rank(sizes | scores_of(trial))[0]
 

@@ -13,7 +13,7 @@ from sweeper.results.snippet import Usage, snippet
 from sweeper.spec.loading.document import to_yaml
 from sweeper.spec.settings import HubSource
 from sweeper.spec.trial import TrialSettings
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 from sweeper.store.views import Trial
 from sweeper.wording import score_text
 
@@ -31,7 +31,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class Card:
-    study: StudyRecord
+    variant: VariantRecord  # the trial's
     trial: Trial
     scores: dict[str, Any]  # of the trial's weights, on the eval set
     verdict: dict[str, Any] | None  # if the trial is the winner
@@ -46,7 +46,7 @@ def model_card(card: Card) -> str:
 
 def shared_card(card: Card) -> str:
     """The card to upload. A system prompt that came from the rows, and not from the spec, gives way to a stand-in."""
-    messages = _without_row_text(card.usage.messages, card.study.spec.built_in()[1].system or "")
+    messages = _without_row_text(card.usage.messages, card.variant.spec.built_in()[1].system or "")
     return model_card(replace(card, usage=replace(card.usage, messages=messages)))
 
 
@@ -64,7 +64,7 @@ def _without_row_text(value: Any, given_system: str) -> Any:
 
 
 def _header(card: Card) -> str:
-    spec = card.study.spec
+    spec = card.variant.spec
     header: dict[str, Any] = {
         "library_name": "peft" if card.usage.is_adapter else "transformers",
         "tags": ["sweeper", spec.train.method],
@@ -77,7 +77,7 @@ def _header(card: Card) -> str:
 
 
 def _introduction(card: Card) -> str:
-    model, data = card.study.spec.built_in()
+    model, data = card.variant.spec.built_in()
     if card.merged:
         kind = f"A LoRA adapter merged into the {card.merged.base} weights of"
     elif card.usage.is_adapter:
@@ -89,24 +89,24 @@ def _introduction(card: Card) -> str:
         for source in data.sources("train")
     ]
     return (
-        f"# {_text(card.study.name)}\n\n{kind} {_text(_without_folders(model.name))}, trained on "
+        f"# {_text(card.variant.study.name)}\n\n{kind} {_text(_without_folders(model.name))}, trained on "
         f"{_text(', '.join(sources))}. It is trial {card.trial.number} of a sweeper study."
     )
 
 
 def _test_scores(card: Card) -> str:
-    test = held_out.fields_of(card.study, card.trial.number)
+    test = held_out.fields_of(card.variant.study, card.trial.number)
     if test is None:
         return ""
     titles = [held_out.heading(test), "its adapter before merging" if card.merged else "this model", "untuned"]
     rows = [
         [name, score_text(score), score_text(test["baseline"].get(name))] for name, score in test["metrics"].items()
     ]
-    return "\n\n".join([_table(titles, rows), *held_out.gain_lines(card.study.spec, test)])
+    return "\n\n".join([_table(titles, rows), *held_out.gain_lines(card.variant.spec, test)])
 
 
 def _eval_scores(card: Card) -> str:
-    columns: dict[str, dict[str, Any]] = {"this model": card.scores, "untuned": card.study.baseline or {}}
+    columns: dict[str, dict[str, Any]] = {"this model": card.scores, "untuned": card.variant.baseline or {}}
     if card.merged:
         columns |= {"this model": card.merged.scores, "its adapter before merging": card.scores}
     rows = [[name, *(score_text(scores.get(name)) for scores in columns.values())] for name in card.scores]
@@ -116,7 +116,7 @@ def _eval_scores(card: Card) -> str:
 def _verdict(card: Card) -> str:
     if card.verdict is None:
         return ""
-    lines = verdicts.sentences(card.study, card.verdict | {"variants": []}, card.trial.eval_loss)
+    lines = verdicts.sentences(card.variant.spec, card.verdict | {"variants": []}, card.trial.eval_loss)
     if not lines:
         return ""
     listed = "\n".join(f"- {line}" for line in lines)
@@ -125,12 +125,12 @@ def _verdict(card: Card) -> str:
 
 def _data_warnings(card: Card) -> str:
     """The local card may be uploaded by hand, so it too has them only in the form that may be published."""
-    listed = "\n".join(f"- {_text(line)}" for line in data_warnings.public_lines(card.study))
+    listed = "\n".join(f"- {_text(line)}" for line in data_warnings.public_lines(card.variant))
     return f"## Warnings about the data\n\n{listed}" if listed else ""
 
 
 def _use(card: Card) -> str:
-    spec = card.study.spec
+    spec = card.variant.spec
     if card.merged:
         spec = spec.with_settings({"model.dtype": card.merged.dtype})
     return f"## Use\n\n```python\n{snippet(spec, card.usage)}\n```"
@@ -139,7 +139,7 @@ def _use(card: Card) -> str:
 def _advice(card: Card) -> str:
     """What whoever loads the model must do."""
     usage = card.usage
-    quantization = card.study.spec.built_in()[0].quantization
+    quantization = card.variant.spec.built_in()[0].quantization
     lines = []
     if card.merged and card.merged.widened_because:
         lines.append(
@@ -162,8 +162,8 @@ def _advice(card: Card) -> str:
 
 
 def _recipe(card: Card) -> str:
-    model, data = card.study.spec.built_in()
-    settings = TrialSettings.of(card.study.spec, card.trial.params).train.in_effect()
+    model, data = card.variant.spec.built_in()
+    settings = TrialSettings.of(card.variant.spec, card.trial.params).train.in_effect()
     settings |= {"quantization": model.quantization, "dtype": model.dtype, "max_length": data.max_length}
     optional = {
         "adapter": _without_folders(model.adapter or ""),

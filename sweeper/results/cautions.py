@@ -1,6 +1,5 @@
 """Reasons to doubt the winner, and signs that a better recipe lies outside what was searched."""
 
-import dataclasses
 import json
 import math
 import shlex
@@ -31,7 +30,6 @@ def about(
     study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord, tied: Sequence[int]
 ) -> list[str]:
     """`argument` names the study in a command. Where the winner is in doubt, nothing is inferred from its values."""
-    study = dataclasses.replace(study, baseline=study.of(winner.variant).baseline)
     if doubts := _doubts(study, argument, trials, winner):
         return doubts
     complete = (trial for trial in trials if trial.state == "complete")
@@ -48,12 +46,13 @@ def _is_close(trial: TrialRecord, winner: TrialRecord) -> bool:
 def _doubts(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
     spec, lines = study.spec, []
     metric, objective, own = spec.sweep.metric, spec.objective, winner.value or 0.0
-    if (untuned := (study.baseline or {}).get(metric)) is not None and objective.better(untuned, own):
+    baseline = study.variant(winner.variant).baseline or {}
+    if (untuned := baseline.get(metric)) is not None and objective.better(untuned, own):
         lines.append(
             f"The winner is worse than the untuned model: {metric} {score_text(own)} against {score_text(untuned)}. "
             "Check the targets with sweeper data, and search lower learning rates."
         )
-    before, after = (study.baseline or {}).get("eval_loss"), scores_of(winner).get("eval_loss")
+    before, after = baseline.get("eval_loss"), scores_of(winner).get("eval_loss")
     if spec.train.task.needs_reference and before and after and after - before > LESS_LIKELY * max(before, 1):
         lines.append(
             "The winner's chosen answers became much less likely than under the untuned model: eval_loss "
@@ -91,16 +90,13 @@ def _edges(
 ) -> list[str]:
     """A trial away from the edge that did as well shows that the edge is not what won."""
     spec, lines = study.spec, []
-    own = next((each for each in spec.variants if each.key == winner.variant), Variant({}, {}))
-    equals = [trial for trial in equals if trial.variant == own.key]
-    siblings = [trial for trial in trials if trial.variant == own.key]
-    for name, dimension in own.space.items():
-        if name in own.values or not all(name in trial.params for trial in equals):
+    variant = spec.variant(winner.variant)
+    equals = [trial for trial in equals if trial.variant == variant.key]
+    siblings = [trial for trial in trials if trial.variant == variant.key]
+    for name, dimension in variant.space.items():
+        if name in variant.values or not all(name in trial.params for trial in equals):
             continue
-        groups = {
-            group: each.one_of[own.values[group]] for group, each in spec.search.items() if isinstance(each, OneOf)
-        }
-        place = next((f"{group}.one_of.{own.values[group]}.{name}" for group in groups if name in groups[group]), name)
+        place = _place_in_search(spec, variant, name)
         wider = _widened(dimension, winner.params[name])
         if (
             wider
@@ -117,6 +113,14 @@ def _edges(
     return lines
 
 
+def _place_in_search(spec: Spec, variant: Variant, name: str) -> str:
+    """Returns the dotted name under `search` at which that variant's range or choices are written."""
+    for group, searched in spec.search.items():
+        if isinstance(searched, OneOf) and name in searched.one_of[variant.values[group]]:
+            return f"{group}.one_of.{variant.values[group]}.{name}"
+    return name
+
+
 def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> list[str]:
     spec, points = study.spec, curve(study.spec, winner)
     metric, objective = spec.sweep.metric, spec.objective
@@ -126,7 +130,7 @@ def _about_its_curve(study: StudyRecord, argument: str, winner: TrialRecord) -> 
     if last - best > NOTICEABLE * abs(best):
         then, later = (score_text(objective.score(cost)) for cost in (best, last))
         return [f"The winner overfitted: {metric} was {then} at {at:.0%} and {later} later."]
-    untuned = (study.baseline or {}).get(metric)
+    untuned = (study.variant(winner.variant).baseline or {}).get(metric)
     start = points[0][1] if untuned is None else objective.cost(untuned)
     halfway = next(v for p, v in points if p >= end / 2)
     if halfway - last <= max(MARKED * abs(last), LATE_SHARE * (start - last)):

@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 from sweeper.errors import RunError
 from sweeper.results.bounds import Bounds
 from sweeper.results.statistics import mean_interval, tied_over_seeds
 from sweeper.spec.settings import Spec
-from sweeper.store.records import TrialRecord
+from sweeper.store.records import Confirmation, Finalist, TrialRecord
 from sweeper.wording import score_text
 
 # Equal scores show no spread. The least and the greatest of six are a 95% interval for the median, whatever it is.
@@ -21,60 +21,55 @@ def seed_for(spec: Spec, trial: int, repeat: int) -> int:
     return (spec.seed + 1000 * (trial + 1) + repeat) % 2**32
 
 
-def conclude(spec: Spec, runs: Mapping[int, Sequence[TrialRecord]]) -> dict[str, Any]:
-    """`runs` holds each finalist's ended runs. Its score in the sweep is left out: that one was picked for its luck."""
-    finalists: list[dict[str, Any]] = []
-    for number, own in runs.items():
-        scores = [run.value for run in own if run.state == "complete" and run.value is not None]
-        steady = len(scores) == len(own)
-        finalists.append(
-            {
-                "number": number,
-                "seeds": [run.seed for run in own],
-                "scores": scores,
-                "diverged": len(own) - len(scores),
-                "mean": statistics.fmean(scores) if steady else None,
-                "interval": list(mean_interval(scores)) if steady else None,
-            }
-        )
-    sound = [finalist for finalist in finalists if not finalist["diverged"]]
-    if not sound:
+def conclude(spec: Spec, runs: Mapping[int, Sequence[TrialRecord]]) -> Confirmation:
+    """Chooses by each finalist's ended `runs`. Its score in the sweep is left out: that one was picked for its luck."""
+    finalists = [_finalist(number, its_runs) for number, its_runs in runs.items()]
+    steady = [finalist for finalist in finalists if not finalist.diverged]
+    if not steady:
         raise RunError("Every finalist diverged on a new seed. Lower the learning rates, or confirm more with --top.")
-    if not spec.kind.knows_training and all(len(set(finalist["scores"])) == 1 for finalist in sound):
+    if not spec.kind.knows_training and all(len(set(finalist.scores)) == 1 for finalist in steady):
         raise RunError("Every seed gave the same score. Seed your script from $SWEEPER_SEED.")
-    sound.sort(key=lambda finalist: spec.objective.cost(finalist["mean"]))
-    tied = tied_over_seeds([finalist["scores"] for finalist in sound], 0)
-    return {
-        "choice": sound[0]["number"],
-        "tied": [sound[index]["number"] for index in tied],
-        "finalists": sound + [finalist for finalist in finalists if finalist["diverged"]],
-        "test": None,
-    }
+    steady.sort(key=lambda finalist: spec.objective.cost(statistics.fmean(finalist.scores)))
+    tied = tied_over_seeds([finalist.scores for finalist in steady], 0)
+    return Confirmation(
+        choice=steady[0].number,
+        tied=[steady[index].number for index in tied],
+        finalists=steady + [finalist for finalist in finalists if finalist.diverged],
+    )
 
 
-def supported(confirmation: dict[str, Any], bounds: Bounds) -> dict[str, Any]:
+def _finalist(number: int, runs: Sequence[TrialRecord]) -> Finalist:
+    seeds = [run.seed for run in runs]
+    scores = [run.value for run in runs if run.state == "complete" and run.value is not None]
+    if diverged := len(runs) - len(scores):
+        return Finalist(number, seeds, scores, diverged, mean=None, interval=None)
+    return Finalist(number, seeds, scores, diverged, statistics.fmean(scores), list(mean_interval(scores)))
+
+
+def supported(confirmation: Confirmation, bounds: Bounds) -> Confirmation:
     """Returns what may be shown of a stored confirmation.
 
     An interval lies within the metric's bounds, and is None where the seeds are too few for one. Where they are too few
     to rank the finalists, all that did not diverge are tied.
     """
-    sound = [finalist for finalist in confirmation["finalists"] if not finalist["diverged"]]
-    tied = confirmation["tied"]
-    is_spread_unknown = all(_hides_its_spread(finalist) for finalist in sound)
-    if is_spread_unknown or any(_is_too_wide(finalist["interval"], bounds) for finalist in sound):
-        tied = [finalist["number"] for finalist in sound if finalist["number"] != confirmation["choice"]]
-    finalists = [finalist | {"interval": _interval(finalist, bounds)} for finalist in confirmation["finalists"]]
-    return confirmation | {"tied": tied, "finalists": finalists}
+    steady = confirmation.steady_finalists
+    tied = confirmation.tied
+    is_spread_unknown = all(_hides_its_spread(finalist) for finalist in steady)
+    intervals = [finalist.interval for finalist in steady if finalist.interval]
+    if is_spread_unknown or any(_is_too_wide(interval, bounds) for interval in intervals):
+        tied = [finalist.number for finalist in steady if finalist.number != confirmation.choice]
+    finalists = [replace(finalist, interval=_interval(finalist, bounds)) for finalist in confirmation.finalists]
+    return replace(confirmation, tied=tied, finalists=finalists)
 
 
-def _interval(finalist: dict[str, Any], bounds: Bounds) -> list[float] | None:
-    if finalist["diverged"] or _hides_its_spread(finalist) or _is_too_wide(finalist["interval"], bounds):
+def _interval(finalist: Finalist, bounds: Bounds) -> list[float] | None:
+    if finalist.interval is None or _hides_its_spread(finalist) or _is_too_wide(finalist.interval, bounds):
         return None
-    return list(bounds.clipped(finalist["interval"]))
+    return list(bounds.clipped(finalist.interval))
 
 
-def _hides_its_spread(finalist: dict[str, Any]) -> bool:
-    return len(set(finalist["scores"])) == 1 and len(finalist["scores"]) < FEWEST_EQUAL_SCORES
+def _hides_its_spread(finalist: Finalist) -> bool:
+    return len(set(finalist.scores)) == 1 and len(finalist.scores) < FEWEST_EQUAL_SCORES
 
 
 def _is_too_wide(interval: Sequence[float], bounds: Bounds) -> bool:
@@ -85,37 +80,37 @@ def _is_too_wide(interval: Sequence[float], bounds: Bounds) -> bool:
     return high - low >= bounds.width
 
 
-def _finalist_line(finalist: dict[str, Any], metric: str) -> str:
-    count = len(finalist["seeds"])
-    start = f"Trial {finalist['number']}"
-    if finalist["diverged"]:
-        return f"{start} diverged on {finalist['diverged']} of {count} new seeds, and is out."
-    mean = f"{start}: mean {metric} {score_text(finalist['mean'])} over {count} new seeds"
-    if finalist["interval"]:
-        low, high = map(score_text, finalist["interval"])
+def _finalist_line(finalist: Finalist, metric: str) -> str:
+    count = len(finalist.seeds)
+    start = f"Trial {finalist.number}"
+    if finalist.diverged:
+        return f"{start} diverged on {finalist.diverged} of {count} new seeds, and is out."
+    mean = f"{start}: mean {metric} {score_text(finalist.mean)} over {count} new seeds"
+    if finalist.interval:
+        low, high = map(score_text, finalist.interval)
         return f"{mean} (95% interval {low} to {high})."
     if _hides_its_spread(finalist):
         return f"{mean}, which all gave that score, and are too few for an interval."
-    return f"{mean}, which are too few for an interval. They gave {', '.join(map(score_text, finalist['scores']))}."
+    return f"{mean}, which are too few for an interval. They gave {', '.join(map(score_text, finalist.scores))}."
 
 
-def sentences(confirmation: dict[str, Any], metric: str, is_test_shown: bool) -> list[str]:
+def sentences(confirmation: Confirmation, metric: str, is_test_shown: bool) -> list[str]:
     """`confirmation` is as `supported` returns it."""
-    lines = [_finalist_line(finalist, metric) for finalist in confirmation["finalists"]]
-    choice = confirmation["choice"]
-    tied = confirmation["tied"]
-    sound = [finalist for finalist in confirmation["finalists"] if not finalist["diverged"]]
-    seeds = min(len(finalist["seeds"]) for finalist in sound)
-    if tied and (seeds == 2 or not all(finalist["interval"] for finalist in sound)):
+    lines = [_finalist_line(finalist, metric) for finalist in confirmation.finalists]
+    choice = confirmation.choice
+    tied = confirmation.tied
+    sound = confirmation.steady_finalists
+    seeds = min(len(finalist.seeds) for finalist in sound)
+    if tied and (seeds == 2 or not all(finalist.interval for finalist in sound)):
         lines.append(
             f"Trial {choice} has the best mean, but {seeds} seeds are too few to tell it from {trials_text(tied)}. "
             "With more --seeds, sweeper confirm trains only the new ones."
         )
     elif tied:
         lines.append(f"Trial {choice} has the best mean, but cannot be told apart from {trials_text(tied)}.")
-    elif len(confirmation["finalists"]) > 1:
+    elif len(confirmation.finalists) > 1:
         lines.append(f"Trial {choice} is better than the other finalists.")
-    if (test := confirmation["test"]) and not is_test_shown:
+    if (test := confirmation.test) and not is_test_shown:
         scores = ", ".join(f"{name} {score_text(value)}" for name, value in test.items())
         lines.append(f"On data.test, trial {choice} has {scores}.")
     return lines

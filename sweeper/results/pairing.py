@@ -19,29 +19,44 @@ if TYPE_CHECKING:
 
 FEWEST_PROMPTS = 10
 _LARGEST_LOSS = math.floor(math.log(sys.float_info.max))
-Model = tuple[StudyReader, TrialRecord | None]  # a trial, or the reader's untuned model
 
 
-def groups_of(reader: StudyReader, metric: str) -> list[int]:
-    """For each example that the metric is measured on, a number that it shares with those of the same prompt."""
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    """A trial's model, or a variant's untuned one, with the reader of its study."""
+
+    reader: StudyReader
+    variant: str
+    trial: TrialRecord | None = None
+
+    @classmethod
+    def of(cls, reader: StudyReader, trial: TrialRecord) -> "StoredModel":
+        return cls(reader, trial.variant, trial)
+
+    def examples(self) -> Examples:
+        return examples_of(self.reader, self.trial) if self.trial else self.reader.untuned(self.variant)
+
+
+def groups_of(reader: StudyReader, variant: str, metric: str) -> list[int]:
+    """Returns, for each example that the metric is measured on, a number that it shares with those of its prompt."""
     measure = reader.study.spec.measures.get(metric)
     if measure is None or measure.needs == "outputs":
-        return list(reader.untuned_facts().get("groups") or ())
+        return reader.eval_set(variant).groups
+    untuned = reader.untuned(variant)
     if measure.needs == "data":
-        return reader.untuned().groups.get(metric, [])
-    return [question.group for question in reader.questions()[: len(reader.untuned().rows(metric) or ())]]
+        return untuned.groups.get(metric, [])
+    return [question.group for question in reader.questions(variant)[: len(untuned.rows(metric) or ())]]
 
 
-def resampled(objective: Objective, spec: Spec, models: Sequence[Model]) -> "Comparison | None":
-    """The gain of the second model over the first, and its ties with the rest. None if they cannot be lined up."""
-    metric, readers = objective.metric, [reader.of(trial.variant) if trial else reader for reader, trial in models]
-    groups = groups_of(readers[1], metric)
+def resampled(objective: Objective, spec: Spec, models: Sequence[StoredModel]) -> "Comparison | None":
+    """Returns the second model's gain over the first, and its ties with the rest. None if they cannot be lined up."""
+    groups = groups_of(models[1].reader, models[1].variant, objective.metric)
     if len(set(groups)) < FEWEST_PROMPTS:
         return None
-    found = [examples_of(reader, trial) if trial else reader.untuned() for reader, trial in models]
-    distinct = {(each.uid, each.study.place): each for each in readers}
-    targets = {key: each.untuned_facts().get("targets") or [] for key, each in distinct.items()}
-    return paired(objective, spec, found, [targets[each.uid, each.study.place] for each in readers], groups)
+    distinct = {(model.reader, model.variant) for model in models}
+    eval_sets = {(reader, variant): reader.eval_set(variant) for reader, variant in distinct}
+    targets = [eval_sets[model.reader, model.variant].targets for model in models]
+    return paired(objective, spec, [model.examples() for model in models], targets, groups)
 
 
 def paired(

@@ -28,7 +28,7 @@ def study_table(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
         [
             str(trial.number),
             "winner" if trial is winner else "parked" if trial.parked else trial.state,
-            score_text(trial.history[-1].get(metric) if trial.value is None and trial.history else trial.value),
+            score_text(trial.history[-1].scores.get(metric) if trial.value is None and trial.history else trial.value),
             f"{trial.progress:.0%}",
             *(value_text(trial.params.get(name, "")) for name in names),
             (past_limit(study, trial) or trial.reason or "").partition("\n")[0],

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sweeper.results import alternatives, bounds, cautions, confirmation, data_warnings, held_out
-from sweeper.results.pairing import FEWEST_PROMPTS, groups_of, in_its_unit, resampled
+from sweeper.results.pairing import FEWEST_PROMPTS, StoredModel, groups_of, in_its_unit, resampled
+from sweeper.search.trials import scored_points
 from sweeper.spec.metrics import LOSS_METRICS
+from sweeper.spec.settings import Spec
 from sweeper.store.answers import examples_of
-from sweeper.store.records import StudyRecord, TrialRecord
+from sweeper.store.records import Confirmation, StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader
 from sweeper.store.views import confirmation_of, contenders, pareto_front, scores_of
 from sweeper.wording import gain_text, often_cut_text, score_text
@@ -22,14 +24,14 @@ MOST_COMPARED = 100
 
 def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: TrialRecord) -> dict[str, Any]:
     """`winner` may also be a trial that is tied with the best one."""
-    study, spec, baseline = reader.study, reader.study.spec, reader.study.of(winner.variant).baseline
+    study, spec, baseline = reader.study, reader.study.spec, reader.study.variant(winner.variant).baseline
     metric, confirmed = spec.sweep.metric, _confirmation(reader, trials)
     untuned = (baseline or {}).get(metric)
     gain = None if untuned is None or winner.value is None else spec.objective.cost(untuned - winner.value)
-    order, groups = contenders(study, trials), groups_of(reader.of(winner.variant), metric)
+    order, groups = contenders(study, trials), groups_of(reader, winner.variant, metric)
     found = _resampled(reader, order[:MOST_COMPARED])
     equals = [order[row].number for row in sorted({0, *found.tied})] if found else None
-    equals = [confirmed["choice"], *confirmed["tied"]] if confirmed else equals
+    equals = [confirmed.choice, *confirmed.tied] if confirmed else equals
     tied = None if equals is None else [number for number in equals if number != winner.number]
     argument = shlex.quote(study.name) + reader.database.option
     warnings = alternatives.limit_lines(study, trials, winner) + cautions.about(
@@ -62,21 +64,21 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
         "variants": alternatives.of_variants(study, trials, equals),
         "reference": _over_reference(reader, trials, winner),
         "warnings": warnings + data_warnings.lines(study),
-        "confirmation": confirmed,
+        "confirmation": confirmed.to_json() if confirmed else None,
     }
 
 
-def _confirmation(reader: StudyReader, trials: Sequence[TrialRecord]) -> dict[str, Any] | None:
+def _confirmation(reader: StudyReader, trials: Sequence[TrialRecord]) -> Confirmation | None:
     stored = confirmation_of(reader.study, trials)
     if stored is None:
         return None
     spec = reader.study.spec
     metric = spec.sweep.metric
-    scores = [point[metric] for trial in trials for point in trial.history if point.get(metric) is not None]
+    scores = [point.scores[metric] for trial in trials for point in scored_points(spec, trial)]
     example_scores: list[float] = []
-    for finalist in stored["finalists"]:
-        scores += finalist["scores"]
-        example_scores += examples_of(reader, reader.trial(finalist["number"])).scores.get(metric, [])
+    for finalist in stored.finalists:
+        scores += finalist.scores
+        example_scores += examples_of(reader, reader.trial(finalist.number)).scores.get(metric, [])
     return confirmation.supported(stored, bounds.of_metric(spec, metric, scores, example_scores))
 
 
@@ -90,7 +92,7 @@ def _loss_winner(study: StudyRecord, order: Sequence[TrialRecord], winner: Trial
     """The trial that the loss would have chosen, if it is another."""
     losses = {trial.number: loss for trial in order if (loss := scores_of(trial).get("eval_loss")) is not None}
     if (
-        study.variants
+        study.searched_variants  # their losses may be per other tokens
         or study.spec.sweep.metric in LOSS_METRICS
         or losses.get(winner.number, -math.inf) <= min(losses.values(), default=0)
     ):
@@ -108,8 +110,9 @@ def _disagreement(metric: str, winner: TrialRecord, other: TrialRecord) -> str:
 
 def _resampled(reader: StudyReader, order: Sequence[TrialRecord]) -> "Comparison | None":
     """Against the first one's untuned model."""
-    spec, own = reader.study.spec, reader.of(order[0].variant)
-    return resampled(spec.objective, spec, [(own, None), *((reader, trial) for trial in order)])
+    spec = reader.study.spec
+    untuned = StoredModel(reader, order[0].variant)
+    return resampled(spec.objective, spec, [untuned, *(StoredModel.of(reader, trial) for trial in order)])
 
 
 def _over_reference(reader: StudyReader, trials: Sequence[TrialRecord], winner: TrialRecord) -> dict[str, Any] | None:
@@ -125,7 +128,7 @@ def _over_reference(reader: StudyReader, trials: Sequence[TrialRecord], winner: 
     rivals = (
         each for each in contenders(reader.study, trials)[:MOST_COMPARED] if each is not trial and each is not winner
     )
-    paired = resampled(spec.objective, spec, [(reader, each) for each in (trial, winner, *rivals)])
+    paired = resampled(spec.objective, spec, [StoredModel.of(reader, model) for model in (trial, winner, *rivals)])
     is_known = paired and trial is not winner and spec.sweep.metric != "perplexity"
     gain = spec.objective.cost(trial.value - winner.value)
     return found | {
@@ -135,24 +138,25 @@ def _over_reference(reader: StudyReader, trials: Sequence[TrialRecord], winner: 
     }
 
 
-def sentences(study: StudyRecord, verdict: dict[str, Any], loss: float | None) -> list[str]:
+def sentences(spec: Spec, verdict: dict[str, Any], loss: float | None) -> list[str]:
     """The verdict on the eval set in words, but for its warnings. `loss` is the winner's."""
     lines, name, gain, interval = [], verdict["metric"], verdict["gain"], verdict["gain_interval"]
     if verdict["loss_gain_interval"] and verdict["baseline"] and loss is not None:
         name, gain, interval = "eval_loss", verdict["baseline"]["eval_loss"] - loss, verdict["loss_gain_interval"]
     if gain is not None:
         lines.append(f"Gain in {name} over the untuned model: {gain_text(gain, interval)}")
-    if study.spec.kind.knows_training:
+    if spec.kind.knows_training:
         lines.append(held_out.CHOSEN_BY_EVAL + ("" if verdict["test"] else " It has no score on a test set."))
     lines += _reference_lines(verdict) + alternatives.variant_lines(verdict)
     if verdict["confirmation"]:
-        return lines + confirmation.sentences(verdict["confirmation"], verdict["metric"], verdict["test"] is not None)
+        confirmed = Confirmation.from_json(verdict["confirmation"])
+        return lines + confirmation.sentences(confirmed, verdict["metric"], verdict["test"] is not None)
     if verdict["tied"]:
         lines.append(f"On this eval set it cannot be told apart from {confirmation.trials_text(verdict['tied'])}.")
     elif verdict["compared"] > 1:
         lines.append("On this eval set it is clearly ahead of the other complete trials.")
-    if study.spec.search:
-        lines += _about_size(study, verdict)
+    if spec.search:
+        lines += _about_size(spec, verdict)
         lines.append("Each trial ran on one seed. sweeper confirm retrains the best ones on more.")
     return lines
 
@@ -170,8 +174,8 @@ def _reference_lines(verdict: dict[str, Any]) -> list[str]:
     return [f"{start} has {verdict['metric']} {score_text(own['value'])}. {gain}"]
 
 
-def _about_size(study: StudyRecord, verdict: dict[str, Any]) -> list[str]:
-    count, spec = verdict["examples"], study.spec
+def _about_size(spec: Spec, verdict: dict[str, Any]) -> list[str]:
+    count = verdict["examples"]
     is_limited = spec.sweep.metric in spec.measures_of("answers") and count == spec.sweep.generation.max_examples
     start = f"{count} eval examples{' (sweep.generation.max_examples)' * is_limited} are too few to tell trials apart"
     if verdict["tied"] and verdict["examples_needed"]:

@@ -82,7 +82,7 @@ class Purse:
 
     def _next_decision(self, trial: Past) -> float:
         """A script is heard only where it reports, which is unknown until one has got that far."""
-        rung = [*self.rungs, 1.0][rungs_passed(self.rungs, trial.history[-1]["progress"] if trial.history else 0)]
+        rung = [*self.rungs, 1.0][rungs_passed(self.rungs, trial.history[-1].progress if trial.history else 0)]
         reports = self.ledger.reports
         if reports and reports[-1] >= rung - ROUNDING:
             return self.ledger.report_after(rung - 2 * ROUNDING)
@@ -92,7 +92,7 @@ class Purse:
     def _to_end(self, trial: Past | None) -> float:
         """For a new trial, that of the cheapest variant."""
         if trial is None:
-            sizes = self.context.sizes or {}
+            sizes = self.context.sizes
             return min((size.weight for key, size in sizes.items() if key not in self.context.faults), default=1.0)
         return (1 - trial.progress + trial.may_redo) * trial.weight
 

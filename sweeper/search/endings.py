@@ -7,19 +7,17 @@ from sweeper.spec.budget import ROUNDING
 from sweeper.spec.limits import breach
 from sweeper.spec.settings import Spec
 
-ENDING = "ending"  # in such an attempt's span: the `progress` that it had, and the `evaluation` that was to count
-
 
 def is_owed_its_end(spec: Spec, trial: Past, trials: Sequence[Past], context: Context) -> bool:
     """Holds until the trial is back where it was cut off, or a complete trial is at least as good."""
-    ending = next((span[ENDING] for span in reversed(trial.spans) if ENDING in span), None)
+    ending = next((span.unsaved_end for span in reversed(trial.spans) if span.unsaved_end), None)
     if ending is None:
         return False
-    if trial.state == "running" and trial.progress - trial.may_redo >= ending["progress"] - ROUNDING:
+    if trial.state == "running" and trial.progress - trial.may_redo >= ending.progress - ROUNDING:
         return False
-    evaluation = ending["evaluation"]
-    if breach(spec.sweep.limits, evaluation, context.untuned.get(trial.variant)):
+    scores = ending.evaluation.scores
+    if breach(spec.sweep.limits, scores, context.untuned.get(trial.variant)):
         return False
-    cost, _ = spec.objective.rank(evaluation)
+    cost, _ = spec.objective.rank(scores)
     rivals = [held_cost(spec, other) for other in trials if other.state == "complete"]
     return all(rival is None or cost < rival for rival in rivals)

@@ -4,7 +4,19 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sweeper.search.trials import DEAD_STATES, EXCESS, PAST, UNMET, Context, Past, curve, held_cost, selected
+from sweeper.protocol.history import HistoryPoint
+from sweeper.search.trials import (
+    DEAD_STATES,
+    EXCESS,
+    PAST,
+    UNMET,
+    Context,
+    Past,
+    curve,
+    held_cost,
+    scored_points,
+    selected,
+)
 from sweeper.spec.limits import Untuned, breach, excesses, measurable
 from sweeper.spec.metrics import dominates
 from sweeper.spec.settings import Spec
@@ -29,8 +41,8 @@ def within_limits(spec: Spec, trials: Sequence[Past], context: Context) -> list[
 
 def is_barred(spec: Spec, trial: Past) -> bool:
     """Whether a marked trial has no score to win with, and is not on its way to one."""
-    scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
-    return bool(scored) and PAST in scored[-1] and held_cost(spec, trial) is None
+    scored = scored_points(spec, trial)
+    return bool(scored) and PAST in scored[-1].scores and held_cost(spec, trial) is None
 
 
 class _Marker:
@@ -53,61 +65,64 @@ class _Marker:
         untuned = self.context.untuned.get(trial.variant)
         if trial.state == "complete":
             final = self.final_evaluation(trial, untuned)
-            if final and breach(measurable(self.spec.sweep.limits, untuned), final, untuned):
+            if final and breach(measurable(self.spec.sweep.limits, untuned), final.scores, untuned):
                 return _with_history(trial, [self.rewritten(point, final, untuned) for point in trial.history])
         return _with_history(trial, [self.marked_point(trial, point, untuned) for point in trial.history])
 
-    def final_evaluation(self, trial: Past, untuned: Untuned) -> Mapping[str, Any] | None:
+    def final_evaluation(self, trial: Past, untuned: Untuned) -> HistoryPoint | None:
         """A complete trial keeps the evaluation that its weights had, whatever the limits have since become."""
         chosen = selected(self.spec, trial, untuned)
-        if chosen and chosen["progress"] == trial.selected_at:
+        if chosen and chosen.progress == trial.selected_at:
             return chosen
-        return next((point for point in trial.history if point["progress"] == trial.selected_at), chosen)
+        return next((point for point in trial.history if point.progress == trial.selected_at), chosen)
 
-    def marked_point(self, trial: Past, point: dict[str, Any], untuned: Untuned) -> dict[str, Any]:
+    def marked_point(self, trial: Past, point: HistoryPoint, untuned: Untuned) -> HistoryPoint:
         limits = measurable(self.spec.sweep.limits, untuned)
-        if not breach(limits, point, untuned):
+        if not breach(limits, point.scores, untuned):
             return point
-        exceeded = [name for name, excess in excesses(limits, point, untuned).items() if (excess or 0) > 0]
+        exceeded = [name for name, excess in excesses(limits, point.scores, untuned).items() if (excess or 0) > 0]
         if all(self.may_reach(name, self.courses[id(trial)][name]) for name in exceeded):
-            return point | {UNMET: True}
+            return point.with_scores({UNMET: True})
         return self.rewritten(point, point, untuned)
 
     def may_reach(self, name: str, course: Sequence[float]) -> bool:
         """A score that training improves may yet reach its limit. One that it worsens seldom comes back."""
         return _came_closer(course) or (name in self.reachable and course[-1] <= course[0])
 
-    def rewritten(self, point: dict[str, Any], judged_by: Mapping[str, Any], untuned: Untuned) -> dict[str, Any]:
+    def rewritten(self, point: HistoryPoint, judged_by: HistoryPoint, untuned: Untuned) -> HistoryPoint:
         metric = self.spec.sweep.metric
-        if point.get(metric) is None:
+        if point.scores.get(metric) is None:
             return point
         limits = measurable(self.spec.sweep.limits, untuned)
         shares = []
-        for name, excess in excesses(limits, judged_by, untuned).items():
+        for name, excess in excesses(limits, judged_by.scores, untuned).items():
             if excess is None:
                 shares.append(1.0)
             elif excess > 0:
                 shares.append(excess / self.largest[name])
         excess = sum(shares) / len(limits)
         score = self.spec.objective.score(self.worst + self.spread * (0.5 + excess))
-        return point | {metric: score, PAST: breach(limits, judged_by, untuned), EXCESS: excess, UNMET: True}
+        reason = breach(limits, judged_by.scores, untuned)
+        return point.with_scores({metric: score, PAST: reason, EXCESS: excess, UNMET: True})
 
 
-def _with_history(trial: Past, history: list[dict[str, Any]]) -> Past:
+def _with_history(trial: Past, history: list[HistoryPoint]) -> Past:
     changed = copy.copy(trial)
     changed.history = history
     return changed
 
 
 def _courses(spec: Spec, trial: Past, untuned: Untuned) -> Courses:
-    rows = [excesses(spec.sweep.limits, scores, untuned) for scores in (untuned or {}, *trial.history)]
+    over_time = [untuned or {}, *(point.scores for point in trial.history)]
+    rows = [excesses(spec.sweep.limits, scores, untuned) for scores in over_time]
     return {name: [excess for row in rows if (excess := row[name]) is not None] for name in spec.sweep.limits}
 
 
 def _is_flat(name: str, trials: Sequence[Past], context: Context) -> bool:
     """Whether a metric has shown nothing yet, as an accuracy that is 0, or the same for every model so far."""
-    histories = [trial.history for trial in trials] + [[scores] for scores in context.untuned.values() if scores]
-    by_model = [{point[name] for point in history if point.get(name) is not None} for history in histories]
+    histories: list[list[Mapping[str, Any]]] = [[point.scores for point in trial.history] for trial in trials]
+    histories += [[scores] for scores in context.untuned.values() if scores]
+    by_model = [{scores[name] for scores in history if scores.get(name) is not None} for history in histories]
     by_model = [scores for scores in by_model if scores]
     seen = set().union(*by_model)
     return seen == {0} or (len(seen) == 1 and len(by_model) > 1)
@@ -120,10 +135,10 @@ def _came_closer(course: Sequence[float]) -> bool:
 
 def costs_at(spec: Spec, trial: Past, fraction: float) -> list[float] | None:
     """Each objective's, at the trial's first evaluation at or past `fraction`."""
-    point = next((point for point in trial.history if point["progress"] >= fraction - 1e-9), None)
-    if point is None or PAST in point or trial.state in DEAD_STATES:
+    point = next((point for point in trial.history if point.progress >= fraction - 1e-9), None)
+    if point is None or PAST in point.scores or trial.state in DEAD_STATES:
         return None
-    return [each.rank(point)[0] for each in spec.objectives]
+    return [each.rank(point.scores)[0] for each in spec.objectives]
 
 
 def is_on_front(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> bool:

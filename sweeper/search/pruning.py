@@ -51,8 +51,7 @@ def _optuna_prunes(spec: Spec, trial: Past, others: Sequence[Past], context: Con
     else:
         pruner = classes.build(setting, context.folder)
     study = optuna_view.throwaway_study(spec, pruner=pruner, directed=True)
-    own = next((variant.space for variant in spec.variants if variant.key == trial.variant), {})
-    coding = optuna_view.Coding(own, as_written=True)
+    coding = optuna_view.Coding(spec.variant(trial.variant).space, as_written=True)
     reached, distributions = len(steps_of(spec, trial)), coding.distributions()
     everyone = sorted([*others, trial], key=lambda each: each.number)
     for each in everyone:
@@ -78,7 +77,8 @@ def _below_peers(spec: Spec, trial: Past, others: Sequence[Past], at: float) -> 
     peers = [value for value in found if value is not None]
     assert own is not None
     score = spec.objective.score
-    is_rewritten = FLAT in trial.history[-1] or PAST in trial.history[-1]  # so its score is not one to show
+    latest = trial.history[-1].scores
+    is_rewritten = FLAT in latest or PAST in latest  # so its score is not one to show
     if is_rewritten:
         found_at = f"{stated(spec, trial)}, which"
     else:

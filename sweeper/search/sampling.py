@@ -7,7 +7,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optuna
@@ -16,7 +16,6 @@ from optuna.trial import FrozenTrial, TrialState
 from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search import compat, optuna_view, samplers
 from sweeper.search.auto.acquisition import Outlook
-from sweeper.search.budget import Purse
 from sweeper.search.limits import is_barred
 from sweeper.search.pruning import steps_of
 from sweeper.search.trials import DEAD_STATES, EXCESS, Context, Past, curve, selected, standing_at
@@ -37,19 +36,18 @@ class Proposal:
 
 def propose(spec: Spec, trials: Sequence[Past], context: Context) -> Proposal | None:
     """None once a finite space is used up, or no variant is affordable."""
-    left = Purse(spec, trials, context).for_a_new_trial if spec.has_variants else math.inf
     for point in spec.sweep.start_from:
         exact = (_exact(variant.space, point) for variant in spec.variants if variant.admits(point))
         is_new = not any(fixed.items() <= trial.params.items() for fixed in exact for trial in trials)
-        if is_new and open_variants(spec, trials, context, point, left):
+        if is_new and open_variants(spec, trials, context, point, within_budget=True):
             return complete(spec, trials, point, context)
-    return _first_new(spec, trials, {}, context, left)
+    return _first_new(spec, trials, {}, context, within_budget=True)
 
 
 def complete(spec: Spec, trials: Sequence[Past], given: Params, context: Context) -> Proposal:
     """`given`, with the names that it leaves out sampled."""
-    found = _first_new(spec, trials, given, context, math.inf)
-    return found or next(_candidates(spec, trials, given, context, math.inf))
+    found = _first_new(spec, trials, given, context, within_budget=False)
+    return found or next(_candidates(spec, trials, given, context, within_budget=False))
 
 
 def ask_sampler(spec: Spec, variant: Variant, trials: Sequence[Past], context: Context) -> Proposal | None:
@@ -69,17 +67,26 @@ def _exact(space: Space, point: Params) -> Params:
     }
 
 
-def _first_new(spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float) -> Proposal | None:
+def _first_new(
+    spec: Spec, trials: Sequence[Past], given: Params, context: Context, within_budget: bool
+) -> Proposal | None:
     tried = {point_id(trial.params) for trial in trials}
     return next(
-        (each for each in _candidates(spec, trials, given, context, left) if point_id(each.params) not in tried), None
+        (
+            each
+            for each in _candidates(spec, trials, given, context, within_budget)
+            if point_id(each.params) not in tried
+        ),
+        None,
     )
 
 
-def _candidates(spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float) -> Iterator[Proposal]:
+def _candidates(
+    spec: Spec, trials: Sequence[Past], given: Params, context: Context, within_budget: bool
+) -> Iterator[Proposal]:
     """The sampler's, then ever plainer ones: no history may make a study unrunnable."""
     sampler = spec.sweep.sampler
-    for variant in _variants_in_order(spec, trials, given, context, left):
+    for variant in _variants_in_order(spec, trials, given, context, within_budget):
         fixed = _exact(variant.space, given) | variant.values
         free = {name: span for name, span in variant.space.items() if name not in fixed}
         ask = functools.partial(_asked, spec, variant, free, trials, fixed, context)
@@ -95,13 +102,12 @@ def _candidates(spec: Spec, trials: Sequence[Past], given: Params, context: Cont
 
 
 def _variants_in_order(
-    spec: Spec, trials: Sequence[Past], given: Params, context: Context, left: float
+    spec: Spec, trials: Sequence[Past], given: Params, context: Context, within_budget: bool
 ) -> list[Variant]:
     """The sampler's choice, then the least tried. Any sampler then draws a point from that variant's own history."""
-    if not spec.has_variants:
-        return spec.variants
     counts, sampler = Counter(trial.variant for trial in trials), spec.sweep.sampler
-    first, every = (open_variants(spec, trials, context, given, left, fair) for fair in (True, False))
+    first = open_variants(spec, trials, context, given, within_budget=within_budget)
+    every = open_variants(spec, trials, context, given, within_budget=within_budget, fair=False)
     first.sort(key=lambda each: (counts[each.key], each.key not in context.holds))
     chosen = None
     try:
@@ -110,17 +116,20 @@ def _variants_in_order(
                 (spec.variant_key(point) for point, _ in Outlook(spec, trials, context).new_points(given)), None
             )
         elif first[1:] and sampler not in ("grid", "random", "qmc"):
-            among = Variant({}, {"variant": [each.key for each in first]})
-            shown = [_as_choice(trial) for trial in trials]
+            among = replace(first[0], values={}, space={"variant": [variant.key for variant in first]})
+            shown = [_as_choice(trial, among) for trial in trials]
             chosen = next(_asked(spec, among, among.space, shown, {}, context, "tpe")).params["variant"]
     except Exception as error:
         context.warn(f"The sampler {classes.name_of(sampler)} failed, so the least tried variant is next: {error!r}")
     return [*sorted(first, key=lambda each: each.key != chosen), *(each for each in every if each not in first)]
 
 
-def _as_choice(trial: Any) -> Past:
+def _as_choice(trial: Past, among: Variant) -> Past:
+    """Returns the trial as one of `among`, whose only searched name is the variant."""
     shown = copy.copy(trial)
-    shown.params, shown.variant, shown.optuna_attrs = {"variant": trial.variant}, "", {}
+    shown.params = {"variant": trial.variant}
+    shown.variant = among.key
+    shown.optuna_attrs = {}
     return shown
 
 
@@ -197,14 +206,15 @@ def _excess(spec: Spec, trial: Past) -> float:
     """Optuna's samplers rank a trial whose constraint is above 0 behind all others, pruned ones too."""
     if not is_barred(spec, trial):
         return 0.0
-    return float(next(point[EXCESS] for point in reversed(trial.history) if EXCESS in point))
+    return float(next(point.scores[EXCESS] for point in reversed(trial.history) if EXCESS in point.scores))
 
 
 def _other_values(spec: Spec, trials: Sequence[Past], directed: bool) -> list[list[float]]:
     """For each trial, the objectives after the first. Without a score, it has the worst."""
     values: list[list[float]] = [[] for _ in trials]
     for objective in spec.objectives[1:]:
-        costs = [objective.rank(selected(spec, trial) or {})[0] for trial in trials]
+        points = (selected(spec, trial) for trial in trials)
+        costs = [objective.rank(point.scores)[0] if point else math.inf for point in points]
         worst = max(filter(math.isfinite, costs), default=0.0)
         for own, cost in zip(values, costs, strict=True):
             own.append(objective.score(min(cost, worst)) if directed else min(cost, worst))

@@ -103,7 +103,7 @@ def _decide_at(
 
 def _is_untuned(trial: Past, untuned_loss: float | None) -> bool:
     """As after the one step whose learning rate is 0. Then there is nothing to judge yet."""
-    loss = trial.history[0].get("eval_loss") if len(trial.history) == 1 else None
+    loss = trial.history[0].scores.get("eval_loss") if len(trial.history) == 1 else None
     return loss is not None and untuned_loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
 
 

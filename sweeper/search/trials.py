@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast
 
+from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.messages import Params, State
+from sweeper.protocol.spans import Span
 from sweeper.spec.budget import Spender
 from sweeper.spec.limits import Untuned, rank_within
 from sweeper.spec.settings import Spec
@@ -33,7 +35,8 @@ class Past(Spender, Protocol):
     optuna_attrs: dict[str, Any]
     variant: str
     selected_at: float | None
-    spans: list[dict[str, Any]]
+    spans: list[Span]
+    history: list[HistoryPoint]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Size:
-    """Of a variant."""
+    """How large a variant's model and data are. Nothing is known of a script's."""
 
     hidden_size: int | None = None
     examples: int | None = None  # in the training data
@@ -58,23 +61,22 @@ class Context:
     """What the search knows beyond the spec and the trials."""
 
     folder: Path = Path()  # where a user's own sampler or pruner may lie
-    hidden_size: int | None = None
-    examples: int | None = None  # in the training data
     earlier: Sequence[Earlier] = ()
     parks: bool = False  # whether parking works, and is worth what it costs
     driver: str | None = None
     warn: Warn = warnings.warn
-    sizes: Mapping[str, Size] | None = None  # by key, the variants that can run here; None for all
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # by key, the variants that were set up; none for a script
     faults: Collection[str] = ()  # the variants that get no new trials
     holds: Collection[str] = ()  # those that the free slot's worker can run without loading
     untuned: Mapping[str, Untuned] = field(default_factory=dict)  # each variant's scores
     _last: dict[str, Any] = field(default_factory=dict)
 
     def size_of(self, variant: str) -> Size:
-        return (self.sizes or {}).get(variant) or Size(self.hidden_size, self.examples)
+        return self.sizes.get(variant, Size())
 
     def can_run(self, variant: str) -> bool:
-        return self.sizes is None or variant in self.sizes
+        """Tells whether this driver can run that variant's trials. A script needs no setting up, so it always can."""
+        return not self.sizes or variant in self.sizes
 
     def remembered(self, name: str, inputs: object, compute: Callable[[], T]) -> T:
         """Stopping one trial and starting the next share most of their work."""
@@ -100,26 +102,34 @@ def is_wanted(spec: Spec, trial: Past) -> bool:
 
 def stated(spec: Spec, trial: Past) -> str:
     progress, cost = curve(spec, trial)[-1]
-    if past := trial.history[-1].get(PAST):
+    scores = trial.history[-1].scores
+    if past := scores.get(PAST):
         return f"at {progress:.0%} {past}"
-    if (flat := trial.history[-1].get(FLAT)) is not None:
-        loss = trial.history[-1]["eval_loss"]
+    if (flat := scores.get(FLAT)) is not None:
+        loss = scores["eval_loss"]
         return f"at {progress:.0%} its {spec.sweep.metric} was still {flat:.4g} with an eval_loss of {loss:.4g}"
     return f"at {progress:.0%} its {spec.sweep.metric} was {spec.objective.score(cost):.4g}"
+
+
+def scored_points(spec: Spec, trial: Past) -> list[HistoryPoint]:
+    """Returns the evaluations that have a finite value of the study's metric."""
+    metric = spec.sweep.metric
+    return [point for point in trial.history if point.scores.get(metric) is not None]
 
 
 def curve(spec: Spec, trial: Past) -> list[tuple[float, float]]:
     """Progress and the objective's cost at each evaluation."""
     cost, metric = spec.objective.cost, spec.sweep.metric
-    return [(point["progress"], cost(point[metric])) for point in trial.history if point.get(metric) is not None]
+    return [(point.progress, cost(point.scores[metric])) for point in scored_points(spec, trial)]
 
 
 def held_cost(spec: Spec, trial: Past) -> float | None:
     """The cost with which a trial would complete now, if that is within the limits as `limits.py` has marked them."""
-    points = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
+    points = scored_points(spec, trial)
     if spec.sweep.select == "last":
         points = points[-1:]
-    return min((spec.objective.cost(point[spec.sweep.metric]) for point in points if UNMET not in point), default=None)
+    within = [point.scores[spec.sweep.metric] for point in points if UNMET not in point.scores]
+    return min(map(spec.objective.cost, within), default=None)
 
 
 def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
@@ -132,9 +142,9 @@ def standing_at(spec: Spec, trial: Past, fraction: float) -> float | None:
     return None
 
 
-def selected(spec: Spec, trial: Past, untuned: Untuned = None) -> Mapping[str, Any] | None:
+def selected(spec: Spec, trial: Past, untuned: Untuned = None) -> HistoryPoint | None:
     """The evaluation that gives the trial its score: the last, or the best of those that are within the limits."""
-    scored = [point for point in trial.history if point.get(spec.sweep.metric) is not None]
+    scored = scored_points(spec, trial)
     if not scored or spec.sweep.select == "last":
         return scored[-1] if scored else None
-    return min(scored, key=lambda point: rank_within(spec.objective, spec.sweep.limits, point, untuned))
+    return min(scored, key=lambda point: rank_within(spec.objective, spec.sweep.limits, point.scores, untuned))

@@ -33,7 +33,7 @@ def run_child(store: StudyStore, setup: Setup, screen: Screen) -> list[TrialReco
     halt = Driver(store, setup, screen).run()
     screen.clear()
     if halt is not None:
-        message = f"{halt.reason}\nRun the same command again to go on."
+        message = f"{halt.sentence}\nRun the same command again to go on."
         raise RunError(message) if halt.signal_number is None else Interrupted(message, halt.signal_number)
     with store.read() as reader:
         return reader.trials()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper import launchers
+from sweeper.driver.endings import ON_REQUEST
 from sweeper.errors import InputError
 from sweeper.protocol.messages import Params
 from sweeper.search.trials import Context
@@ -30,7 +31,7 @@ def stop(change: StudyChange, number: int | None) -> bool:
         return False
     trial.stop_requested = True
     if trial.state != "running":
-        trial.state, trial.reason, trial.parked = "stopped", "stopped on request", False
+        trial.state, trial.reason, trial.parked = "stopped", ON_REQUEST, False
     change.save(trial)
     return True
 
@@ -39,7 +40,7 @@ def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> 
     from sweeper.search.sampling import complete
 
     stored = change.study.spec
-    space = stored.search if space is None or stored.has_variants else space  # a new variant comes with `run`
+    space = stored.search if space is None or not stored.is_plain else space  # a new variant comes with `run`
     if set(space) != set(stored.search):
         raise InputError(f"{stored.study} searches {', '.join(stored.search)}, but this spec {', '.join(space)}.")
     spec = stored.with_settings({"search": space})

@@ -13,17 +13,18 @@ from sweeper.protocol.messages import Evaluation
 from sweeper.results import pairing
 from sweeper.results.held_out import objective_on_test
 from sweeper.spec.settings import Spec
-from sweeper.store.records import HeldOutScores, StudyRecord
+from sweeper.store.records import HeldOutScores, StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore
 from sweeper.wording import Say
 
 
-def score_on_test(store: StudyStore, setup: Setup, number: int, weights: Path, say: Say) -> HeldOutScores | None:
-    """`setup` is that of the trial's variant. Scores that are stored and still hold are not computed again."""
-    prepared = Prepared(Path(str(setup.data_path)))
+def score_on_test(store: StudyStore, setup: Setup, trial: TrialRecord, weights: Path, say: Say) -> HeldOutScores | None:
+    """Returns the scores of a trial's weights. Those that are stored and still hold are not computed again."""
+    number = trial.number
+    prepared = Prepared(setup.variants[trial.variant].data_path)
     with FileLock(_study_of(store).folder.lock):  # every driver of a study ends here
         study = _study_of(store)
-        stored = HeldOutScores.from_json(study.test) if study.test else None
+        stored = study.test
         scores = None
         if test := prepared.summary().get("test"):
             asked = number, str(weights.relative_to(study.folder.path)), test["digest"], study.scored_with
@@ -31,7 +32,7 @@ def score_on_test(store: StudyStore, setup: Setup, number: int, weights: Path, s
                 return stored
             _save(store, None)  # they may be of another test set, and the new ones may never come
             say(f"Scoring trial {number} and the untuned model on {test['examples']:,} test examples.")
-            scores = HeldOutScores(*asked, *_measure(setup, prepared, weights))
+            scores = HeldOutScores(*asked, *_measure(setup, trial.variant, prepared, weights))
         if scores or stored:
             _save(store, scores)
     return scores
@@ -44,16 +45,16 @@ def _study_of(store: StudyStore) -> StudyRecord:
 
 def _save(store: StudyStore, scores: HeldOutScores | None) -> None:
     with store.change() as change:
-        change.study.test = scores.to_json() if scores else None
+        change.study.test = scores
         change.save_study()
 
 
 def _measure(
-    setup: Setup, prepared: Prepared, weights: Path
+    setup: Setup, variant: str, prepared: Prepared, weights: Path
 ) -> tuple[int, dict[str, float | None], dict[str, float | None], list[float] | None]:
     """The count of examples, the winner's scores, the untuned model's, and an interval for the gain."""
-    tuned = run_tool(setup, {"weights": str(weights), "split": "test"})
-    untuned = run_tool(setup, {"weights": None, "split": "test"})
+    tuned = run_tool(setup, variant, {"weights": str(weights), "split": "test"})
+    untuned = run_tool(setup, variant, {"weights": None, "split": "test"})
     objective = objective_on_test(setup.spec)
     groups = _groups(setup.spec, prepared, objective.metric)
     found = [Examples.of(each.example_losses, each.details) for each in (untuned, tuned)]

@@ -1,4 +1,4 @@
-"""The model and the tokens of a study: its own where it has begun, else those that its spec names."""
+"""The model and the tokens of a variant: its own where it has begun, else those that its spec names."""
 
 import contextlib
 import os
@@ -13,22 +13,28 @@ from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.models import adapters, model_files
 from sweeper.protocol.folders import StudyFolder
-from sweeper.session.own_defaults import require_eval_set
 from sweeper.spec.adapters import as_base_and_adapter, check_joinable, is_adapter, read_config
+from sweeper.spec.held_out import EVAL_IS_NEEDED
 from sweeper.spec.settings import Spec
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 from sweeper.wording import Say
+
+
+def require_eval_set(spec: Spec) -> None:
+    """Refuses a `data.eval` of null. A stored study's own defaults must have been filled in by now."""
+    if spec.data and spec.data.eval is None:
+        raise InputError(EVAL_IS_NEEDED)
 
 
 def tokens_of(
     spec: Spec,
     files: model_files.ModelFiles,
-    stored: StudyRecord | None,
+    stored: VariantRecord | None,
     say: Say,
     trust_data: bool = False,
     rows: Prepared | None = None,
 ) -> Prepared:
-    """A variant is evaluated on the `rows` that it shares with the others."""
+    """Returns a variant's tokens. A searched one is evaluated on the `rows` that it shares with the others."""
     require_eval_set(spec)
     if rows is not None:
         eval_rows.check_whole(found := tokens_of(eval_rows.applied(spec, rows), files, stored, say, trust_data))
@@ -58,7 +64,7 @@ def _check_kept_adapter(name: str, tokens: Prepared) -> None:
         raise InputError(f"{error}\n  {advice}") from None
 
 
-def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, model_files.ModelFiles]:
+def located(spec: Spec, stored: VariantRecord | None) -> tuple[Spec, model_files.ModelFiles]:
     """Where the name turns out to be an adapter's, the spec then names its base, and it as `model.adapter`."""
     model, before = spec.built_in()[0], stored.spec.model if stored else None
     if before and before.adapter == model.name and not model.adapter:
@@ -75,7 +81,7 @@ def located(spec: Spec, stored: StudyRecord | None) -> tuple[Spec, model_files.M
     return spec, locate_model(spec, stored)
 
 
-def locate_model(spec: Spec, stored: StudyRecord | None) -> model_files.ModelFiles:
+def locate_model(spec: Spec, stored: VariantRecord | None) -> model_files.ModelFiles:
     model, before = spec.built_in()[0], stored.spec.model if stored else None
     unchanged = stored and before and (before.name, before.revision) == (model.name, model.revision)
     return model_files.locate(model, stored.model_commit if stored and unchanged else None)

@@ -9,24 +9,26 @@ from sweeper.data.loss_sets import LossSet
 from sweeper.data.notes import describe
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import reference_lengths
-from sweeper.driver.kinds.built_in import BuiltInSetup
+from sweeper.driver.kinds import ReadyVariant
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.metrics.scoring import Scoring, extracted, fingerprint
 from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.settings import Spec
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import VariantRecord
 from sweeper.wording import Say
 
 TRIED_ON = 4
 
 
 def with_data(
-    setup: BuiltInSetup, files: ModelFiles, stored: StudyRecord | None, trust_data: bool, say: Say
-) -> BuiltInSetup:
+    variant: ReadyVariant, files: ModelFiles, stored: VariantRecord | None, trust_data: bool, say: Say
+) -> ReadyVariant:
     """Adds the questions, and the tokens of each `loss` metric's set."""
-    spec, prepared, sets = setup.spec, Prepared(Path(str(setup.data_path))), {}
+    spec = variant.spec
+    prepared = Prepared(variant.data_path)
+    sets = {}
     for name, measure in spec.measures_of("data").items():
         own = _stored_set(spec, stored, name)
         before = stored.spec.metrics.get(name) if stored else None
@@ -47,10 +49,10 @@ def with_data(
                 f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so "
                 f"such answers will be cut off. The longest has {max(needed)} tokens."
             )
-    return dataclasses.replace(setup, questions=questions, loss_sets=sets)
+    return dataclasses.replace(variant, questions=questions, loss_sets=sets)
 
 
-def _stored_set(spec: Spec, stored: StudyRecord | None, name: str) -> Prepared | None:
+def _stored_set(spec: Spec, stored: VariantRecord | None, name: str) -> Prepared | None:
     if stored is None or name not in stored.loss_sets:
         return None
     own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name])

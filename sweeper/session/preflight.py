@@ -10,25 +10,28 @@ from pathlib import Path
 from typing import Literal
 
 from sweeper import launchers
+from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import warnings_of
 from sweeper.data.prepared import Prepared
-from sweeper.driver.kinds import Setup
+from sweeper.driver.kinds import ReadyVariant, Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.script import ScriptSetup
 from sweeper.driver.tools import inspect_model, model_shapes
 from sweeper.errors import InputError, RunError
 from sweeper.launchers import devices
 from sweeper.launchers.devices import Slot
+from sweeper.metrics.scoring import fingerprint
 from sweeper.models import architectures, model_files
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
-from sweeper.session.variants import Variants, set_up_variants
+from sweeper.session.variant_records import DIFFERENT_ANSWERS, answers_differ
+from sweeper.session.variants import Variants, WantedVariant, eval_digest
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec, target_patterns
 from sweeper.spec.space import Range, extremes
 from sweeper.spec.trial import TrialSettings
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import StudyRecord, VariantRecord
 from sweeper.wording import Say
 
 # To submit leaves whatever depends on the devices for the machine that it runs on. To merge needs any device.
@@ -53,69 +56,149 @@ def set_up(
         if stored is not None:
             refuse_changes(stored, spec, None, None)
         return ScriptSetup(spec, workdir, slots)
-    built_in = functools.partial(_built_in, workdir, slots, purpose)
-    if not spec.has_variants:  # or it is one of them alone
-        rows = Prepared(stored.folder.data / str(stored.eval_rows)) if stored and stored.place is not None else None
-        return built_in(spec, stored, say, trust_data, rows)
+    variants = Variants(spec, stored, say, needed)
     with quiet_libraries():
-        return set_up_variants(Variants(spec, stored, say, needed), workdir, slots, trust_data, built_in)
+        return _Preflight(workdir, slots, purpose, trust_data).study(variants)
 
 
-def _built_in(
-    workdir: Path,
-    slots: list[Slot],
-    purpose: Purpose,
-    spec: Spec,
-    stored: StudyRecord | None,
-    say: Say,
-    trust_data: bool,
-    rows: Prepared | None,
-) -> BuiltInSetup:
-    if purpose == "train":
-        _check_machine(spec, slots)
+def set_up_for_merging(spec: Spec, stored: VariantRecord, say: Say) -> Setup:
+    """Sets up one stored variant alone, on its own tokens. `spec` holds its settings."""
+    preflight = _Preflight(Path(stored.study.workdir), _slots(spec, say), "merge", trust_data=True)
+    rows = Prepared(stored.study.folder.data / stored.eval_rows) if stored.eval_rows else None
+    wanted = WantedVariant(stored.key, stored.label, spec, stored)
     with quiet_libraries():
-        spec, files = located(spec, stored)
-        spec = with_quantization(spec, stored, files, say)
-        check_targets(spec, stored, files)
-        if purpose == "train":
-            spec = with_dtype(spec, stored, slots, files)
-            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(slots):
-                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
-        elif stored and spec.built_in()[0].dtype == "auto":
-            spec = spec.with_settings({"model.dtype": stored.identity.get("model.dtype", "auto")})
+        return preflight.alone(preflight.variant(wanted, rows, say, say_counts=say))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Preflight:
+    """Sets up the built-in trainer's variants on this machine."""
+
+    workdir: Path
+    slots: list[Slot]
+    purpose: Purpose
+    trust_data: bool
+
+    def study(self, variants: Variants) -> Setup:
+        digest = self._checked_eval_digest(variants.spec, variants.stored)
+        rows = variants.share_eval_rows()
+        ready = {}
+        for wanted in variants.sound():
+            say = functools.partial(variants.tell, wanted)
+            with variants.tolerated(wanted):
+                ready[wanted.key] = self.variant(wanted, rows, say, say_counts=functools.partial(say, is_its_own=True))
+        if answers_differ(ready.values()):
+            variants.say(DIFFERENT_ANSWERS)
+        first = next(iter(ready.values()))
+        if rows is None:
+            return self.alone(first)
+        of_sets = {name: self._set_fingerprint(variants.spec, variants.stored, name) for name in first.loss_sets}
+        return BuiltInSetup(
+            variants.spec,
+            self.workdir,
+            self.slots,
+            variants=ready,
+            faults=variants.faults,
+            eval_rows=rows.path.name,
+            data_digest=digest,
+            fingerprints={**first.fingerprints, **of_sets},
+        )
+
+    def alone(self, variant: ReadyVariant) -> Setup:
+        """Returns the setup of a study that is its one variant, with that variant's settings and identity."""
+        return BuiltInSetup(
+            variant.spec,
+            self.workdir,
+            self.slots,
+            variants={variant.key: variant},
+            model_commit=variant.model_commit,
+            data_digest=variant.data_digest,
+            fingerprints=variant.fingerprints,
+        )
+
+    def _checked_eval_digest(self, spec: Spec, stored: StudyRecord | None) -> str | None:
+        """Checks the identity that searched variants share, and returns its digest. A plain study has its variant's."""
+        if spec.is_plain:
+            return None
+        if stored is None:
+            return eval_digest(spec)
+        digest: str = stored.identity["the data's content"] if self.trust_data else eval_digest(spec)
+        refuse_changes(stored, spec, None, digest)
+        return digest
+
+    def _set_fingerprint(self, spec: Spec, stored: StudyRecord | None, name: str) -> str:
+        """Returns a `loss` metric's fingerprint by its files, since each variant has other tokens of it."""
+        is_unchanged = stored and stored.spec.metrics.get(name) == spec.metrics[name]
+        if stored and is_unchanged and self.trust_data and name in stored.scored_with:
+            return stored.scored_with[name]
+        content = Inputs(spec.with_settings({"data.eval": spec.metrics[name].data}), "").content("eval")
+        return fingerprint(spec.measures[name], repr(content))
+
+    def variant(self, wanted: WantedVariant, rows: Prepared | None, say: Say, say_counts: Say) -> ReadyVariant:
+        """Finds and checks one variant's model, tokens and metrics. `rows` are those that it shares with others."""
+        stored = wanted.stored
+        trust_data = self.trust_data or wanted.is_removed
+        spec, files = self._model(wanted, say)
         if stored is not None:
             refuse_changes(stored, spec, files.commit, stored.identity.get("the data's content"))
         prepared = tokens_of(spec, files, stored, say, trust_data, rows)
-        summary = prepared.summary()
         if stored is not None:
             refuse_changes(stored, spec, files.commit, prepared.digest())
-        counts = f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples."
-        if "test" in summary:
-            counts += f" {summary['test']['examples']:,} more are kept for the test."
-        say(counts)
+        summary = prepared.summary()
+        say_counts(_counts_line(prepared))
         for line in warnings_of(summary):
             say(line)
-        shape = _largest_shape(spec, files, slots, prepared, stored is None) if purpose == "train" else None
-        longest, train = max(summary[split]["longest"] for split in ("train", "eval")), summary["train"]
-        common = (
-            spec,
-            workdir,
-            slots,
-            prepared.path,
-            prepared.digest(),
-            files.commit,
-            files.hidden_size,
-            train["examples"],
+        shape = None
+        if self.purpose == "train":
+            shape = _largest_shape(spec, files, self.slots, prepared, is_new=stored is None)
+        ready = ReadyVariant(
+            key=wanted.key,
+            label=wanted.label,
+            spec=spec,
+            model_path=files.path,
+            model_commit=files.commit,
+            data_path=prepared.path,
+            data_digest=prepared.digest(),
+            hidden_size=files.hidden_size,
+            examples=summary["train"]["examples"],
+            longest=max(summary[split]["longest"] for split in ("train", "eval")),
+            target_share=summary["train"]["target_tokens"] / summary["train"]["tokens"],
+            shape=shape,
         )
-        share = train["target_tokens"] / train["tokens"]
-        built_in = BuiltInSetup(*common, model_path=files.path, longest=longest, shape=shape, target_share=share)
-        setup = metrics.with_data(built_in, files, stored, trust_data, say)
-        known = stored.scored_with if stored and purpose == "merge" else None
-        fingerprints = known or metrics.tried(spec, workdir, setup.questions, setup.loss_sets, say)
+        ready = metrics.with_data(ready, files, stored, trust_data, say)
+        fingerprints = self._fingerprints(ready, stored, say)
         model_files.fetch_weights(spec.built_in()[0], files)
-    return dataclasses.replace(
-        setup, fingerprints=fingerprints, parameters=model_files.parameter_count(files) if rows else 0
-    )
+        parameters = model_files.parameter_count(files) if rows else 0
+        return dataclasses.replace(ready, fingerprints=fingerprints, parameters=parameters)
+
+    def _model(self, wanted: WantedVariant, say: Say) -> tuple[Spec, model_files.ModelFiles]:
+        """Returns the settings with the model's quantisation and dtype settled, and the model's files."""
+        stored = wanted.stored
+        if self.purpose == "train":
+            _check_machine(wanted.spec, self.slots)
+        spec, files = located(wanted.spec, stored)
+        spec = with_quantization(spec, stored, files, say)
+        check_targets(spec, stored, files)
+        if self.purpose == "train":
+            spec = with_dtype(spec, stored, self.slots, files)
+            if spec.built_in()[0].dtype == "bf16" and not devices.has_bf16(self.slots):
+                say("This CPU has no bf16 instructions: model.dtype fp32 would be many times faster.")
+        elif stored and spec.built_in()[0].dtype == "auto":
+            spec = spec.with_settings({"model.dtype": stored.identity.get("model.dtype", "auto")})
+        return spec, files
+
+    def _fingerprints(self, variant: ReadyVariant, stored: VariantRecord | None, say: Say) -> dict[str, str]:
+        if self.purpose == "merge" and stored and stored.study.scored_with:
+            return stored.study.scored_with
+        return metrics.tried(variant.spec, self.workdir, variant.questions, variant.loss_sets, say)
+
+
+def _counts_line(prepared: Prepared) -> str:
+    summary = prepared.summary()
+    line = f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples."
+    if "test" in summary:
+        line += f" {summary['test']['examples']:,} more are kept for the test."
+    return line
 
 
 def _slots(spec: Spec, say: Say) -> list[Slot]:
@@ -141,7 +224,7 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
 
-def check_targets(spec: Spec, stored: StudyRecord | None, files: model_files.ModelFiles) -> None:
+def check_targets(spec: Spec, stored: VariantRecord | None, files: model_files.ModelFiles) -> None:
     """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
 
     def patterns(spec: Spec) -> set[tuple[str, str]]:
@@ -165,7 +248,7 @@ def check_targets(spec: Spec, stored: StudyRecord | None, files: model_files.Mod
 
 
 def with_dtype(
-    spec: Spec, stored: StudyRecord | None, slots: list[devices.Slot], files: model_files.ModelFiles
+    spec: Spec, stored: VariantRecord | None, slots: list[devices.Slot], files: model_files.ModelFiles
 ) -> Spec:
     model = spec.built_in()[0]
     overflows = architectures.overflows_in_fp16(files.config)
@@ -179,7 +262,7 @@ def with_dtype(
     return spec.with_settings({"model.dtype": stored.identity.get("model.dtype", dtype) if stored else dtype})
 
 
-def with_quantization(spec: Spec, stored: StudyRecord | None, files: model_files.ModelFiles, say: Say) -> Spec:
+def with_quantization(spec: Spec, stored: VariantRecord | None, files: model_files.ModelFiles, say: Say) -> Spec:
     dictated = architectures.quantization_settings(spec, files.config)
     if dictated:
         loaded = dictated["model.quantization"].replace("none", "16 bits")

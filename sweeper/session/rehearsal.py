@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 from sweeper.errors import InputError
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import pruning, sampling
 from sweeper.search.threads import on_one_core
 from sweeper.search.trials import Context
@@ -56,7 +57,7 @@ def _train(spec: Spec, trial: TrialRecord, others: list[TrialRecord], context: C
     scores = random.Random(trial.number)
     for progress in spec.sweep.evaluate_at:
         trial.progress = progress
-        trial.history.append({"progress": progress} | {aim.metric: scores.random() for aim in spec.objectives})
+        trial.history.append(HistoryPoint(progress, {aim.metric: scores.random() for aim in spec.objectives}))
         if progress < 1 and not isinstance(spec.sweep.pruner, str):
             try:
                 pruning.judge(spec, trial, others, progress, context)

@@ -1,7 +1,7 @@
 """Brings the stored scores in line with the metrics as they now are, from the stored answers. No model is needed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerChanged
 from sweeper.metrics.scoring import Scoring, value_of, with_rows
 from sweeper.protocol.examples import Examples
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Measure, Spec
 from sweeper.store import leases
-from sweeper.store.records import Point
+from sweeper.store.records import Confirmation, Point
 from sweeper.store.schema import SAMPLES
 from sweeper.store.studies import StudyChange, StudyStore, find_study
 from sweeper.tracking.wandb.files import WandbFolder
@@ -50,7 +51,7 @@ def rescore(
     """
     with store.read() as reader:
         study = reader.study
-        questions = {key: reader.of(key).questions() for key in ("", *study.variants)}
+        questions = {variant.key: reader.questions(variant.key) for variant in study.variants}
         is_running = bool(leases.living(reader.drivers(), reader.now()))
     stale = {name for name in fingerprints if everything or study.scored_with.get(name) != fingerprints[name]}
     stores = [*filter(None, [find_study(store.database, f"{store.name}/confirm")]), store]
@@ -122,8 +123,7 @@ def _evaluations(store: StudyStore) -> list[_Evaluation]:
     with store.read() as reader:
         trials = reader.trials()
         chosen = {trial.number: trial.selected_at for trial in trials if trial.state == "complete"}
-        views = {key: reader.study.of(key) for key in ("", *reader.study.variants)}
-        owners = {own.baseline_number: key for key, own in views.items() if own.baseline}
+        owners = {variant.baseline_number: variant.key for variant in reader.study.variants if variant.baseline}
         return [
             _Evaluation(store, number, variant, place, point.values, point.examples or Examples())
             for number, variant in (owners | {trial.number: trial.variant for trial in trials}).items()
@@ -150,13 +150,13 @@ def _store(stores: Sequence[StudyStore], changed: list[_Evaluation], fingerprint
             change.save_study()
 
 
-def _confirmation(result: dict[str, Any], spec: Spec, changed: list[_Evaluation], say: Say) -> dict[str, Any] | None:
+def _confirmation(result: Confirmation, spec: Spec, changed: list[_Evaluation], say: Say) -> Confirmation | None:
     names = {name for each in changed for name in each.changes}
     if spec.sweep.metric in names:
         say("The finalists were confirmed on the old scores. Run sweeper confirm again: its runs are kept.")
         return None
-    if names and result["test"]:
-        return result | {"test": _changed(result["test"], dict.fromkeys(names))}
+    if names and result.test:
+        return replace(result, test=_changed(result.test, dict.fromkeys(names)))
     return result
 
 
@@ -166,19 +166,21 @@ def _apply(change: StudyChange, evaluations: Sequence[_Evaluation]) -> None:
         values = each.values if each.place == SAMPLES else _changed(each.values, each.changes)
         change.save_point(each.number, each.place, Point(values, each.examples))
         if each.number < 0:
-            study.update(each.variant, baseline=_changed(study.of(each.variant).baseline or {}, each.changes))
+            variant = study.variant(each.variant)
+            variant.baseline = _changed(variant.baseline or {}, each.changes)
             continue
-        trial, at = trials[each.number], each.values["progress"]
-        trial.history = [_changed(point, each.changes) if point["progress"] == at else point for point in trial.history]
+        history = trials[each.number].history
+        for index, point in enumerate(history):
+            if point.progress == each.values["progress"]:
+                history[index] = HistoryPoint(point.progress, _changed(point.scores, each.changes))
     touched = [trials[number] for number in sorted({each.number for each in evaluations if each.number >= 0})]
     for trial in touched:
         # A complete trial keeps its evaluation, for only those weights exist.
-        kept = (
-            point for point in trial.history if trial.state == "complete" and point["progress"] == trial.selected_at
-        )
-        best = selected(spec, trial, study.of(trial.variant).baseline)
-        if trial.value is not None and (point := next(kept, best)):
-            trial.value, trial.selected_at = point[spec.sweep.metric], point["progress"]
+        kept = (point for point in trial.history if trial.state == "complete" and point.progress == trial.selected_at)
+        best = selected(spec, trial, study.variant(trial.variant).baseline)
+        if trial.value is not None and (counted := next(kept, best)):
+            trial.value = counted.scores[spec.sweep.metric]
+            trial.selected_at = counted.progress
         change.save(trial)
     if touched and any(own.metric in each.changes for each in evaluations for own in spec.objectives):
         change.replace_trials(trials)

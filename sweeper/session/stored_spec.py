@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.errors import InputError
-from sweeper.session.own_defaults import written_out
+from sweeper.migrations.kept_defaults import written_out
 from sweeper.spec.loading import Overrides, SpecSource, as_written, load_with_folder
 from sweeper.spec.settings import Spec
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import StudyRecord, VariantRecord
 
 
 def is_spec(name: SpecSource) -> bool:
@@ -42,13 +42,28 @@ def _is_in_a_copy(record: StudyRecord) -> bool:
     return False
 
 
-def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> tuple[Spec, bool]:
-    """The study's spec with `overrides`, and whether its tokens still serve. A spec file may add a `data.test`."""
+def stored_variant_spec(variant: VariantRecord, overrides: Overrides) -> Spec:
+    """Returns a stored variant's settings with `overrides`."""
+    _refuse_child(variant.study)
+    return _with_overrides(variant, overrides)
+
+
+def _refuse_child(record: StudyRecord) -> None:
     if record.parent is not None:
         raise InputError(f"{record.name} is a child study. Continue it with the command that began it: sweeper confirm")
-    spec = stored = record.spec
-    if overrides:
-        spec = written_out(load_with_folder(as_written(stored), overrides, inputs=False)[0], record)
+
+
+def _with_overrides(record: StudyRecord | VariantRecord, overrides: Overrides) -> Spec:
+    if not overrides:
+        return record.spec
+    return written_out(load_with_folder(as_written(record.spec), overrides, inputs=False)[0], record)
+
+
+def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> tuple[Spec, bool]:
+    """Returns the study's spec with `overrides`, and whether its tokens still serve. A file may add a `data.test`."""
+    _refuse_child(record)
+    stored = record.spec
+    spec = _with_overrides(record, overrides)
     if isinstance(named_as, str | os.PathLike | Mapping) and is_spec(named_as) and spec.data:
         given = load_with_folder(named_as, overrides, inputs=False)[0].data
         if given and given.test not in (None, "auto", spec.data.test):

@@ -7,20 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sweeper import launchers, migrations
-from sweeper.data import warnings
-from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
-from sweeper.driver.kinds.variants import VariantsSetup
 from sweeper.errors import InputError
-from sweeper.protocol.data_warnings import DataWarning
+from sweeper.migrations import kept_defaults
 from sweeper.protocol.folders import StudyFolder
 from sweeper.search.trials import Earlier
-from sweeper.session import own_defaults, variants
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
+from sweeper.session.inputs import require_eval_set
 from sweeper.session.preflight import Purpose, set_up
 from sweeper.session.rehearsal import rehearse
 from sweeper.session.rescoring import rescore
+from sweeper.session.variant_records import remember_variants
 from sweeper.spec.budget import checked_budget
 from sweeper.spec.identity import identity_of
 from sweeper.spec.loading.rules import class_fault
@@ -60,16 +58,17 @@ def open_for_run(
         with store.read() as reader:
             stored = reader.study
             _check_other_copies(reader, say)
-            needed = {trial.variant for trial in reader.trials() if trial.is_open} if stored.variants else needed
+            needed = {trial.variant for trial in reader.trials() if trial.is_open}
         spec = spec.with_settings({"output_dir": stored.settings["output_dir"]})
         spec = moving.with_stored_choices(spec, stored)
         migrations.migrate_folder(store, spec.folder)
-        spec = own_defaults.with_own_defaults(spec, stored)
+        spec = kept_defaults.with_kept_defaults(spec, stored)
+        require_eval_set(spec)
     else:
         _check_folder_is_free(spec, database)
     say(f"{'Continuing' if stored else 'New study'} {spec.study} in {spec.folder} (store: {database.shown})")
     if stored:
-        own_defaults.tell(spec, stored, say)
+        kept_defaults.tell(spec, stored, say)
     earlier = _guides(spec, workdir, database, stored, say) if searches else []
     corrected: list[str] = []
     try:
@@ -85,32 +84,34 @@ def open_for_run(
     settings = lasting.model_dump(mode="json")
     if store is None:
         new = StudyRecord(
-            spec.study, uuid.uuid4().hex, settings, str(workdir), spec.sweep.trials, facts, time.time(), commit
+            name=spec.study,
+            uid=uuid.uuid4().hex,
+            settings=settings,
+            workdir=str(workdir),
+            trials=spec.sweep.trials,
+            identity=facts,
+            created=time.time(),
+            budget=spec.sweep.budget,
+            scored_with=dict(setup.fingerprints),
         )
-        store = create_study(
-            database, dataclasses.replace(new, budget=spec.sweep.budget, scored_with=dict(setup.fingerprints))
-        )
+        remember_variants(new, setup)  # so that a study never lacks the commits that it is pinned to
+        store = create_study(database, new)
     elif not corrected:
-        rescore(store, spec, workdir, setup.fingerprints, say, len(setup.questions) if searches else None)
+        rescore(store, spec, workdir, setup.fingerprints, say, setup.question_count if searches else None)
     with store.change() as change:
         study = change.study
         if corrected and may_correct(change, spec):
-            study.variants = {}
-            study.identity, study.model_commit = facts, commit
+            study.identity = facts
+            study.forget_variants()
         refuse_changes(study, spec, commit, setup.data_digest)
         _set_totals(study, lasting, trials, budget)
         is_new_space = study.spec.search != lasting.search
         study.settings, study.workdir, study.identity = settings, str(workdir), facts | study.identity
         if written_limits is not None:
             study.written_limits = written_limits
-        study.faults = dict(setup.faults) if isinstance(setup, VariantsSetup) else {}
-        if isinstance(setup, VariantsSetup):
-            variants.remember(study, setup)
-        for key, part in setup.parts.items():
-            sets = study.of(key).loss_sets | {name: path.name for name, path in part.loss_sets.items()}
-            study.update(key, data=part.data_path.name if part.data_path else None, loss_sets=sets)
-            study.update(key, data_warnings=[warning.to_json() for warning in _data_warnings(setup, part)])
-            change.save_questions(part.questions, key)
+        remember_variants(study, setup)
+        for key, variant in setup.variants.items():
+            change.save_questions(variant.questions, key)
         if corrected:
             study.scored_with = dict(setup.fingerprints)
             say(start_again(change, corrected))
@@ -138,19 +139,6 @@ def _check_other_copies(reader: StudyReader, say: Say) -> None:
             f"This is a copy of {original}, and both are one study in {reader.database.shown}. The original will list "
             "the trials that run here, but their files stay here."
         )
-
-
-def _data_warnings(setup: Setup, part: Setup) -> list[DataWarning]:
-    """`part` is one variant of `setup`, or all of it."""
-    if part.data_path is None:
-        return []
-    shared = []
-    if isinstance(setup, VariantsSetup):
-        shared += warnings.of_shared_rows(Prepared(StudyFolder(setup.spec.folder).data / str(setup.eval_rows)))
-        if variants.answers_differ(setup.variants.values()):
-            shared.append(DataWarning(variants.DIFFERENT_ANSWERS, variants.DIFFERENT_ANSWERS))
-    loss_sets = {name: Prepared(path) for name, path in part.loss_sets.items()}
-    return shared + warnings.of_tokens(Prepared(part.data_path), loss_sets)
 
 
 def _guides(spec: Spec, workdir: Path, database: Database, stored: StudyRecord | None, say: Say) -> list[Earlier]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Protocol
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
@@ -35,12 +35,19 @@ def checked_budget(given: float | str | None) -> float | str | None:
         raise InputError(f"budget must be {_EXPECTED}, not {given}.") from None
 
 
+class Report(Protocol):
+    @property
+    def progress(self) -> float: ...
+
+
 class Spender(Protocol):
     progress: float
-    history: list[dict[str, Any]]
     lost_progress: float
     cut_at: list[float]
     weight: float
+
+    @property
+    def history(self) -> Sequence[Report]: ...
 
     @property
     def device_seconds(self) -> float: ...
@@ -55,7 +62,7 @@ class Ledger:
         self.total = _DURATION.validate_python(budget) / 3600 if isinstance(budget, str) else budget
         self.unit = "device_hours" if self.counts_time else "trials"
         furthest = max(trials, key=lambda trial: trial.progress, default=None)
-        self.reports = [point["progress"] for point in furthest.history] if furthest else []
+        self.reports = [point.progress for point in furthest.history] if furthest else []
         self.trained = math.fsum(map(self.cost, trials))
         self.redone = self.trained - math.fsum(trial.progress * trial.weight for trial in trials)  # after kills
         self.spent = sum(trial.device_seconds for trial in trials) / 3600 if self.counts_time else self.trained

@@ -8,7 +8,7 @@ from sweeper.spec.settings import Spec
 
 def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | None = None) -> dict[str, Any]:
     """The data's content stands for every setting that shapes it, so files may move or be saved another way."""
-    names = ["(variants)"] if spec.has_variants else sorted(spec.search)  # a variant may bring names of its own
+    names = sorted(spec.search) if spec.is_plain else ["(variants)"]  # a variant may bring names of its own
     identity: dict[str, Any] = {"seed": spec.seed, "searched names": names, "command": spec.command}
     identity["sweep.other_metrics"] = spec.sweep.other_metrics
     identity |= {
@@ -18,7 +18,7 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
         return identity
     if spec.measures_of("answers"):
         identity["sweep.generation"] = spec.sweep.generation.model_dump(include={"max_new_tokens", "max_examples"})
-    if spec.has_variants:  # each has an identity of its own, and they share the eval rows
+    if not spec.is_plain:  # each variant has an identity of its own, and they share the eval rows
         return identity | {"train.objective": spec.train.objective, "the data's content": data_digest}
     model = spec.built_in()[0].model_dump(include={"quantization", "double_quant", "dtype", "added_tokens"})
     identity |= {f"model.{name}": value for name, value in model.items() if value != "auto"}
@@ -26,12 +26,16 @@ def identity_of(spec: Spec, model_commit: str | None = None, data_digest: str | 
     return identity | {"the model's commit": model_commit, "the data's content": data_digest}
 
 
+def changed_names(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """Returns the names whose values differ. A name on one side only is a setting that moved to or from `search`."""
+    return [name for name in stored if name in given and stored[name] != given[name]]
+
+
 def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    """A name on one side only is a setting that moved to or from `search`."""
+    """Returns a line for each changed name, with both of its values."""
     return [
         f"{name}: {json.dumps(stored[name], ensure_ascii=False)} -> {json.dumps(given[name], ensure_ascii=False)}"
-        for name in stored
-        if name in given and stored[name] != given[name]
+        for name in changed_names(stored, given)
     ]
 
 

@@ -32,18 +32,19 @@ class Confusion:
 
 def examples_of(reader: StudyReader, trial: TrialRecord) -> Examples:
     """At the evaluation that gave its score, or else at its latest."""
-    latest = trial.history[-1]["progress"] if trial.history else None
+    latest = trial.history[-1].progress if trial.history else None
     return reader.examples(trial.number, latest if trial.selected_at is None else trial.selected_at)
 
 
 def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row]:
     """The questions that any of `trials` has answered, as the first's variant asks them. A missing one is None."""
-    targets = {str(trial.number): reader.of(trial.variant).untuned_facts().get("targets") for trial in trials}
-    asked = {str(trial.number): reader.of(trial.variant).questions() for trial in trials}
-    reader = reader.of(trials[0].variant)
-    untuned, found = reader.untuned(), {str(trial.number): examples_of(reader, trial) for trial in trials}
+    targets = {str(trial.number): reader.eval_set(trial.variant).targets for trial in trials}
+    asked = {str(trial.number): reader.questions(trial.variant) for trial in trials}
+    questions = reader.questions(trials[0].variant)
+    untuned = reader.untuned(trials[0].variant)
+    found = {str(trial.number): examples_of(reader, trial) for trial in trials}
     rows, of_examples = [], reader.study.spec.measures_of("outputs")
-    for index, question in enumerate(reader.questions()[: max(len(each.answers) for each in found.values())]):
+    for index, question in enumerate(questions[: max(len(each.answers) for each in found.values())]):
         scores: dict[str, dict[str, float]] = {number: {} for number in found}
         for number, each in found.items():
             if index < len(each.answers):
@@ -63,7 +64,7 @@ def _answer(examples: Examples, index: int) -> str | None:
 
 def confusion(reader: StudyReader, trial: TrialRecord) -> Confusion | None:
     """Of a classifier, on the whole eval set."""
-    names = reader.of(trial.variant).untuned().labels
+    names = reader.untuned(trial.variant).labels
     found = examples_of(reader, trial).counts.get("macro_f1", ()) if names else ()
     return Confusion(names, Counter((int(label), int(said)) for label, said in found)) if found else None
 

@@ -36,6 +36,10 @@ _MISSING = re.compile(
 )
 
 
+class StoreFull(StoreUnavailable):
+    """The disk that holds a SQLite file has no room for a change."""
+
+
 def choose_url(option: str | None, in_spec: str | None = None, output_dir: str = "sweeps") -> sql.URL:
     text = option or os.environ.get(STORAGE_VARIABLE) or in_spec
     if not text or _is_path(text):
@@ -196,7 +200,10 @@ class Database:
                 raise self._gone() from None
             if "not a database" in reason:
                 raise InputError(f"{self.shown} is not a SQLite database.") from None
-            raise StoreUnavailable(f"Cannot use the database {self.shown}: {reason}") from None
+            message = f"Cannot use the database {self.shown}: {reason}"
+            if getattr(getattr(cause, "orig", None), "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise StoreFull(message) from None
+            raise StoreUnavailable(message) from None
 
     def stored_format(self) -> int | None:
         """None if it does not hold our tables. A format that is newer than this release is refused."""

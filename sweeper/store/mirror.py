@@ -136,7 +136,7 @@ class Mirror:
         if not _may_change(connection, study, trial):
             return
         if not trial.is_open:
-            self.report(connection, study, trial, trial.history)
+            self.report(connection, study, trial, [point.to_json() for point in trial.history])
         with self._on(connection) as storage:
             if not trial.is_open:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)

@@ -34,7 +34,7 @@ def follow(study: StudyRecord, output_dir: Path) -> None:
     settings["output_dir"] = str(output_dir)
     study.homes.setdefault(str(output_dir), study.workdir)
 
-    for sections in (settings, *(variant["settings"] for variant in study.variants.values())):
+    for sections in (settings, *(variant.settings for variant in study.searched_variants.values())):
         for section, names in _INPUTS.items():
             if sections[section]:
                 sections[section] |= {name: relocated(study, sections[section][name]) for name in names}
@@ -86,7 +86,7 @@ def own_command(study: StudyRecord, command: list[str]) -> list[str]:
 def with_stored_choices(spec: Spec, study: StudyRecord) -> Spec:
     """A searched model or data file keeps its first path as its name, so that its variant keeps its trials."""
     search = spec.model_dump(mode="json", include={"search"})["search"]
-    stored = _paths_in([study.settings["search"], [json.loads(key) for key in study.variants if key]])
+    stored = _paths_in([study.settings["search"], [json.loads(variant.key) for variant in study.variants]])
     first_names = {relocated(study, path): path for path in stored - _paths_in(search)}
     if not spec.kind.knows_training or not first_names.keys() & _paths_in(search):
         return spec

@@ -1,10 +1,11 @@
 """Reads and changes studies. Each change is one transaction that holds the study's lock."""
 
 import contextlib
-import copy
 import json
 import operator
+import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,25 @@ def _examples_text(examples: Examples) -> str | None:
     return json.dumps(stored) if stored else None
 
 
+@dataclass(frozen=True)
+class EvalSet:
+    """What is known of each eval example of a variant, once its untuned model has been measured."""
+
+    targets: list[int]  # how many tokens its loss is summed over
+    groups: list[int]  # a number that it shares with the examples of the same prompt
+
+
 class StudyStore:
     def __init__(self, database: Database, uid: str, name: str, limits: Limits | None = None) -> None:
         self.database = database
         self.uid = uid
         self.name = name
         self.limits = limits  # what is read is judged by these in place of the stored ones, and no change sees them
+
+    @property
+    def argument(self) -> str:
+        """Returns how a command names this study."""
+        return shlex.quote(self.name) + self.database.option
 
     def with_limits(self, limits: Limits | None) -> "StudyStore":
         return StudyStore(self.database, self.uid, self.name, limits)
@@ -130,18 +144,15 @@ class StudyReader:
         """Returns the study's first folder, if this one is a copy of it that has no store of its own."""
         return places.original_on_same_store(self.study, self.database, self._is_in)
 
-    def of(self, variant: str) -> "StudyReader":
-        """Its `study` is that variant's, and so are its questions and its untuned model."""
-        own = copy.copy(self)
-        own.study = self.study.of(variant)
-        return own
+    def untuned(self, variant: str) -> Examples:
+        """Returns what the untuned model of the variant with that key found."""
+        return self.examples(self.study.variant(variant).baseline_number, 0.0)
 
-    def untuned(self) -> Examples:
-        return self.examples(self.study.baseline_number, 0.0)
-
-    def untuned_facts(self) -> dict[str, Any]:
-        """With each eval example's `targets`, and its group of equal prompts among the `groups`."""
-        return next(iter(self.curve(self.study.baseline_number)), {})
+    def eval_set(self, variant: str) -> EvalSet:
+        points = self.curve(self.study.variant(variant).baseline_number)
+        if not points:
+            return EvalSet(targets=[], groups=[])
+        return EvalSet(targets=points[0]["targets"] or [], groups=points[0]["groups"] or [])
 
     def trials(self, changed_after: int = -1) -> list[TrialRecord]:
         table = schema.trials
@@ -186,8 +197,8 @@ class StudyReader:
             {key: value for each in filter(None, found) for key, value in each.to_json().items() if value}
         )
 
-    def questions(self) -> list[Question]:
-        return list(map(Question.from_json, self.curve(self.study.questions_number)))
+    def questions(self, variant: str) -> list[Question]:
+        return list(map(Question.from_json, self.curve(self.study.variant(variant).questions_number)))
 
     def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
         query = select(schema.drivers.c.body)
@@ -235,18 +246,21 @@ class StudyChange(StudyReader):
     def _trial(self, number: int) -> tuple[Any, ...]:
         return schema.trials.c.study == self.uid, schema.trials.c.number == number
 
-    def save_baseline(self, baseline: Baseline, asked: int, variant: str = "") -> None:
-        self.study.update(variant, baseline=baseline.metrics, untuned_asked=asked)
+    def save_baseline(self, baseline: Baseline, asked: int, variant: str) -> None:
+        record = self.study.variant(variant)
+        record.baseline = baseline.metrics
+        record.untuned_asked = asked
         self.save_study()
         if self.study.settings["sweep"]["limits"]:  # one may be a change from these scores
             self.save_constraints(self.trials())
         values = {"progress": 0.0, "targets": baseline.example_targets, "groups": baseline.example_groups}
         examples = Examples.of(baseline.example_losses, baseline.details)
-        self._replace_points(self.study.of(variant).baseline_number, 0, [Point(values | baseline.metrics, examples)])
+        self._replace_points(record.baseline_number, 0, [Point(values | baseline.metrics, examples)])
 
-    def save_questions(self, questions: Sequence[Question], variant: str = "") -> None:
+    def save_questions(self, questions: Sequence[Question], variant: str) -> None:
         """Fewer than are stored take none away: there may be answers to them."""
-        new, number = [question.to_json() for question in questions], self.study.of(variant).questions_number
+        new = [question.to_json() for question in questions]
+        number = self.study.variant(variant).questions_number
         if json.dumps(new) != json.dumps(self.curve(number)[: len(new)]):
             self._replace_points(number, 0, list(map(Point, new)))
 
@@ -259,7 +273,7 @@ class StudyChange(StudyReader):
 
     def add(self, params: Params, **fields: Any) -> TrialRecord:
         variant = fields.setdefault("variant", self.study.spec.variant_key(params))
-        trial = TrialRecord(self.count(), params, weight=self.study.weight_of(variant), **fields)
+        trial = TrialRecord(self.count(), params, weight=self.study.variant(variant).weight, **fields)
         self.database.mirror.add(self.connection, self.study, trial)
         self.connection.execute(insert(schema.trials).values(study=self.uid, number=trial.number, **self._row(trial)))
         return trial

@@ -13,7 +13,7 @@ from sweeper.spec.last_resort import least_share
 from sweeper.spec.limits import Limit, breach, excesses
 from sweeper.spec.metrics import Objective, dominates
 from sweeper.spec.settings import Spec
-from sweeper.store.records import HeldOutScores, StudyRecord, TrialRecord
+from sweeper.store.records import Confirmation, HeldOutScores, StudyRecord, TrialRecord, VariantRecord
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,17 @@ class Trial:
 
 def scores_of(trial: TrialRecord) -> dict[str, Any]:
     """At the selected evaluation. A script may report twice at one progress, so the value tells which that was."""
-    at = (point for point in trial.history if point["progress"] == trial.selected_at and trial.value in point.values())
-    return {name: value for name, value in next(at, {}).items() if name != "progress"}
+    for point in trial.history:
+        if point.progress == trial.selected_at and trial.value in point.scores.values():
+            return dict(point.scores)
+    return {}
 
 
 def past_limit(study: StudyRecord, trial: TrialRecord) -> str | None:
     """Why a trial with a score cannot win."""
     if trial.value is None or not (limits := _limits_of(study)):
         return None
-    return breach(limits, scores_of(trial), study.of(trial.variant).baseline)
+    return breach(limits, scores_of(trial), study.variant(trial.variant).baseline)
 
 
 def was_overruled(study: StudyRecord, trial: TrialRecord) -> bool:
@@ -68,14 +70,14 @@ def was_overruled(study: StudyRecord, trial: TrialRecord) -> bool:
     if sweep["select"] != "best" or trial.value is None:
         return False
     objective = Objective(sweep["metric"], sweep["direction"])
-    return min(map(objective.rank, trial.history)) < objective.rank(scores_of(trial))
+    return min(objective.rank(point.scores) for point in trial.history) < objective.rank(scores_of(trial))
 
 
 def constraints_of(study: StudyRecord, trial: TrialRecord) -> dict[str, float]:
     """The limits as Optuna takes them: by metric, a number that is above 0 for a trial that cannot win."""
     if trial.value is None or not (limits := _limits_of(study)):
         return {}
-    by_name = excesses(limits, scores_of(trial), study.of(trial.variant).baseline)
+    by_name = excesses(limits, scores_of(trial), study.variant(trial.variant).baseline)
     return {name: 1.0 if excess is None else excess for name, excess in by_name.items()}
 
 
@@ -91,7 +93,7 @@ def view_of(trial: TrialRecord, study: StudyRecord) -> Trial:
     derived |= {
         "metrics": scores,
         "past_limit": past_limit(study, trial),
-        "packing": bool(trial.started and trial.started["packing"]),
+        "packing": bool(trial.started and trial.started.packing),
         "seconds": round(trial.seconds, 3) if trial.attempts else None,
         "weights": str(weights) if trial.state == "complete" and any(weights.glob("*")) else None,
     }
@@ -128,35 +130,48 @@ def best_of_variants(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[
     return {trial.variant: trial for trial in reversed(order)}
 
 
-def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, Any] | None:
-    """The result of `confirm`, unless a trial that it never saw has since taken the lead."""
+def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> Confirmation | None:
+    """Returns the result of `confirm`, unless a trial that it never saw has since taken the lead."""
     if study.confirmation is None:
         return None
-    finalists = {finalist["number"] for finalist in study.confirmation["finalists"]}
+    finalists = {finalist.number for finalist in study.confirmation.finalists}
     order = [trial.number for trial in contenders(study, trials)]
-    return study.confirmation if study.confirmation["choice"] in order and order[0] in finalists else None
+    return study.confirmation if study.confirmation.choice in order and order[0] in finalists else None
 
 
 def winner_of(study: StudyRecord, trials: Sequence[TrialRecord]) -> TrialRecord | None:
-    order, confirmed = contenders(study, trials), confirmation_of(study, trials)
-    return next((trial for trial in order if not confirmed or trial.number == confirmed["choice"]), None)
+    confirmed = confirmation_of(study, trials)
+    for trial in contenders(study, trials):
+        if confirmed is None or trial.number == confirmed.choice:
+            return trial
+    return None
+
+
+def shown_variant(study: StudyRecord, winner: TrialRecord | None) -> VariantRecord:
+    """Returns the variant whose untuned model a view shows. Until there is a winner, only a plain study has one."""
+    return study.plain_variant if winner is None else study.variant(winner.variant)
 
 
 def held_out_scores(study: StudyRecord, number: int) -> HeldOutScores | None:
     """That trial's scores on the test set, unless a metric has changed since."""
-    scores = HeldOutScores.from_json(study.test) if study.test else None
+    scores = study.test
     if scores is None or scores.trial != number or not scores.scored_with.items() <= study.scored_with.items():
         return None
     return scores
 
 
-def names_of(study: StudyRecord, section: str) -> list[str]:
-    """The models, or the sources of training data, of all its variants."""
-    specs = [study.of(key).spec for key in study.variants] or [study.spec]
-    if section == "model":
-        return list(dict.fromkeys(spec.model.name for spec in specs if spec.model))
-    sources = (each for spec in specs if spec.data for each in spec.data.sources("train"))
-    return list(dict.fromkeys(each if isinstance(each, str) else each.hub for each in sources))
+def model_names(variants: Iterable[VariantRecord]) -> list[str]:
+    models = [variant.spec.model for variant in variants]
+    return list(dict.fromkeys(model.name for model in models if model))
+
+
+def data_names(variants: Iterable[VariantRecord]) -> list[str]:
+    """Returns the paths and the Hub ids of their training data."""
+    names = []
+    for variant in variants:
+        if data := variant.spec.data:
+            names += [source if isinstance(source, str) else source.hub for source in data.sources("train")]
+    return list(dict.fromkeys(names))
 
 
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
@@ -171,7 +186,7 @@ def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
     spec = study.spec
     complete = [trial for trial in trials if trial.state == "complete"]
     has_winner = any(not past_limit(study, trial) for trial in complete)
-    cheapest = min(study.weight_of(variant.key) for variant in study.sound_variants or spec.variants)
+    cheapest = min(study.variant(variant.key).weight for variant in study.sound_variants or spec.variants)
     return Ledger(study.budget, trials).has_room(cheapest * least_share(spec, has_winner, bool(complete)))
 
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import contenders, planned, seconds_left, spending
+from sweeper.store.views import contenders, planned, seconds_left, shown_variant, spending
 from sweeper.tracking import notebook
 from sweeper.wording import duration_text, params_text, printable, score_text, spending_text
 
@@ -56,8 +56,9 @@ class Screen:
     def evaluated(self, spec: Spec, trial: TrialRecord, known: int) -> None:
         metric = spec.sweep.metric
         for point in trial.history[known:]:
-            if metric in point and point["progress"] < 1:
-                self.say(f"Trial {trial.number} at {point['progress']:.0%}: {metric} {score_text(point[metric])}", True)
+            if metric in point.scores and point.progress < 1:
+                score = score_text(point.scores[metric])
+                self.say(f"Trial {trial.number} at {point.progress:.0%}: {metric} {score}", routine=True)
 
     def show(self, study: StudyRecord, trials: Callable[[], list[TrialRecord]], slots: int) -> None:
         if (self.live or self.cell) and time.monotonic() - self.drawn > _REDRAW_SECONDS:
@@ -103,11 +104,11 @@ def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
         table.add_column(Text(title), no_wrap=True, min_width=len(title))
     table.add_column("values", overflow="fold")
     for trial in [trial for trial in trials if trial.state == "running"][:_MOST_ROWS]:
-        score = trial.history[-1].get(metric) if trial.history else None
+        score = trial.history[-1].scores.get(metric) if trial.history else None
         cells = (f"{trial.progress:.0%}", score_text(trial.latest.get("train_loss")), score_text(score))
         texts = map(Text, (*cells, duration_text(trial.seconds), printable(params_text(trial.params))))
         table.add_row(
-            str(trial.number), Text(trial.spans[-1]["devices"]), ProgressBar(1, trial.progress, width=10), *texts
+            str(trial.number), Text(trial.spans[-1].devices), ProgressBar(1, trial.progress, width=10), *texts
         )
     parts = [f"{sum(not trial.is_open for trial in trials)} of {planned(study, trials)} trials done"]
     if parked := sum(trial.parked for trial in trials):
@@ -116,8 +117,8 @@ def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
         parts.append(spending_text(spending(study, trials)))
     if best := contenders(study, trials)[:1]:
         parts.append(f"best {score_text(best[0].value)} (trial {best[0].number})")
-    if study.baseline:
-        parts.append(f"untuned {score_text(study.baseline.get(metric))}")
+    if untuned := shown_variant(study, None).baseline:
+        parts.append(f"untuned {score_text(untuned.get(metric))}")
     if (left := seconds_left(study, trials, slots)) is not None:
         parts.append(f"about {duration_text(left)} left")
     return Group(table, Text(", ".join(parts), style="bold"))

@@ -56,7 +56,7 @@ def spec_of(models, search, **sections):
 def bits_per_byte(study, trial, rows):
     import transformers
 
-    own = SimpleNamespace(spec=study.record().of(study.snapshot().trials[trial.number].variant).spec)
+    own = SimpleNamespace(spec=study.record().variant(study.snapshot().trials[trial.number].variant).spec)
     model, tokenizer = reference.reload(own, trial), transformers.AutoTokenizer.from_pretrained(trial.weights)
     total = 0.0
     for row in rows:

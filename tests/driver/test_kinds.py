@@ -6,13 +6,17 @@ import pytest
 
 from sweeper.driver import crash, outcome
 from sweeper.driver.attempt import Attempt
+from sweeper.driver.endings import Cause
+from sweeper.driver.kinds import ReadyVariant
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.protocol import messages
 from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.spans import Span
 from sweeper.sizing.estimate import Shape
 from sweeper.spec import load_spec
-from sweeper.store.records import TrialRecord
+from sweeper.spec.variants import PLAIN_KEY
+from sweeper.store.records import SavedCheckpoint, TrialRecord
 
 MISTRAL_7B = Shape(
     parameters=7_241_732_096, trainable=41_943_040, quantizable=6_979_321_856, experts=0, adapts_experts=False,
@@ -24,7 +28,11 @@ MISTRAL_7B = Shape(
 def setup_on(gib, longest=1024, **sections):
     slot = Slot("gpu:0", 1, (Gpu("0", "a", memory_bytes=gib * 2**30),))
     spec = load_spec({"model": {"name": "any/model", "dtype": "bf16"}, "data": {"train": __file__}, **sections})
-    return BuiltInSetup(spec, Path(), [slot], longest=longest, shape=MISTRAL_7B)
+    variant = ReadyVariant(
+        key=PLAIN_KEY, label="", spec=spec, model_path=Path("model"), model_commit="commit", data_path=Path("tokens"),
+        data_digest="digest", hidden_size=4096, examples=1000, longest=longest, shape=MISTRAL_7B,
+    )  # fmt: skip
+    return BuiltInSetup(spec, Path(), [slot], variants={variant.key: variant})
 
 
 def fitted(setup, trial=None, others=()):
@@ -46,8 +54,8 @@ def test_a_trial_that_ran_out_of_memory_takes_the_size_that_a_running_one_has_fo
     setup = setup_on(80)
     ahead, behind = fitted(setup), fitted(setup)
     for trial, times in ((ahead, 3), (behind, 1)):
-        trial.started = {}
-        assert [setup.out_of_memory(trial)[0] for _ in range(times)] == ["paused"] * times
+        trial.started = messages.Started(1, "none", False, MISTRAL_7B.trainable, "ddp")
+        assert [setup.out_of_memory(trial).state for _ in range(times)] == ["paused"] * times
     ahead.state = "running"
     assert fitted(setup, behind, [ahead]).micro_batch_size == 4  # it has not shown yet that 1 is enough
     ahead.points = 3
@@ -62,15 +70,21 @@ def test_a_paged_optimiser_gets_a_worker_that_ends_with_its_trial():
 
 @pytest.mark.parametrize(
     ("checkpoint", "state"),
-    [(None, "oom"), ({"progress": 0.5, "points": 9, "seconds": 0.0, "unevaluated": False}, "paused")],
+    [
+        (None, "oom"),
+        (SavedCheckpoint(path="checkpoint-9", progress=0.5, points=9, layout="ddp", seconds=0.0), "paused"),
+    ],
 )
 def test_running_out_of_memory_while_loading_ends_only_a_trial_that_never_trained(checkpoint, state):
-    setup, trial = setup_on(24), TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint, spans=[{}])
+    setup = setup_on(24)
+    span = Span(host="here", devices="gpu:0", count=1, layout="ddp", start=0.0, end=1.0)
+    trial = TrialRecord(0, {}, "running", attempts=1, checkpoint=checkpoint, spans=[span])
     attempt = Attempt(setup.spec, StudyFolder(Path()), trial)
     attempt.folder.path.mkdir(parents=True)
     messages.write(attempt.folder.failure(0), messages.Failure(0, "memory", "CUDA out of memory", 0.0))
     outcome.conclude(setup, attempt)
     assert (trial.state, trial.checkpoint) == (state, checkpoint)
+    assert attempt.ending.cause is {"oom": Cause.OUT_OF_MEMORY, "paused": Cause.KILLED}[state]
     assert "nf4" not in trial.reason  # it is in nf4 already
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from sweeper.protocol import messages
 from sweeper.protocol.keys import Keyed
+from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 
 MESSAGES = [
@@ -51,10 +52,52 @@ def test_a_message_is_read_and_written_under_its_released_names(kind, name, keys
     assert json.loads(messages.encode(messages.read(Path("message.json"), kind))) == body
 
 
+def named(keys):
+    return {key: f"the {key}" for key in keys.split()}
+
+
+def stored(kind):
+    """Returns a document of that kind with all of its parts."""
+    point = {"progress": 0.5, "eval_loss": None}
+    span = named("host devices count layout start end reports")
+    variant = named("place cost weight identity parameters loss_sets defaults model_commit settings label data")
+    variant["data_warnings"] = [named("text public")]
+    finalists = [named("number seeds scores diverged mean interval")]
+    parts = {
+        StudyRecord: {
+            "variants": {"new": variant, "measured": variant | named("baseline untuned_asked")},
+            "data_warnings": [named("text public")],
+            "test": named("trial weights digest scored_with examples metrics baseline gain_interval"),
+            "confirmation": named("choice tied") | {"finalists": finalists} | named("test weights"),
+        },
+        TrialRecord: {
+            "history": [point],
+            "spans": [span, span | named("ready heard leaving") | {"ending": {"progress": 1, "evaluation": point}}],
+            "started": named("world_size wrapper packing trainable_parameters strategy"),
+            "finished": named("outcome weights reason selected_at"),
+            "checkpoint": named("path progress cost weights unevaluated points layout seconds bytes"),
+        },
+        DriverRecord: {},
+    }
+    return named(RECORDS[kind]) | parts[kind]
+
+
 @pytest.mark.parametrize("kind", RECORDS)
 def test_a_record_is_read_and_written_under_its_released_keys(kind):
-    body = {key: f"the {key}" for key in RECORDS[kind].split()}
-    assert json.loads(kind.loads(json.dumps(body | {"of a later release": 1})).dumps()) == body
+    body = stored(kind)
+    assert kind.loads(json.dumps(body | {"of a later release": 1})).dumps() == json.dumps(body)
+
+
+def test_a_plain_studys_one_variant_is_stored_in_the_study_itself_and_under_an_empty_key():
+    body = stored(StudyRecord) | {"variants": {}, "place": None}
+    study = StudyRecord.loads(json.dumps(body))
+    trial = TrialRecord.loads(json.dumps(stored(TrialRecord) | {"variant": ""}))
+    (variant,) = study.variants
+    assert trial.variant == variant.key == PLAIN_KEY and study.variant(trial.variant) is variant
+    assert (variant.baseline, variant.identity) == ("the baseline", "the identity")
+    variant.data = "other tokens"
+    assert json.loads(study.dumps()) == body | {"data": "other tokens"}
+    assert json.loads(trial.dumps())["variant"] == ""
 
 
 def test_a_field_cannot_be_renamed_without_saying_which_key_it_keeps():

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import sweeper
+from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.messages import Baseline
 from sweeper.results import cautions
+from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import StudyRecord, TrialRecord
 from tests.support import tiny
 from tests.support.commands import cli, cli_json, script_spec, states, trials, write_spec
@@ -71,8 +73,9 @@ def test_a_few_trials_are_no_reason_to_widen_a_range(count):
 
 
 def made_up(x, *losses, state="complete"):
-    history = [{"progress": at, "eval_loss": loss} for at, loss in zip((0.125, 0.25, 0.5, 1.0), losses, strict=False)]
-    progress = history[-1]["progress"] if history else 0.0
+    reached = zip((0.125, 0.25, 0.5, 1.0), losses, strict=False)
+    history = [HistoryPoint(at, {"eval_loss": loss}) for at, loss in reached]
+    progress = history[-1].progress if history else 0.0
     value = losses[-1] if losses else None
     return TrialRecord(0, {"x": x}, state, history=history, value=value, selected_at=progress, progress=progress)
 
@@ -156,6 +159,6 @@ def test_a_winner_that_is_worse_than_the_untuned_model_gets_that_warning_alone()
     study = sweeper.run(spec_that_improves_towards_its_edge())
     for untuned, words in ((0.04, "at the edge"), (0.03, "worse than the untuned model")):
         with study.store.change() as change:
-            change.save_baseline(Baseline({"eval_loss": untuned}, []), asked=0)
+            change.save_baseline(Baseline({"eval_loss": untuned}, []), asked=0, variant=PLAIN_KEY)
         (warning,) = study.verdict()["warnings"]
         assert words in warning

@@ -68,7 +68,7 @@ def test_each_variant_has_its_own_and_they_are_shown_before_there_is_a_winner(mo
         assert page.count(DROPPED) == 1 and f"rows.jsonl: {DROPPED}" in page
         assert page.count("<li>data.eval: 5 rows") + page.count('"warning">data.eval: 5 rows') == 1
     record = study.record()
-    cards = [data_warnings.public_lines(record.of(key)) for key in record.variants]
+    cards = [data_warnings.public_lines(variant) for variant in record.variants]
     assert [f"{DROPPED}." in lines for lines in cards] == [False, True]
 
 
@@ -80,6 +80,6 @@ def test_a_warning_that_is_not_known_to_be_safe_is_only_counted_in_public(models
     record = opened_without_training(tiny.spec_for(models("mistral"), rows, model=model, metrics=metrics)).record()
     local = "\n".join(data_warnings.lines(record))
     assert "unused has no effect" in local and "metrics.general.data: 5 rows have the column Secret" in local
-    public = "\n".join(data_warnings.public_lines(record))
+    public = "\n".join(data_warnings.public_lines(record.plain_variant))
     assert "metrics.general.data: 5 rows have a column" in public and "only sweeper best shows" in public
     assert "unused" not in public and "Secret" not in public

@@ -65,7 +65,7 @@ def test_finalists_without_any_spread_are_told_apart_only_on_six_seeds():
             number: [TrialRecord(number, {}, "complete", value=score, seed=seed) for seed in range(seeds)]
             for number, score in enumerate((0.75, 0.5))
         }
-        assert confirmation.supported(confirmation.conclude(spec, runs), bounds.SHARE)["tied"] == tied
+        assert confirmation.supported(confirmation.conclude(spec, runs), bounds.SHARE).tied == tied
 
 
 def test_every_built_in_metric_has_its_bounds():

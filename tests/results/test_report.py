@@ -4,11 +4,13 @@ import contextlib
 import os
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import sweeper
+from sweeper.protocol.history import HistoryPoint
 from tests.support import tiny
 from tests.support.commands import cli, script_spec
 
@@ -71,8 +73,8 @@ def test_any_number_of_trials_is_shown_and_users_text_stays_text(count):
         first = change.trial(0)
         for number in range(1, count):
             trial = change.add({"x": (x := rng.random()), "<b>kind</b>": rng.choice([MARKUP, None])})
-            trial.history = [{"progress": at, "eval_loss": 1 + x + 1 / at} for at in (0.5, 1.0)]
-            trial.spans = [first.spans[0] | {name: first.spans[0][name] + number for name in ("start", "end")}]
+            trial.history = [HistoryPoint(at, {"eval_loss": 1 + x + 1 / at}) for at in (0.5, 1.0)]
+            trial.spans = [replace(span, start=span.start + number, end=span.end + number) for span in first.spans]
             trial.state, trial.error = ("complete", None) if number % 50 else ("failed", MARKUP)
             trial.value, trial.selected_at = None if trial.error else 2 + x, 1.0
             change.save(trial)

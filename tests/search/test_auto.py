@@ -14,7 +14,9 @@ from sweeper.search.auto.forecast import Forecast
 from sweeper.search.auto.prior import best_learning_rate
 from sweeper.search.sampling import propose
 from sweeper.search.scheduler import crowded_out, decide, next_trial
+from sweeper.search.trials import Size
 from sweeper.spec.settings import Train
+from sweeper.spec.variants import PLAIN_KEY
 from tests.support.search import AT, made_up_task, spec_of, strict, with_curve
 
 
@@ -61,7 +63,7 @@ def test_an_earlier_study_guides_although_its_scores_are_on_another_scale():
     def rescaled(task, seed):
         earlier = replay.earlier_study(task, seed, misleads=False)
         for point in (point for trial in earlier.trials for point in trial.history):
-            point["eval_loss"] = 500 + 40 * point["eval_loss"]
+            point.scores["eval_loss"] = 500 + 40 * point.scores["eval_loss"]
         return earlier
 
     assert regret(False, 1, learns_from=rescaled) < regret(False, 1) / 3
@@ -89,7 +91,8 @@ def test_the_prior_moves_as_published_sweeps_do(change, factor):
 def test_the_first_learning_rate_suits_the_models_width_unless_the_names_are_a_scripts_own():
     spec = spec_of({"learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}})
     wide, narrow, unknown = (
-        propose(spec, [], strict(hidden_size=size)).params["learning_rate"] for size in (4096, 256, None)
+        propose(spec, [], strict(sizes={PLAIN_KEY: Size(hidden_size=size)})).params["learning_rate"]
+        for size in (4096, 256, None)
     )
     assert (wide, narrow, unknown) == approx((3e-4, 1.2e-3, 1e-4), rel=0.3)
 

@@ -6,6 +6,7 @@ import statistics
 import pytest
 
 from benchmarks import replay
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import scheduler
 from sweeper.search.trials import selected
 from sweeper.store.records import TrialRecord
@@ -13,8 +14,10 @@ from tests.support.search import AT, made_up_task, prune_reason, spec_of, strict
 
 
 def solving(*points, number=0, state="complete"):
-    history = [{"progress": at, "solved": own, "eval_loss": loss} for at, (own, loss) in zip(AT, points, strict=False)]
-    return TrialRecord(number, {"x": number / 9}, state, history=history, progress=history[-1]["progress"])
+    history = [
+        HistoryPoint(at, {"solved": own, "eval_loss": loss}) for at, (own, loss) in zip(AT, points, strict=False)
+    ]
+    return TrialRecord(number, {"x": number / 9}, state, history=history, progress=history[-1].progress)
 
 
 @pytest.mark.parametrize("pruner", ["median", "halving"])
@@ -28,7 +31,7 @@ def test_at_zero_a_pruner_goes_by_the_loss_and_any_real_score_beats_a_flat_one(p
     assert reason(0, 1.9) is None and reason(0.1, 3) is None
     assert "solved was still 0 with an eval_loss of 3" in reason(0, 3)
     assert reason(0.01, 3), "one lucky answer is no score yet"
-    assert others[0].history[0]["solved"] == 0
+    assert others[0].history[0].scores["solved"] == 0
 
 
 def regret(seed, gives_loss):
@@ -42,14 +45,14 @@ def regret(seed, gives_loss):
         trial.state, trial.parked = "running", False
         while trial.state == "running":
             trial.progress, loss = AT[len(trial.history)], task.curve(trial.params)[len(trial.history)]
-            point = {"progress": trial.progress, "solved": math.ceil(max(0, 1.1 - loss / task.best) * 100) / 25}
-            trial.history.append(point | ({"eval_loss": loss} if gives_loss else {}))
+            scores = {"solved": math.ceil(max(0, 1.1 - loss / task.best) * 100) / 25}
+            trial.history.append(HistoryPoint(trial.progress, scores | ({"eval_loss": loss} if gives_loss else {})))
             stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
             trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
             trial.parked, trial.parked_at = trial.state == "paused", trial.progress
     assert replay.cost_of(trials) <= 8
     complete = (trial for trial in trials if trial.state == "complete")
-    winner = max(complete, key=lambda trial: selected(spec, trial)["solved"])
+    winner = max(complete, key=lambda trial: selected(spec, trial).scores["solved"])
     return min(task.curve(winner.params)) / task.best - 1
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import sampling
 from sweeper.search.limits import within_limits
 from sweeper.store.records import TrialRecord
@@ -18,7 +19,8 @@ def shrinking(params, at):
 
 
 def winners(trials, is_within):
-    return [trial for trial in trials if trial.state == "complete" and any(map(is_within, trial.history))]
+    complete = [trial for trial in trials if trial.state == "complete"]
+    return [trial for trial in complete if any(is_within(point.scores) for point in trial.history)]
 
 
 @pytest.mark.parametrize("parks", [True, False])
@@ -58,18 +60,18 @@ def test_a_limit_that_no_trial_keeps_still_leaves_a_complete_trial_within_the_bu
 
 def test_to_the_search_a_trial_is_the_worse_the_further_past_a_limit_it_lies():
     trials = [
-        TrialRecord(number, {"x": x}, "complete", progress=1, history=[{"progress": 1} | shrinking({"x": x}, 1)])
+        TrialRecord(number, {"x": x}, "complete", progress=1, history=[HistoryPoint(1, shrinking({"x": x}, 1))])
         for number, x in enumerate([0.0, 0.3, 0.6, 0.8, 1.0])
     ]
     marked = within_limits(spec_of(limits=SMALL), trials, strict())
-    marked.sort(key=lambda trial: trial.history[0]["eval_loss"])
+    marked.sort(key=lambda trial: trial.history[0].scores["eval_loss"])
     assert [trial.params["x"] for trial in marked] == [0.8, 1.0, 0.6, 0.3, 0.0]
 
 
 def test_tpe_turns_to_the_side_of_the_limit_where_a_trial_can_win():
     points = [{"x": number / 20} for number in range(20)]
     trials = [
-        TrialRecord(number, params, "complete", progress=1, history=[{"progress": 1} | shrinking(params, 1)])
+        TrialRecord(number, params, "complete", progress=1, history=[HistoryPoint(1, shrinking(params, 1))])
         for number, params in enumerate(points)
     ]
     drawn = []

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from sweeper.protocol.history import HistoryPoint
+from sweeper.protocol.spans import Span
 from sweeper.search import scheduler
 from sweeper.search.auto.acquisition import Outlook
 from sweeper.store.records import TrialRecord
@@ -14,21 +16,21 @@ from tests.support.search import AT, spec_of, strict, study_of, with_curve
 # Prints the most threads that any BLAS had while the search fitted its forecast.
 THREADS = """
 import threadpoolctl
-from sweeper.search.auto import outlook
+from sweeper.search.auto import acquisition
 from tests.support.search import forgetful, spec_of, study_of
 
-seen, begin = [], outlook.Outlook.__init__
+seen, begin = [], acquisition.Outlook.__init__
 def noting(*arguments, **named):
     seen.extend(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
     begin(*arguments, **named)
-outlook.Outlook.__init__ = noting
+acquisition.Outlook.__init__ = noting
 study_of(spec_of(trials=3), forgetful)
 print(max(seen))
 """
 
 
 def timed(trial, seconds):
-    trial.spans = [{"start": 0.0, "end": seconds, "count": 1}]
+    trial.spans = [Span(host="here", devices="cpu", count=1, layout="ddp", start=0.0, end=seconds)]
     return trial
 
 
@@ -69,7 +71,7 @@ def test_the_budget_that_a_diverged_trial_leaves_buys_a_winner():
     trial = TrialRecord(1, scheduler.next_trial(spec, trials, context).params, "running")
     for at in AT:
         trial.progress = at
-        trial.history.append({"progress": at, "eval_loss": 1 / at})
+        trial.history.append(HistoryPoint(at, {"eval_loss": 1 / at}))
         if stop := scheduler.decide(spec, trial, trials, context):
             break
     assert (stop.state, trial.progress) == ("complete", 0.5)
@@ -94,7 +96,7 @@ def test_a_trial_that_is_nearly_done_is_not_cut_off_when_device_time_runs_out():
 def test_when_device_time_runs_out_the_trial_within_the_limits_is_the_one_that_completes():
     within, past = timed(with_curve(5, 4), 5), timed(with_curve(3, 2, 1, number=1), 5)
     for trial, size in ((within, 1), (past, 9)):
-        trial.history = [point | {"size": size} for point in trial.history]
+        trial.history = [point.with_scores({"size": size}) for point in trial.history]
     ended = scheduler.out_of_time(spec_of(budget="9s", limits={"size": {"max": 2}}), [within, past], strict())
     assert [stop.state for _, stop in ended] == ["complete", "pruned"]
 

@@ -18,7 +18,8 @@ def late_bloomer(params, at):
 
 def complete(trials):
     return sorted(
-        (trial for trial in trials if trial.state == "complete"), key=lambda trial: trial.history[-1]["eval_loss"]
+        (trial for trial in trials if trial.state == "complete"),
+        key=lambda trial: trial.history[-1].scores["eval_loss"],
     )
 
 

@@ -57,4 +57,5 @@ def test_under_layers_a_trial_is_one_process_with_all_its_gpus_and_starts_from_t
     )
     setup = set_up(spec, Path(), None, print, trust_data=False)
     assert [(slot.size, [gpu.id for gpu in slot.gpus]) for slot in setup.slots] == [(1, ["0", "1"]), (1, ["2", "3"])]
-    assert setup.shape.trainable == 2 * 16 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128))
+    (variant,) = setup.variants.values()
+    assert variant.shape.trainable == 2 * 16 * (2 * (64 + 64) + 2 * (64 + 32) + 3 * (64 + 128))

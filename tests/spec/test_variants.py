@@ -37,7 +37,7 @@ def test_each_variant_is_a_whole_spec_with_its_own_defaults_and_full_tuning_draw
     spec = loaded(RECIPES)
     labels = [f"data.max_length={size} recipe={name}" for name in ("small-full", "big-qlora") for size in (64, 128)]
     assert [each.label for each in spec.variants] == labels
-    full, qlora = spec.of(spec.variants[1]), spec.of(spec.variants[2])
+    full, qlora = spec.variants[1].spec, spec.variants[2].spec
     assert (full.model.name, full.model.quantization, full.train.learning_rate) == ("a/small", "none", 3e-5)
     assert (list(full.search), full.data.max_length) == (["batch_size"], 128)
     assert (qlora.model.name, qlora.model.quantization, qlora.search["lora_r"]) == ("a/big", "nf4", [32])
@@ -47,6 +47,20 @@ def test_each_variant_is_a_whole_spec_with_its_own_defaults_and_full_tuning_draw
     ]
     assert load_spec(as_written(spec)) == spec
     jsonschema.validate(from_file(Path("spec.yaml")).values, json_schema())
+
+
+def test_a_plain_study_has_one_variant_with_the_studys_own_settings():
+    spec = loaded(f"{HEAD}model: {{name: a/b}}\nsearch: {{lora_r: [4, 8]}}\nsweep: {{start_from: [{{lora_r: 8}}]}}")
+    (variant,) = spec.variants
+    assert variant.spec == spec and spec.variant(spec.variant_key({"lora_r": 4})) is variant
+
+
+def test_variants_are_built_once_and_anew_for_changed_settings():
+    spec = loaded(RECIPES)
+    assert spec.variants is spec.variants and spec.variants[0].spec is spec.variants[0].spec
+    assert spec.with_settings({"seed": 7}).variants[0].spec.seed == 7
+    narrowed = spec.with_settings({"search": {"batch_size": [8]}})
+    assert narrowed.is_plain and len(narrowed.variants) == 1 and narrowed.space == {"batch_size": [8]}
 
 
 def test_set_reaches_dotted_names_and_variants_and_paths_start_where_they_were_written():

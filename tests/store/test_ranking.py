@@ -1,5 +1,7 @@
 """Which of the stored trials can win, and in what order."""
 
+from sweeper.protocol.history import HistoryPoint
+from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store import views
 from sweeper.store.records import StudyRecord, TrialRecord
 from tests.support.search import spec_of
@@ -9,8 +11,8 @@ def study_with(**sweep):
     return StudyRecord("demo", "uid", spec_of(**sweep).model_dump(mode="json"), ".", 9, {}, 0)
 
 
-def ended(number, loss, state="complete", variant="", **scores):
-    history = [{"progress": 1.0, "eval_loss": loss, **scores}]
+def ended(number, loss, state="complete", variant=PLAIN_KEY, **scores):
+    history = [HistoryPoint(1.0, {"eval_loss": loss, **scores})]
     return TrialRecord(number, {}, state, value=loss, selected_at=1.0, history=history, variant=variant)
 
 

@@ -8,8 +8,8 @@ from sweeper.data.prepared import Prepared
 
 
 def examples_of(study, name):
-    record = study.record()
-    prepared = Prepared(record.folder.data / record.data)
+    (variant,) = study.record().variants
+    prepared = Prepared(variant.study.folder.data / variant.data)
     return list(prepared.split(name).labelled(prepared.summary()["encoder_decoder"]))
 
 

@@ -5,6 +5,7 @@ import math
 import random
 
 from benchmarks import replay
+from sweeper.protocol.history import HistoryPoint
 from sweeper.search import sampling, scheduler
 from sweeper.search.auto import policy
 from sweeper.search.trials import Context, Size, Stop
@@ -32,7 +33,7 @@ def simulate(spec, count, objective=lambda params: 1.0):
     trials = []
     while len(trials) < count and (proposal := sampling.propose(spec, trials, strict())) is not None:
         value = objective(proposal.params)
-        history = [] if isinstance(value, str) else [{"progress": 1.0, spec.sweep.metric: value}]
+        history = [] if isinstance(value, str) else [HistoryPoint(1.0, {spec.sweep.metric: value})]
         trials.append(
             TrialRecord(
                 len(trials),
@@ -47,7 +48,9 @@ def simulate(spec, count, objective=lambda params: 1.0):
 
 def study_of(spec, scores, weights=None, parks=True, **more):
     """The trials of a whole study on one slot. `scores` gives the metrics for some params at some progress."""
-    sizes = weights and {each.key: Size(weight=weights[each.values["model"]]) for each in spec.variants}
+    sizes = {}
+    if weights:
+        sizes = {variant.key: Size(weight=weights[variant.values["model"]]) for variant in spec.variants}
     trials, context = [], strict(parks=parks, sizes=sizes, **more)
     spec = spec.with_settings({"sweep.trials": spec.most_trials})
     while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
@@ -58,7 +61,7 @@ def study_of(spec, scores, weights=None, parks=True, **more):
         trial.state, trial.parked = "running", False
         while trial.state == "running":
             trial.progress = AT[len(trial.history)]
-            trial.history.append({"progress": trial.progress} | scores(trial.params, trial.progress))
+            trial.history.append(HistoryPoint(trial.progress, scores(trial.params, trial.progress)))
             stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
             trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
             trial.parked, trial.parked_at = trial.state == "paused", trial.progress
@@ -75,8 +78,8 @@ def prune_reason(spec, trial, others):
 
 
 def with_curve(*values, state="running", at=(0.125, 0.25, 0.5, 1.0), metric="eval_loss", number=0):
-    history = [{"progress": p, metric: v} for p, v in zip(at, values, strict=False)]
-    progress = history[-1]["progress"] if history else 0.0
+    history = [HistoryPoint(p, {metric: v}) for p, v in zip(at, values, strict=False)]
+    progress = history[-1].progress if history else 0.0
     return TrialRecord(number, {"x": number / 9}, state, history=history, progress=progress)
 
 

@@ -7,17 +7,39 @@ from pathlib import Path
 
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
+from sweeper.driver.endings import Ending
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Request, State
+from sweeper.protocol.messages import Request
 from sweeper.search.trials import Earlier
+from sweeper.sizing.estimate import Shape
 from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
-Outcome = tuple[State, str | None]  # and the reason
+
+@dataclass(frozen=True, kw_only=True)
+class ReadyVariant:
+    """A variant of the built-in trainer whose model and tokens have been found and checked."""
+
+    key: str
+    label: str
+    spec: Spec  # with all that depends on the machine or the model settled
+    model_path: Path
+    model_commit: str
+    data_path: Path
+    data_digest: str
+    hidden_size: int | None
+    examples: int  # in the training data
+    longest: int  # tokens in the longest example
+    target_share: float = 1.0  # of the training tokens
+    shape: Shape | None = None  # with the space's largest adapters
+    parameters: int = 0  # counted only where variants are weighed against each other
+    questions: Sequence[Question] = ()
+    loss_sets: Mapping[str, Path] = field(default_factory=dict)  # by metric, the folder of its tokens
+    fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the metrics, on these tokens
 
 
 @dataclass(frozen=True)
@@ -27,24 +49,20 @@ class Setup(abc.ABC):
     spec: Spec
     workdir: Path
     slots: list[Slot]
-    data_path: Path | None = None
-    data_digest: str | None = None
+    variants: Mapping[str, ReadyVariant] = field(default_factory=dict)  # by key. A script's need no setting up
+    faults: Mapping[str, str] = field(default_factory=dict)  # by key, why the others could not be set up
+    eval_rows: str | None = None  # the name of the folder with the rows that searched variants share
+    # What stands for the model, the data and the metrics in the whole study's identity.
     model_commit: str | None = None
-    hidden_size: int | None = None
-    examples: int | None = None  # in the training data
+    data_digest: str | None = None
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
     earlier: Sequence[Earlier] = ()
-    questions: Sequence[Question] = ()
-    loss_sets: Mapping[str, Path] = field(default_factory=dict)
-    fingerprints: Mapping[str, str] = field(default_factory=dict)  # of the metrics
     untuned: Mapping[str, Untuned] = field(default_factory=dict)  # by variant, where a parent study has measured it
 
     @property
-    def parts(self) -> Mapping[str, "Setup"]:
-        """By variant, where each has its own model and tokens."""
-        return {"": self}
-
-    def of(self, variant: str) -> "Setup":
-        return self
+    def question_count(self) -> int:
+        """Returns how many questions a model answers, which is the same for every variant."""
+        return next((len(variant.questions) for variant in self.variants.values()), 0)
 
     def shares_worker(self, variant: str, other: str) -> bool:
         return True
@@ -62,7 +80,7 @@ class Setup(abc.ABC):
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash: ...
 
     @abc.abstractmethod
-    def out_of_memory(self, trial: TrialRecord) -> Outcome: ...
+    def out_of_memory(self, trial: TrialRecord) -> Ending: ...
 
     @abc.abstractmethod
     def has_saved(self, attempt: Attempt) -> bool:
@@ -75,6 +93,6 @@ class Setup(abc.ABC):
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:  # noqa: B027
         """Chooses how the trial uses the slot's memory."""
 
-    def clean_exit(self, attempt: Attempt) -> Outcome | None:
-        """The outcome, if the trial ended in order though it sent no `Finished`."""
+    def clean_exit(self, attempt: Attempt) -> Ending | None:
+        """Returns the ending, if the trial ended in order though it sent no `Finished`."""
         return None

@@ -8,7 +8,8 @@ from typing import Any
 from sweeper.driver import crash, disk
 from sweeper.driver.attempt import Attempt
 from sweeper.driver.crash import Crash
-from sweeper.driver.kinds import Outcome, Setup
+from sweeper.driver.endings import Cause, Ending
+from sweeper.driver.kinds import Setup
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
 from sweeper.protocol.folders import AttemptFolder
@@ -27,7 +28,6 @@ from sweeper.search.trials import selected
 from sweeper.spec.loading.rules import PLACEHOLDER
 from sweeper.store.records import TrialRecord
 
-NO_OBJECTIVE = "the script exited without reporting"
 NEXT_REPORT_SECONDS = 30.0  # how long a pause waits for a resumable script to report, and so to hear of it
 
 
@@ -70,16 +70,16 @@ class ScriptSetup(Setup):
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
         return crash.of_script(attempt.folder, attempt.worker, kernel_killed)
 
-    def out_of_memory(self, trial: TrialRecord) -> Outcome:
-        return "oom", "ran out of memory.\n  Narrow the search, or make the script accumulate gradients."
+    def out_of_memory(self, trial: TrialRecord) -> Ending:
+        advice = "Narrow the search, or make the script accumulate gradients."
+        return Ending("oom", Cause.OUT_OF_MEMORY, f"ran out of memory.\n  {advice}")
 
     def has_saved(self, attempt: Attempt) -> bool:
         trial, span, saved = attempt.trial, attempt.trial.spans[-1], attempt.folder.trial.script_checkpoint
-        if "leaving" not in span or trial.progress >= NEARLY_DONE or crash.exit_status(attempt.worker) != 0:
+        if span.leaving is None or trial.progress >= NEARLY_DONE or crash.exit_status(attempt.worker) != 0:
             return False
-        attempt.on_checkpoint(Checkpoint(saved.name, trial.progress, max(0, span["end"] - span["leaving"])))
-        assert trial.checkpoint is not None
-        trial.checkpoint["bytes"] = disk.size_of([saved])
+        checkpoint = Checkpoint(saved.name, trial.progress, cost=max(0, span.end - span.leaving))
+        attempt.on_checkpoint(checkpoint, size=disk.size_of([saved]))
         return True
 
     def will_save(self, attempt: Attempt) -> bool:
@@ -87,20 +87,30 @@ class ScriptSetup(Setup):
         if is_told or attempt.trial.progress >= 1:  # it is saving its result
             return True
         waited = time.monotonic() - (attempt.paused_at or 0)
-        return self.spec.resumable and ("leaving" in attempt.trial.spans[-1] or waited < NEXT_REPORT_SECONDS)
+        return self.spec.resumable and (attempt.trial.spans[-1].leaving is not None or waited < NEXT_REPORT_SECONDS)
 
-    def clean_exit(self, attempt: Attempt) -> Outcome | None:
+    def clean_exit(self, attempt: Attempt) -> Ending | None:
         trial, metric = attempt.trial, self.spec.sweep.metric
         if crash.exit_status(attempt.worker) != 0:
             return None
         is_done = trial.progress >= NEARLY_DONE or (attempt.is_completing and attempt.has_heard_its_end)
         if (attempt.decision.pause or attempt.worker.notice.exists()) and not is_done:
-            return "paused", None
+            return Ending("paused", Cause.INTERRUPTED)
         if selected(self.spec, trial) is not None:
-            return "complete", attempt.decision.reason if attempt.is_completing else None
-        names = sorted({name for point in trial.history for name in point} - {"progress"})
+            return attempt.completion()
+        names = sorted({name for point in trial.history for name in point.scores})
         said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
-        return "failed", f"{NO_OBJECTIVE} {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
+        sentence = f"the script exited without reporting {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
+        return Ending("failed", Cause.NO_OBJECTIVE, sentence)
+
+
+def lacked_only_the_objective(attempt: Attempt) -> bool:
+    """Tells from a stored trial and its last attempt's folder whether its cause was `Cause.NO_OBJECTIVE`.
+
+    A script that exits with 0 fails in no other way, unless the driver had already failed it for stalling.
+    """
+    has_failed_by_itself = attempt.trial.state == "failed" and attempt.decision.state != "failed"
+    return has_failed_by_itself and crash.exit_status(attempt.worker) == 0
 
 
 def _filled(argument: str, params: dict[str, Any]) -> str:

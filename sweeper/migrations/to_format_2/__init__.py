@@ -22,9 +22,9 @@ __all__ = ["migrate_folder", "migrate_store"]
 def migrate_folder(store: StudyStore, study: StudyRecord, folder: StudyFolder) -> None:
     from sweeper.migrations.to_format_2 import checkpoints, tokens, warnings  # other commands are spared their imports
 
-    for own in (study, *map(study.of, study.variants)):
-        if own.data:
-            tokens.migrate(folder.data / own.data, own.spec, _stored_sources(store))
+    for variant in study.variants:
+        if variant.data:
+            tokens.migrate(folder.data / variant.data, variant.spec, _stored_sources(store))
     if study.spec.kind.knows_training:
         checkpoints.migrate(store, folder)
         warnings.migrate(store, folder)

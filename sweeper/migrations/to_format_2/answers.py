@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select, update
 
 from sweeper.metrics import reasoning
 from sweeper.store import schema
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import StudyRecord, TrialRecord, VariantRecord
 
 Body = dict[str, Any]
 
@@ -30,28 +30,30 @@ def migrate(connection: Connection) -> None:
 def _mark_answers(connection: Connection, study: StudyRecord, uid: str) -> int:
     """Goes through `study` or its child, as `uid` says. Returns how many answers would now score otherwise."""
     points = schema.points
-    questions = {key: _questions(connection, study.of(key)) for key in ("", *study.variants)}
-    variants = {study.of(key).baseline_number: key for key in questions}
+    variants = {variant.baseline_number: variant for variant in study.variants}
     for body in connection.scalars(select(schema.trials.c.body).where(schema.trials.c.study == uid)).all():
-        trial = json.loads(body)
-        variants[trial["number"]] = trial["variant"]
+        trial = TrialRecord.loads(body)
+        variants[trial.number] = study.variant(trial.variant)
+    distinct = {variant.key: variant for variant in variants.values()}
+    questions = {key: _questions(connection, variant) for key, variant in distinct.items()}
     count = 0
     for number, variant in variants.items():
         of_trial = (points.c.study == uid, points.c.number == number)
         query = select(points.c.sequence, points.c.example_losses).where(*of_trial)
         for sequence, text in connection.execute(query.where(points.c.example_losses.is_not(None))).all():
             examples = json.loads(text)
-            if _add_openers(examples, questions[variant]):
+            if _add_openers(examples, questions[variant.key]):
                 row = update(points).where(*of_trial, points.c.sequence == sequence)
                 connection.execute(row.values(example_losses=json.dumps(examples)))
-            for answer, question in zip(examples.get("answers", ()), questions[variant], strict=False):
+            for answer, question in zip(examples.get("answers", ()), questions[variant.key], strict=False):
                 count += reasoning.answer_in(answer, question["reference"]) != answer
     return count
 
 
-def _questions(connection: Connection, study: StudyRecord) -> list[Body]:
+def _questions(connection: Connection, variant: VariantRecord) -> list[Body]:
     points = schema.points
-    query = select(points.c.body).where(points.c.study == study.uid, points.c.number == study.questions_number)
+    of_variant = (points.c.study == variant.study.uid, points.c.number == variant.questions_number)
+    query = select(points.c.body).where(*of_variant)
     return [json.loads(body) for body in connection.scalars(query.order_by(points.c.sequence))]
 
 

@@ -19,12 +19,11 @@ def migrate(store: StudyStore, folder: StudyFolder) -> None:
     rows = whole(study.eval_rows)
     shared = warnings.of_shared_rows(rows) if rows else []
     by_variant = {}
-    for key in study.variants or [""]:
-        variant = study.of(key)
+    for variant in study.variants:
         if prepared := whole(variant.data):
             loss_sets = {metric: tokens for metric, name in variant.loss_sets.items() if (tokens := whole(name))}
-            by_variant[key] = [*shared, *warnings.of_tokens(prepared, loss_sets)]
+            by_variant[variant.key] = [*shared, *warnings.of_tokens(prepared, loss_sets)]
     with store.change() as change:
         for key, recovered in by_variant.items():
-            change.study.update(key, data_warnings=[warning.to_json() for warning in recovered])
+            change.study.variant(key).data_warnings = recovered
         change.save_study()

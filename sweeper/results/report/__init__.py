@@ -12,7 +12,7 @@ from sweeper.results import verdict as verdicts
 from sweeper.results.report.figures import Figures
 from sweeper.store.answers import Confusion, Row
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import Trial, count_states, past_limit, ranked, scores_of
+from sweeper.store.views import Trial, count_states, past_limit, ranked, scores_of, shown_variant
 
 MOST_ANSWERS = MOST_CLASSES = 100
 
@@ -26,7 +26,8 @@ def render(
     confusion: Confusion | None = None,
 ) -> str:
     spec, order = study.spec, ranked(study.spec, trials)
-    untuned = ((verdict["baseline"] if verdict else study.baseline) or {}).get(spec.sweep.metric)
+    variant = shown_variant(study, trials[best.number] if best else None)
+    untuned = (variant.baseline or {}).get(spec.sweep.metric)
     figures = Figures(spec, trials, best.number if best else None, untuned)
     test = verdict["test"] if verdict else None
     has_scores = any(figures.scored.values())
@@ -44,7 +45,7 @@ def render(
         test_metric=held_out.objective_on_test(spec).metric,
         test_heading=held_out.heading(test) if test else None,
         test_gain=held_out.gain_lines(spec, test) if test else [],
-        sentences=verdicts.sentences(study, verdict | {"variants": []}, best.eval_loss) if best and verdict else [],
+        sentences=verdicts.sentences(spec, verdict | {"variants": []}, best.eval_loss) if best and verdict else [],
         warnings=verdict["warnings"] if verdict else data_warnings.lines(study),
         counts={state: count for state, count in count_states(trials).items() if count},
         seconds=sum(trial.seconds * (trial.world_size or 1) for trial in trials),
@@ -55,7 +56,7 @@ def render(
         front=verdict["pareto"] if verdict and spec.sweep.other_metrics else [],
         trade_offs=[figures.trade_off(name, verdict["pareto"]) for name in spec.sweep.other_metrics] if verdict else [],
         past_limit=lambda trial: past_limit(study, trial),
-        model=study.of(trials[best.number].variant if best else "").spec.model,
+        model=variant.spec.model,
         parallel=figures.parallel() if has_scores and spec.search else None,
         importance=figures.importance(),
         timeline=figures.timeline() if any(trial.spans for trial in trials) else None,

@@ -139,14 +139,14 @@ class Figures:
         data, lanes = [], set()
         for kind, trials in self.kinds.items():
             spans = [(trial, span) for trial in trials for span in trial.spans]
-            names = [_label(f"{span['host']} {span['devices']}") for _, span in spans]
+            names = [_label(f"{span.host} {span.devices}") for _, span in spans]
             lanes |= set(names)
             bars = {"type": "bar", "orientation": "h", "name": kind, "y": names, "textposition": "none"}
             data.append(
                 bars
                 | {
-                    "base": [datetime.fromtimestamp(span["start"], UTC).strftime("%F %T.%f") for _, span in spans],
-                    "x": [1000 * (span["end"] - span["start"]) for _, span in spans],
+                    "base": [datetime.fromtimestamp(span.start, UTC).strftime("%F %T.%f") for _, span in spans],
+                    "x": [1000 * (span.end - span.start) for _, span in spans],
                     "text": [f"trial {trial.number}: {trial.state}" for trial, _ in spans],
                     "hoverinfo": "text",
                     "marker": {"color": COLOURS[kind], "line": {"color": "#fff", "width": int(len(self.trials) < 200)}},

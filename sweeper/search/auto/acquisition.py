@@ -12,7 +12,6 @@ from sweeper.protocol.messages import OPEN_STATES, Params
 from sweeper.search.auto import cube, curves
 from sweeper.search.auto.forecast import Forecast
 from sweeper.search.auto.guides import guides_for
-from sweeper.search.budget import Purse
 from sweeper.search.trials import Context, Past, held_cost
 from sweeper.search.variants import open_variants
 from sweeper.spec.settings import Spec
@@ -52,7 +51,7 @@ class Outlook:
         self.bar = self._bar(pending)
 
     def passed(self, trial: Past) -> int:
-        return curves.rungs_passed(self.rungs, trial.history[-1]["progress"] if trial.history else 0)
+        return curves.rungs_passed(self.rungs, trial.history[-1].progress if trial.history else 0)
 
     def _bar(self, pending: Sequence[tuple[Params, int]]) -> float:
         """The score to beat: in hand or expected of a running trial, and until there is a winner, of any point."""
@@ -77,15 +76,13 @@ class Outlook:
         ]
 
     def _spaces(self, fixed: Params) -> list[Space]:
-        """Of the variants that a new trial may be of."""
-        if not self.spec.has_variants:
-            return [self.space]
-        left = math.inf if fixed else Purse(self.spec, self.trials, self.context).for_a_new_trial
-        return [each.space for each in open_variants(self.spec, self.trials, self.context, fixed, left)]
+        """Returns those of the variants that a new trial may be of."""
+        variants = open_variants(self.spec, self.trials, self.context, fixed, within_budget=not fixed)
+        return [variant.space for variant in variants]
 
     def _for_its_cost(self, points: Sequence[Params]) -> np.ndarray | float:
         """A variant's trials cost what its model does, and less while a worker holds it."""
-        if not self.spec.has_variants:
+        if self.spec.is_plain:  # no worker ever loads another model
             return 1.0
         keys = map(self.spec.variant_key, points)
         return np.array([(LOADED if key in self.holds else 1) / self.context.size_of(key).weight for key in keys])
@@ -101,7 +98,7 @@ class Outlook:
         points = [point for key, point in drawn.items() if key not in tried]
         keys = {self.spec.variant_key(point) for point in points}
         if len(keys) == 1 and not any(each.trial.variant in keys for each in self.curves):  # the first of its kind
-            space = next(each.space for each in self.spec.variants if each.key in keys)
+            space = self.spec.variant(keys.pop()).space
             points.insert(0, cube.points_at(space, np.full((1, len(space)), 0.49))[0] | fixed)
             means = self.forecast.predict(points)[0][:, self.scoring].min(1)
             far = sum(((place - 0.5) ** 2).sum(1) for place in cube.positions(space, points))

@@ -56,7 +56,7 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
 
 
 def _for_each_variant(spec: Spec, document: Document, check: Callable[[Spec, Document], None]) -> None:
-    if not spec.has_variants:
+    if spec.is_plain:  # the document is its one variant's
         return check(spec, document)
     for variant in spec.variants:
         own = variants.document_of(spec, variant, document)
@@ -88,7 +88,7 @@ def as_written(spec: Spec) -> dict[str, Any]:
         train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
         left_out = {*spec.search, *["learning_rate"] * ("method" in spec.space)} - {"method"}
         values["train"] = {name: value for name, value in train.items() if name not in left_out}
-        if spec.sweep.metric != spec.train.task.default_metric or spec.has_variants:
+        if spec.sweep.metric != spec.train.task.default_metric or not spec.is_plain:
             values.setdefault("sweep", {})["metric"] = spec.sweep.metric
     return values
 
@@ -130,7 +130,7 @@ def _settle_defaults(spec: Spec, document: Document) -> None:
     metrics.settle_directions(spec, document)
     if not spec.kind.knows_training:
         return
-    if spec.built_in()[0].quantization == "auto" and not spec.has_variants:
+    if spec.built_in()[0].quantization == "auto" and spec.is_plain:  # else each variant settles it
         values["model"]["quantization"] = "nf4" if spec.train.method == "lora" else "none"
     if (rate := spec.train.task.learning_rate(spec.train.method)) != spec.train.learning_rate:
         values["train"].setdefault("learning_rate", rate)

@@ -41,7 +41,7 @@ def summary_id(study: StudyRecord) -> str:
 
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
     """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
-    spec = study.of(trial.variant).spec
+    spec = study.variant(trial.variant).spec
     params = public_params(study, trial)
     if not spec.kind.knows_training:
         return params

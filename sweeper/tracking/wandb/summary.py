@@ -47,7 +47,8 @@ def write_summary(
 ) -> None:
     best = {"trial": winner.number, study.spec.sweep.metric: winner.value, **public_params(study, winner)}
     run.summary.update({f"best/{name}": value for name, value in best.items()})
-    run.summary.update({f"untuned/{name}": value for name, value in (study.of(winner.variant).baseline or {}).items()})
+    untuned = study.variant(winner.variant).baseline or {}
+    run.summary.update({f"untuned/{name}": value for name, value in untuned.items()})
     if test := held_out_scores(study, winner.number):
         run.summary.update({f"test/{name}": value for name, value in test.metrics.items()})
         run.summary.update({f"test/untuned/{name}": value for name, value in test.baseline.items()})

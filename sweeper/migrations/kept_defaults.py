@@ -1,30 +1,24 @@
-"""A study goes on with the defaults that it began with, also where a later release has others."""
+"""A study goes on with the defaults that it began with, also where a later release has others.
+
+Its migration notes those in the `defaults` of the study and of each variant. Any other study has none.
+"""
 
 from typing import Any
 
-from sweeper.errors import InputError
-from sweeper.spec.held_out import EVAL_IS_NEEDED
 from sweeper.spec.settings import Spec
-from sweeper.store.records import StudyRecord
+from sweeper.store.records import StudyRecord, VariantRecord
 from sweeper.wording import Say, params_text
 
 
-def with_own_defaults(spec: Spec, stored: StudyRecord | None) -> Spec:
-    """They stand in for what the spec leaves out, or leaves at `auto`."""
-    if stored is not None and _applies(spec, stored):
-        spec = spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
-    require_eval_set(spec)
-    return spec
+def with_kept_defaults(spec: Spec, stored: StudyRecord | VariantRecord) -> Spec:
+    """Returns the spec with them in place of what it leaves out, or leaves at `auto`."""
+    if not _applies(spec, stored):
+        return spec
+    return spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
 
 
-def require_eval_set(spec: Spec) -> None:
-    """Refuses a `data.eval` of null that no default of the study's own stands in for."""
-    if spec.data and spec.data.eval is None:
-        raise InputError(EVAL_IS_NEEDED)
-
-
-def written_out(spec: Spec, stored: StudyRecord) -> Spec:
-    """For a spec that was made from the stored one: a value that equals today's default is no gap to fill."""
+def written_out(spec: Spec, stored: StudyRecord | VariantRecord) -> Spec:
+    """Marks the values of a spec that was made from the stored one as given, also those that equal today's default."""
     names = stored.defaults if _applies(spec, stored) else ()
     return spec.with_settings({name: getattr(*_place_of(spec, name)) for name in names})
 
@@ -38,7 +32,7 @@ def tell(spec: Spec, stored: StudyRecord, say: Say) -> None:
         say("  For today's, start another study: sweeper run SPEC --set study=NAME")
 
 
-def _applies(spec: Spec, stored: StudyRecord) -> bool:
+def _applies(spec: Spec, stored: StudyRecord | VariantRecord) -> bool:
     """A study with no score yet may still become another kind of study."""
     return bool(stored.defaults) and spec.kind.knows_training and spec.train.objective == stored.spec.train.objective
 

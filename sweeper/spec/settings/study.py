@@ -1,0 +1,169 @@
+"""The whole spec: the top-level settings, and the sections."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
+from sweeper.spec.metrics import LOSS_METRICS, REPORTED_TOGETHER, Objective
+from sweeper.spec.settings.data import Data
+from sweeper.spec.settings.measure import Measure
+from sweeper.spec.settings.model import Model
+from sweeper.spec.settings.resources import Resources
+from sweeper.spec.settings.sweep import Sweep
+from sweeper.spec.settings.train import Train
+from sweeper.spec.settings.wandb import Wandb
+from sweeper.spec.space import Search, Space, space_size
+from sweeper.spec.values import (
+    Section,
+    Text,
+    Whole,
+)
+from sweeper.spec.variants import Variant, key_of, removed_variant, sets_apart, union, variants_of
+
+
+def _study_name(name: str) -> str:
+    letters = "".join("a" if unicodedata.category(each) in ("Mn", "Mc", "Cf") else each for each in name)  # as in Hindi
+    if not re.fullmatch(r"\w[\w .,+=@()-]{0,119}", letters) or len(name.encode()) > 255:
+        raise ValueError("names a folder, so it must be letters, digits, spaces and . _ - only")
+    return name
+
+
+def _argument_list(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("runs without a shell, so it must be a list such as [python, train.py]")
+    return value
+
+
+_BUILT_ONCE = ("variants", "space", "is_plain")  # the names of `Spec`'s cached properties
+
+
+class Spec(Section):
+    study: Annotated[str, AfterValidator(_study_name)] = Field(examples=["the file's stem"])
+    """The study's name."""
+    output_dir: Text = "sweeps"
+    """A study lives in `<output_dir>/<study>/`."""
+    storage: Text | None = Field(default=None, exclude=True, repr=False)  # never dumped: it may hold a password
+    """Any SQLAlchemy URL. Defaults to SQLite in `<output_dir>/sweeper.db`."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
+    """Seeds the split, the order of examples, the adapters and the sampler."""
+    command: Annotated[list[str], Field(min_length=1), BeforeValidator(_argument_list)] | None = None
+    """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value,
+    `{trial}` for the trial's number and `{trial_dir}` for its folder."""
+    resumable: bool = False
+    """The script goes on from what it saved in `sweeper.checkpoint_dir()`, so it can be parked and paused."""
+    model: Model | None = None
+    data: Data | None = None
+    train: Train = Train()
+    search: Search = Field(default={})
+    """For each searched name, a list of choices or `{low, high}` with `log` or `step`. A name is a `train` setting,
+    a dotted one of `model` or `data`, or your own for [a `one_of`](variants.md). Without it, the study is one trial."""
+    metrics: dict[str, Measure] = Field(default={})
+    """More to compute at every evaluation, by name, such as `{chrf: {}}`."""
+    sweep: Sweep = Sweep()
+    resources: Resources = Resources()
+    wandb: Wandb = Wandb()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir) / self.study
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.sweep.metric, self.sweep.direction)
+
+    @property
+    def objectives(self) -> list[Objective]:
+        return [self.objective, *(Objective(*each) for each in self.sweep.other_metrics.items())]
+
+    @cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        """Returns the study's variants, of which there is at least one."""
+        return variants_of(self)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Tells whether the search sets no variants apart, so that the study's one variant is the study itself."""
+        return not any(sets_apart(self, name) for name in self.search)
+
+    @cached_property
+    def space(self) -> Space:
+        return union(self.variants)
+
+    @property
+    def points(self) -> float:
+        return sum(space_size(variant.space) for variant in self.variants)
+
+    def variant_key(self, params: Mapping[str, Any]) -> str:
+        """Returns the key of the variant that a trial with these values belongs to."""
+        return key_of({name: value for name, value in params.items() if sets_apart(self, name)})
+
+    def variant(self, key: str) -> Variant:
+        """Returns the variant with that key, also if it has been removed from the search since its trials ran."""
+        for variant in self.variants:
+            if variant.key == key:
+                return variant
+        return removed_variant(self, key)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Returns a copy that builds its own variants. pydantic's would keep those of the original."""
+        changed = super().model_copy(update=update, deep=deep)
+        for name in _BUILT_ONCE:
+            vars(changed).pop(name, None)
+        return changed
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        """All that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
+        if not self.kind.knows_training:
+            return {}
+        named, sweep = dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics, self.sweep
+        for metric in (sweep.metric, *sweep.other_metrics, *sweep.limits):
+            if metric not in (*named, *LOSS_METRICS):
+                named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
+        kinds = {name: None if each.scorer else each.kind or name for name, each in named.items()}
+        return {name: each.model_copy(update={"kind": kinds[name]}) for name, each in named.items()}
+
+    def measures_of(self, needs: str) -> dict[str, Measure]:
+        return {name: measure for name, measure in self.measures.items() if measure.needs == needs}
+
+    @property
+    def most_answers(self) -> int:
+        """How many questions a model is asked."""
+        limits, task = self.sweep.generation, self.train.task
+        if self.measures_of("answers") or task.rows == "labels":  # a prediction costs nothing more
+            return limits.max_examples
+        return limits.samples if self.kind.knows_training and not task.has_head else 0
+
+    @property
+    def kind(self) -> TrialKind:
+        return BUILT_IN if self.command is None else RESUMABLE_SCRIPT if self.resumable else SCRIPT
+
+    @property
+    def most_trials(self) -> float:
+        """Infinite where the budget alone decides."""
+        is_open = self.sweep.budget is not None and "trials" not in self.sweep.model_fields_set
+        return min(math.inf if is_open else self.sweep.trials, self.points)
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
+        """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
+        spec = self
+        for name, value in changes.items():
+            spec = spec.with_value(name, value)
+        return spec
+
+    def train_with(self, params: Mapping[str, Any]) -> Train:
+        """One trial's hyperparameters."""
+        own = {name: value for name, value in params.items() if name in Train.model_fields}
+        return Train.model_validate(self.train.model_dump() | own)
+
+    def built_in(self) -> tuple[Model, Data]:
+        """The sections that every spec without a `command` has."""
+        assert self.model is not None and self.data is not None
+        return self.model, self.data
