@@ -171,7 +171,7 @@ def test_plan_smoke_and_confirm_cover_each_variant_and_two_studies_compare(model
     ]
     sizes = [each["parameters"] for each in cli_json("plan", spec)["variants"]]
     study = sweeper.run(spec, budget=2)
-    assert [own["parameters"] for own in study.record().variants.values()] == sizes
+    assert [variant.parameters for variant in study.record().variants] == sizes
     assert 1 < study.status()["spent"] < 2 and max(trial.weight for trial in study.snapshot().trials) == 1
     assert len(sweeper.confirm(spec, top=1, seeds=2).verdict()["confirmation"]["finalists"][0]["scores"]) == 2
     (rows,) = Path("sweeps/tiny/tokens").glob("eval-*/eval")
