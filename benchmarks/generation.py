@@ -22,7 +22,7 @@ import transformers
 import sweeper
 from sweeper.data.prepared import Prepared
 from sweeper.training.batching.collator import Collator
-from sweeper.training.evaluation.generation import Generator, Wording, batch_size_for
+from sweeper.training.evaluation.generation import AnswerDecoder, Generator, batch_size_for
 from sweeper.training.ranks import Ranks
 
 
@@ -44,20 +44,20 @@ def tuned(options: argparse.Namespace, folder: Path) -> Prepared:
 
 
 def plain(model, tokenizer, prompts: list[list[int]], most: int, size: int) -> list[list[int]]:
-    found = []
+    answers = []
     for start in range(0, len(prompts), size):
         inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, padding_side="left", return_tensors="pt")
         made = model.generate(**inputs.to(model.device), max_new_tokens=most, do_sample=False)
-        found += made[:, inputs["input_ids"].shape[1] :].tolist()
-    return found
+        answers += made[:, inputs["input_ids"].shape[1] :].tolist()
+    return answers
 
 
-def ours(model, wording: Wording, prompts: list[list[int]], most: int) -> list[list[int]]:
-    collator = Collator(wording.tokenizer.pad_token_id, model.device)
-    at_once = batch_size_for(model, model.config.hidden_size, len(prompts[-1]) + most, spare_bytes=8 * 2**30)
-    generator = Generator(collator, Ranks(model.device.type, 1), wording, most, at_once)
-    found = generator.own_share(model, list(map(np.array, prompts)))
-    return [found[index] for index in range(len(prompts))]
+def ours(model, decoder: AnswerDecoder, prompts: list[list[int]], most: int) -> list[list[int]]:
+    collator = Collator(decoder.tokenizer.pad_token_id, model.device)
+    batch_size = batch_size_for(model, model.config.hidden_size, len(prompts[-1]) + most, spare_bytes=8 * 2**30)
+    generator = Generator(collator, Ranks(model.device.type, 1), decoder, most, batch_size)
+    answers = generator.rank_answers(model, list(map(np.array, prompts)))
+    return [answers[index] for index in range(len(prompts))]
 
 
 def main() -> None:
@@ -75,11 +75,12 @@ def main() -> None:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         device = "cuda" if torch.cuda.is_available() else "cpu"
         model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, device_map=device).eval()
-        wording = Wording(prepared, tokenizer := transformers.AutoTokenizer.from_pretrained(path))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        decoder = AnswerDecoder.of(prepared, tokenizer)
         asked = random.Random(0).sample(sorted({row["mr"] for row in csv.DictReader(file)}), options.prompts)
         chats = [[{"role": "user", "content": text}] for text in asked]
         prompts = sorted(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], key=len)
-        runs = {"sweeper": functools.partial(ours, model, wording, prompts, options.max_new_tokens)}
+        runs = {"sweeper": functools.partial(ours, model, decoder, prompts, options.max_new_tokens)}
         for size in options.sizes:
             runs[f"generate, {size}"] = functools.partial(
                 plain, model, tokenizer, prompts, options.max_new_tokens, size
@@ -88,7 +89,7 @@ def main() -> None:
         first = None
         for name, run in runs.items():
             began = time.monotonic()
-            texts = list(map(wording.text, run()))
+            texts = list(map(decoder.text, run()))
             seconds = time.monotonic() - began
             first = first or (seconds, texts)
             same = sum(map(str.__eq__, texts, first[1]))

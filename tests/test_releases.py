@@ -334,8 +334,8 @@ def test_the_best_weights_that_only_an_old_checkpoint_names_are_kept():
 def test_a_trial_of_format_1_goes_on_training_the_modules_that_text_never_reaches():
     import transformers
 
-    from sweeper.training import adapters
-    from sweeper.training.saving import TrialState
+    from sweeper.training.modeling import adapters
+    from sweeper.training.state import TrialState
 
     releases.unpack("format-1")
     settings = TrialSettings.of(sweeper.open_study("paused").spec, {})

@@ -16,22 +16,36 @@ _DISK = re.compile(r"no space left|disk quota exceeded|file write failed|unexpec
 
 
 class DamagedCheckpoint(SweeperError):
-    pass
+    """The trial must start over."""
+
+
+class Diverged(Exception):
+    """Ends a trial as diverged. It is a result, and no failure of the rank."""
 
 
 def kind_of(error: BaseException) -> FailureKind:
-    if isinstance(error, ScorerFailed | ScorerChanged):  # whatever its traceback says of memory
-        return "scorer_failed" if isinstance(error, ScorerFailed) else "scorer_changed"
+    if isinstance(error, ScorerFailed):  # whatever its traceback says of memory
+        return "scorer_failed"
+    if isinstance(error, ScorerChanged):
+        return "scorer_changed"
     if isinstance(error, DamagedCheckpoint):
         return "checkpoint"
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _DISK.search(str(error)):
+    if _is_full_disk(error):
         return "disk"
     if isinstance(error, MemoryError) or _MEMORY.search(str(error)):
         return "memory"
     cause = error.__cause__ or error.__context__
-    return kind_of(cause) if cause else "error"
+    if cause is None:
+        return "error"
+    return kind_of(cause)
+
+
+def _is_full_disk(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(_DISK.search(str(error)))
 
 
 def summary_of(error: BaseException) -> str:
-    text = str(error) if isinstance(error, SweeperError) else f"{type(error).__name__}: {error}"
+    text = str(error)
+    if not isinstance(error, SweeperError):
+        text = f"{type(error).__name__}: {text}"
     return redact(text)[:2000]

@@ -7,10 +7,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+
+
+@dataclass(frozen=True)
+class TrialSize:
+    """What a trial's memory grows with, among the trials of one worker."""
+
+    micro_batch_size: int
+    trainable_parameters: int
+
+    def is_within(self, other: "TrialSize") -> bool:
+        return (
+            self.micro_batch_size <= other.micro_batch_size and self.trainable_parameters <= other.trainable_parameters
+        )
 
 
 def device_bytes(device: torch.device) -> int:
@@ -20,9 +34,10 @@ def device_bytes(device: torch.device) -> int:
 
 
 def _gpus(device: torch.device) -> list[torch.device]:
-    """A lone rank has all that it sees."""
-    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())] if is_alone else [device]
+    """Returns this rank's GPUs. A lone rank has all that it sees."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [device]
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -44,7 +59,10 @@ def reset_peak(device: torch.device) -> None:
 
 
 def check_cap(device: torch.device, limit: int | None) -> None:
-    if limit is not None and device.type == "cpu" and (peak := peak_bytes(device)) > limit:
+    if limit is None or device.type != "cpu":
+        return
+    peak = peak_bytes(device)
+    if peak > limit:
         raise MemoryError(f"reached {peak / 2**30:.2f} GiB, above resources.max_memory ({limit / 2**30:.2f} GiB)")
 
 

@@ -1,6 +1,8 @@
 """The few collectives that sweeper itself needs. Every rank must make each call."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -14,22 +16,31 @@ TIMEOUT = timedelta(hours=12)
 
 
 def backend_for(device: str, offloads: bool) -> str:
-    """Offloaded gradients are reduced in host memory, which NCCL cannot do."""
-    return "gloo" if device == "cpu" else "cuda:nccl,cpu:gloo" if offloads else "nccl"
+    if device == "cpu":
+        return "gloo"
+    if offloads:  # those gradients are reduced in host memory, which NCCL cannot do
+        return "cuda:nccl,cpu:gloo"
+    return "nccl"
+
+
+def _take_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RunError(f"torch {torch.__version__} cannot use this machine's GPUs. Install a matching CUDA build.")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    return device
 
 
 class Ranks:
     def __init__(self, device: str, expected: int, sharded: bool = False, offloads: bool = False) -> None:
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
+        self.is_first = self.rank == 0
         if self.size != expected:
             raise RunError(f"{expected} ranks were asked for, but the launcher started {self.size}.")
-        if device == "cpu":
-            self.device = torch.device("cpu")
-        elif torch.cuda.is_available():
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(self.device)
-        else:
-            raise RunError(f"torch {torch.__version__} cannot use this machine's GPUs. Install a matching CUDA build.")
+        self.device = _take_device(device)
         self.backend = backend_for(device, offloads)
         if self.size > 1 or sharded:
             dist.init_process_group(self.backend, timeout=TIMEOUT, device_id=None if device == "cpu" else self.device)
@@ -42,7 +53,7 @@ class Ranks:
         return values
 
     def gather(self, *values: float) -> list[list[float]]:
-        """Each rank's values, in rank order."""
+        """Returns each rank's values, in rank order."""
         if self.size == 1:
             return [list(map(float, values))]
         table = torch.zeros(self.size, len(values), dtype=torch.float64, device=self.device)
@@ -50,17 +61,24 @@ class Ranks:
         return list(self.total(table).tolist())
 
     def gather_objects(self, value: Any) -> list[Any]:
-        found = [value] * self.size
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(found, value)
-        return found
+            dist.all_gather_object(values, value)
+        return values
 
     def agree(self, value: int) -> int:
-        """Rank 0's value. Only it reads decisions and clocks, or the ranks could part ways."""
+        """Returns rank 0's value. Only it reads decisions and clocks, or the ranks could part ways."""
         return int(self.gather(value)[0][0])
 
     def least(self, value: int) -> int:
-        return int(min(found for (found,) in self.gather(value)))
+        return int(min(values[0] for values in self.gather(value)))
 
     def barrier(self) -> None:
         self.gather(0)
+
+    @contextlib.contextmanager
+    def first_alone(self) -> Iterator[bool]:
+        """Waits for all ranks before and after the block, and yields whether this is the one that does its work."""
+        self.barrier()
+        yield self.is_first
+        self.barrier()

@@ -151,7 +151,7 @@ def flip_a_bit(path):
 
 def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
     from sweeper.training.failures import DamagedCheckpoint
-    from sweeper.training.saving import check_checkpoint
+    from sweeper.training.state import check_checkpoint
 
     rows, folder = tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), Path("sweeps/tiny/trials/0")
     spec = write_spec(tiny.spec_for(models("mistral"), rows, train={"epochs": 12, "learning_rate": 1e-3}))
@@ -161,7 +161,7 @@ def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
         driver.wait(60)
     (checkpoint,) = folder.glob("attempt-1/checkpoint-*")
     check_checkpoint(checkpoint, folder, None)
-    names = ("adapter_model.safetensors", "optimizer.pt", "trainer_state.json", "sweeper.json")
+    names = ("adapter_model.safetensors", "optimizer.pt", "scheduler.pt", "sweeper.json")
     for name, has_manifest in itertools.product(names, (True, False)):
         copy = Path(shutil.copytree(checkpoint, f"{name}-{has_manifest}"))
         if has_manifest:

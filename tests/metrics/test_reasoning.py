@@ -1,7 +1,6 @@
 """Reasoning that never closes is no answer."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -25,10 +24,11 @@ def solved(answer, reference="#### 7"):
 
 
 def answer_of(tokenizer, generated, question, lead):
-    from sweeper.training.evaluation.generation import Wording
+    from sweeper.training.evaluation.generation import AnswerDecoder
 
-    prepared = SimpleNamespace(stop_tokens=lambda _: [], summary=lambda: {"chat": {"answer_lead": lead}})
-    return Wording(prepared, tokenizer).text(tokenizer.encode(generated, add_special_tokens=False), question)
+    return AnswerDecoder(tokenizer, stops=[], lead=lead).text(
+        tokenizer.encode(generated, add_special_tokens=False), question
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,21 +18,10 @@ def compat():
     return compat
 
 
-def test_the_trainer_syncs_when_told_and_saves_a_checkpoint_through_our_own_save(compat, tmp_path, monkeypatch):
-    import transformers
-    from safetensors.torch import load_file
-
-    model = tiny.in_memory("llama")
-    trainer = compat.Trainer(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none"))
-    for now in (False, True):
-        trainer.sync_gradients(now)
-        assert trainer.accelerator.sync_gradients is now
-    trainer.create_optimizer_and_scheduler(1)
-    monkeypatch.setattr(model, "is_quantized", True, raising=False)
-    model.register_buffer("packed", model.lm_head.weight.detach().byte())
-    trainer.save_checkpoint()
-    assert (tmp_path / "checkpoint-0/optimizer.pt").exists()
-    assert set(load_file(tmp_path / "checkpoint-0/model.safetensors")) == set(dict(model.named_parameters()))
+def test_a_model_that_is_readied_for_training_has_the_tokenizers_special_tokens(compat):
+    model = tiny.in_memory("llama", eos_token_id=7)
+    compat.ready_for_training(model, tiny.build_tokenizer("mistral"))
+    assert model.config.eos_token_id == 1 and model.generation_config.eos_token_id == [1, 7]
 
 
 def test_a_models_attention_and_the_old_names_of_its_experts_are_known(compat):
@@ -67,6 +56,8 @@ def test_the_switches_that_we_set_in_bitsandbytes_peft_and_deepspeed_are_still_r
     assert layer.support_avx512bf16_for_cpu is False
     assert "self.support_avx512bf16_for_cpu" in inspect.getsource(Linear4bit.forward)
     assert "self._collect_token_weights(weight, " in inspect.getsource(trainable_tokens.layer)
+    gathering = "def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters"
+    assert gathering in (files("deepspeed") / "runtime/engine.py").read_text()
     assert "self.gradient_accumulation_steps" in (files("deepspeed") / "runtime/zero/stage_1_and_2.py").read_text()
 
 

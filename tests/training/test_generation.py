@@ -19,19 +19,19 @@ def alone(model, prompts, most):
     return [tokens[0, len(ids) :].tolist() for ids, tokens in zip(prompts, made, strict=True)]
 
 
-def batched(model, prompts, at_once=8, ranks=1, border=None):
+def batched(model, prompts, batch_size=8, ranks=1, border=None):
     import torch
 
     from sweeper.training.batching.collator import Collator
-    from sweeper.training.evaluation.generation import Generator, Wording
+    from sweeper.training.evaluation.generation import AnswerDecoder, Generator
 
-    wording, found = Wording(SimpleNamespace(stop_tokens=lambda _: STOPS, summary=dict), None), {}
+    decoder, found = AnswerDecoder(None, STOPS), {}
     for rank in range(ranks):
         collator, place = Collator(0, torch.device("cpu"), rotary_border=border), SimpleNamespace(rank=rank, size=ranks)
-        own = Generator(collator, place, wording, 12, at_once).own_share(model, prompts)
+        own = Generator(collator, place, decoder, 12, batch_size).rank_answers(model, prompts)
         assert not own.keys() & found.keys()
         found |= own
-    ends = {index: wording.end(ids) for index, ids in found.items()}
+    ends = {index: decoder.end(ids) for index, ids in found.items()}
     return [found[index][: None if ends[index] is None else ends[index] + 1] for index in range(len(prompts))]
 
 
@@ -62,7 +62,7 @@ def test_any_layout_gives_each_prompts_own_answer(kind, changes):
         "mamba",
         "lfm2",
     )  # tied layers repeat a token
-    assert batched(model, PROMPTS) == batched(model, PROMPTS, at_once=3, ranks=3) == expected
+    assert batched(model, PROMPTS) == batched(model, PROMPTS, batch_size=3, ranks=3) == expected
 
 
 def test_a_finished_row_and_a_repeated_prompt_cost_nothing():
@@ -90,7 +90,7 @@ def test_running_out_of_memory_halves_the_batch_until_it_fits():
     model, most = tiny.in_memory("llama").eval(), 3
     expected = alone(model, PROMPTS, lambda ids: 12)
     model.get_input_embeddings().register_forward_pre_hook(refuse)
-    assert batched(model, PROMPTS, at_once=16) == expected
+    assert batched(model, PROMPTS, batch_size=16) == expected
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
         batched(model, PROMPTS)
@@ -105,4 +105,4 @@ def test_a_beginning_that_the_prompts_share_is_computed_once_where_that_changes_
     prompts = [np.append(np.arange(40, 80), ids) for ids in PROMPTS]
     expected = alone(model, prompts, lambda ids: 12)
     model.get_input_embeddings().register_forward_hook(lambda layer, given, _: tokens.append(given[0].numel()))
-    assert batched(model, prompts, at_once=20) == expected and (sum(tokens) < 20 * 40) == shares
+    assert batched(model, prompts, batch_size=20) == expected and (sum(tokens) < 20 * 40) == shares

@@ -39,34 +39,29 @@ def test_the_process_group_can_reduce_what_is_offloaded_and_outwaits_a_slow_save
 def test_an_adapter_is_read_into_host_memory_on_resuming(tmp_path, monkeypatch):
     import peft
     import torch
-    import transformers
 
-    from sweeper.training import compat
+    from sweeper.training.modeling import saving
 
     saved, model = (
         peft.get_peft_model(tiny.in_memory("llama"), peft.LoraConfig(init_lora_weights=x)) for x in (False, True)
     )
     saved.save_pretrained(tmp_path)
-    trainer = compat.Trainer(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none"))
     monkeypatch.setattr(peft.peft_model, "infer_device", lambda: "cuda")  # as on a GPU; reading onto it fails here
-    trainer._load_from_checkpoint(str(tmp_path))
+    saving.load_adapter(model, tmp_path)
     assert all(torch.equal(one, other) for one, other in zip(saved.parameters(), model.parameters(), strict=True))
 
 
-def test_layers_are_spread_over_the_gpus_within_the_cap_and_never_copied_onto_each(models, monkeypatch, tmp_path):
+def test_layers_are_spread_over_the_gpus_within_the_cap(models, monkeypatch):
     import torch
-    import transformers
 
-    from sweeper.training import compat, model
+    from sweeper.training.modeling import loading
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     settings = settings_for(models, resources={"strategy": "layers", "max_memory": "1GiB"})
-    assert model.placement(settings, torch.device("cuda")) == {"device_map": "auto", "max_memory": {0: 2**30, 1: 2**30}}
-    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none")
-    arguments._n_gpu = 2
-    assert arguments.n_gpu == 2
-    compat.forbid_data_parallel(arguments)
-    assert arguments.n_gpu == 1
+    assert loading.placement(settings, torch.device("cuda")) == {
+        "device_map": "auto",
+        "max_memory": {0: 2**30, 1: 2**30},
+    }
 
 
 def test_under_fsdp_only_the_first_rank_reads_the_weights(models):
@@ -74,11 +69,11 @@ def test_under_fsdp_only_the_first_rank_reads_the_weights(models):
 
     import torch
 
-    from sweeper.training import model
+    from sweeper.training.modeling import loading
 
     settings = settings_for(models, train={"method": "full"}, resources=tiny.on_ranks(2, strategy="fsdp"))
     first, second = (
-        model.load_base(settings, Path(models("mistral")), [], SimpleNamespace(rank=rank, device=torch.device("cpu")))
+        loading.load_base(settings, Path(models("mistral")), [], SimpleNamespace(rank=rank, device=torch.device("cpu")))
         for rank in (0, 1)
     )
     assert not any(weight.is_meta for weight in first.parameters())
@@ -114,7 +109,7 @@ def test_a_padded_batch_reaches_the_kernel_without_a_mask_and_an_old_card_withou
 
 
 def test_a_slow_checkpoint_is_written_seldom_enough_to_take_a_twentieth_of_the_time():
-    from sweeper.training.trial import checkpoint_interval
+    from sweeper.training.checkpoint import checkpoint_interval
 
     assert [checkpoint_interval(600, 10), checkpoint_interval(600, 300), checkpoint_interval(1, 2)] == [600, 5700, 1]
 

@@ -52,7 +52,7 @@ def as_sweeper_starts_from(base, adapter):
     import torch
 
     from sweeper.spec.trial import TrialSettings
-    from sweeper.training.chaining import EarlierAdapter
+    from sweeper.training.modeling.chaining import EarlierAdapter
 
     spec = spec_for(base, adapter)
     kept = prepare_data(spec).adapter

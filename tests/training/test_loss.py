@@ -83,7 +83,7 @@ def test_a_model_that_does_something_unknown_to_its_logits_is_left_to_do_it():
 PEAKS = """
 import torch
 from sweeper.training import memory
-from sweeper.training.speed import cpu
+from sweeper.training.kernels import cpu
 from tests.training.test_loss import collator_for, loss_of, tiny
 
 model, device = tiny.in_memory("llama", vocab_size=262_144, hidden_size=40, head_dim=8), torch.device("cpu")

@@ -33,14 +33,20 @@ def migrate(store: StudyStore, study: StudyFolder) -> None:
 
 
 def _migrate_files(checkpoint: Path) -> None:
-    """Format 1 also trained the modules that text never reaches, and its optimiser's state has entries for them."""
+    """Notes in a checkpoint's state how it differs from a new one. The weights and the optimiser stay as they are."""
     if not staging.is_half_changed(checkpoint):
         if not _is_whole(checkpoint):  # without a manifest that matches, its trial starts over
             return
         state = json.loads((checkpoint / _STATE_FILE).read_bytes())
-        if state.pop("excludes_layers", False):
+        changes: dict[str, Any] = {}
+        # Format 1 also trained the modules that text never reaches, and its optimiser's state has entries for them.
+        if not state.pop("excludes_layers", False):
+            changes["frozen_modules"] = ""
+        if (checkpoint / "pytorch_model_fsdp.bin").exists():  # format 1 gathered FSDP's shards
+            changes["gathered"] = True
+        if not changes:
             return
-        text = json.dumps(state | {"frozen_modules": ""})
+        text = json.dumps(state | changes)
         staging.stage(checkpoint, lambda into: write_atomically(into / _STATE_FILE, text))
     staging.apply(checkpoint, lambda: _write_manifest(checkpoint))
 

@@ -14,7 +14,7 @@ from sweeper.training.kernels.attention import Blocks
 
 @dataclass(frozen=True)
 class Logits:
-    """What is known of how a model makes its logits: see `speed/logits.py`."""
+    """What is known of how a model makes its logits: see `kernels/logits.py`."""
 
     narrows: bool = True  # its output layer can be given the targets' positions alone
     finish: Callable[[torch.Tensor], torch.Tensor] | None = None  # what it does after that layer, if we can too
@@ -33,6 +33,17 @@ class Batch:
     logits: Logits
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """How a batch's examples lie in the model's input."""
+
+    inputs: dict[str, Any]
+    next_tokens: np.ndarray  # for each example and position, the target that is predicted there, or `IGNORED`
+    raw_tokens: int
+    packed: Row | None = None
+    blocks: Blocks | None = None
+
+
 @dataclass
 class Collator:
     pad_id: int
@@ -46,52 +57,72 @@ class Collator:
     logits: Logits = Logits()
 
     def __call__(self, examples: Sequence[Tokens]) -> Batch:
-        """The longest example comes first.
+        """Returns the batch of these examples, of which the longest must come first.
 
-        With no examples, a filler that carries no loss: the rank must still join its peers' collectives.
+        With no examples it is a filler that carries no loss: the rank must still join its peers' collectives.
         """
         rows = examples or [Tokens(np.full(2, self.pad_id), np.zeros(2, bool), 1)]
-        labels = [np.where(row.mask, row.ids, IGNORED) for row in rows]
-        packed, blocks, lengths = None, None, [len(row.ids) for row in rows]
-        if self.decoder_start_id is not None:
-            sources = [row.ids[: row.prompt_length] for row in rows]
-            decoder = [np.append(self.decoder_start_id, row.ids[row.prompt_length : -1]) for row in rows]
-            inputs = self.padded(sources) | {"decoder_input_ids": self.stack(decoder, self.pad_id)}
-            following = _pad([label[row.prompt_length :] for row, label in zip(rows, labels, strict=True)], IGNORED)
-            raw = inputs["input_ids"].numel() + following.size
+        if self.decoder_start_id is None:
+            layout = self._for_decoder(rows)
         else:
-            # The last token predicts nothing, but it counts where the length picks the rotary scaling.
-            sequences = [row.ids if self.rotary_border else row.ids[:-1] for row in rows]
-            following = _pad([label[1:] for label in labels], IGNORED, max(map(len, sequences)))
-            if (packed := self._packed(sequences)) is None:
-                inputs, raw = self.padded(sequences), len(rows) * max(lengths)
-                if (
-                    self.attention == "sdpa"
-                ):  # no target sees the padding after it, and the fastest kernel takes no mask
-                    del inputs["attention_mask"]
-            else:  # examples stay apart only with their own positions, no attention mask and no cache
-                inputs, raw = {"input_ids": self.tensor(packed.ids[None])}, sum(lengths)
-                inputs["position_ids"] = self.tensor(packed.positions[None])
-                if self.attention == "sdpa":
-                    blocks = Blocks(self.tensor(packed.sources), self.tensor(packed.places))
-        places = np.flatnonzero(following != IGNORED) if examples else np.zeros(1, int)
-        positions = places if packed is None else packed.sources.ravel()[places]
-        tensors = map(self.tensor, (positions, following.ravel()[places], places // following.shape[1]))
-        return Batch(inputs | {"use_cache": False}, *tensors, len(examples), raw, blocks, self.logits)  # type: ignore[call-arg]
+            layout = self._for_encoder_decoder(rows, self.decoder_start_id)
+        places = np.flatnonzero(layout.next_tokens != IGNORED) if examples else np.zeros(1, int)
+        positions = places if layout.packed is None else layout.packed.sources.ravel()[places]
+        return Batch(
+            inputs=layout.inputs | {"use_cache": False},
+            positions=self.tensor(positions),
+            targets=self.tensor(layout.next_tokens.ravel()[places]),
+            owners=self.tensor(places // layout.next_tokens.shape[1]),
+            examples=len(examples),
+            raw_tokens=layout.raw_tokens,
+            blocks=layout.blocks,
+            logits=self.logits,
+        )
+
+    def _for_encoder_decoder(self, rows: Sequence[Tokens], start_id: int) -> _Layout:
+        inputs = self.padded([row.ids[: row.prompt_length] for row in rows])
+        answers = [np.append(start_id, row.ids[row.prompt_length : -1]) for row in rows]
+        inputs["decoder_input_ids"] = self.stack(answers, self.pad_id)
+        next_tokens = _pad([_labels(row)[row.prompt_length :] for row in rows], IGNORED)
+        return _Layout(inputs, next_tokens, raw_tokens=inputs["input_ids"].numel() + next_tokens.size)
+
+    def _for_decoder(self, rows: Sequence[Tokens]) -> _Layout:
+        # The last token predicts nothing, but it counts where the length picks the rotary scaling.
+        sequences = [row.ids if self.rotary_border else row.ids[:-1] for row in rows]
+        next_tokens = _pad([_labels(row)[1:] for row in rows], IGNORED, width=max(map(len, sequences)))
+        lengths = [len(row.ids) for row in rows]
+        packed = self._packed(sequences)
+        if packed is None:
+            inputs = self.padded(sequences)
+            if self.attention == "sdpa":
+                del inputs["attention_mask"]  # no target sees the padding after it, and the fastest kernel takes none
+            return _Layout(inputs, next_tokens, raw_tokens=len(rows) * max(lengths))
+        # Packed examples stay apart only with their own positions, no attention mask and no cache.
+        inputs = {"input_ids": self.tensor(packed.ids[None]), "position_ids": self.tensor(packed.positions[None])}
+        blocks = None
+        if self.attention == "sdpa":
+            blocks = Blocks(self.tensor(packed.sources), self.tensor(packed.places))
+        return _Layout(inputs, next_tokens, raw_tokens=sum(lengths), packed=packed, blocks=blocks)
 
     def _packed(self, sequences: list[np.ndarray]) -> Row | None:
+        """Returns the sequences in one row, or None if they are to be padded."""
         if not self.packing or len(sequences) == 1:
             return None
         row = pack(sequences, share=self.sharing and self.attention == "sdpa")
         assert len(sequences[0]) == row.sources.shape[1], "the longest example must come first"
-        if self.packing != "auto":
-            return row
-        total, padded = len(row.ids), row.sources.size
+        if self.packing == "auto" and not self._is_faster_than_padding(row):
+            return None
+        return row
+
+    def _is_faster_than_padding(self, row: Row) -> bool:
+        packed_tokens = len(row.ids)
+        padded_tokens = row.sources.size
         if self.attention != "eager":
-            return row if total < 0.95 * padded else None
+            return packed_tokens < 0.95 * padded_tokens
         # Eager attention pays for the whole row: as much as for the other layers once it is 4x the model's width.
-        rest = 4 * self.hidden_size
-        return row if total * (rest + total) < padded * (rest + len(sequences[0])) else None
+        other_layers = 4 * self.hidden_size
+        longest = row.sources.shape[1]
+        return bool(packed_tokens * (other_layers + packed_tokens) < padded_tokens * (other_layers + longest))
 
     def padded(self, sequences: list[np.ndarray]) -> dict[str, Any]:
         # The mask comes from the lengths, never from the pad token, which may also be EOS.
@@ -99,17 +130,23 @@ class Collator:
         return {"input_ids": self.stack(sequences, self.pad_id), "attention_mask": mask}
 
     def prompts(self, prompts: Sequence[np.ndarray]) -> dict[str, Any]:
-        """Inputs for `generate`: a causal model's are padded on the left."""
-        prompts = [ids if len(ids) else np.full(1, self.pad_id) for ids in prompts] or [np.full(1, self.pad_id)]
+        """Returns the inputs for `generate`. A causal model's are padded on the left."""
+        filler = np.full(1, self.pad_id)  # for an empty prompt, and for a rank that has none
+        prompts = [ids if len(ids) else filler for ids in prompts] or [filler]
         if self.decoder_start_id is not None:
             return self.padded(prompts)
-        return {name: tensor.flip(1) for name, tensor in self.padded([ids[::-1] for ids in prompts]).items()}
+        backwards = self.padded([ids[::-1] for ids in prompts])
+        return {name: tensor.flip(1) for name, tensor in backwards.items()}
 
     def stack(self, sequences: list[np.ndarray], fill: int) -> torch.Tensor:
         return self.tensor(_pad(sequences, fill))
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(self.device)
+
+
+def _labels(row: Tokens) -> np.ndarray:
+    return np.where(row.mask, row.ids, IGNORED)
 
 
 def _pad(sequences: list[np.ndarray], fill: int, width: int = 0) -> np.ndarray:

@@ -15,22 +15,25 @@ class Row:
 
 
 def pack(sequences: Sequence[np.ndarray], share: bool) -> Row:
-    """With `share`, examples that begin alike, as with a system prompt, have those tokens in the row only once.
+    """Returns the sequences as one row. With `share`, a beginning that several have is in it only once.
 
-    A causal model computes the same for them in each example, and the gradients from all of those add up.
+    A causal model computes the same for those tokens in each example, and the gradients from all of them add up.
     """
     longest = max(map(len, sequences))
     table = np.full((len(sequences), longest), -1)
-    sources, own, count = np.zeros_like(table), np.zeros(table.shape, bool), 0
+    sources = np.zeros_like(table)
+    is_in_row = np.zeros(table.shape, bool)
+    row_length = 0
     for index, ids in enumerate(sequences):
-        table[index, : len(ids)], start = ids, 0
+        table[index, : len(ids)] = ids
+        shared = 0
         if share and index:
-            alike = np.logical_and.accumulate(table[:index, : len(ids)] == ids, axis=1).sum(1)
-            start = alike.max()
-            sources[index, :start] = sources[alike.argmax(), :start]
-        own[index, start : len(ids)] = True
-        sources[index, start : len(ids)] = count + np.arange(len(ids) - start)
+            common_lengths = np.logical_and.accumulate(table[:index, : len(ids)] == ids, axis=1).sum(1)
+            shared = common_lengths.max()
+            sources[index, :shared] = sources[common_lengths.argmax(), :shared]
+        is_in_row[index, shared : len(ids)] = True
+        sources[index, shared : len(ids)] = row_length + np.arange(len(ids) - shared)
         sources[index, len(ids) :] = sources[index, len(ids) - 1]
-        count += len(ids) - start
-    places = np.flatnonzero(own)
-    return Row(table.ravel()[places], places % longest, sources, places)
+        row_length += len(ids) - shared
+    places = np.flatnonzero(is_in_row)
+    return Row(ids=table.ravel()[places], positions=places % longest, sources=sources, places=places)

@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class StepSchedule:
-    """Depends on the hyperparameters and the seed alone, never on the devices."""
+    """The order of examples. It depends on the hyperparameters and the seed alone, never on the devices."""
 
     examples: int
     batch_size: int
@@ -20,6 +20,7 @@ class StepSchedule:
 
     @property
     def total(self) -> int:
+        """How many examples the whole trial sees."""
         if self.max_steps:
             epochs, steps = divmod(self.max_steps, self.steps_per_epoch)
             return epochs * self.examples + steps * self.batch_size
@@ -35,7 +36,7 @@ class StepSchedule:
         return whole * self.steps_per_epoch + math.ceil(rest / self.batch_size)
 
     def seen(self, steps: int) -> int:
-        """Examples seen once `steps` steps are done."""
+        """Returns how many examples have been seen once `steps` steps are done."""
         epoch, step = divmod(steps, self.steps_per_epoch)
         return min(epoch * self.examples + step * self.batch_size, self.total)
 
@@ -44,11 +45,12 @@ class StepSchedule:
 
     def rows(self, step: int) -> np.ndarray:
         epoch = step // self.steps_per_epoch
-        start, end = (self.seen(done) - epoch * self.examples for done in (step, step + 1))
+        start = self.seen(step) - epoch * self.examples
+        end = self.seen(step + 1) - epoch * self.examples
         return _order(self.examples, self.seed, epoch)[start:end]
 
     def crosses(self, steps: int, fractions: Sequence[float]) -> bool:
-        """Whether `steps` is the first step at or past one of the fractions."""
+        """Tells whether `steps` is the first step at or past one of the fractions."""
         return any(self.progress(steps - 1) < fraction - 1e-9 <= self.progress(steps) for fraction in fractions)
 
 
@@ -60,15 +62,15 @@ def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
 def deal(
     rows: np.ndarray, lengths: np.ndarray, rank: int, world_size: int, micro_batch_size: int, border: int | None = None
 ) -> list[np.ndarray]:
-    """This rank's micro-batches, longest first and of like lengths, so that little is padding.
+    """Returns this rank's micro-batches, longest first and of like lengths, so that little is padding.
 
     Every rank gets the same number of them, or its peers would wait for ever. One may be empty. None holds both an
     example that is longer than `border` and one that is not.
     """
     by_length = rows[np.argsort(-lengths[rows], kind="stable")]
     groups = np.split(by_length, [np.count_nonzero(lengths[rows] > (border or 0))])
-    return [
-        part
-        for group in filter(len, groups)
-        for part in np.array_split(group[rank::world_size], math.ceil(len(group) / (world_size * micro_batch_size)))
-    ]
+    micro_batches = []
+    for group in filter(len, groups):
+        count = math.ceil(len(group) / (world_size * micro_batch_size))
+        micro_batches += np.array_split(group[rank::world_size], count)
+    return micro_batches

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import math
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,172 +15,193 @@ import numpy as np
 import torch
 
 from sweeper.data.prepared import Prepared
-from sweeper.data.questions import prompt_ids
+from sweeper.data.questions import most_new_tokens, prompt_ids
 from sweeper.data.tokens.token_files import Split
-from sweeper.errors import ScorerChanged, ScorerFailed
-from sweeper.metrics.scoring import Scoring, value_of, with_rows
+from sweeper.metrics.scoring import value_of, with_rows
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import AttemptFolder, write_atomically
 from sweeper.protocol.messages import Request
 from sweeper.spec.metrics import LOSS_METRICS
-from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import failures
 from sweeper.training.batching.schedule import deal
 from sweeper.training.evaluation.generation import Generator
+from sweeper.training.evaluation.scoring import AnswerScorer
 from sweeper.training.objectives import Loss
 from sweeper.training.objectives.sft import Sft
 
 Scores = dict[str, float]
-_SCORER_ERRORS = {"failed": ScorerFailed, "changed": ScorerChanged}
 
 
 @dataclass(frozen=True)
 class EvalData:
     split: Split
     questions: list[Question]
-    sets: Mapping[str, Split]  # of the `loss` metrics
+    loss_sets: Mapping[str, Split]  # by the name of the `loss` metric
 
     @classmethod
-    def of(cls, request: Request, name: str, most_answers: int) -> "EvalData":
-        prepared, sets = Prepared(Path(str(request.data_path))), request.loss_sets if name == "eval" else None
-        others = {metric: Prepared(Path(path)).split("eval") for metric, path in (sets or {}).items()}
-        return cls(prepared.split(name), prepared.questions(name, most_answers), others)
+    def of(cls, request: Request, split_name: str, most_answers: int) -> "EvalData":
+        prepared = Prepared(Path(str(request.data_path)))
+        loss_sets = {}
+        if split_name == "eval" and request.loss_sets:
+            loss_sets = {metric: Prepared(Path(path)).split("eval") for metric, path in request.loss_sets.items()}
+        return cls(prepared.split(split_name), prepared.questions(split_name, most_answers), loss_sets)
+
+    def max_new_tokens(self, settings: TrialSettings) -> int:
+        return most_new_tokens(settings.sweep.generation.max_new_tokens, self.split, self.questions)
 
 
 @dataclass(eq=False)
 class Evaluator:
+    """Every rank must make each call. `wrapped` is the model as its strategy runs it."""
+
     settings: TrialSettings
     request: Request
     folder: AttemptFolder
     data: EvalData
     generator: Generator
     loss: Loss
-    scored_at_once: Callable[[Split], int] = lambda split: 1
+    batch_size_for: Callable[[Split], int] = lambda split: 1
     autocast: Callable[[], Any] = contextlib.nullcontext
 
     def __post_init__(self) -> None:
-        self.ranks, self.collator, self.alive = self.generator.ranks, self.generator.collator, self.generator.alive
-        self.on_answers = {name: each for name, each in self.settings.measures.items() if each.needs == "answers"}
-        self.scorings = 0
-
-    @functools.cached_property
-    def answer_bytes(self) -> list[int]:
-        return self.data.split.answer_bytes(
-            functools.partial(self.generator.wording.tokenizer.decode, skip_special_tokens=True)
+        self.ranks = self.generator.ranks
+        self.collator = self.generator.collator
+        self.pulse = self.generator.pulse
+        measures = self.settings.measures.items()
+        self.answer_measures = {name: measure for name, measure in measures if measure.needs == "answers"}
+        self.scorer = AnswerScorer(
+            self.answer_measures, self.data.questions, self.request, self.folder, self.ranks, self.pulse
         )
+
+    @property
+    def answers_are_only_samples(self) -> bool:
+        """Whether a few answers are generated to be read, with no metric resting on them."""
+        return bool(self.data.questions) and not (self.answer_measures or self.settings.task.has_head)
 
     @torch.no_grad()
     def evaluate(
-        self, model: Any, wrapped: Any, kept: Path | None = None, untuned: bool = False
+        self, model: Any, wrapped: Any, saved_answers: Path | None = None, untuned: bool = False
     ) -> tuple[Scores, Examples]:
-        """`wrapped` is the model as its strategy runs it. The file `kept` spares generating again after a kill."""
+        """Returns the scores, and each example's part in them. `saved_answers` spares generating again after a kill."""
         wrapped.eval()
-        split, known = self.data.split, self.loss.reference.get(self.data.split.name) if untuned else None
-        examples = self.loss.scored(self.outputs(model, wrapped, split) if known is None else known, split)
-        summed = [[loss, 0] for loss in examples.losses] + [[0, int(split.targets.sum())]]
-        metrics = {name: value_of(name, summed) for name in LOSS_METRICS[: 1 if self.settings.task.has_head else None]}
+        split = self.data.split
+        if untuned and split.name in self.loss.reference:
+            outputs = self.loss.reference[split.name]
+        else:
+            outputs = self.outputs(model, wrapped, split)
+        examples = self.loss.scored(outputs, split)
+        metrics = self._loss_metrics(examples)
         if not math.isfinite(metrics["eval_loss"]):
             return metrics, examples
         if "bits_per_byte" in self.settings.measures:
-            counts = [[loss / math.log(2), size] for loss, size in zip(examples.losses, self.answer_bytes, strict=True)]
-            examples = dataclasses.replace(examples, counts={"bits_per_byte": counts})
-        for name, split in self.data.sets.items():
+            examples = self._with_bits_per_byte(examples)
+        examples = self._with_loss_sets(examples, model, wrapped)
+        if split.label_names:
+            examples = self._with_predicted_labels(examples, untuned)
+        elif self.answer_measures:
+            answered = self._answers(model, saved_answers)
+            examples = dataclasses.replace(examples, answers=answered.answers, cut=answered.cut)
+        if self.answer_measures:
+            examples = self.scorer.score(examples)
+        for name, measure in self.settings.measures.items():
+            if rows := examples.rows(name):
+                metrics[name] = value_of(measure.kind, rows)
+        return metrics, examples
+
+    def _loss_metrics(self, examples: Examples) -> Scores:
+        """Sums all losses over all targets. A mean of batch means would move with the batch size."""
+        rows = [[loss, 0] for loss in examples.losses] + [[0, int(self.data.split.targets.sum())]]
+        names = ["eval_loss"] if self.settings.task.has_head else LOSS_METRICS
+        return {name: value_of(name, rows) for name in names}
+
+    @functools.cached_property
+    def _answer_bytes(self) -> list[int]:
+        decode = functools.partial(self.generator.decoder.tokenizer.decode, skip_special_tokens=True)
+        return self.data.split.answer_bytes(decode)
+
+    def _with_bits_per_byte(self, examples: Examples) -> Examples:
+        counts = [[loss / math.log(2), size] for loss, size in zip(examples.losses, self._answer_bytes, strict=True)]
+        return dataclasses.replace(examples, counts={"bits_per_byte": counts})
+
+    def _with_loss_sets(self, examples: Examples, model: Any, wrapped: Any) -> Examples:
+        for name, split in self.data.loss_sets.items():
             losses = self.outputs(model, wrapped, split, loss=Sft(self.settings.train))[:, 0].tolist()
             rows = [[loss, int(count)] for loss, count in zip(losses, split.targets, strict=True)]
             examples = with_rows(examples, name, self.settings.measures[name], rows)
-        if names := self.data.split.label_names:
-            said = [names[int(examples.counts["macro_f1"][each.row][1])] for each in self.data.questions]
-            examples = dataclasses.replace(examples, answers=said, labels=names if untuned else [])
-        elif self.on_answers:
-            answered = self.answered(model, kept)
-            examples = dataclasses.replace(examples, answers=answered.answers, cut=answered.cut)
-        examples = self.scored(examples) if self.on_answers else examples
-        measures = self.settings.measures.items()
-        return metrics | {
-            name: value_of(each.kind, own) for name, each in measures if (own := examples.rows(name))
-        }, examples
+        return examples
+
+    def _with_predicted_labels(self, examples: Examples, untuned: bool) -> Examples:
+        names = self.data.split.label_names
+        predictions = [int(predicted) for _, predicted in examples.counts["macro_f1"]]
+        answers = [names[predictions[question.row]] for question in self.data.questions]
+        return dataclasses.replace(examples, answers=answers, labels=names if untuned else [])
 
     @torch.no_grad()
     def outputs(
         self, model: Any, wrapped: Any, split: Split, rows: np.ndarray | None = None, loss: Loss | None = None
     ) -> np.ndarray:
-        """For each example, or for each of `rows`. Trainer's own figure is a mean of batch means."""
-        loss, rows = loss or self.loss, np.arange(len(split)) if rows is None else rows
-        found = torch.zeros(len(rows), loss.width, dtype=torch.float64, device=self.ranks.device)
-        layout = self.ranks.rank, self.ranks.size, self.scored_at_once(split), self.collator.rotary_border
-        for part in deal(np.arange(len(rows)), split.lengths[rows], *layout):
-            batch = loss.batch(self.collator, split, rows[part], training=False)
-            found[part] = loss.outputs(wrapped, model, batch).to(found.device)
-            self.alive()
-        return np.asarray(self.ranks.total(found).cpu().numpy())
-
-    @property
-    def only_samples(self) -> bool:
-        return bool(self.data.questions) and not (self.on_answers or self.settings.task.has_head)
+        """Returns the loss's outputs for each example, or for each of `rows`."""
+        loss = loss or self.loss
+        if rows is None:
+            rows = np.arange(len(split))
+        outputs = torch.zeros(len(rows), loss.width, dtype=torch.float64, device=self.ranks.device)
+        batches = deal(
+            np.arange(len(rows)),
+            split.lengths[rows],
+            rank=self.ranks.rank,
+            world_size=self.ranks.size,
+            micro_batch_size=self.batch_size_for(split),
+            border=self.collator.rotary_border,
+        )
+        for places in batches:
+            batch = loss.batch(self.collator, split, rows[places], training=False)
+            outputs[places] = loss.outputs(wrapped, model, batch).to(outputs.device)
+            self.pulse()
+        return np.asarray(self.ranks.total(outputs).cpu().numpy())
 
     def samples(self, model: Any) -> Examples:
-        """No score rests on them, so a model that cannot generate still trains."""
+        """Returns a few answers, or none if the model cannot generate: no score rests on them."""
         model.eval()
-        own = {}
+        rank_answers = {}
         try:
-            own = self._own_share(model)
+            rank_answers = self._rank_answers(model)
         except Exception as error:
-            if self.generator.in_step and failures.kind_of(error) == "memory":  # the other ranks cannot know
+            if self.generator.in_lockstep and failures.kind_of(error) == "memory":  # the other ranks cannot know
                 raise
             print(f"No sample answers could be generated:\n{traceback.format_exc()}", flush=True)
-        return self._gathered(own)
+        return self._gathered(rank_answers)
 
-    def answered(self, model: Any, kept: Path | None) -> Examples:
-        known = None
-        with contextlib.suppress(OSError, ValueError):
-            known = json.loads(kept.read_bytes()) if kept and self.ranks.rank == 0 else None
-        if known := self.ranks.gather_objects(known)[0]:
-            return Examples.from_json(known)
-        found = self._gathered(self._own_share(model))
-        if kept and self.ranks.rank == 0:
-            write_atomically(kept, json.dumps(found.details()))
-        return found
+    def _answers(self, model: Any, saved_answers: Path | None) -> Examples:
+        """Returns the answers in that file if it has them. Otherwise generates them, and saves them there."""
+        if not self.ranks.is_first:
+            saved_answers = None
+        saved = None
+        if saved_answers:
+            with contextlib.suppress(OSError, ValueError):
+                saved = json.loads(saved_answers.read_bytes())
+        saved = self.ranks.gather_objects(saved)[0]
+        if saved:
+            return Examples.from_json(saved)
+        answered = self._gathered(self._rank_answers(model))
+        if saved_answers:
+            write_atomically(saved_answers, json.dumps(answered.details()))
+        return answered
 
     @torch.no_grad()
-    def _own_share(self, model: Any) -> dict[int, list[int]]:
+    def _rank_answers(self, model: Any) -> dict[int, list[int]]:
+        prompts = [prompt_ids(self.data.split, question.row) for question in self.data.questions]
         with self.autocast():
-            return self.generator.own_share(
-                model, [prompt_ids(self.data.split, each.row) for each in self.data.questions]
-            )
+            return self.generator.rank_answers(model, prompts)
 
-    def _gathered(self, own: dict[int, list[int]]) -> Examples:
-        found = {index: ids for share in self.ranks.gather_objects(own) for index, ids in share.items()}
-        tokens = [found[index] for index in sorted(found)] if len(found) == len(self.data.questions) else []
-        wording = self.generator.wording
-        cut = [index for index, ids in enumerate(tokens) if wording.end(ids) is None]
-        return Examples(answers=list(map(wording.text, tokens, self.data.questions)), cut=cut)
-
-    def scored(self, examples: Examples) -> Examples:
-        """Rank 0 scores. A scorer may take minutes, so the others wait for a file, and not in a collective."""
-        self.scorings += 1
-        note, found = self.folder.scored(self.scorings), dict[str, Any]()
-        if self.ranks.rank == 0:
-            try:
-                found = {"rows": {name: self._rows(name, examples.answers) for name in self.on_answers}}
-            except (ScorerFailed, ScorerChanged) as error:
-                found = {"changed" if isinstance(error, ScorerChanged) else "failed": str(error)}
-            note.touch()
-        while self.ranks.rank and not note.exists():
-            time.sleep(0.01)
-        ((outcome, content),) = self.ranks.gather_objects(found)[0].items()
-        if outcome in _SCORER_ERRORS:
-            raise _SCORER_ERRORS[outcome](content)
-        for name, rows in content.items():
-            examples = with_rows(examples, name, self.on_answers[name], rows)
-        return examples
-
-    def _rows(self, name: str, answers: list[str]) -> list[Any]:
-        measure = self.on_answers[name]
-        study_folder = Spec.model_validate(self.request.spec).folder
-        scoring = Scoring(self.data.questions, Path(self.request.workdir or "."), self.alive, study_folder)
-        (rows,), fingerprint = scoring.rows(name, measure, [answers])
-        if (self.request.fingerprints or {}).get(name, fingerprint) != fingerprint:
-            what = f"The scorer {measure.scorer}" if measure.scorer else "The definition"
-            raise ScorerChanged(f"{what} of metrics.{name} has changed since it gave the stored scores.")
-        return rows
+    def _gathered(self, rank_answers: dict[int, list[int]]) -> Examples:
+        """Returns all ranks' answers as text, or none if a rank's are missing."""
+        by_index = {}
+        for share in self.ranks.gather_objects(rank_answers):
+            by_index.update(share)
+        if len(by_index) != len(self.data.questions):
+            return Examples()
+        tokens = [by_index[index] for index in sorted(by_index)]
+        decoder = self.generator.decoder
+        cut = [index for index, ids in enumerate(tokens) if decoder.end(ids) is None]
+        return Examples(answers=list(map(decoder.text, tokens, self.data.questions)), cut=cut)

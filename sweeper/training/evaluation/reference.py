@@ -25,61 +25,78 @@ WAIT_SECONDS = 120  # for a part that another trial is computing
 
 
 class Reference:
+    """Every rank must make each call."""
+
     def __init__(self, prepared: Prepared, settings: TrialSettings, ranks: Ranks) -> None:
-        model, self.seed, self.ranks = settings.model, settings.study_seed, ranks
+        model = settings.model
+        self.seed = settings.study_seed
+        self.ranks = ranks
         self.folder = prepared.reference(model.quantization, model.double_quant, model.dtype, settings.base_dtype)
-        self.values: dict[str, np.ndarray] = {}
+        self.values: dict[str, np.ndarray] = {}  # by split
         self.known: set[Path] = set()
 
     def missing(self, split: Split, rows: np.ndarray) -> dict[Path, np.ndarray]:
-        """Reads the parts that hold any of `rows`, and returns those that nobody has computed. Every rank must ask."""
-        order = StepSchedule(len(split), len(split), 1, self.seed).rows(0)  # a short trial needs only the first parts
-        wanted, parts = np.isin(order, rows), {}
+        """Reads the parts that hold any of `rows`, and returns the rows of those that nobody has computed, by file."""
+        # In the order of training, so that a short trial needs only the first parts.
+        order = StepSchedule(examples=len(split), batch_size=len(split), epochs=1, seed=self.seed).rows(0)
+        is_wanted = np.isin(order, rows)
+        parts = {}
         for start in range(0, len(order), PART):
-            if wanted[start : start + PART].any():
-                parts[self.folder / f"{split.name}.{start}.json"] = order[start : start + PART]
-        return {path: part for path, part in parts.items() if not self._read(split, path, part)}
+            path = self.folder / f"{split.name}.{start}.json"
+            part = order[start : start + PART]
+            if is_wanted[start : start + PART].any() and not self._read(split, path, part):
+                parts[path] = part
+        return parts
 
     def fill(
         self, split: Split, rows: np.ndarray, compute: Callable[[np.ndarray], np.ndarray], goes_on: Callable[[], bool]
     ) -> bool:
-        """False if it was told to stop."""
+        """Computes the missing parts, and returns False if it was told to stop.
+
+        The first round passes over the parts that other trials are computing. The second waits for each for a while,
+        and then computes it all the same.
+        """
         for patience in (0, WAIT_SECONDS):
             for path, part in self.missing(split, rows).items():
-                with contextlib.ExitStack() as stack:
-                    is_ours = self.ranks.agree(self.ranks.rank > 0 or _lock(stack, path, patience, goes_on))
+                with contextlib.ExitStack() as locks:
+                    is_ours = self.ranks.agree(self.ranks.is_first and _lock(locks, path, patience, goes_on))
                     if not self.ranks.agree(goes_on()):
                         return False
                     if (is_ours or patience) and not self._read(split, path, part):
-                        self._keep(split, path, part, found := compute(part))
-                        if self.ranks.rank == 0:
-                            write_atomically(path, json.dumps(found.tolist()))
-                            print(f"computed the untuned model's log-probabilities: {path.name}", flush=True)
+                        self._store(split, path, part, compute(part))
         return True
 
-    def _read(self, split: Split, path: Path, part: np.ndarray) -> bool:
-        if path not in self.known:
-            found = None
-            with contextlib.suppress(OSError, ValueError):
-                found = (
-                    np.array(json.loads(path.read_bytes()), float).reshape(len(part), -1)
-                    if not self.ranks.rank
-                    else None
-                )
-            if (found := self.ranks.gather_objects(found)[0]) is not None:
-                self._keep(split, path, part, found)
-        return path in self.known
+    def _store(self, split: Split, path: Path, part: np.ndarray, outputs: np.ndarray) -> None:
+        self._keep(split, path, part, outputs)
+        if self.ranks.is_first:
+            write_atomically(path, json.dumps(outputs.tolist()))
+            print(f"computed the untuned model's log-probabilities: {path.name}", flush=True)
 
-    def _keep(self, split: Split, path: Path, part: np.ndarray, found: np.ndarray) -> None:
+    def _read(self, split: Split, path: Path, part: np.ndarray) -> bool:
+        """Reads a part unless it is known, and tells whether it is known now."""
+        if path in self.known:
+            return True
+        outputs = None
+        if self.ranks.is_first:
+            with contextlib.suppress(OSError, ValueError):
+                outputs = np.array(json.loads(path.read_bytes()), float).reshape(len(part), -1)
+        outputs = self.ranks.gather_objects(outputs)[0]
+        if outputs is None:
+            return False
+        self._keep(split, path, part, outputs)
+        return True
+
+    def _keep(self, split: Split, path: Path, part: np.ndarray, outputs: np.ndarray) -> None:
         if split.name not in self.values:
-            self.values[split.name] = np.full((len(split), found.shape[1]), np.nan)
-        self.values[split.name][part] = found
+            self.values[split.name] = np.full((len(split), outputs.shape[1]), np.nan)
+        self.values[split.name][part] = outputs
         self.known.add(path)
 
 
 def _lock(stack: contextlib.ExitStack, path: Path, patience: float, goes_on: Callable[[], bool]) -> bool:
     path.parent.mkdir(exist_ok=True)
-    lock, deadline = FileLock(path.with_suffix(".lock")), time.monotonic() + patience
+    lock = FileLock(path.with_suffix(".lock"))
+    deadline = time.monotonic() + patience
     while True:
         with contextlib.suppress(Timeout):
             stack.enter_context(lock.acquire(timeout=min(patience, 0.2)))

@@ -16,6 +16,7 @@ from sweeper.training import compat
 
 
 def unpack_once(model: Any, settings: Model, spare_bytes: int) -> None:
+    """Keeps the 4-bit layers' weights dequantised, if there is memory to spare."""
     layers = [module for module in model.modules() if isinstance(module, Linear4bit)]
     if ladder.stays_unpacked(settings, sum(layer.in_features * layer.out_features for layer in layers), spare_bytes):
         for layer in layers:
@@ -29,19 +30,24 @@ def _unpacked(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Ten
 
 
 def fuse_adapters(model: Any) -> None:
-    """PEFT copies a layer's whole output, scales the adapter's and adds the two. One product can do all three."""
+    """Gives plain LoRA layers a `forward` in which one product does PEFT's copying, scaling and adding."""
     for layer in model.modules():
         if type(layer) in (LoraLinear, LoraLinear4bit) and not layer.lora_variant:
             (name,) = layer.active_adapters
-            down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
-            dropout = None if isinstance(dropout, torch.nn.Identity) else dropout
+            down = layer.lora_A[name]
+            up = layer.lora_B[name]
+            dropout = layer.lora_dropout[name]
+            if isinstance(dropout, torch.nn.Identity):
+                dropout = None
             layer.forward = functools.partial(adapted, layer.base_layer, down, up, dropout, layer.scaling[name])
 
 
 def adapted(base: Any, down: Any, up: Any, dropout: Any, scaling: float, inputs: torch.Tensor) -> torch.Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1])
     output = base(rows)
-    low = linear(rows if dropout is None else dropout(rows), down.weight.to(rows.dtype)).to(output.dtype)
+    if dropout is not None:
+        rows = dropout(rows)
+    low = linear(rows, down.weight.to(rows.dtype)).to(output.dtype)
     # Autograd forbids changing a view that a custom function returned, as bitsandbytes' may be.
     add = torch.addmm if compat.is_view(output) else torch.Tensor.addmm_
     output = add(output, low, up.weight.to(output.dtype).t(), alpha=scaling)

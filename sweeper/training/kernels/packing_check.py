@@ -7,30 +7,41 @@ import numpy as np
 import torch
 
 from sweeper.data.tokens.token_files import Tokens
-from sweeper.training.batching.collator import Collator
+from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.objectives import sft
 
 
 def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocabulary: int) -> bool:
-    """Tries it: some architectures ignore `position_ids`, and then examples attend to each other."""
-    random = np.random.RandomState(0)
-    start = random.randint(vocabulary, size=2)
-    first, other, second = (
-        Tokens(np.append(start, random.randint(vocabulary // 3, size=size) * 3 + kind), np.ones(2 + size, bool), 0)
-        for kind, size in enumerate((6, 6, 4))  # all three begin alike, and part at the same token
-    )
+    """Tries packing. Some architectures ignore `position_ids`, and then examples attend to each other."""
+    leader, other_leader, follower = _made_up_examples(vocabulary)
     collator = replace(collator, rotary_border=None)
-    packed = replace(collator, packing=True)
-    batch, beside_other, moved = (packed([lead, second]) for lead in (first, other, first))
+    pack = replace(collator, packing=True)
+    moved = pack([leader, follower])
     moved.inputs["position_ids"][0, -1] += 3
+
+    def followers_losses(batch: Batch) -> torch.Tensor:
+        return sft.losses(model, head, batch)[len(leader.ids) - 1 :]
+
     try:
         with torch.no_grad():
-            found, found_beside_other = (sft.losses(model, head, each)[7:] for each in (batch, beside_other))
-            alone = sft.losses(model, head, collator([second]))
-            heeds_positions = batch.blocks is None or not found.equal(sft.losses(model, head, moved)[7:])
+            packed = followers_losses(pack([leader, follower]))
+            behind_other = followers_losses(pack([other_leader, follower]))
+            alone = sft.losses(model, head, collator([follower]))
+            heeds_positions = moved.blocks is None or not packed.equal(followers_losses(moved))
     except (TypeError, AttributeError) as error:  # it takes no `position_ids`, or has an attention of its own
         print(f"This model cannot run a packed row: {error!r}", flush=True)
         return False
     # The same shapes round alike, so any difference between the first two is a leak, even in 16 bits.
-    leaks = not torch.allclose(found, found_beside_other, rtol=0, atol=1e-5)
-    return heeds_positions and not leaks and torch.allclose(found, alone, rtol=0.05, atol=0.05)
+    leaks = not torch.allclose(packed, behind_other, rtol=0, atol=1e-5)
+    return heeds_positions and not leaks and torch.allclose(packed, alone, rtol=0.05, atol=0.05)
+
+
+def _made_up_examples(vocabulary: int) -> list[Tokens]:
+    """Returns two longer examples and a shorter one. All three begin alike, and part at the same token."""
+    random = np.random.RandomState(0)
+    start = random.randint(vocabulary, size=2)
+    examples = []
+    for remainder, length in enumerate((6, 6, 4)):
+        ids = np.append(start, random.randint(vocabulary // 3, size=length) * 3 + remainder)
+        examples.append(Tokens(ids, np.ones(len(ids), bool), 0))
+    return examples

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sweeper.data.summary import HeadFacts
 from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.examples import Examples
 from sweeper.spec.settings import Train
@@ -19,7 +20,7 @@ from sweeper.training.batching.collator import Batch, Collator
 @dataclass
 class Loss(abc.ABC):
     train: Train
-    head: Mapping[str, Any] = field(default_factory=dict)  # the prepared data's facts about it
+    head: HeadFacts | None = None  # for a model that scores texts
     reference: Mapping[str, np.ndarray] = field(default_factory=dict)  # the untuned model's `outputs`, by split
 
     width = 1  # of `outputs`
@@ -31,21 +32,20 @@ class Loss(abc.ABC):
 
     @abc.abstractmethod
     def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
-        """A row of numbers for each example. `wrapped` is the model as its strategy runs it."""
+        """Returns a row of numbers for each example. `wrapped` is the model as its strategy runs it."""
 
     @abc.abstractmethod
     def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
-        """What those `rows` add to the loss of the `step` that they are a part of."""
+        """Returns what those `rows` add to the loss of the `step` that they are a part of."""
 
     @abc.abstractmethod
     def scored(self, outputs: np.ndarray, split: Split) -> Examples:
-        """From the outputs for a whole split."""
+        """Returns each example's loss and scores, from the outputs for a whole split."""
 
-    def limit(self, first: float, vocabulary: int) -> float:
-        """A training loss that stays above this has exploded. A batch's is noisy, so it is above a guess's."""
-        return max(2 * first, math.log(vocabulary))
+    def explosion_limit(self, first_loss: float, vocabulary_size: int) -> float:
+        """Returns the training loss above which a trial has exploded. A batch's is noisy, so it is above a guess's."""
+        return max(2 * first_loss, math.log(vocabulary_size))
 
 
-def loss_of(train: Train, *facts: Any) -> Loss:
-    kind: type[Loss] = importlib.import_module(f"{__name__}.{train.objective}").LOSS
-    return kind(train, *facts)
+def loss_class(train: Train) -> type[Loss]:
+    return importlib.import_module(f"{__name__}.{train.objective}").LOSS

@@ -18,7 +18,7 @@ class Classification(HeadLoss):
         return self.texts(collator, [split[row] for row in rows], split.labels[rows].tolist(), len(rows))
 
     def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
-        """The loss and the prediction."""
+        """Returns each text's loss and predicted class."""
         logits = self.logits(wrapped, model, batch)[: batch.examples]
         return torch.stack([cross_entropy(logits, batch.targets, reduction="none"), logits.argmax(1)], 1)
 
@@ -26,14 +26,15 @@ class Classification(HeadLoss):
         return outputs[:, 0].sum() / len(step)
 
     def scored(self, outputs: np.ndarray, split: Split) -> Examples:
-        found = np.stack([split.labels, outputs[:, 1].astype(int)], 1)
-        right = (found[:, 0] == found[:, 1]).astype(float)
+        predictions = outputs[:, 1].astype(int)
+        is_right = (split.labels == predictions).astype(float)
+        pairs = np.stack([split.labels, predictions], 1)
         return Examples(
-            outputs[:, 0].tolist(), scores={"accuracy": right.tolist()}, counts={"macro_f1": found.tolist()}
+            losses=outputs[:, 0].tolist(), scores={"accuracy": is_right.tolist()}, counts={"macro_f1": pairs.tolist()}
         )
 
-    def limit(self, first: float, vocabulary: int) -> float:
-        return max(2 * first, 2 * math.log(len(self.head["labels"])) + 2)
+    def explosion_limit(self, first_loss: float, vocabulary_size: int) -> float:
+        return max(2 * first_loss, 2 * math.log(len(self.head.labels)) + 2)
 
 
 LOSS = Classification

@@ -12,15 +12,17 @@ class Dpo(PreferenceLoss):
     trains_on_reference = True
 
     def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
-        gains, beta = (outputs.new_tensor(self.reference[split.name][rows]) - outputs)[:, :PROMPT], self.train.beta
+        beta = self.train.beta
+        untuned = outputs.new_tensor(self.reference[split.name][rows])
+        gains = (untuned - outputs)[:, :PROMPT]
         if self.train.dpo_loss == "ipo":  # per token, as in TRL
             gains = gains / answer_lengths(split, rows, gains)
             return (gains[:, CHOSEN] - gains[:, REJECTED] - 1 / (2 * beta)).square().sum() / len(step)
         return softplus(beta * (gains[:, REJECTED] - gains[:, CHOSEN])).sum() / len(step)
 
-    def limit(self, first: float, vocabulary: int) -> float:
-        """It starts at log 2, or IPO's at 1 / (2 beta)^2. A small batch can have a few times that, and recover."""
-        return max(10 * first, 5)
+    def explosion_limit(self, first_loss: float, vocabulary_size: int) -> float:
+        """The loss starts at log 2, or IPO's at 1 / (2 beta)^2. A small batch may reach a few times that."""
+        return max(10 * first_loss, 5)
 
 
 LOSS = Dpo

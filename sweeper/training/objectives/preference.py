@@ -20,18 +20,20 @@ class PreferenceLoss(Loss):
     trains_on_prompt = False
 
     def batch(self, collator: Collator, split: Split, rows: np.ndarray, training: bool) -> Batch:
-        """Packing finds that the two sides begin alike, and computes the prompt once."""
+        """Returns both sides of each pair as examples. Packing finds that they begin alike, and shares the prompt."""
         sides: list[tuple[Tokens, np.ndarray]] = []  # each with the place in the outputs of each of its targets
         for index, row in enumerate(rows):
             for side, tokens in enumerate(split.sequences(row)):
-                is_whole = training and self.trains_on_prompt and side == CHOSEN
-                mask = np.arange(len(tokens.ids)) > 0 if is_whole else tokens.mask
-                sides.append(
-                    (replace(tokens, mask=mask), index * self.width + np.where(tokens.mask, side, PROMPT)[mask])
-                )
-        sides.sort(key=lambda each: -len(each[0].ids))
+                mask = tokens.mask
+                if training and self.trains_on_prompt and side == CHOSEN:
+                    mask = np.arange(len(tokens.ids)) > 0
+                columns = np.where(tokens.mask, side, PROMPT)[mask]
+                sides.append((replace(tokens, mask=mask), index * self.width + columns))
+        sides.sort(key=lambda side: -len(side[0].ids))
         batch = collator([tokens for tokens, _ in sides])
-        owners = collator.tensor(np.concatenate([places for _, places in sides])) if sides else batch.owners
+        if not sides:
+            return batch
+        owners = collator.tensor(np.concatenate([places for _, places in sides]))
         return replace(batch, owners=owners, examples=len(rows))
 
     def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
@@ -40,8 +42,9 @@ class PreferenceLoss(Loss):
     def scored(self, outputs: np.ndarray, split: Split) -> Examples:
         gains = self.reference[split.name] - outputs
         margins = gains[:, CHOSEN] - gains[:, REJECTED]
-        scores = {"preference_accuracy": (np.sign(margins) + 1) / 2, "preference_margin": margins}
-        return Examples(outputs[:, CHOSEN].tolist(), scores={name: own.tolist() for name, own in scores.items()})
+        is_right = (np.sign(margins) + 1) / 2  # a tie counts half
+        scores = {"preference_accuracy": is_right.tolist(), "preference_margin": margins.tolist()}
+        return Examples(outputs[:, CHOSEN].tolist(), scores=scores)
 
 
 def answer_lengths(split: Split, rows: np.ndarray, like: torch.Tensor) -> torch.Tensor:

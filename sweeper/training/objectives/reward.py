@@ -16,7 +16,8 @@ class Reward(HeadLoss):
     keeps_dropout = False
 
     def batch(self, collator: Collator, split: Split, rows: np.ndarray, training: bool) -> Batch:
-        return self.texts(collator, [side for row in rows for side in split.sequences(row)], [], len(rows))
+        sides = [side for row in rows for side in split.sequences(row)]
+        return self.texts(collator, sides, labels=[], examples=len(rows))
 
     def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
         return self.logits(wrapped, model, batch)[: 2 * batch.examples].reshape(batch.examples, 2)
@@ -29,8 +30,8 @@ class Reward(HeadLoss):
         right = (np.sign(margins) + 1) / 2
         return Examples(np.logaddexp(0, -margins).tolist(), scores={"preference_accuracy": right.tolist()})
 
-    def limit(self, first: float, vocabulary: int) -> float:
-        return max(4 * first, 5)
+    def explosion_limit(self, first_loss: float, vocabulary_size: int) -> float:
+        return max(4 * first_loss, 5)
 
 
 LOSS = Reward

@@ -22,17 +22,19 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        counts, targets = targets != IGNORED, targets.clamp(min=0)[:, None]
+        is_counted = targets != IGNORED
+        targets = targets.clamp(min=0)[:, None]
         shifted = logits.detach().sub_(logits.amax(1, keepdim=True))
-        chosen, odds = shifted.gather(1, targets), shifted.exp_()
+        target_logits = shifted.gather(1, targets)
+        odds = shifted.exp_()
         totals = odds.sum(1, keepdim=True)
-        context.save_for_backward(odds, totals, counts, targets)
-        return torch.where(counts, (totals.log() - chosen)[:, 0], 0)
+        context.save_for_backward(odds, totals, is_counted, targets)
+        return torch.where(is_counted, (totals.log() - target_logits)[:, 0], 0)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        odds, totals, counts, targets = context.saved_tensors
-        weights = (gradient * counts)[:, None]
+        odds, totals, is_counted, targets = context.saved_tensors
+        weights = (gradient * is_counted)[:, None]
         return odds.mul_(weights / totals).scatter_add_(1, targets, -weights), None
 
 
@@ -54,19 +56,20 @@ LOSS = Sft
 
 
 def summed(wrapped: Any, model: Any, batch: Batch, width: int) -> torch.Tensor:
-    """The targets' losses, added up by their owners, in a row of that `width` for each example."""
-    found = losses(wrapped, model.get_output_embeddings(), batch).double()
-    sums = found.new_zeros(max(batch.examples, 1) * width).index_add(0, batch.owners, found)
+    """Returns the targets' losses, added up by their owners, in a row of that `width` for each example."""
+    target_losses = losses(wrapped, model.get_output_embeddings(), batch).double()
+    sums = target_losses.new_zeros(max(batch.examples, 1) * width).index_add(0, batch.owners, target_losses)
     return sums.view(-1, width)[: batch.examples]
 
 
 def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
-    """The negative log-likelihood of each target.
+    """Returns the negative log-likelihood of each target.
 
     The output layer sees only the positions that have a target. Narrowing its input, instead of calling it
     ourselves, keeps whatever the model does to its logits afterwards, such as soft-capping.
     """
-    narrowed, in_chunks = False, list[torch.Tensor]()
+    narrowed = False
+    in_chunks: list[torch.Tensor] = []
 
     def narrow(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal narrowed
@@ -79,20 +82,22 @@ def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
         if head is not None and batch.logits.narrows:
             stack.enter_context(head.register_forward_pre_hook(narrow))
         if is_large:
-            stack.enter_context(
-                compat.forward_replaced(head, functools.partial(_chunked, head.forward, batch, in_chunks))
-            )
+            chunked = functools.partial(_chunked, head.forward, batch, in_chunks)
+            stack.enter_context(compat.forward_replaced(head, chunked))
         if batch.blocks:
             stack.enter_context(by_example(batch.blocks))
         logits = model(**batch.inputs).logits.flatten(0, 1).to(batch.targets.device)
     if in_chunks:  # DDP, FSDP and ZeRO begin their backward pass at the model's output, so it must be a part of it
         return in_chunks[0].to(logits.device) + 0 * logits.sum()
-    return _CrossEntropy.apply((logits if narrowed else logits[batch.positions]).float(), batch.targets)
+    if not narrowed:
+        logits = logits[batch.positions]
+    return _CrossEntropy.apply(logits.float(), batch.targets)
 
 
-def _chunked(output_layer: Any, batch: Batch, found: list[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-    """Stands in for the output layer, and adds the losses to `found`. Backward makes each chunk's logits anew."""
-    finish, size = batch.logits.finish, batch.logits.chunk
+def _chunked(output_layer: Any, batch: Batch, results: list[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    """Stands in for the output layer, and adds the losses to `results`. Backward makes each chunk's logits anew."""
+    finish = batch.logits.finish
+    size = batch.logits.chunk
     assert finish is not None
 
     def chunk_losses(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -100,5 +105,5 @@ def _chunked(output_layer: Any, batch: Batch, found: list[torch.Tensor], hidden:
         return _CrossEntropy.apply(logits.float(), targets.to(logits.device))
 
     chunks = zip(hidden.split(size, dim=1), batch.targets.split(size), strict=True)
-    found.append(torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks]))
-    return (0 * found[0]).to(hidden.dtype)[None, :, None]
+    results.append(torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks]))
+    return (0 * results[0]).to(hidden.dtype)[None, :, None]

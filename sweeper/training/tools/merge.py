@@ -11,16 +11,17 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.models import whole_model
-from sweeper.training import saving
-from sweeper.training.model import untie
+from sweeper.training.modeling import saving
+from sweeper.training.modeling.loading import untie
 
 
 def dequantised(model: Any) -> Any:
-    """A plain model with the weights that the quantised one computes with."""
+    """Returns a plain model with the weights that the quantised one computes with."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear4bit | Linear8bitLt)}
     if not layers:
         return model
-    config, generation = copy.deepcopy(model.config), getattr(model, "generation_config", None)
+    config = copy.deepcopy(model.config)
+    generation = getattr(model, "generation_config", None)
     vars(config).pop("quantization_config")
     with torch.device("meta"):
         plain = type(model)(config)
@@ -35,7 +36,8 @@ def dequantised(model: Any) -> Any:
 
 
 def merged(base: Any, weights: str) -> Any:
-    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    embeddings = base.get_input_embeddings()
+    head = base.get_output_embeddings()
     model = PeftModel.from_pretrained(base, weights)
     adapted = (layer.get_base_layer() for layer in model.modules() if isinstance(layer, LoraLayer))
     if head is not None and head.weight is embeddings.weight and any(layer in (embeddings, head) for layer in adapted):

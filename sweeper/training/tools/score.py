@@ -11,88 +11,118 @@ from transformers import AutoTokenizer
 
 from sweeper.client.channel import Channel
 from sweeper.data.prepared import Prepared
-from sweeper.data.questions import most_new_tokens
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Finished, Request
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training.batching.collator import Collator
-from sweeper.training.chaining import EarlierAdapter
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
-from sweeper.training.evaluation.generation import Generator, Wording
+from sweeper.training.evaluation.generation import AnswerDecoder, Generator
 from sweeper.training.evaluation.reference import Reference
 from sweeper.training.kernels import logits
-from sweeper.training.model import load_base, rotary_border
-from sweeper.training.objectives import loss_of
+from sweeper.training.modeling.chaining import EarlierAdapter
+from sweeper.training.modeling.loading import load_base, rotary_border
+from sweeper.training.objectives import loss_class
 from sweeper.training.ranks import Ranks
 from sweeper.training.tools import merge
 
-GENERATED_AT_ONCE = 16
+BATCH_SIZE = 16  # for generating, and for a head's scores
 
 
 def run(request: Request, folder: AttemptFolder) -> None:
-    assert request.tool and request.data_path and request.model_path
     gc.enable()
-    spec = Spec.model_validate(request.spec)
-    if dtype := request.tool.get("dtype"):  # the untuned model is then measured in that type too
-        spec = spec.with_settings({"model.dtype": dtype})
-    trial, ranks = TrialSettings.of(spec, {}), Ranks(request.device, 1)
-    settings, prepared = trial.model, Prepared(Path(request.data_path))
-    weights = request.tool["weights"]  # None for the untuned model
-    tokenizer = AutoTokenizer.from_pretrained(prepared.tokenizer, trust_remote_code=settings.trust_remote_code)
-    rows, head = prepared.trained_tokens(), prepared.summary().get("head", {})
-    data, reference = (
-        EvalData.of(request, request.tool["split"], spec.most_answers),
-        Reference(prepared, trial, ranks),
-    )
-    loss = loss_of(trial.train, head, reference.values)
+    tool = ScoringTool(request, folder)
+    tool.complete_reference()
+    gc.collect()
+    channel = Channel(folder, speaks=True)
+    channel.send(tool.evaluate(tool.load_model()))
+    channel.send(Finished("complete"))
 
-    def load(path: Path, on_host: bool = False, **changes: Any) -> Any:
-        return load_base(trial.for_inference(**changes), path, rows, ranks, on_host, head)
 
-    def evaluator_for(model: Any, at_once: int) -> Evaluator:
-        start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-        collator = Collator(tokenizer.pad_token_id, ranks.device, start, rotary_border=rotary_border(model.eval()))
-        collator.logits = logits.probe(model, model, collator)
-        most = most_new_tokens(spec.sweep.generation.max_new_tokens, data.split, data.questions)
-        generator = Generator(collator, ranks, Wording(prepared, tokenizer), most, at_once)
-        scored = at_once if head else 1
-        return Evaluator(trial.for_inference(), request, folder, data, generator, loss, lambda split: scored)
+class ScoringTool:
+    def __init__(self, request: Request, folder: AttemptFolder) -> None:
+        assert request.tool and request.data_path and request.model_path
+        self.request = request
+        self.folder = folder
+        spec = Spec.model_validate(request.spec)
+        if dtype := request.tool.get("dtype"):  # the untuned model is then measured in that type too
+            spec = spec.with_settings({"model.dtype": dtype})
+        self.settings = TrialSettings.of(spec, {})
+        self.weights = request.tool["weights"]  # None for the untuned model
+        self.merge_into = request.tool.get("into")
+        self.quantization = request.tool.get("quantization", self.settings.model.quantization)
+        self.base_path = Path(request.model_path)
+        self.ranks = Ranks(request.device, 1)
+        self.prepared = Prepared(Path(request.data_path))
+        self.head = self.prepared.read_summary().head
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            self.prepared.tokenizer, trust_remote_code=self.settings.model.trust_remote_code
+        )
+        self.data = EvalData.of(request, request.tool["split"], spec.most_answers)
+        self.reference = Reference(self.prepared, self.settings, self.ranks)
 
-    def load_untuned() -> Any:
-        untuned = load(base_path)
-        if settings.adapter:
-            EarlierAdapter(prepared.adapter, untuned).apply(trial.for_inference(), ranks.device)
+    def complete_reference(self) -> None:
+        """Computes what a preference's scores need of the untuned model, while that is alone in memory."""
+        split = self.data.split
+        rows = np.arange(len(split))
+        if self.settings.task.needs_reference and self.reference.missing(split, rows):
+            untuned = self._load_untuned()
+            compute = functools.partial(self._evaluator(untuned, batch_size=1).outputs, untuned, untuned, split)
+            self.reference.fill(split, rows, compute, goes_on=lambda: True)
+
+    def load_model(self) -> Any:
+        """Returns the model to score."""
+        if self.merge_into:
+            self._merge(Path(self.merge_into))
+            gc.collect()
+            return self._load(Path(self.merge_into), quantization="none")  # what is scored is what was written
+        if self.weights is None:
+            return self._load_untuned()
+        if self.settings.trains_base:
+            return self._load(Path(self.weights))
+        return PeftModel.from_pretrained(self._load(self.base_path, quantization=self.quantization), self.weights)
+
+    def evaluate(self, model: Any) -> Evaluation:
+        # An int8 layer's outliers depend on the whole batch.
+        is_int8 = self.quantization == "int8" and not self.merge_into
+        evaluator = self._evaluator(model, batch_size=1 if is_int8 else BATCH_SIZE)
+        metrics, examples = evaluator.evaluate(model, model, untuned=self.weights is None)
+        details = examples.details()
+        if self.merge_into and evaluator.answers_are_only_samples:
+            details |= evaluator.samples(model).details()
+        return Evaluation(1.0, metrics, example_losses=examples.losses, details=details)
+
+    def _load(self, path: Path, on_host: bool = False, **model_settings: Any) -> Any:
+        settings = self.settings.for_inference(**model_settings)
+        return load_base(settings, path, self.prepared.trained_tokens(), self.ranks, on_host, self.head)
+
+    def _load_untuned(self) -> Any:
+        untuned = self._load(self.base_path)
+        if self.settings.model.adapter:
+            EarlierAdapter(self.prepared.adapter, untuned).apply(self.settings.for_inference(), self.ranks.device)
         return untuned
 
-    def complete_reference() -> None:
-        """With the untuned model alone in memory."""
-        untuned = load_untuned()
-        compute = functools.partial(evaluator_for(untuned, 1).outputs, untuned, untuned, data.split)
-        reference.fill(data.split, np.arange(len(data.split)), compute, lambda: True)
+    def _merge(self, folder: Path) -> None:
+        base = self._load(self.base_path, on_host=True, quantization=self.quantization, attention="eager")
+        merged = merge.merged(merge.dequantised(base), self.weights)
+        merge.save(merged, folder, self.base_path, self.settings.task.has_head)
 
-    base_path, quantization = Path(request.model_path), request.tool.get("quantization", settings.quantization)
-    if trial.task.needs_reference and reference.missing(data.split, np.arange(len(data.split))):
-        complete_reference()
-        gc.collect()
-    if into := request.tool.get("into"):
-        base = load(base_path, on_host=True, quantization=quantization, attention="eager")
-        merged = merge.merged(merge.dequantised(base), weights)
-        merge.save(merged, Path(into), base_path, trial.task.has_head)
-        del base, merged
-        gc.collect()
-        model = load(Path(into), quantization="none")  # what is scored is what was written
-    elif weights is None:
-        model = load_untuned()
-    elif trial.trains_base:
-        model = load(Path(weights))
-    else:
-        model = PeftModel.from_pretrained(load(base_path, quantization=quantization), weights)
-    evaluator = evaluator_for(model, 1 if quantization == "int8" and not into else GENERATED_AT_ONCE)
-    metrics, examples = evaluator.evaluate(model, model, untuned=weights is None)
-    details = examples.details()
-    if into and evaluator.only_samples:
-        details |= evaluator.samples(model).details()
-    channel = Channel(folder, speaks=True)
-    channel.send(Evaluation(1.0, metrics, example_losses=examples.losses, details=details))
-    channel.send(Finished("complete"))
+    def _evaluator(self, model: Any, batch_size: int) -> Evaluator:
+        model.eval()
+        collator = Collator(self.tokenizer.pad_token_id, self.ranks.device, rotary_border=rotary_border(model))
+        if model.config.is_encoder_decoder:
+            collator.decoder_start_id = model.generation_config.decoder_start_token_id
+        collator.logits = logits.probe(model, model, collator)
+        decoder = AnswerDecoder.of(self.prepared, self.tokenizer)
+        generator = Generator(collator, self.ranks, decoder, self.data.max_new_tokens(self.settings), batch_size)
+        train = self.settings.train
+        loss_batch_size = batch_size if self.head else 1  # a language model's logits are large
+        return Evaluator(
+            self.settings.for_inference(),
+            self.request,
+            self.folder,
+            self.data,
+            generator,
+            loss_class(train)(train, self.head, self.reference.values),
+            batch_size_for=lambda split: loss_batch_size,
+        )

@@ -1,0 +1,42 @@
+"""How many examples an evaluation runs in one batch. Without gradients more fit than in training, which is faster."""
+
+from dataclasses import dataclass
+
+from sweeper.data.tokens.token_files import Split
+from sweeper.spec.trial import TrialSettings
+from sweeper.training.evaluation import generation
+from sweeper.training.worker import Worker
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    """Every rank must ask, and all get the same answer."""
+
+    worker: Worker
+    settings: TrialSettings
+    micro_batch_size: int
+
+    def for_loss(self, split: Split) -> int:
+        worker = self.worker
+        if worker.head:
+            values_per_token = 8 * worker.collator.hidden_size
+        else:
+            values_per_token = max(worker.vocabulary_size, 32_000)
+        example_bytes = int(split.sizes.max()) * values_per_token * 24
+        return self._settled(worker.spare_bytes // example_bytes)
+
+    def for_generation(self, max_new_tokens: int) -> int:
+        worker = self.worker
+        data = worker.eval_data
+        longest_prompt = max((data.split[question.row].prompt_length for question in data.questions), default=0)
+        tokens = longest_prompt + max_new_tokens
+        fitting = generation.batch_size_for(worker.base, worker.collator.hidden_size, tokens, worker.spare_bytes)
+        return self._settled(fitting)
+
+    def _settled(self, fitting: int) -> int:
+        # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.
+        if self.settings.model.quantization == "int8":
+            return 1
+        if self.settings.resources.micro_batch_size != "auto":
+            return self.micro_batch_size
+        return max(self.micro_batch_size, self.worker.ranks.least(fitting))

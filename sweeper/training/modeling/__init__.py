@@ -1,0 +1,1 @@
+"""Loads the base model, and chooses what in it trains."""
