@@ -40,7 +40,7 @@ def tuned(options: argparse.Namespace, folder: Path) -> Prepared:
     }
     study = sweeper.run(spec, quiet=True)
     sweeper.export(study, folder / "model", merge=True)
-    return Prepared(study.record().folder.data / study.record().data)
+    return Prepared(study.record().folder.data / study.record().plain_variant.data)
 
 
 def plain(model, tokenizer, prompts: list[list[int]], most: int, size: int) -> list[list[int]]:

@@ -39,7 +39,7 @@ def init(
     if config:
         if model or data or columns:
             raise click.UsageError("--from takes the model and the data from its file. Leave the other options out.")
-        from sweeper.api.init_from import write_converted
+        from sweeper.api.init import write_converted
 
         written = write_converted(folder, config, gpus, objective, say)
     elif gpus or objective:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data import splitting
+from sweeper.data import sampling
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import cached
 from sweeper.data.prepared import Prepared
@@ -48,7 +48,7 @@ def choose(variants: Mapping[str, tuple[Spec, ModelFiles]], failed: Callable[[st
         if not len(kept):
             raise InputError(f"None of the {len(rows):,} eval rows is whole in every variant. Raise data.max_length.")
         left_out = [rows[at][1].place for at in np.setdiff1d(np.arange(len(rows)), kept)]
-        kept = splitting.sample(kept, data.max_eval_examples, spec.seed, None if labels is None else labels[kept])
+        kept = sampling.sample(kept, data.max_eval_examples, spec.seed, None if labels is None else labels[kept])
         _write(into.path / "eval", [rows[at] for at in kept], data.encoding)
         if "test" in held:
             _write(into.path / "test", held["test"][0], data.encoding)
@@ -107,7 +107,7 @@ def _held_out(spec: Spec) -> dict[str, tuple[Rows, np.ndarray | None]]:
     chosen = {}  # by split: the source, the numbers of the rows there, and all of that source's labels
     if data.shares:
         keys, labels = _keys_and_labels(spec, "train")
-        for name, numbers in splitting.divide(keys, data.shares, labels).items():
+        for name, numbers in sampling.divide(keys, data.shares, labels).items():
             if name != "train":
                 chosen[name] = "train", numbers, labels
     if "eval" not in data.shares:
@@ -117,7 +117,7 @@ def _held_out(spec: Spec) -> dict[str, tuple[Rows, np.ndarray | None]]:
     for name, (source, numbers, labels) in chosen.items():
         if name == "eval" and data.max_eval_examples:
             own = None if labels is None else labels[numbers]
-            numbers = splitting.sample(numbers, _CANDIDATES * data.max_eval_examples, spec.seed, own)
+            numbers = sampling.sample(numbers, _CANDIDATES * data.max_eval_examples, spec.seed, own)
         wanted = set(numbers.tolist())
         rows = [(file, row) for at, (file, row, _) in enumerate(_parsed(spec, source)) if at in wanted]
         found[name] = rows, None if labels is None else labels[numbers]

@@ -2,7 +2,7 @@
 
 import json
 
-from sweeper.data import splitting
+from sweeper.data import sampling
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import cached, check_length
 from sweeper.data.prepared import Prepared
@@ -54,7 +54,7 @@ class LossSet:
         data = _settings_for(self.spec.built_in()[1])
         with Reader(self.spec.with_settings({"data": data}), self.files, self.tokenizer) as reader:
             all_rows = reader.write_pool("eval", into)
-        rows = splitting.sample(all_rows, data.max_eval_examples, self.spec.seed)
+        rows = sampling.sample(all_rows, data.max_eval_examples, self.spec.seed)
         token_files.write_split(into.path, "eval", pool="eval", rows=rows)
         split = into.split("eval")
         summary = LossSetSummary(

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from sweeper.results import alternatives, bounds, cautions, confirmation, data_warnings, held_out
+from sweeper.results import advice, alternatives, bounds, confirmation, data_warnings, held_out
 from sweeper.results.pairing import FEWEST_PROMPTS, StoredModel, groups_of, in_its_unit, resampled
 from sweeper.search.trials import scored_points
 from sweeper.spec.metrics import LOSS_METRICS
@@ -34,7 +34,7 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     equals = [confirmed.choice, *confirmed.tied] if confirmed else equals
     tied = None if equals is None else [number for number in equals if number != winner.number]
     argument = shlex.quote(study.name) + reader.database.option
-    warnings = alternatives.limit_lines(study, trials, winner) + cautions.about(
+    warnings = alternatives.limit_lines(study, trials, winner) + advice.about(
         study, argument, trials, winner, tied or ()
     )
     own = _resampled(reader, [winner]) if found and winner is not order[0] else found

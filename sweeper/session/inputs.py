@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sweeper import migrations
-from sweeper.data import continuing, eval_rows
+from sweeper.data import eval_rows, kept_tokens
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import prepare
 from sweeper.data.prepared import Prepared
@@ -50,7 +50,7 @@ def tokens_of(
         return own
     inputs = Inputs(spec, files.commit)
     migrations.recover_origin(own, inputs, stored.spec)
-    return continuing.tokens_for(spec, files, inputs, own)
+    return kept_tokens.tokens_for(spec, files, inputs, own)
 
 
 def _check_kept_adapter(name: str, tokens: Prepared) -> None:

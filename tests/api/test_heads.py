@@ -84,7 +84,7 @@ def test_an_exported_reward_model_scores_at_the_last_token_also_when_pad_is_eos(
     scorer, rows, margins = exported_pipeline(study), tiny.preferences(42), []
     code = Path("model/README.md").read_text().split("answer = ")[1].split("```")[0].split("\n", 1)[1]
     record = study.record()
-    for number in np.load(record.folder.data / record.data / "eval.rows.npy"):
+    for number in np.load(record.folder.data / record.plain_variant.data / "eval.rows.npy"):
         found = []
         for side in ("chosen", "rejected"):
             exec(

@@ -116,7 +116,7 @@ def test_the_verdict_says_when_the_loss_disagrees_answers_are_cut_and_examples_a
     with study.store.change() as change:
         for trial in change.trials():
             trial.value = 0.5 if trial.number == by_loss else 0.6
-            trial.history = [point | {"share": trial.value} for point in trial.history]
+            trial.history = [point.with_scores({"share": trial.value}) for point in trial.history]
             for place, point in change.evaluations(trial.number).items():
                 right = 9 if trial.number == by_loss else 11
                 point.examples.scores["share"] = [1.0] * right + [0.0] * (18 - right)

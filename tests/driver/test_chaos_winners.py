@@ -187,8 +187,8 @@ def true_scores(trial):
 
 def variant_of(study, trial):
     """The study as if it had only that trial's variant."""
-    record = study.record().of(study.spec.variant_key(trial.params))
-    return SimpleNamespace(spec=record.spec, record=lambda: record)
+    variant = study.record().variant(study.spec.variant_key(trial.params))
+    return SimpleNamespace(spec=variant.spec, record=lambda: SimpleNamespace(variants=[variant]))
 
 
 def test_no_fault_spoils_the_winner_of_a_script_that_saves_slowly(postgres_server):
@@ -228,7 +228,7 @@ def test_no_fault_spoils_the_winner_that_is_exported(models, postgres_server):
                 continue
             lowest = 0
             if limit := study.spec.sweep.limits.get("eval_loss"):
-                untuned = variant_of(study, trial).record().baseline["eval_loss"]
+                untuned = variant_of(study, trial).record().variants[0].baseline["eval_loss"]
                 lowest = untuned * (1 + float(limit.min.rstrip("%")) / 100)
             if within := [point["eval_loss"] for point in trial.history if point["eval_loss"] >= lowest]:
                 able[trial.number] = min(within)

@@ -77,7 +77,7 @@ def trained_by_library(study, params):
 
     spec, record = study.spec, study.record()
     train, rows = spec.train_with(params), list(map(json.loads, Path(spec.data.train).read_text().splitlines()))
-    kept = np.load(record.folder.data / record.data / "train.rows.npy")
+    kept = np.load(record.folder.data / record.plain_variant.data / "train.rows.npy")
     rows = [rows[number] for number in kept[np.random.RandomState([spec.seed, 0]).permutation(len(kept))]]
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(spec.model.name), reference.load_base(spec)
     tokenizer.pad_token, model.config.pad_token_id = "<pad>", 0

@@ -13,6 +13,7 @@ import sweeper
 from sweeper.api.doctor import doctor
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.history import HistoryPoint
 from sweeper.spec.loading import load_spec
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import Point, StudyRecord
@@ -59,7 +60,7 @@ def store_a_finished_study(**sections):
             change.save_questions([Question(0, 0, f"{MARKER} prompt", f"{MARKER} reference")], trial.variant)
             evaluation = {"progress": 1.0, "eval_loss": 1.0 + trial.number}
             trial.attempts = trial.points = 1
-            trial.history = [evaluation]
+            trial.history = [HistoryPoint.from_json(evaluation)]
             if trial.number == 1:
                 trial.state = "failed"
                 trial.reason = trial.error = f"Cannot use '{MARKER}'\n  Log: {record.folder.trial(1).log()}"

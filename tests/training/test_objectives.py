@@ -62,7 +62,7 @@ def test_losses_gradients_and_scores_are_the_librarys_with_an_uneven_last_step(m
         assert_has_its_scores(study, trial)
     if objective == "dpo":
         with study.store.change() as change:
-            change.study.baseline["eval_loss"] = study.best().eval_loss / 1.2
+            change.study.plain_variant.baseline["eval_loss"] = study.best().eval_loss / 1.2
             change.save_study()
         assert "chosen answers became much less likely" in study.verdict()["warnings"][0]
         assert study.status()["baseline"]["preference_accuracy"] == 0.5 and study.best().packing

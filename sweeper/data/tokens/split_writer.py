@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sweeper.data import splitting
+from sweeper.data import sampling
 from sweeper.data.prepared import Prepared
 from sweeper.data.tokens import token_files
 from sweeper.data.tokens.pools import Reader
@@ -25,7 +25,7 @@ def write_splits(reader: Reader, config: Config, into: Prepared) -> None:
     rows |= _hold_out_shares(reader, rows["train"], into)
     for name, most in (("train", data.max_train_examples), ("eval", data.max_eval_examples)):
         labels = reader.labels(pools[name], rows[name], into)
-        rows[name] = splitting.sample(rows[name], most, reader.spec.seed, labels)
+        rows[name] = sampling.sample(rows[name], most, reader.spec.seed, labels)
     _name_labels(reader, rows["train"], config, into)
     for name in ("train", "eval"):
         reader.write_split(name, pools[name], rows[name], into)
@@ -70,7 +70,7 @@ def _hold_out_shares(reader: Reader, rows: np.ndarray, into: Prepared) -> dict[s
     """Divides these rows of the training pool among `train` and the splits that are a share of it."""
     keys = _keys(into, "train")[rows]
     labels = reader.labels("train", rows, into)
-    positions = splitting.divide(keys, reader.data.shares, labels)
+    positions = sampling.divide(keys, reader.data.shares, labels)
     return {name: rows[positions[name]] for name in positions}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ def migrate(store: StudyStore, study: StudyFolder) -> None:
             _migrate_files(checkpoint)
         if trial.state == "running":
             _migrate_unread_events(folder, trial)
-        if trial.checkpoint and trial.checkpoint["cost"] is None:
-            trial.checkpoint |= _unannounced(folder, trial.checkpoint["path"])
+        if trial.checkpoint and trial.checkpoint.cost is None:
+            trial.checkpoint = replace(trial.checkpoint, **_unannounced(folder, trial.checkpoint.path))
             with store.change() as change:
                 change.save(trial)
 

@@ -1,7 +1,7 @@
 """A stored trial, and its parts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from sweeper.protocol.examples import Examples
@@ -32,13 +32,6 @@ class SavedCheckpoint(Keyed, keys="path progress cost weights unevaluated points
         if self.size is None:
             del body["bytes"]
         return body
-
-    # `migrations/to_format_2/checkpoints.py` reads and changes a checkpoint by its keys.
-    def __getitem__(self, key: str) -> Any:
-        return self.to_json()[key]
-
-    def __or__(self, changes: Mapping[str, Any]) -> Self:
-        return replace(self, **changes)
 
 
 @dataclass

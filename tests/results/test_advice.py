@@ -11,7 +11,7 @@ import pytest
 import sweeper
 from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.messages import Baseline
-from sweeper.results import cautions
+from sweeper.results import advice
 from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import StudyRecord, TrialRecord
 from tests.support import tiny
@@ -85,7 +85,7 @@ def advice_on(dimension, made_up_trials):
     study = StudyRecord("demo", "uid", settings, ".", len(made_up_trials), {}, 0)
     numbered = [dataclasses.replace(trial, number=number) for number, trial in enumerate(made_up_trials)]
     winner = min((trial for trial in numbered if trial.state == "complete"), key=lambda trial: trial.value)
-    return " ".join(line for line in cautions.about(study, "demo", numbered, winner, ()) if "edge" in line)
+    return " ".join(line for line in advice.about(study, "demo", numbered, winner, ()) if "edge" in line)
 
 
 @pytest.mark.parametrize(
