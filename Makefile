@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest
+# Three workers keep two cores busy, since many tests wait. Each takes a run of neighbours, which share their fixtures.
+PARALLEL := $(PYTEST) -n 3 --dist worksteal
 LOWEST := .venv-lowest
 # The transformers that many servers run. The tests put this folder first on the path of a process that loads exports.
 SERVING := .transformers-4
 SERVING_PINS := transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1
 
-.PHONY: install demo test test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
+.PHONY: install demo test test-all test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -38,22 +40,26 @@ demo: install
 	$(BIN)/sweeper run search_spaces/quickstart.yaml
 
 test: install
-	$(PYTEST) -n 2 --dist loadfile
+	$(PARALLEL)
+
+# The quick suite and the targets down to test-packaging, but for test-chaos. One run starts its servers only once.
+test-all: install $(SERVING)/.installed
+	$(PARALLEL) -m "not gpu and not slurm" --durations 20
 
 test-integration: install
-	$(PYTEST) -n 2 -m integration
+	$(PARALLEL) -m integration
 
 test-recipes: install
-	$(PYTEST) -n 2 -m recipes
+	$(PARALLEL) -m recipes
 
 test-objectives: install
-	$(PYTEST) -n 2 -m objectives
+	$(PARALLEL) -m objectives
 
 test-exports: install $(SERVING)/.installed
-	$(PYTEST) -n 2 -m exports
+	$(PARALLEL) -m exports
 
 test-faults: install
-	$(PYTEST) -n 2 -m faults
+	$(PARALLEL) -m faults
 
 test-chaos: install
 	CHAOS_FAULTS=300 $(PYTEST) -n 2 -m faults -rP tests/driver/test_chaos.py tests/driver/test_chaos_winners.py

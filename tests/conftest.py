@@ -31,6 +31,10 @@ def pytest_configure(config):
         config.add_cleanup(warm.Servers().close)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 @pytest.fixture(autouse=True)
 def cold_starts(request, monkeypatch):
     if any(request.node.get_closest_marker(name) for name in ("cold", "slurm", "packaging")):

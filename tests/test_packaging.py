@@ -22,9 +22,10 @@ def run(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.long), "git"])
 def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # beside other tests, threads that spin would wait for a core
     monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     venv.create("env", with_pip=True)
     target = f"git+file://{ROOT}"

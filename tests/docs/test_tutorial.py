@@ -24,6 +24,7 @@ def follow(page):
     return subprocess.check_output(["bash", "-euc", "".join(blocks(page, "sh"))], env=variables, text=True)
 
 
+@pytest.mark.long
 @pytest.mark.objectives
 def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_prefers_the_polite_answer():
     said = follow("tutorial-preferences.md")
@@ -34,6 +35,7 @@ def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_pr
     assert Path("model/model.safetensors").exists()
 
 
+@pytest.mark.long
 @pytest.mark.recipes
 def test_the_tutorial_goes_from_a_csv_file_to_a_model_that_answers():
     said = follow("tutorial.md")
