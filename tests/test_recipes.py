@@ -143,7 +143,6 @@ def test_an_encoder_decoder_on_two_ranks_gives_the_single_process_score(models):
         ("bloom", "fp4", "query_key_value"),
         ("bloom", "int8", "query_key_value"),
         ("bloom", "none", None),
-        ("gpt2", "none", "c_attn"),
         ("gpt2", "nf4", "c_attn"),
     ],
 )

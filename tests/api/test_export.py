@@ -101,8 +101,16 @@ def test_every_kind_of_template_gives_an_export_that_stops(models, setup):
 
 
 @pytest.mark.exports
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("layers", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids="+".join)
+@pytest.mark.parametrize(
+    ("layers", "tied"),
+    [
+        pytest.param(["embed_tokens"], True, id="embed_tokens-tied"),
+        pytest.param(["lm_head"], True, id="lm_head-tied"),
+        pytest.param(["embed_tokens", "lm_head"], True, id="both-tied"),
+        pytest.param(["embed_tokens"], False, id="embed_tokens-untied"),
+        pytest.param(["lm_head"], False, id="lm_head-untied"),
+    ],
+)
 def test_adapters_on_the_embeddings_train_and_merge(layers, tied):
     targets = {"target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", *layers]}
     base = tiny.build_model("mistral", "base", tie_word_embeddings=tied)

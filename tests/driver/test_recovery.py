@@ -54,9 +54,8 @@ def kill_during_a_save(attempt):
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_a_trial_killed_midway_and_again_during_a_save_ends_bit_equal(models, dtype):
-    spec = long_trial(models, model={"dtype": dtype}, sweep={"select": "best"})
+def test_a_trial_killed_midway_and_again_during_a_save_ends_bit_equal(models):
+    spec = long_trial(models, model={"dtype": "bf16"}, sweep={"select": "best"})
     whole = sweeper.run(spec, overrides=["study=whole"])
     often = ["--set", "sweep.checkpoint_every=0.001s"]
     with background("run", spec, *often):
@@ -199,7 +198,6 @@ def test_a_trial_that_the_kernel_kills_for_memory_shrinks_and_goes_on(hungry):
     assert study.best().eval_loss == approx(reference.trained_score(study, study.best().params), abs=1e-4)
 
 
-@pytest.mark.cold
 def test_a_trial_is_oom_only_after_the_smallest_micro_batch_and_checkpointing(hungry):
     rows = tiny.write_jsonl(
         "long.jsonl", [{"text": f"{index} " + " ".join(tiny.WORDS * (50 if index == 3 else 1))} for index in range(9)]

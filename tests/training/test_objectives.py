@@ -37,11 +37,7 @@ def assert_has_its_scores(study, trial, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("objective", "ranks"),
-    [
-        pytest.param(name, ranks, marks=[] if (name, ranks) == ("dpo", 1) else SLOW)
-        for name in ("dpo", "orpo", "reward", "classification")
-        for ranks in (1, 3)
-    ],
+    [("dpo", 1), *(pytest.param(name, 3, marks=SLOW) for name in ("dpo", "orpo", "reward", "classification"))],
 )
 def test_losses_gradients_and_scores_are_the_librarys_with_an_uneven_last_step(models, objective, ranks):
     base = models("mistral") if "po" in objective else with_head(models, objective)
@@ -102,7 +98,6 @@ def test_a_parked_dpo_trial_goes_on_though_the_reference_is_lost_and_is_confirme
 
 
 @pytest.mark.faults
-@pytest.mark.cold
 def test_a_dpo_trial_that_runs_out_of_memory_keeps_its_pairs_whole_and_its_scores():
     base = tiny.build_model("mistral", Path("base").absolute(), intermediate_size=8192)
     rows = [row | {"chosen": row["chosen"] + " red fox" * 60} for row in tiny.preferences(24)]

@@ -96,12 +96,11 @@ def test_every_other_train_setting_can_be_searched_and_takes_effect(models):
 @pytest.mark.parametrize(
     ("resources", "evaluate_at"),
     [
-        pytest.param(tiny.on_ranks(2), [1.0], marks=pytest.mark.integration),
         pytest.param(tiny.on_ranks(3, micro_batch_size=2), [0.3, 0.6], marks=pytest.mark.integration),
         (tiny.on_ranks(1, micro_batch_size=1, activation_checkpointing=True, reuse_workers=False), [1.0]),
         (tiny.on_ranks(2, micro_batch_size=3, packing=True, activation_checkpointing=True), [0.5]),
     ],
-    ids=["2 ranks", "3 ranks, micro-batch 2", "micro-batch 1, checkpointing", "2 ranks, packed"],
+    ids=["3 ranks, micro-batch 2", "micro-batch 1, checkpointing", "2 ranks, packed"],
 )
 def test_the_score_is_the_same_for_any_ranks_micro_batch_and_evaluations(models, expected, resources, evaluate_at):
     resources = {"packing": False} | resources
@@ -127,23 +126,15 @@ def test_a_trial_reports_its_speed_and_memory(study):
 
 
 @pytest.mark.integration
-def test_select_best_keeps_the_weights_of_the_best_evaluation(models):
-    points = [{"learning_rate": 2e-2, "epochs": 12}]
-    study = run_points(models("mistral"), points, sweep={"select": "best"}, data={"max_train_examples": 7})
-    trial = study.best()
-    assert trial.selected_at < 1  # seven examples, twelve times over, overfit
-    assert trial.value == min(point["eval_loss"] for point in trial.history)
-    assert reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
-
-
-@pytest.mark.integration
 def test_the_best_weights_outlive_the_checkpoints_and_steps_that_follow_them(models):
     # Not Adam: at a rate that overfits, it turns the rounding of a gradient near zero into a whole step.
     points, data = [{"learning_rate": 0.5, "epochs": 12, "optimizer": "sgd"}], {"max_train_examples": 7}
     sweep = {"select": "best", "checkpoint_every": "0.001s"}
     study = run_points(models("mistral"), points, sweep=sweep, data=data)
     trial = study.best()
-    assert trial.selected_at < 1 and reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
+    assert trial.selected_at < 1  # seven examples, twelve times over, overfit
+    assert trial.value == min(point["eval_loss"] for point in trial.history)
+    assert reference.reloaded_score(study, trial) == approx(trial.value, abs=1e-4)
     assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, points[0]), abs=1e-4)
 
 

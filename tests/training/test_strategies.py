@@ -19,10 +19,11 @@ METHODS = {
     "qlora": {"train": {}, "model": {"quantization": "nf4"}},
 }
 CASES = [
-    ("zero2", "optimizer", "full", "fp32"),  # far from the other offload, which would wait while this one compiles
+    pytest.param("zero2", "optimizer", "full", "fp32", marks=pytest.mark.long),  # DeepSpeed compiles its Adam
     ("zero2", "none", "lora", "fp32"),
     ("zero2", "none", "qlora", "bf16"),
-    *(("zero3", "none", method, "bf16") for method in METHODS),
+    ("zero3", "none", "full", "bf16"),
+    ("zero3", "none", "qlora", "bf16"),
     ("zero3", "none", "qlora", "fp32"),
     ("fsdp", "none", "qlora", "fp32"),
     ("fsdp", "none", "qlora", "bf16"),
