@@ -11,7 +11,7 @@ from sweeper.session.inputs import quiet_libraries
 from sweeper.session.preflight import check_targets
 from sweeper.session.rehearsal import rehearse
 from sweeper.session.variants import refuse_per_token
-from sweeper.spec.adapters import is_adapter
+from sweeper.spec.inputs.adapters import is_adapter
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import describe

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from sweeper.errors import InputError
-from sweeper.spec.held_out import auto_size
+from sweeper.spec.inputs.held_out import auto_size
 
 
 def divide(keys: np.ndarray, shares: Mapping[str, float | str], labels: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from sweeper.models.model_files import ModelFiles
-from sweeper.spec.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
+from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
 
 # By the setting in PEFT's config.
 _NOT_SERVED = {

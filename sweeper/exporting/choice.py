@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from sweeper.errors import InputError, RunError
 from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Examples
-from sweeper.spec.adapters import ADAPTER_WEIGHTS
+from sweeper.spec.inputs.adapters import ADAPTER_WEIGHTS
 from sweeper.store.records import VariantRecord
 from sweeper.store.studies import StudyStore, require_study
 from sweeper.store.views import Trial, view_of, winner_of

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 
 from sweeper.errors import InputError, RunError, redact
 from sweeper.exporting.base_files import PROCESSOR_FILES, TOKENIZER_FILES
-from sweeper.spec.adapters import ADAPTER_CONFIG
+from sweeper.spec.inputs.adapters import ADAPTER_CONFIG
 
 # What a loader may read. One that is left from another model would be mixed into this one.
 _MODEL_FILES = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.importers.config import Config
 from sweeper.importers.local_data import LocalData
-from sweeper.spec.held_out import auto_size
+from sweeper.spec.inputs.held_out import auto_size
 
 
 @dataclass

@@ -75,7 +75,7 @@ def extracted(pattern: str, text: str) -> str | None:
 def _built_in_rows(measure: Measure, answers: list[str | None], references: list[str]) -> list[Any]:
     """Returns each answer's score or counts. None stands for no answer, which scores 0 whatever the reference is."""
     assert measure.kind
-    score_answers = _function(str(METRICS[measure.kind].each))
+    score_answers = _function(str(METRICS[measure.kind].per_example))
     if measure.extract is not None:
         answers = _extracted_answers(measure.extract, answers)
         references = _extracted_references(measure.extract, references)

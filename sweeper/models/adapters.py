@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from sweeper.errors import InputError, redact
-from sweeper.spec.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_joinable, read_config
+from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_joinable, read_config
 
 _TOKENIZER_FILES = ["token*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt", "*.model"]
 

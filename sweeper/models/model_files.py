@@ -15,7 +15,7 @@ from tokenizers import AddedToken
 from sweeper import imports
 from sweeper.errors import QUICKSTART_HINT, InputError, RunError, redact
 from sweeper.models import architectures
-from sweeper.spec import chat_templates
+from sweeper.spec.inputs import chat_templates
 from sweeper.spec.settings import Model
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]

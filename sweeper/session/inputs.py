@@ -13,8 +13,8 @@ from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError
 from sweeper.models import adapters, model_files
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.adapters import as_base_and_adapter, check_joinable, is_adapter, read_config
-from sweeper.spec.held_out import EVAL_IS_NEEDED
+from sweeper.spec.inputs.adapters import as_base_and_adapter, check_joinable, is_adapter, read_config
+from sweeper.spec.inputs.held_out import EVAL_IS_NEEDED
 from sweeper.spec.settings import Spec
 from sweeper.store.records import VariantRecord
 from sweeper.wording import Say

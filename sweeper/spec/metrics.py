@@ -19,7 +19,7 @@ class Metric:
     # The eval set's losses, generated answers, a set of its own, or what a training objective finds for each example.
     needs: Literal["losses", "answers", "data", "outputs"]
     # Takes `completions` and `references`. Gives a score for each or, beside `total`, a row of counts.
-    each: str | None = None
+    per_example: str | None = None
     # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
     total: str | None = None
     tally: str | None = None  # makes those counts of rows that are stored in a shorter form

@@ -11,7 +11,8 @@ import pytest
 from pytest import approx
 
 import sweeper
-from sweeper.spec import chat_templates, load_spec
+from sweeper.spec import load_spec
+from sweeper.spec.inputs import chat_templates
 from tests.support import reference, tiny
 from tests.support.commands import cli, cli_json, write_spec
 

@@ -10,7 +10,7 @@ from sweeper.data.tokens.chat_encoder import ChatEncoder
 from sweeper.data.tokens.encoder import Encoder
 from sweeper.models import architectures
 from sweeper.models.model_files import ModelFiles
-from sweeper.spec.chat_templates import markers_in
+from sweeper.spec.inputs.chat_templates import markers_in
 
 QUESTION = "What can you help me with?"  # stands in for a row in the model card
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sweeper.spec import chat_templates
+from sweeper.spec.inputs import chat_templates
 
 # Some templates print today's date, which would change the tokens, and so the study, overnight.
 _FIXED_DATE = datetime.date(2025, 1, 1)

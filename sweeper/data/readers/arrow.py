@@ -8,7 +8,7 @@ from sweeper.data.readers.decoding import open_bytes
 from sweeper.data.readers.json_scanner import parse_json
 from sweeper.data.rows.row import Row
 from sweeper.errors import InputError
-from sweeper.spec.cells import from_arrow
+from sweeper.spec.inputs.cells import from_arrow
 
 _BATCH_ROWS = 256
 

@@ -12,8 +12,8 @@ from sweeper.data.readers.finding import is_saved_dataset
 from sweeper.data.readers.kinds import read_file
 from sweeper.data.rows.row import Recognises, Row, Warn
 from sweeper.errors import InputError, redact
+from sweeper.spec.inputs.slices import parts_in, ranges_of
 from sweeper.spec.settings import Data, HubSource
-from sweeper.spec.slices import parts_in, ranges_of
 
 
 def name_of(source: str | HubSource) -> str:

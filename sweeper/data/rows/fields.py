@@ -16,7 +16,7 @@ from sweeper.data.rows import column_hints
 from sweeper.data.rows.layouts import OPTIONAL, Layout
 from sweeper.data.rows.row import Row, Uncomputed, as_switch, as_text, column_key, is_blank
 from sweeper.errors import InputError
-from sweeper.spec.cells import without_text
+from sweeper.spec.inputs.cells import without_text
 
 _TURNS = re.compile(r"""\s*(\[\s*)?\{.*["'](role|from)["']\s*:""", re.DOTALL)
 

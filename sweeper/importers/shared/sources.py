@@ -7,7 +7,7 @@ from sweeper.errors import InputError
 from sweeper.importers.config import Config, is_here
 from sweeper.importers.draft import Draft
 from sweeper.importers.local_data import Source
-from sweeper.spec.slices import parts_in, ranges_of
+from sweeper.spec.inputs.slices import parts_in, ranges_of
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 

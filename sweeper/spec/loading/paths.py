@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sweeper.spec import adapters, chat_templates
+from sweeper.spec.inputs import adapters, chat_templates
 from sweeper.spec.loading.document import Document, Key, read_text
 from sweeper.spec.settings import SPLITS, Spec
 

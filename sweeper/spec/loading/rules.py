@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from sweeper.errors import suggest
 from sweeper.spec import classes
-from sweeper.spec.adapters import ADAPTER_CONFIG, is_adapter
-from sweeper.spec.held_out import EVAL_IS_NEEDED
+from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, is_adapter
+from sweeper.spec.inputs.held_out import EVAL_IS_NEEDED
 from sweeper.spec.loading import metrics, objectives, paths
 from sweeper.spec.loading.diagnostics import problem
 from sweeper.spec.loading.document import Document, Key, dotted

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from sweeper.errors import InputError
-from sweeper.spec import cells
+from sweeper.spec.inputs import cells
 from sweeper.spec.settings import HubSource, Spec
 
 _SOURCES = ("train", "eval", "test", "data", "data.train", "data.eval", "data.test")

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
-from sweeper.spec.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
+from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
 from sweeper.spec.trial import TrialSettings
 from sweeper.training.kernels import layers
 from sweeper.training.modeling import loading
