@@ -16,7 +16,7 @@ from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
 from sweeper.data.rows.examples import Conversation, Document, Example, Labelled, Pair
 from sweeper.data.rows.formats import RowParser
-from sweeper.data.rows.row import Literal, Row, as_text
+from sweeper.data.rows.row import JsonNumber, Row, as_text
 from sweeper.data.tokens import token_files
 from sweeper.data.tokens.encoder import SHORTENED, SPLIT, TRUNCATED
 from sweeper.data.tokens.pools import Reader
@@ -183,6 +183,6 @@ def _json(value: Any) -> str:
         return "{" + ", ".join(f"{json.dumps(str(name))}: {_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_json, value))}]"
-    if isinstance(value, Literal):
+    if isinstance(value, JsonNumber):
         return str(value)
     return json.dumps(value if value is None or isinstance(value, int | float) else as_text(value))

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.data.rows.row import Literal, column_key
+from sweeper.data.rows.row import JsonNumber, column_key
 from sweeper.data.tokens.token_files import Encoded, Split
 from sweeper.protocol.examples import Question
 
@@ -82,7 +82,7 @@ def _as_json(value: Any) -> Any:
         return {str(name): _as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
-    if isinstance(value, Literal) and len(value) < 100:
+    if isinstance(value, JsonNumber) and len(value) < 100:
         return json.loads(value)
     if isinstance(value, Decimal):
         return float(value)

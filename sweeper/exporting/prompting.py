@@ -73,7 +73,7 @@ def _from_weights(variant: VariantRecord, weights: Path, base: model_files.Model
     if may_be_chat and tokenizer.chat_template and not (encoder_decoder or is_encoder):
         dialect = Dialect(tokenizer)
         turns = {"system": data.system, "user": QUESTION}
-        chat["messages"] = dialect.spoken([{"role": role, "content": text} for role, text in turns.items() if text])
+        chat["messages"] = dialect.convert([{"role": role, "content": text} for role, text in turns.items() if text])
         stop_tokens = tokenizer.convert_tokens_to_ids(list(dialect.stops))
     head = None
     if task.has_head:  # an adapter's merge makes the tokens again, so these weights are a whole model

@@ -34,7 +34,7 @@ class Dialect:
         """Returns the text that an answer's own words come after, with reasoning or without."""
         return self.reasoning.answer_lead
 
-    def spoken(self, messages: list[Message]) -> list[Message]:
+    def convert(self, messages: list[Message]) -> list[Message]:
         """Returns the messages in the types that this template takes."""
         return self.template.convert(messages)
 

@@ -88,4 +88,4 @@ def _first_messages(chats: ChatEncoder) -> list[Message]:
         messages.insert(0, {"role": "system", "content": system})
     renderer = chats.renderer
     context = renderer.context_of(messages, tools=None, note=lambda what: None)
-    return renderer.dialect.spoken(context)
+    return renderer.dialect.convert(context)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sweeper.data.rows.row import Literal, Row, column_key
+from sweeper.data.rows.row import JsonNumber, Row, column_key
 
 
 def with_numbers(value: Any) -> Any:
@@ -12,7 +12,7 @@ def with_numbers(value: Any) -> Any:
         return {name: with_numbers(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [with_numbers(item) for item in value]
-    if isinstance(value, Literal):
+    if isinstance(value, JsonNumber):
         return json.loads(value)
     return value
 

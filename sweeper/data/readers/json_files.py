@@ -13,7 +13,7 @@ from sweeper.data.readers.json_scanner import Scanner
 from sweeper.data.rows.row import (
     CHAT_COLUMNS,
     SPEAKER_KEYS,
-    Literal,
+    JsonNumber,
     Row,
     TooLarge,
     Warn,
@@ -95,7 +95,7 @@ def _as_row(value: Any, place: str) -> Row | None:
     if isinstance(value, list):
         check_nesting(value, place)
         return Row(place, {"messages": value})
-    if isinstance(value, str) and not isinstance(value, Literal):
+    if isinstance(value, str) and not isinstance(value, JsonNumber):
         return Row(place, {"text": value})
     raise InputError(f"{place}: expected a JSON object, not {value}.")
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from sweeper.data.rows.row import MAX_NESTING, MAX_ROW_CHARACTERS, Literal, too_large
+from sweeper.data.rows.row import MAX_NESTING, MAX_ROW_CHARACTERS, JsonNumber, too_large
 from sweeper.errors import InputError
 
 # Numbers stay as they were typed, and NaN and Infinity are missing values.
-DECODER = json.JSONDecoder(parse_float=Literal, parse_int=Literal, parse_constant=lambda _: None, strict=False)
+DECODER = json.JSONDecoder(parse_float=JsonNumber, parse_int=JsonNumber, parse_constant=lambda _: None, strict=False)
 CHUNK = 1 << 20  # characters
 _GAP = re.compile(r"[\s,\ufeff]*")
 

@@ -26,7 +26,7 @@ _SWITCHES = {
 }  # fmt: skip
 
 
-class Literal(str):
+class JsonNumber(str):
     """Keeps a JSON number as it was typed: 1.50 is not 1.5."""
 
     def __repr__(self) -> str:
