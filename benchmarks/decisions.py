@@ -19,7 +19,7 @@ import replay
 
 from sweeper.protocol.history import HistoryPoint
 from sweeper.search import scheduler
-from sweeper.search.auto import cube
+from sweeper.search.auto import coordinates
 from sweeper.search.trials import Context
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
@@ -27,7 +27,7 @@ from sweeper.store.records import TrialRecord
 
 def history(task: replay.Task, spec: Spec, size: int, seed: int) -> list[TrialRecord]:
     rng, trials = random.Random(seed), []
-    points = cube.points_at(spec.search, np.random.RandomState(seed).rand(size, len(spec.search)))
+    points = coordinates.points_at(spec.search, np.random.RandomState(seed).rand(size, len(spec.search)))
     for number, point in enumerate(points):
         is_open = number >= size - 17
         count = 1 if is_open else rng.choice((1, 1, 1, 2, 2, 3, 4))

@@ -282,7 +282,7 @@ def _train_section(survey: _Survey) -> list[str]:
 
 
 def _search_section(survey: _Survey) -> list[str]:
-    from sweeper.search.auto.prior import prior_learning_rate
+    from sweeper.search.auto.priors import prior_learning_rate
 
     task = OBJECTIVES[survey.objective]
     rate = prior_learning_rate(survey.hidden_size) * task.learning_rate("lora") / SFT.learning_rate("lora")

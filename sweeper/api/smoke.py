@@ -10,10 +10,10 @@ from sweeper.data.prepared import Prepared
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
-from sweeper.search.budget import most_parked
+from sweeper.search.budget import Ledger, most_parked
 from sweeper.session.child_studies import open_child, run_child
 from sweeper.session.preflight import set_up
-from sweeper.spec.budget import Ledger, checked_budget
+from sweeper.spec.budget import checked_budget
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.space import extremes
 from sweeper.store.database import Database, choose_url

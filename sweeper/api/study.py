@@ -14,6 +14,7 @@ from sweeper import launchers, migrations
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.messages import Params
+from sweeper.search.budget import is_finished, planned, seconds_left, spending
 from sweeper.session import control
 from sweeper.session.given_limits import limits_from_overrides, limits_from_spec
 from sweeper.session.stored_spec import is_spec
@@ -35,14 +36,10 @@ from sweeper.store.views import (
     Trial,
     count_states,
     data_names,
-    is_finished,
     model_names,
     past_limit,
-    planned,
     ranked,
-    seconds_left,
     shown_variant,
-    spending,
     view_of,
     winner_of,
 )

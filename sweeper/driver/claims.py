@@ -17,6 +17,7 @@ from sweeper.launchers import local
 from sweeper.launchers.devices import Slot
 from sweeper.protocol.spans import Span
 from sweeper.search import scheduler
+from sweeper.search.budget import SPENT, has_room
 from sweeper.search.sampling import Proposal
 from sweeper.search.trials import Context, Size, Warn
 from sweeper.spec.limits import Untuned
@@ -25,7 +26,6 @@ from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store import leases
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyChange, StudyStore
-from sweeper.store.views import has_room
 
 MOST_FAILURES = 3  # in a row
 
@@ -207,11 +207,11 @@ class Claims:
         return pruned
 
     def why_not_run(self, trial: TrialRecord) -> str:
-        return scheduler.SPENT if self.context.can_run(trial.variant) else "its variant could not be loaded"
+        return SPENT if self.context.can_run(trial.variant) else "its variant could not be loaded"
 
     def choose(self, change: StudyChange, manager: SlotManager) -> TrialRecord | Proposal | None:
         """A trial whose checkpoint turns out to be lost costs more than the search knew, so that is asked again."""
-        self.context.holds = [key for key in self.setup.variants if manager.holds(key)]
+        self.context.loaded = [key for key in self.setup.variants if manager.holds(key)]
         while isinstance(chosen := scheduler.next_trial(self.present_spec, [*self.trials.values()], self.context), int):
             trial = copy.deepcopy(self.trials[chosen])
             if trial.checkpoint is None or self.can_load_checkpoint(trial, manager.slot):

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.results.trend import improves_towards
+from sweeper.search.budget import Ledger
 from sweeper.search.trials import curve
-from sweeper.spec.budget import Ledger
 from sweeper.spec.settings import Spec, Train
 from sweeper.spec.space import Dimension, OneOf, Range, is_ordered
 from sweeper.spec.variants import Variant

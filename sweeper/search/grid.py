@@ -9,14 +9,22 @@ from sweeper.spec.space import Range, Space, size_of, space_size
 
 
 def points(space: Space, seed: int) -> Iterator[Params]:
-    """Strides through the points' numbers, so that a huge grid is never listed and a part of one is spread out."""
+    """Yields each point once, in strides, so that a huge grid is never listed and a part of one is spread out."""
     size = int(space_size(space))
-    start, stride = random.Random(seed).randrange(size), int(size * 0.618) + 1
+    start = random.Random(seed).randrange(size)
+    stride = int(size * 0.618) + 1
     while math.gcd(stride, size) != 1:
         stride += 1
     for count in range(size):
-        number, point = (start + count * stride) % size, {}
-        for name, dimension in space.items():
-            number, index = divmod(number, int(size_of(dimension)))
-            point[name] = dimension.at(index) if isinstance(dimension, Range) else dimension[index]
-        yield point
+        yield _point(space, (start + count * stride) % size)
+
+
+def _point(space: Space, number: int) -> Params:
+    point = {}
+    for name, dimension in space.items():
+        number, index = divmod(number, int(size_of(dimension)))
+        if isinstance(dimension, Range):
+            point[name] = dimension.at(index)
+        else:
+            point[name] = dimension[index]
+    return point

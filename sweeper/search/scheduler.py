@@ -3,163 +3,166 @@
 import math
 from collections.abc import Sequence
 
-from sweeper.protocol.stopping import NEARLY_DONE, judged_fraction
+from sweeper.protocol.stopping import judged_fraction
 from sweeper.search import pruning, sampling
 from sweeper.search.auto import policy
-from sweeper.search.auto.curves import rungs_of
-from sweeper.search.budget import Purse, is_rationed
-from sweeper.search.endings import is_owed_its_end
-from sweeper.search.leaning import leaning_on_loss
-from sweeper.search.limits import is_barred, is_on_front, within_limits
+from sweeper.search.budget import RemainingBudget, is_owed_its_end, is_rationed, is_wanted, stops_for_time
+from sweeper.search.ranking import RankedTrial, as_reported, is_on_front, rank_trials
+from sweeper.search.rungs import rungs_of
 from sweeper.search.sampling import Proposal
 from sweeper.search.threads import on_one_core
-from sweeper.search.trials import Context, Past, Stop, curve, held_cost, is_wanted, standing_at, stated
+from sweeper.search.trials import Context, Stop, scored_points
 from sweeper.search.variants import is_owed_a_look
 from sweeper.spec import classes
 from sweeper.spec.settings import Spec
+from sweeper.store.records import TrialRecord
 
-SPENT = "the budget is spent"
+MOST_PEERS = 200  # a parked trial is compared with so many of the latest
 
 
 @on_one_core()
-def next_trial(spec: Spec, trials: Sequence[Past], context: Context) -> int | Proposal | None:
-    """A known trial's number, a new trial's values, or nothing to do. An interrupted trial comes first."""
-    trials = _as_judged(spec, trials, context)
-    purse = Purse(spec, trials, context)
-    waits = [trial for trial in trials if trial.state in ("paused", "waiting") and context.can_run(trial.variant)]
-    waits = [
-        each for each in waits if not (each.parked and is_rationed(spec)) or is_owed_a_look(spec, each, trials, context)
-    ]
-    if ready := [trial for trial in waits if _must_run(spec, trial, trials, context) or purse.affords(trial)]:
-        return min(
-            ready, key=lambda trial: (trial.state != "paused", trial.variant not in context.holds, trial.number)
-        ).number
+def next_trial(spec: Spec, records: Sequence[TrialRecord], context: Context) -> int | Proposal | None:
+    """Returns a known trial's number, a new trial's values, or None if there is nothing to do."""
+    trials = rank_trials(spec, records, context)
+    budget = RemainingBudget(spec, trials, context)
+    known = _interrupted_or_waiting(spec, budget, context) or _promoted(spec, budget, context)
+    if known:
+        return known.number
+    if budget.may_start():
+        return sampling.propose(spec, trials, context)
+    return None
+
+
+def _interrupted_or_waiting(spec: Spec, budget: RemainingBudget, context: Context) -> RankedTrial | None:
+    """Returns the trial that runs without being weighed against others. An interrupted one comes first."""
+    ready = []
+    for trial in budget.open:
+        if trial.state == "running":
+            continue
+        if trial.parked and is_rationed(spec) and not is_owed_a_look(spec, trial, budget.trials, context):
+            continue
+        must_run = is_wanted(spec, trial.record) or is_owed_its_end(spec, trial, budget.trials, context)
+        if must_run or budget.affords(trial):
+            ready.append(trial)
+
+    def turn(trial: RankedTrial) -> tuple[bool, bool, int]:
+        return trial.state != "paused", trial.variant not in context.loaded, trial.number
+
+    return min(ready, key=turn, default=None)
+
+
+def _promoted(spec: Spec, budget: RemainingBudget, context: Context) -> RankedTrial | None:
+    if not is_rationed(spec):
+        return None
     try:
-        promoted = policy.promoted(spec, purse, context) if is_rationed(spec) else None
+        return policy.promoted(spec, budget, context)
     except Exception as error:  # no history may make a study unrunnable
         context.warn(f"The pruner auto could not compare the parked trials, so the furthest goes on: {error!r}")
-        promoted = max(purse.parked(), key=lambda trial: trial.progress, default=None)
-    if promoted:
-        return promoted.number
-    return sampling.propose(spec, trials, context) if purse.may_start() else None
-
-
-def _must_run(spec: Spec, trial: Past, trials: Sequence[Past], context: Context) -> bool:
-    return is_wanted(spec, trial) or is_owed_its_end(spec, trial, trials, context)
-
-
-def _as_judged(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
-    return within_limits(spec, leaning_on_loss(spec, trials), context)
+        return max(budget.promotable(), key=lambda trial: trial.progress, default=None)
 
 
 def decision_points(spec: Spec) -> list[float]:
+    """Returns the fractions at which the study's pruner may stop a trial."""
+    if spec.sweep.pruner == "none":
+        return []
     if spec.sweep.pruner == "auto":
         return rungs_of(spec)
-    return [] if spec.sweep.pruner == "none" else spec.sweep.evaluate_at
+    return spec.sweep.evaluate_at
 
 
 def decide(
-    spec: Spec, trial: Past, others: Sequence[Past], context: Context, untuned_loss: float | None = None
+    spec: Spec,
+    record: TrialRecord,
+    others: Sequence[TrialRecord],
+    context: Context,
+    untuned_loss: float | None = None,
 ) -> Stop | None:
     """Judges the trial's latest evaluation, if it is its first at or past a decision point."""
-    reached = [0.0, 0.0] + [progress for progress, _ in curve(spec, trial)]
-    at = judged_fraction(decision_points(spec), *reached[-2:])
-    if at is None or is_wanted(spec, trial):
+    *_, before, latest = [0.0, 0.0, *(point.progress for point in scored_points(spec, record))]
+    at = judged_fraction(decision_points(spec), before, latest)
+    if at is None or is_wanted(spec, record):
         return None
     try:
         with on_one_core():
-            return _decide_at(spec, trial, others, context, at, _is_untuned(trial, untuned_loss))
+            trial, *ranked_others = rank_trials(spec, [record, *others], context)
+            return _decide_at(at, spec, trial, ranked_others, context, is_untuned=_is_untuned(record, untuned_loss))
     except Exception as error:
-        context.warn(
-            f"The pruner {classes.name_of(spec.sweep.pruner)} could not judge a trial, which goes on: {error!r}"
-        )
+        pruner = classes.name_of(spec.sweep.pruner)
+        context.warn(f"The pruner {pruner} could not judge a trial, which goes on: {error!r}")
         return None
 
 
 def _decide_at(
-    spec: Spec, given: Past, given_others: Sequence[Past], context: Context, at: float, is_untuned: bool
+    at: float, spec: Spec, trial: RankedTrial, others: Sequence[RankedTrial], context: Context, *, is_untuned: bool
 ) -> Stop | None:
-    trial, *others = _as_judged(spec, [given, *given_others], context)
-    purse = Purse(spec, sorted([*others, trial], key=lambda each: each.number), context)
+    budget = RemainingBudget(spec, sorted([*others, trial], key=lambda ranked: ranked.number), context)
     if is_owed_its_end(spec, trial, others, context):
         return None
-    if purse.runs_out_for(trial):
-        why = f"{stated(spec, trial)}, and the budget does not reach to its next evaluation"
-        if held_cost(spec, trial) is None and purse.has_complete:
-            return Stop("pruned", why)
-        return Stop("complete", f"ended early: {why}")
+    if budget.runs_out_for(trial):
+        return _end_for_lack_of_budget(trial, budget)
     if spec.sweep.pruner != "auto":
-        if spec.sweep.pruner not in ("median", "halving"):  # one of Optuna's may have thresholds of the user's
-            trial, others = given, list(given_others)
-        peers = [other for other in others if other.variant == trial.variant]
-        is_spared = is_untuned or is_on_front(spec, trial, peers, at)
-        return None if is_spared else pruning.judge(spec, trial, peers, at, context)
-    is_spared = is_untuned or is_owed_a_look(spec, trial, purse.trials, context)
-    is_spared = is_spared or (is_on_front(spec, trial, others, at) and purse.allows(trial))
-    if not is_rationed(spec) or (is_spared and purse.affords(trial)):
+        return None if is_untuned else _ask_pruner(at, spec, trial, others, context)
+    if not is_rationed(spec):
         return None
-    return policy.judge(spec, trial, purse, context)
+    is_spared = (
+        is_untuned
+        or is_owed_a_look(spec, trial, budget.trials, context)
+        or (is_on_front(spec, trial, others, at) and budget.ration_allows(trial))
+    )
+    if is_spared and budget.affords(trial):
+        return None
+    return policy.judge(spec, trial, budget, context)
 
 
-def _is_untuned(trial: Past, untuned_loss: float | None) -> bool:
-    """As after the one step whose learning rate is 0. Then there is nothing to judge yet."""
-    loss = trial.history[0].scores.get("eval_loss") if len(trial.history) == 1 else None
-    return loss is not None and untuned_loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
+def _end_for_lack_of_budget(trial: RankedTrial, budget: RemainingBudget) -> Stop:
+    reason = f"{trial.describe_latest()}, and the budget does not reach to its next evaluation"
+    if trial.held_cost is None and budget.has_complete:
+        return Stop("pruned", reason)
+    return Stop("complete", f"ended early: {reason}")
 
 
-def crowded_out(spec: Spec, trials: Sequence[Past], context: Context) -> list[Past]:
-    """The parked trials beyond `keep_parked`: those that were beaten by the largest share of their peers."""
-    if sum(trial.parked for trial in trials) <= spec.sweep.keep_parked:
-        return []
-    trials = _as_judged(spec, trials, context)
-    parked, leader = [trial for trial in trials if trial.parked], Purse(spec, trials, context).leader
-
-    def beaten(trial: Past) -> float:
-        if trial is leader:
-            return -1
-        at = max((at for at in rungs_of(spec) if at <= trial.progress + 1e-9), default=0.0)
-        own, *peers = (standing_at(spec, each, at) for each in (trial, *trials[-200:]))
-        scores = [score for score in peers if score is not None]
-        return sum(own is None or score < own for score in scores) / (len(scores) + 1)
-
-    return sorted(parked, key=beaten)[spec.sweep.keep_parked :]
+def _ask_pruner(
+    at: float, spec: Spec, trial: RankedTrial, others: Sequence[RankedTrial], context: Context
+) -> Stop | None:
+    """Returns the order of a pruner other than `auto`, which compares only the trials of one variant."""
+    peers = [other for other in others if other.variant == trial.variant]
+    if spec.sweep.pruner not in pruning.OUR_PRUNERS:  # one of Optuna's may have thresholds of the user's
+        trial, *peers = as_reported(spec, [ranked.record for ranked in (trial, *peers)])
+    if is_on_front(spec, trial, peers, at):
+        return None
+    return pruning.judge(spec, trial, peers, at, context)
 
 
-def out_of_time(spec: Spec, trials: Sequence[Past], context: Context) -> list[tuple[Past, Stop]]:
-    """The running trials to end now, between their evaluations, for a budget of device time to hold.
-
-    Until there is a winner, the likeliest is kept, and the others end once all the time that is left is needed for it.
-    """
-    given, trials = {trial.number: trial for trial in trials}, _as_judged(spec, trials, context)
-    purse = Purse(spec, trials, context)
-    running = [trial for trial in trials if trial.state == "running" and not (spec.search and is_wanted(spec, trial))]
-    kept = None if purse.has_winner else max(running, key=lambda trial: _likelihood(spec, trial), default=None)
-    needed = (1 - kept.progress) * kept.weight if kept else 0
-    ended = []
-    for trial in running:
-        if trial.progress >= NEARLY_DONE or is_owed_its_end(spec, trial, trials, context):
-            continue  # it may be saving a winner
-        is_hopeless = purse.left <= 0 and purse.has_complete and is_barred(spec, trial)
-        must_yield = trial is not kept and purse.left <= needed and not _holds_the_lead(spec, trial, purse)
-        if purse.left <= 0 and _may_complete_now(spec, trial, purse, trial is kept):
-            ended.append((trial, Stop("complete", f"ended early: {SPENT}")))
-        elif is_hopeless or must_yield:
-            ended.append((trial, Stop("pruned", SPENT)))
-    return [(given[trial.number], stop) for trial, stop in ended]
-
-
-def _likelihood(spec: Spec, trial: Past) -> tuple[bool, bool, float]:
-    """Higher for a trial that is likelier to become a winner soon."""
-    return held_cost(spec, trial) is not None, not is_barred(spec, trial), trial.progress
-
-
-def _holds_the_lead(spec: Spec, trial: Past, purse: Purse) -> bool:
-    return trial is purse.leader and spec.sweep.select == "best" and held_cost(spec, trial) is not None
-
-
-def _may_complete_now(spec: Spec, trial: Past, purse: Purse, is_kept: bool) -> bool:
-    if spec.sweep.select != "best" or not curve(spec, trial):
+def _is_untuned(trial: TrialRecord, untuned_loss: float | None) -> bool:
+    """Tells whether there is nothing to judge yet, as after the one step whose learning rate is 0."""
+    if len(trial.history) != 1 or untuned_loss is None:
         return False
-    if held_cost(spec, trial) is None:  # it cannot win, unless the limits are loosened
-        return is_kept and not purse.has_complete
-    return is_kept or trial is purse.leader or not is_rationed(spec)
+    loss = trial.history[0].scores.get("eval_loss")
+    return loss is not None and math.isclose(loss, untuned_loss, rel_tol=1e-3)
+
+
+def crowded_out(spec: Spec, records: Sequence[TrialRecord], context: Context) -> list[TrialRecord]:
+    """Returns the parked trials beyond `keep_parked`: those that were beaten by the largest share of their peers."""
+    if sum(record.parked for record in records) <= spec.sweep.keep_parked:
+        return []
+    trials = rank_trials(spec, records, context)
+    leader = RemainingBudget(spec, trials, context).leader
+    parked = [trial for trial in trials if trial.parked]
+    parked.sort(key=lambda trial: (trial is not leader, _share_beaten_by(spec, trial, trials[-MOST_PEERS:])))
+    return [trial.record for trial in parked[spec.sweep.keep_parked :]]
+
+
+def _share_beaten_by(spec: Spec, trial: RankedTrial, peers: Sequence[RankedTrial]) -> float:
+    """Returns the share of the peers that were better at the last rung that the trial has passed."""
+    rung = max((at for at in rungs_of(spec) if at <= trial.progress + 1e-9), default=0.0)
+    cost = trial.standing_at(rung)
+    standings = [peer.standing_at(rung) for peer in peers]
+    peer_costs = [standing for standing in standings if standing is not None]
+    better = sum(cost is None or peer_cost < cost for peer_cost in peer_costs)
+    return better / (len(peer_costs) + 1)
+
+
+def out_of_time(spec: Spec, records: Sequence[TrialRecord], context: Context) -> list[tuple[TrialRecord, Stop]]:
+    """Returns the running trials to end now, between their evaluations, for a budget of device time to hold."""
+    budget = RemainingBudget(spec, rank_trials(spec, records, context), context)
+    return [(trial.record, stop) for trial, stop in stops_for_time(budget).items()]

@@ -9,6 +9,7 @@ from sweeper import launchers
 from sweeper.driver.endings import ON_REQUEST
 from sweeper.errors import InputError
 from sweeper.protocol.messages import Params
+from sweeper.search.ranking import as_reported
 from sweeper.search.trials import Context
 from sweeper.spec.loading.document import from_mapping
 from sweeper.spec.loading.paths import settled_point
@@ -47,7 +48,7 @@ def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> 
     given = settled_point(from_mapping({}), given, ("search",)) if spec.model else given
     if fault := point_fault(spec, given):
         raise InputError(fault[1])
-    proposal = complete(spec, change.trials(), given, Context(Path(change.study.workdir)))
+    proposal = complete(spec, as_reported(spec, change.trials()), given, Context(Path(change.study.workdir)))
     point = proposal.params
     wider = {name: space[name] for name in space.keys() & point.keys() if point_fault(stored, {name: point[name]})}
     change.study.settings = stored.with_settings({"search": stored.search | wider}).model_dump(mode="json")

@@ -6,6 +6,7 @@ from pathlib import Path
 from sweeper.errors import InputError
 from sweeper.protocol.history import HistoryPoint
 from sweeper.search import pruning, sampling
+from sweeper.search.ranking import as_reported
 from sweeper.search.threads import on_one_core
 from sweeper.search.trials import Context
 from sweeper.spec import classes
@@ -44,7 +45,7 @@ def _startup_trials(spec: Spec) -> int:
 
 def _sample(spec: Spec, variant: Variant, trials: list[TrialRecord], context: Context) -> TrialRecord | None:
     try:
-        proposal = sampling.ask_sampler(spec, variant, trials, context)
+        proposal = sampling.ask_sampler(spec, variant, as_reported(spec, trials), context)
     except Exception as error:  # a user's class may raise anything
         raise _refusal(spec, "sampler", error) from None
     if proposal is None:
@@ -59,8 +60,9 @@ def _train(spec: Spec, trial: TrialRecord, others: list[TrialRecord], context: C
         trial.progress = progress
         trial.history.append(HistoryPoint(progress, {aim.metric: scores.random() for aim in spec.objectives}))
         if progress < 1 and not isinstance(spec.sweep.pruner, str):
+            judged, *peers = as_reported(spec, [trial, *others])
             try:
-                pruning.judge(spec, trial, others, progress, context)
+                pruning.judge(spec, judged, peers, progress, context)
             except Exception as error:
                 raise _refusal(spec, "pruner", error) from None
     trial.state = "complete"

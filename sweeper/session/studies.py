@@ -11,6 +11,7 @@ from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError
 from sweeper.migrations import kept_defaults
 from sweeper.protocol.folders import StudyFolder
+from sweeper.search.budget import is_finished
 from sweeper.search.trials import Earlier
 from sweeper.session.earlier_studies import earlier_studies
 from sweeper.session.identity import IdentityChanged, may_correct, refuse_changes, start_again
@@ -27,7 +28,6 @@ from sweeper.store import leases, moving, places
 from sweeper.store.database import Database
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader, StudyStore, create_study, find_study, list_studies, mark_folder
-from sweeper.store.views import is_finished
 from sweeper.wording import Say
 
 

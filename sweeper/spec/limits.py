@@ -40,14 +40,19 @@ Rank = tuple[bool, float, float]
 
 
 def _bound(given: str | float, untuned: float | None) -> float | None:
+    """Returns a bound as a score, or None for a change from an untuned model that has not been scored."""
     if not isinstance(given, str):
         return given
+    if untuned is None:
+        return None
     change = float(given.removesuffix("%"))
-    return None if untuned is None else untuned + (abs(untuned) * change / 100 if given.endswith("%") else change)
+    if given.endswith("%"):
+        return untuned + abs(untuned) * change / 100
+    return untuned + change
 
 
 def _excess(limit: Limit, score: float | None, untuned: float | None) -> float | None:
-    """How far a score lies past the nearer bound: at most 0 within the limit, and None if that cannot be told."""
+    """Returns how far a score is past the nearer bound: at most 0 within the limit, and None if that is unknown."""
     distances = []
     for given, sign in ((limit.min, -1), (limit.max, 1)):
         if given is None:
@@ -57,16 +62,18 @@ def _excess(limit: Limit, score: float | None, untuned: float | None) -> float |
             return None
         distances.append(sign * (score - bound))
     furthest = max(distances)
-    return furthest if furthest > ROUNDING else min(furthest, 0.0)
+    if furthest > ROUNDING:
+        return furthest
+    return min(furthest, 0.0)
 
 
 def excesses(limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> dict[str, float | None]:
-    """By metric, how far these scores lie past its limit."""
+    """Returns by metric how far these scores lie past its limit."""
     return {name: _excess(limit, scores.get(name), (untuned or {}).get(name)) for name, limit in limits.items()}
 
 
 def breach(limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> str | None:
-    """Which limit these scores are past, in words. One that cannot be checked is not kept either."""
+    """Returns in words which limit these scores are past. One that cannot be checked is not kept either."""
     for name, excess in excesses(limits, scores, untuned).items():
         if excess is None:
             whose = "it" if scores.get(name) is None else "the untuned model"
@@ -78,7 +85,12 @@ def breach(limits: Limits, scores: Mapping[str, Any], untuned: Untuned) -> str |
 
 def _breach_text(name: str, limit: Limit, score: float, untuned: float | None) -> str:
     lowest = None if limit.min is None else _bound(limit.min, untuned)
-    given, side = (limit.min, "below") if lowest is not None and score < lowest else (limit.max, "above")
+    if lowest is not None and score < lowest:
+        given = limit.min
+        side = "below"
+    else:
+        given = limit.max
+        side = "above"
     assert given is not None
     text = f"its {name} of {score_text(score)} is {side} the limit of {score_text(_bound(given, untuned))}"
     if isinstance(given, str):
@@ -87,7 +99,7 @@ def _breach_text(name: str, limit: Limit, score: float, untuned: float | None) -
 
 
 def measurable(limits: Limits, untuned: Untuned) -> dict[str, Limit]:
-    """Leaves out the limits that are a change from the untuned model, until that has been scored."""
+    """Returns the limits, without those that are a change from the untuned model until that has been scored."""
     return {name: limit for name, limit in limits.items() if name in (untuned or {}) or not limit.is_relative}
 
 

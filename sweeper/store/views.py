@@ -1,15 +1,11 @@
-"""Stored trials as every view shows them: their public fields, their ranking, and the time left."""
+"""Stored trials as every view shows them: their public fields and their ranking."""
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
 from sweeper.protocol.messages import Params, State
-from sweeper.spec.budget import Ledger
-from sweeper.spec.last_resort import least_share
 from sweeper.spec.limits import Limit, breach, excesses
 from sweeper.spec.metrics import Objective, dominates
 from sweeper.spec.settings import Spec
@@ -177,44 +173,3 @@ def data_names(variants: Iterable[VariantRecord]) -> list[str]:
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:
     counts = Counter(trial.state for trial in trials)
     return {state: counts[state] for state in get_args(State)}
-
-
-def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
-    """For another trial, in the count and in the budget."""
-    if len(trials) >= study.target or study.budget is None:
-        return len(trials) < study.target
-    spec = study.spec
-    complete = [trial for trial in trials if trial.state == "complete"]
-    has_winner = any(not past_limit(study, trial) for trial in complete)
-    cheapest = min(study.variant(variant.key).weight for variant in study.sound_variants or spec.variants)
-    return Ledger(study.budget, trials).has_room(cheapest * least_share(spec, has_winner, bool(complete)))
-
-
-def is_finished(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
-    return not any(trial.is_open for trial in trials) and not has_room(study, trials)
-
-
-def planned(study: StudyRecord, trials: Sequence[TrialRecord]) -> int:
-    """The study's trials in all. Under a budget, only those so far are certain."""
-    return len(trials) if study.budget is not None else max(int(study.target), len(trials))
-
-
-def spending(study: StudyRecord, trials: Sequence[TrialRecord]) -> dict[str, Any]:
-    ledger = Ledger(study.budget, trials)
-    return {"budget": ledger.total, "spent": round(ledger.spent, 9), "budget_unit": ledger.unit}
-
-
-def seconds_left(study: StudyRecord, trials: Sequence[TrialRecord], slots: int) -> float | None:
-    """An estimate, from the trials that ended, or before any has, from the pace of those that run."""
-    ledger = Ledger(study.budget, trials)
-    if study.budget is not None and ledger.trained and ledger.left() < math.inf:
-        most = max(0, study.target - len(trials)) + sum(1 - trial.progress for trial in trials if trial.is_open)
-        work = max(0, min(ledger.left(), most))
-        return sum(trial.seconds for trial in trials) / ledger.trained * work / max(1, min(slots, work))
-    ended = [trial.seconds for trial in trials if trial.state in ("complete", "pruned", "diverged")]
-    paces = ended or [trial.seconds / trial.progress for trial in trials if trial.is_open and trial.progress > 0]
-    if not paces or study.budget is not None:
-        return None
-    work = max(0, study.target - len(trials))
-    work += sum(1 - trial.progress for trial in trials if trial.is_open and not trial.parked)
-    return statistics.fmean(paces) * work / max(1, min(slots, work))

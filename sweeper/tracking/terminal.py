@@ -14,9 +14,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweeper.search.budget import planned, seconds_left, spending
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
-from sweeper.store.views import contenders, planned, seconds_left, shown_variant, spending
+from sweeper.store.views import contenders, shown_variant
 from sweeper.tracking import notebook
 from sweeper.wording import duration_text, params_text, printable, score_text, spending_text
 

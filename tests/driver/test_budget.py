@@ -170,13 +170,13 @@ def test_a_lost_checkpoint_does_not_overspend_the_budget(monkeypatch, loss):
     """The second trial is parked halfway. The budget pays for its other half, but not for all of it again."""
     judge = policy.judge
 
-    def park_the_second_trial(spec, trial, purse, context):
-        if (trial.number, trial.attempts) != (1, 1):
-            return judge(spec, trial, purse, context)
+    def park_the_second_trial(spec, trial, budget, context):
+        if (trial.number, trial.record.attempts) != (1, 1):
+            return judge(spec, trial, budget, context)
         return Stop("paused", "it is halfway") if trial.progress >= 0.5 else None
 
-    def promote_without_its_checkpoint(spec, purse, context):
-        for trial in purse.parked():
+    def promote_without_its_checkpoint(spec, budget, context):
+        for trial in budget.promotable():
             checkpoint = Path(f"sweeps/demo/trials/{trial.number}/checkpoint")
             shutil.rmtree(checkpoint, ignore_errors=True)
             if loss == "emptied":

@@ -10,14 +10,13 @@ import scipy
 from pytest import approx
 
 from benchmarks import replay
-from sweeper.search.auto.forecast import Forecast
-from sweeper.search.auto.prior import best_learning_rate
-from sweeper.search.sampling import propose
+from sweeper.search.auto.gp import Forecast
+from sweeper.search.auto.priors import best_learning_rate
 from sweeper.search.scheduler import crowded_out, decide, next_trial
 from sweeper.search.trials import Size
 from sweeper.spec.settings import Train
 from sweeper.spec.variants import PLAIN_KEY
-from tests.support.search import AT, made_up_task, spec_of, strict, with_curve
+from tests.support.search import AT, made_up_task, propose, spec_of, strict, with_curve
 
 
 def study_of(task, seed, budget, count=math.inf, **more):
@@ -116,9 +115,9 @@ def test_the_fits_gradient_is_that_of_its_value():
         ({"lr": lr, "b": b}, rung, random.rand()) for lr, b in ((0.2, "p"), (1, "q"), (7, "p")) for rung in range(3)
     ]
     forecast = Forecast(space, AT, seen, ())
-    theta = forecast.prior + random.normal(0, 0.3, len(forecast.prior))
-    numeric = scipy.optimize.approx_fprime(theta, lambda at: forecast.misfit(at)[0], 1e-7)
-    assert forecast.misfit(theta)[1] == approx(numeric, abs=1e-4)
+    theta = forecast.theta_mean + random.normal(0, 0.3, len(forecast.theta_mean))
+    numeric = scipy.optimize.approx_fprime(theta, lambda at: forecast.negative_log_posterior(at)[0], 1e-7)
+    assert forecast.negative_log_posterior(theta)[1] == approx(numeric, abs=1e-4)
 
 
 def test_a_trial_that_has_overfitted_completes_early_if_it_holds_the_best_score():

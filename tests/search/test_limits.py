@@ -5,10 +5,9 @@ import math
 import pytest
 
 from sweeper.protocol.history import HistoryPoint
-from sweeper.search import sampling
-from sweeper.search.limits import within_limits
+from sweeper.search.ranking import rank_trials
 from sweeper.store.records import TrialRecord
-from tests.support.search import forgetful, spec_of, strict, study_of
+from tests.support.search import forgetful, propose, spec_of, strict, study_of
 
 SMALL = {"size": {"max": 0.3}}
 
@@ -63,9 +62,10 @@ def test_to_the_search_a_trial_is_the_worse_the_further_past_a_limit_it_lies():
         TrialRecord(number, {"x": x}, "complete", progress=1, history=[HistoryPoint(1, shrinking({"x": x}, 1))])
         for number, x in enumerate([0.0, 0.3, 0.6, 0.8, 1.0])
     ]
-    marked = within_limits(spec_of(limits=SMALL), trials, strict())
-    marked.sort(key=lambda trial: trial.history[0].scores["eval_loss"])
-    assert [trial.params["x"] for trial in marked] == [0.8, 1.0, 0.6, 0.3, 0.0]
+    ranked = rank_trials(spec_of(limits=SMALL), trials, strict())
+    ranked.sort(key=lambda trial: trial.final_cost)
+    assert [trial.params["x"] for trial in ranked] == [0.8, 1.0, 0.6, 0.3, 0.0]
+    assert all(trial.record.history[0].scores == shrinking(trial.params, 1) for trial in ranked)
 
 
 def test_tpe_turns_to_the_side_of_the_limit_where_a_trial_can_win():
@@ -77,5 +77,5 @@ def test_tpe_turns_to_the_side_of_the_limit_where_a_trial_can_win():
     drawn = []
     for seed in range(9):
         spec = spec_of(seed=seed, sampler="tpe", limits=SMALL)
-        drawn.append(sampling.propose(spec, within_limits(spec, trials, strict()), strict()).params["x"])
+        drawn.append(propose(spec, trials, strict()).params["x"])
     assert sorted(drawn)[1] > 0.6

@@ -9,6 +9,7 @@ import pytest
 import sweeper
 from sweeper.search import compat
 from sweeper.search.pruning import steps_of
+from sweeper.search.ranking import RankedTrial
 from tests.support.commands import BOWL, GATED, background, cli, script_spec, trials, wait_for
 from tests.support.search import UNIT, prune_reason, simulate, spec_of, with_curve
 
@@ -131,8 +132,11 @@ def test_a_gaussian_process_sampler_avoids_where_trials_die_in_either_direction(
 
 
 def test_steps_are_lined_up_by_progress():
-    assert steps_of(spec_of(), with_curve(5, 4, 3, 2, at=[0.05, 0.2, 0.26, 0.7])) == {1: 4, 2: 3, 4: 2}
-    assert steps_of(spec_of(evaluate_at=[0.3, 0.5]), with_curve(5, 4, 3, at=[0.3, 0.5, 1])) == {3: 5, 5: 4, 10: 3}
+    def steps(spec, record):
+        return steps_of(spec, RankedTrial(spec, record))
+
+    assert steps(spec_of(), with_curve(5, 4, 3, 2, at=[0.05, 0.2, 0.26, 0.7])) == {1: 4, 2: 3, 4: 2}
+    assert steps(spec_of(evaluate_at=[0.3, 0.5]), with_curve(5, 4, 3, at=[0.3, 0.5, 1])) == {3: 5, 5: 4, 10: 3}
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("eval_loss", 1), ("accuracy", -1)])

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from benchmarks import replay
 from sweeper.protocol.messages import State
-from sweeper.search.sampling import propose
+from sweeper.search.auto.acquisition import Acquisition
 from sweeper.search.scheduler import decide, next_trial
 from sweeper.search.trials import Context
 from sweeper.spec.space import contains, space_size
-from tests.support.search import UNIT, prune_reason, simulate, spec_of, strict, with_curve
+from tests.support.search import UNIT, propose, prune_reason, simulate, spec_of, strict, with_curve
 
 SAMPLERS = ["auto", "tpe", "random", "qmc", {"class": "optuna.samplers.NSGAIISampler", "args": {"population_size": 4}}]
 
@@ -139,10 +139,8 @@ def test_nearly_equal_scores_need_no_fallback():
 
 
 def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypatch):
-    from sweeper.search.auto.acquisition import Outlook
-
     trials, warned = simulate(spec_of(), 3), []
-    monkeypatch.setattr(Outlook, "__init__", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Acquisition, "__init__", lambda *_, **__: 1 / 0)
     context, poor = Context(warn=warned.append), with_curve(9.0, number=3)
     assert 0 <= propose(spec_of(), trials, context).params["x"] <= 1
     assert decide(spec_of(), poor, trials, context) is None

@@ -9,7 +9,8 @@ import pytest
 from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.spans import Span
 from sweeper.search import scheduler
-from sweeper.search.auto.acquisition import Outlook
+from sweeper.search.auto.acquisition import Acquisition
+from sweeper.search.ranking import as_reported
 from sweeper.store.records import TrialRecord
 from tests.support.search import AT, spec_of, strict, study_of, with_curve
 
@@ -19,14 +20,20 @@ import threadpoolctl
 from sweeper.search.auto import acquisition
 from tests.support.search import forgetful, spec_of, study_of
 
-seen, begin = [], acquisition.Outlook.__init__
+seen, begin = [], acquisition.Acquisition.__init__
 def noting(*arguments, **named):
     seen.extend(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
     begin(*arguments, **named)
-acquisition.Outlook.__init__ = noting
+acquisition.Acquisition.__init__ = noting
 study_of(spec_of(trials=3), forgetful)
 print(max(seen))
 """
+
+
+def chances_of_parked(spec, records):
+    trials = as_reported(spec, records)
+    prospects = Acquisition(spec, trials, strict()).prospects([trial for trial in trials if trial.parked])
+    return [prospect.chance for prospect in prospects.values()]
 
 
 def timed(trial, seconds):
@@ -43,8 +50,7 @@ def test_without_a_budget_a_trial_that_is_likelier_than_not_to_win_is_finished(s
 
     spec = spec_of(trials=8, select=select)
     trials = study_of(spec, each_better_than_the_last)
-    parked = [trial for trial in trials if trial.parked]
-    assert max(prospect.chance for prospect in Outlook(spec, trials, strict()).prospects(parked)) < 0.5
+    assert max(chances_of_parked(spec, trials)) < 0.5
 
 
 def test_without_a_budget_a_parked_trial_that_has_become_likely_to_win_goes_on():
@@ -54,7 +60,7 @@ def test_without_a_budget_a_parked_trial_that_has_become_likely_to_win_goes_on()
     trials = [with_curve(*losses(number), state="complete", number=number) for number in range(5)]
     parked = replace(with_curve(losses(7)[0], state="paused", number=7), number=5, parked=True)
     spec = spec_of(trials=6)
-    assert Outlook(spec, [*trials, parked], strict()).prospects([parked])[0].chance > 0.5
+    assert chances_of_parked(spec, [*trials, parked])[0] > 0.5
     assert scheduler.next_trial(spec, [*trials, parked], strict(parks=True)) == 5
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sweeper.search import scheduler
-from sweeper.spec.budget import Ledger
+from sweeper.search.budget import Ledger
 from sweeper.store.records import TrialRecord
 from tests.support.search import forgetful, spec_of, strict, study_of
 
@@ -62,7 +62,7 @@ def test_the_variant_that_a_worker_holds_goes_first_among_equals():
             TrialRecord(n, {"x": 0.5} | each.values, "complete", variant=each.key)
             for n, each in enumerate(spec.variants)
         ]
-        assert scheduler.next_trial(spec, done, strict(holds=[held.key])).params["model"] == held.values["model"]
+        assert scheduler.next_trial(spec, done, strict(loaded=[held.key])).params["model"] == held.values["model"]
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe", {"class": "optuna.samplers.NSGAIISampler"}], ids=str)

@@ -8,6 +8,7 @@ from benchmarks import replay
 from sweeper.protocol.history import HistoryPoint
 from sweeper.search import sampling, scheduler
 from sweeper.search.auto import policy
+from sweeper.search.ranking import rank_trials
 from sweeper.search.trials import Context, Size, Stop
 from sweeper.spec import load_spec
 from sweeper.store.records import TrialRecord
@@ -29,9 +30,13 @@ def strict(**more):
     return Context(warn=warn, **more)
 
 
+def propose(spec, trials, context):
+    return sampling.propose(spec, rank_trials(spec, trials, context), context)
+
+
 def simulate(spec, count, objective=lambda params: 1.0):
     trials = []
-    while len(trials) < count and (proposal := sampling.propose(spec, trials, strict())) is not None:
+    while len(trials) < count and (proposal := propose(spec, trials, strict())) is not None:
         value = objective(proposal.params)
         history = [] if isinstance(value, str) else [HistoryPoint(1.0, {spec.sweep.metric: value})]
         trials.append(
@@ -87,8 +92,10 @@ def park_at_every_evaluation(monkeypatch):
     """The trials take turns, so that a worker serves another one in between."""
     monkeypatch.setattr(policy, "judge", lambda *_: Stop("paused", "its turn is over"))
 
-    def least_advanced(spec, purse, context):
-        return None if purse.may_start() else min(purse.parked(), key=lambda trial: trial.progress, default=None)
+    def least_advanced(spec, budget, context):
+        if budget.may_start():
+            return None
+        return min(budget.promotable(), key=lambda trial: trial.progress, default=None)
 
     monkeypatch.setattr(policy, "promoted", least_advanced)
 

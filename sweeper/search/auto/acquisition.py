@@ -8,148 +8,218 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from sweeper.protocol.messages import OPEN_STATES, Params
-from sweeper.search.auto import cube, curves
-from sweeper.search.auto.forecast import Forecast
-from sweeper.search.auto.guides import guides_for
-from sweeper.search.trials import Context, Past, held_cost
-from sweeper.search.variants import open_variants
+from sweeper.protocol.messages import Params
+from sweeper.search.auto import coordinates, curves
+from sweeper.search.auto.gp import Forecast
+from sweeper.search.auto.priors import priors_for
+from sweeper.search.ranking import RankedTrial
+from sweeper.search.rungs import rungs_evaluated, rungs_of
+from sweeper.search.trials import Context
+from sweeper.search.variants import open_variants, whose_turn
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import Space, point_id
 
 CANDIDATES = 128
-CENTRE = 0.3  # how far the first trial leans to the middle of the space, against the guides
+CENTRE = 0.3  # how strongly the first trial is drawn to the middle of the space, against the priors
 LOADED = 1.25  # how much more a trial is worth if it needs no loading
-APART = 0.07  # the squared distance in the unit cube within which a point mostly repeats another
+APART = 0.07  # the squared distance in the unit hypercube within which a point mostly repeats another
+MOST_NEIGHBOURS = 200  # a point's novelty is measured against so many of the latest trials
 # The chances that part the outcomes of a trial's next evaluation, finest where it does best.
 _EDGES = np.array([0, 0.01, 0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1])
 
 
 @dataclass(frozen=True)
 class Prospect:
+    """What is to be expected of going on with a trial."""
+
     worth: float
     chance: float  # of beating the best score
 
 
-class Outlook:
-    def __init__(self, spec: Spec, trials: Sequence[Past], context: Context, judged: Past | None = None) -> None:
-        """The `judged` trial waits at an evaluation. What the other running ones will show is not known yet."""
-        self.spec, self.rungs, self.count = spec, curves.rungs_of(spec), len(trials)
-        self.space, self.trials = spec.space, trials
-        self.holds = {judged.variant} if judged else set(context.holds)
-        self.curves = [curves.curve_of(spec, self.rungs, trial) for trial in trials]
-        guides = context.remembered("guides", (spec.train, spec.search, self.rungs), lambda: guides_for(spec, context))
-        seen = curves.observations(self.curves, len(self.rungs))
-        self.fitted = context.remembered(
-            "forecast", (spec.search, guides, seen), lambda: Forecast(self.space, self.rungs, seen, guides)
-        )
+@dataclass(frozen=True)
+class Candidate:
+    """A point that has not been tried."""
+
+    point: Params
+    worth: float
+
+
+class Acquisition:
+    """The acquisition function: the expected improvement for each unit of cost, looking two steps ahead."""
+
+    def __init__(
+        self, spec: Spec, trials: Sequence[RankedTrial], context: Context, judged: RankedTrial | None = None
+    ) -> None:
+        """Fits the forecast. The `judged` trial waits at an evaluation. What other running ones show is yet to come."""
+        self.spec = spec
+        self.trials = trials
+        self.context = context
+        self.rungs = rungs_of(spec)
+        self.counts = np.array([spec.sweep.select == "best" or at == 1 for at in self.rungs])  # whether a rung can win
+        self.loaded = {judged.variant} if judged else set(context.loaded)
         running = [trial for trial in trials if trial.state == "running" and trial is not judged]
-        self.pending = pending = [(trial.params, min(self.passed(trial), len(self.rungs) - 1)) for trial in running]
-        self.forecast, self.context = self.fitted.awaiting(pending), context
-        self.scoring = np.array([spec.sweep.select == "best" or at == 1 for at in self.rungs])
-        self.may_probe = spec.sweep.pruner != "none"
-        self.bar = self._bar(pending)
+        self.pending = [(trial.params, self._next_rung(self._passed(trial))) for trial in running]
+        self.fitted = self._fit()
+        self.forecast = self.fitted.awaiting(self.pending)
+        self.incumbent = self._incumbent()
 
-    def passed(self, trial: Past) -> int:
-        return curves.rungs_passed(self.rungs, trial.history[-1].progress if trial.history else 0)
+    def new_points(self, fixed: Params) -> list[Candidate]:
+        """Returns points with the `fixed` values that were not tried, the best first."""
+        inputs = (self.fitted, self.pending, self.incumbent, len(self.trials), fixed, self.loaded, self._spaces(fixed))
+        return self.context.cached("new points", inputs, lambda: self._new_points(fixed))
 
-    def _bar(self, pending: Sequence[tuple[Params, int]]) -> float:
-        """The score to beat: in hand or expected of a running trial, and until there is a winner, of any point."""
-        states = ("complete", *OPEN_STATES) if self.spec.sweep.select == "best" else ("complete",)
-        costs = [(trial, held_cost(self.spec, trial)) for trial in self.trials if trial.state in states]
-        held = [cost for _, cost in costs if cost is not None]
-        has_winner = any(trial.state == "complete" and cost is not None for trial, cost in costs)
-        found = [float(self.forecast.warp(min(held)))] if held else []
-        if pending and (due := [(point, rung) for point, rung in pending if self.scoring[rung]]):
-            means = self.forecast.predict([point for point, _ in due])[0]
-            found += [means[index, rung] for index, (_, rung) in enumerate(due)]
-        if not has_winner and (points := self.candidates({})):
-            found.append(self.forecast.predict(points)[0][:, self.scoring].min())
-        return min(found, default=0.0)
+    def prospects(self, trials: Sequence[RankedTrial]) -> dict[RankedTrial, Prospect]:
+        """Returns each trial's prospect, in their order."""
+        prospects = {}
+        for passed in {self._passed(trial) for trial in trials}:
+            group = [trial for trial in trials if self._passed(trial) == passed]
+            points = [trial.params for trial in group]
+            worths, chances = self._worths(points, self._next_rung(passed))
+            further = [trial for trial in self.trials[-MOST_NEIGHBOURS:] if self._passed(trial) > passed]
+            worths = worths * self._novelty(points, further)
+            for trial, worth, chance in zip(group, worths, chances, strict=True):
+                prospects[trial] = Prospect(worth, chance)
+        return {trial: prospects[trial] for trial in trials}
 
-    def candidates(self, fixed: Params) -> list[Params]:
-        """Seeded by the trial's number, so that nothing repeats after a resume."""
-        random, spaces = np.random.RandomState([self.spec.seed, self.count]), self._spaces(fixed)
-        shapes = ((space, (max(16, CANDIDATES // len(spaces)), len(space))) for space in spaces)
-        return [
-            point | fixed for space, shape in shapes for point in cube.points_at(space, random.uniform(0, 1, shape))
-        ]
+    def _passed(self, trial: RankedTrial) -> int:
+        return rungs_evaluated(self.rungs, trial.record)
+
+    def _next_rung(self, passed: int) -> int:
+        return min(passed, len(self.rungs) - 1)
+
+    def _fit(self) -> Forecast:
+        spec = self.spec
+        context = self.context
+        priors = context.cached("priors", (spec.train, spec.search, self.rungs), lambda: priors_for(spec, context))
+        seen = curves.observations([curves.curve_of(spec, self.rungs, trial) for trial in self.trials], self.rungs)
+        inputs = (spec.search, priors, seen)
+        return context.cached("forecast", inputs, lambda: Forecast(spec.space, self.rungs, seen, priors))
+
+    def _incumbent(self) -> float:
+        """Returns the score to beat: in hand or expected of a running trial, and without a winner, of any point."""
+        complete = [trial for trial in self.trials if trial.state == "complete"]
+        scores = []
+        held = self._best_held_cost()
+        if held is not None:
+            scores.append(float(self.forecast.warp(held)))
+        due = [(point, rung) for point, rung in self.pending if self.counts[rung]]
+        if due:
+            means, _ = self.forecast.predict([point for point, _ in due])
+            scores += [means[index, rung] for index, (_, rung) in enumerate(due)]
+        if all(trial.held_cost is None for trial in complete):
+            points = self._draw({})
+            if points:
+                scores.append(self._best_expected(points).min())
+        return min(scores, default=0.0)
+
+    def _best_held_cost(self) -> float | None:
+        """Returns the best cost with which a trial has completed, or could complete now."""
+        open_trials_count = self.spec.sweep.select == "best"
+        able = [trial for trial in self.trials if trial.state == "complete" or (open_trials_count and trial.is_open)]
+        costs = [trial.held_cost for trial in able]
+        return min((cost for cost in costs if cost is not None), default=None)
+
+    def _best_expected(self, points: Sequence[Params]) -> np.ndarray:
+        """Returns the best score that each point is expected to have at a rung that can win."""
+        means, _ = self.forecast.predict(points)
+        return means[:, self.counts].min(1)
 
     def _spaces(self, fixed: Params) -> list[Space]:
-        """Returns those of the variants that a new trial may be of."""
+        """Returns the spaces of the variants that a new trial may be of."""
         variants = open_variants(self.spec, self.trials, self.context, fixed, within_budget=not fixed)
-        return [variant.space for variant in variants]
+        return [variant.space for variant in whose_turn(variants, self.trials)]
 
-    def _for_its_cost(self, points: Sequence[Params]) -> np.ndarray | float:
-        """A variant's trials cost what its model does, and less while a worker holds it."""
-        if self.spec.is_plain:  # no worker ever loads another model
-            return 1.0
-        keys = map(self.spec.variant_key, points)
-        return np.array([(LOADED if key in self.holds else 1) / self.context.size_of(key).weight for key in keys])
+    def _draw(self, fixed: Params) -> list[Params]:
+        """Returns random points. They are seeded by the trial's number, so that nothing repeats after a resume."""
+        random = np.random.RandomState([self.spec.seed, len(self.trials)])
+        spaces = self._spaces(fixed)
+        points = []
+        for space in spaces:
+            count = max(16, CANDIDATES // len(spaces))
+            places = random.uniform(0, 1, (count, len(space)))
+            points += [point | fixed for point in coordinates.points_at(space, places)]
+        return points
 
-    def new_points(self, fixed: Params) -> list[tuple[Params, float]]:
-        """Points that were not tried, with their worth, the best first."""
-        inputs = self.fitted, self.pending, self.bar, self.count, fixed, self.holds, self._spaces(fixed)
-        return self.context.remembered("new points", inputs, lambda: self._new_points(fixed))
-
-    def _new_points(self, fixed: Params) -> list[tuple[Params, float]]:
-        tried = {point_id(each.trial.params) for each in self.curves}
-        drawn = {point_id(point): point for point in self.candidates(fixed)}
+    def _new_points(self, fixed: Params) -> list[Candidate]:
+        tried = {point_id(trial.params) for trial in self.trials}
+        drawn = {point_id(point): point for point in self._draw(fixed)}
         points = [point for key, point in drawn.items() if key not in tried]
+        if not points:
+            return []
         keys = {self.spec.variant_key(point) for point in points}
-        if len(keys) == 1 and not any(each.trial.variant in keys for each in self.curves):  # the first of its kind
+        if len(keys) == 1 and not any(trial.variant in keys for trial in self.trials):  # the first of its variant
             space = self.spec.variant(keys.pop()).space
-            points.insert(0, cube.points_at(space, np.full((1, len(space)), 0.49))[0] | fixed)
-            means = self.forecast.predict(points)[0][:, self.scoring].min(1)
-            far = sum(((place - 0.5) ** 2).sum(1) for place in cube.positions(space, points))
-            worths = -means - CENTRE * far
+            (middle,) = coordinates.points_at(space, np.full((1, len(space)), 0.49))
+            points.insert(0, middle | fixed)
+            off_centre = sum(((place - 0.5) ** 2).sum(1) for place in coordinates.positions(space, points))
+            worths = -self._best_expected(points) - CENTRE * off_centre
         else:
-            worths = self._worths(points, 0, 0.0)[0] * self._novelty(points) if points else np.zeros(0)
-        return [(points[index], worths[index]) for index in np.argsort(-worths, kind="stable")]
+            worths, _ = self._worths(points, rung=0)
+            worths = worths * self._novelty(points, self.trials[-MOST_NEIGHBOURS:])
+        return [Candidate(points[index], worths[index]) for index in np.argsort(-worths, kind="stable")]
 
-    def _novelty(self, points: Sequence[Params], passed: int = -1) -> np.ndarray:
-        """All trials share a seed, so a point beside one that got beyond `passed` rungs would only repeat it."""
-        further = [each.trial.params for each in self.curves[-200:] if self.passed(each.trial) > passed]
+    def _novelty(self, points: Sequence[Params], further: Sequence[RankedTrial]) -> np.ndarray:
+        """Returns from 0 to 1 how new each point is. All trials share a seed, so one beside a trial only repeats it."""
         if not further:
             return np.ones(len(points))
-        tried = cube.positions(self.space, further)
-        gaps = np.tensordot(self.forecast.relevance(), cube.squared_gaps(cube.positions(self.space, points), tried), 1)
+        space = self.spec.space
+        tried = coordinates.positions(space, [trial.params for trial in further])
+        by_name = coordinates.squared_gaps(coordinates.positions(space, points), tried)
+        gaps = np.tensordot(self.forecast.relevance(), by_name, 1)
         return 1 - np.exp(-gaps.min(1) / APART)
 
-    def prospects(self, trials: Sequence[Past]) -> list[Prospect]:
-        found: dict[int, Prospect] = {}
-        for passed in {self.passed(trial) for trial in trials}:
-            group, first = [trial for trial in trials if self.passed(trial) == passed], min(passed, len(self.rungs) - 1)
-            worths, chances = self._worths([trial.params for trial in group], first, [0, *self.rungs][first])
-            worths = worths * self._novelty([trial.params for trial in group], passed)
-            found |= {id(trial): Prospect(*both) for trial, *both in zip(group, worths, chances, strict=True)}
-        return [found[id(trial)] for trial in trials]
+    def _worths(self, points: Sequence[Params], rung: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each point's worth and its chance of winning, when `rung` is its next.
 
-    def _worths(self, points: Sequence[Params], rung: int, done: float) -> tuple[np.ndarray, np.ndarray]:
-        """Looks two steps ahead: train to `rung`, and only if that comes out well enough, on to a later one."""
+        It is trained to that rung, and only if that comes out well enough, on to a later one.
+        """
+        gains, chances = self._improvements(points, rung)
+        outcome_chances = np.diff(_EDGES)
+        if self.spec.sweep.pruner == "none":
+            worths = (gains @ outcome_chances)[..., None]
+        else:
+            done = [0.0, *self.rungs][rung]
+            ends = np.array(self.rungs[rung:])[:, None]
+            costs = ends[0] - done + _EDGES[1:] * (ends - ends[0])
+            worths = (gains * outcome_chances).cumsum(-1) / costs
+        counts = self.counts[rung:]
+        worth = worths[:, counts].max((1, 2)) * self._cheapness(points)
+        return worth, (chances @ outcome_chances)[:, counts].max(1)
+
+    def _improvements(self, points: Sequence[Params], rung: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the expected improvement and its chance, by point, by rung from `rung` on, and by outcome there."""
         means, covariances = self.forecast.predict(points)
-        means, covariances = means[:, rung:, None], covariances[:, rung:, rung:]
+        means = means[:, rung:, None]
+        covariances = covariances[:, rung:, rung:]
         variances = np.maximum(np.diagonal(covariances, axis1=1, axis2=2), 1e-9)[..., None]
         shifts = covariances[:, 0, :, None] / np.sqrt(variances[:, :1])
         outcomes, spreads = _outcomes()
         deviations = np.sqrt(np.maximum(variances - shifts**2 * (1 - spreads), 1e-9))
-        margins = (self.bar - means - shifts * outcomes) / deviations
+        margins = (self.incumbent - means - shifts * outcomes) / deviations
         chances = scipy.special.ndtr(margins)
-        gains = deviations * (margins * chances + np.exp(-(margins**2) / 2) / math.sqrt(2 * math.pi))
-        ends = np.array(self.rungs[rung:])[:, None]
-        costs = ends[0] - done + _EDGES[1:] * (ends - ends[0])
-        worths = (
-            ((gains * np.diff(_EDGES)).cumsum(-1) / costs) if self.may_probe else (gains @ np.diff(_EDGES))[..., None]
-        )
-        scoring = self.scoring[rung:]
-        worth = worths[:, scoring].max((1, 2)) * self._for_its_cost(points)
-        return worth, (chances @ np.diff(_EDGES))[:, scoring].max(1)
+        gains = deviations * (margins * chances + _normal_density(margins))
+        return gains, chances
+
+    def _cheapness(self, points: Sequence[Params]) -> np.ndarray:
+        """Returns the inverse of each point's cost. That is its variant's, and less while a worker holds that."""
+        if self.spec.is_plain:  # no worker ever loads another model
+            return np.ones(len(points))
+        factors = []
+        for key in map(self.spec.variant_key, points):
+            bonus = LOADED if key in self.loaded else 1
+            factors.append(bonus / self.context.size_of(key).weight)
+        return np.array(factors)
+
+
+def _normal_density(values: np.ndarray) -> np.ndarray:
+    return np.exp(-(values**2) / 2) / math.sqrt(2 * math.pi)
 
 
 @functools.cache
 def _outcomes() -> tuple[np.ndarray, np.ndarray]:
-    """A standard normal's mean and variance between each two of `_EDGES`."""
+    """Returns a standard normal's mean and variance between each two of `_EDGES`."""
     ends = scipy.special.ndtri(_EDGES).clip(-9, 9)
-    density, widths = np.exp(-(ends**2) / 2) / math.sqrt(2 * math.pi), np.diff(_EDGES)
+    density = _normal_density(ends)
+    widths = np.diff(_EDGES)
     means = -np.diff(density) / widths
     return means, 1 - np.diff(ends * density) / widths - means**2

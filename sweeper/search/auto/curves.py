@@ -1,63 +1,65 @@
-"""The trials' learning curves, lined up on a few rungs."""
+"""The trials' learning curves, lined up on the rungs."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.protocol.messages import OPEN_STATES, Params
-from sweeper.search.trials import DEAD_STATES, Past, curve
+from sweeper.protocol.messages import Params
+from sweeper.search.ranking import RankedTrial
+from sweeper.search.rungs import rungs_passed
 from sweeper.spec.settings import Spec
 
-MOST_RUNGS = 6
 MOST_SCORES = 160  # a long study is modelled by its open, its best and its latest trials, so a decision's cost is flat
 BEST_MODELLED = 12
 
 Observation = tuple[Params, int, float]  # a point, a rung, and its cost there: infinite where the trial died
 
 
-def rungs_of(spec: Spec) -> list[float]:
-    """Of many evaluations, those nearest to each halving."""
-    fractions = spec.sweep.evaluate_at
-    if len(fractions) <= MOST_RUNGS:
-        return fractions
-    return sorted({min(fractions, key=lambda at: abs(math.log2(at) + halvings)) for halvings in range(MOST_RUNGS - 1)})
-
-
-def rungs_passed(rungs: Sequence[float], progress: float) -> int:
-    return bisect.bisect(rungs, progress + 1e-9)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Curve:
-    trial: Past
-    scores: dict[int, float]  # by rung: under `select: best`, the best since the rung before
+    trial: RankedTrial
+    costs: dict[int, float]  # by rung: under `select: best`, the best since the rung before
 
     @property
     def best(self) -> float:
-        return min(self.scores.values(), default=math.inf)
+        return min(self.costs.values(), default=math.inf)
 
 
-def curve_of(spec: Spec, rungs: Sequence[float], trial: Past) -> Curve:
-    scores, passed, best = {}, 0, math.inf
-    for progress, value in curve(spec, trial):
-        best = min(best, value) if spec.sweep.select == "best" else value
-        if (reached := rungs_passed(rungs, progress)) > passed:
-            scores[reached - 1], passed, best = best, reached, math.inf
-    if trial.state == "complete" and best < math.inf and passed < len(rungs):  # a script may never report 1
-        scores[passed] = best
-    return Curve(trial, scores)
+def curve_of(spec: Spec, rungs: Sequence[float], trial: RankedTrial) -> Curve:
+    costs = {}
+    passed = 0
+    cost = math.inf
+    for point in trial.curve:
+        if spec.sweep.select == "best":
+            cost = min(cost, point.cost)
+        else:
+            cost = point.cost
+        reached = rungs_passed(rungs, point.progress)
+        if reached > passed:
+            costs[reached - 1] = cost
+            passed = reached
+            cost = math.inf
+    if trial.state == "complete" and cost < math.inf and passed < len(rungs):  # a script may never report 1
+        costs[passed] = cost
+    return Curve(trial, costs)
 
 
-def observations(curves: Sequence[Curve], rungs: int) -> list[Observation]:
-    """A trial that died is shown as the worst, at both ends, or its place would stay attractively unknown."""
-    best = sorted(curves, key=lambda each: each.best)[:BEST_MODELLED]
-    order = [*best, *(each for each in curves[::-1] if each.trial.state in OPEN_STATES), *curves[::-1]]
-    found: dict[int, list[Observation]] = {}
+def observations(curves: Sequence[Curve], rungs: Sequence[float]) -> list[Observation]:
+    """Returns what the Gaussian process is fitted to, in the order of the trials."""
+    best = sorted(curves, key=lambda curve: curve.best)[:BEST_MODELLED]
+    latest_first = curves[::-1]
+    still_open = [curve for curve in latest_first if curve.trial.is_open]
+    modelled: dict[Curve, list[Observation]] = {}
     count = 0
-    for each in order:
-        if id(each) not in found and count < MOST_SCORES:
-            died = dict.fromkeys((0, rungs - 1), math.inf) if each.trial.state in DEAD_STATES else None
-            found[id(each)] = [(each.trial.params, rung, score) for rung, score in (died or each.scores).items()]
-            count += len(found[id(each)])
-    return [seen for each in curves for seen in found.get(id(each), ())]
+    for curve in [*best, *still_open, *latest_first]:
+        if curve not in modelled and count < MOST_SCORES:
+            modelled[curve] = _observations_of(curve, last_rung=len(rungs) - 1)
+            count += len(modelled[curve])
+    return [observation for curve in curves for observation in modelled.get(curve, ())]
+
+
+def _observations_of(curve: Curve, last_rung: int) -> list[Observation]:
+    costs = curve.costs
+    if curve.trial.has_died:  # it is shown as the worst, at both ends, or its place would stay attractively unknown
+        costs = {0: math.inf, last_rung: math.inf}
+    return [(curve.trial.params, rung, cost) for rung, cost in costs.items()]

@@ -2,92 +2,129 @@
 
 import math
 
-from sweeper.search.auto.acquisition import Outlook, Prospect
-from sweeper.search.budget import Purse
-from sweeper.search.limits import is_barred
-from sweeper.search.trials import Context, Past, Stop, curve, held_cost, stated
+from sweeper.search.auto.acquisition import Acquisition, Prospect
+from sweeper.search.budget import RemainingBudget
+from sweeper.search.ranking import RankedTrial
+from sweeper.search.trials import Context, Stop
 from sweeper.spec.settings import Spec
 
-# A trial goes on while it is worth this share of the best other choice: parking takes time, and pruning is for good.
-STAYS_IF_PARKING, STAYS_IF_PRUNING = 0.8, 0.5
+# A trial goes on while it is worth this share of the best other choice.
+STAYS_IF_PARKING = 0.8  # parking takes time
+STAYS_IF_PRUNING = 0.5  # and pruning is for good
 LEAST_CHANCE = 0.02  # of winning, for training that no other choice competes for
 LIKELY = 0.5  # such a trial is not pruned while it is affordable, and without a budget it is not parked either
 
 
-def judge(spec: Spec, trial: Past, purse: Purse, context: Context) -> Stop | None:
-    own = [value for _, value in curve(spec, trial)]
-    leads, worsened = purse.leader is trial, spec.sweep.select == "best" and own[-1] > min(own)
-    can_win = leads and spec.sweep.select == "best" and held_cost(spec, trial) is not None
-    if is_barred(spec, trial) and not leads:
-        return _stop(trial, stated(spec, trial), context)
-    if not purse.affords(trial):
-        why = f"{stated(spec, trial)}, and the budget does not reach to its end"
-        return Stop("complete", f"ended early: {why}") if can_win else _stop(trial, why, context)
-    if context.parks and _needs_a_rival(spec, purse):
-        return _wait(trial, f"{stated(spec, trial)}, and it waits for a second trial to be compared with", context)
-    if leads and not (worsened and can_win):
-        return None
-    outlook = Outlook(spec, purse.trials, context, judged=trial)
-    prospect, *others = outlook.prospects([trial, *(other for other in purse.parked() if purse.allows(other))])
-    parks = context.parks and not leads and trial.progress > trial.parked_at
-    rival = max([_new_worth(outlook, purse), *(other.worth for other in others)])
-    stays = STAYS_IF_PARKING if parks else STAYS_IF_PRUNING
-    wins = prospect.worth >= stays * rival and _has_a_chance(prospect, rival)
-    if wins and purse.allows(trial):
-        return None
-    if prospect.chance >= LIKELY and (spec.sweep.budget is None or not parks):
-        return None
-    odds = f"{f'a {prospect.chance:.0%}' if prospect.chance >= 0.01 else 'under a 1%'} chance of a new best score"
+def judge(spec: Spec, trial: RankedTrial, budget: RemainingBudget, context: Context) -> Stop | None:
+    """Returns the order for a trial that has just been evaluated, or None if it goes on."""
+    leads = trial is budget.leader
+    if trial.is_barred and not leads:
+        return _stop(trial, trial.describe_latest(), context)
+    if not budget.affords(trial):
+        reason = f"{trial.describe_latest()}, and the budget does not reach to its end"
+        if budget.holds_best_score(trial):
+            return Stop("complete", f"ended early: {reason}")
+        return _stop(trial, reason, context)
+    if context.parks and _needs_a_rival(spec, budget):
+        return _wait(trial, f"{trial.describe_latest()}, and it waits for a second trial to be compared with", context)
     if leads:
-        return Stop("complete", f"ended early: {stated(spec, trial)}, worse than its best, and it had {odds}")
-    return _wait(trial, f"{stated(spec, trial)}, and it had {odds}", context)
+        return _judge_leader(spec, trial, budget, context)
+    return _judge_follower(spec, trial, budget, context)
 
 
-def _needs_a_rival(spec: Spec, purse: Purse) -> bool:
-    """The first point is a guess. It is checked against another, if one can then be complete by half the budget."""
-    if len(purse.trials) != 1 or min(spec.sweep.trials, spec.points) < 2:
-        return False
-    return purse.left >= 2 + purse.trials[0].progress
-
-
-def _wait(trial: Past, reason: str, context: Context) -> Stop | None:
-    if not context.parks:
-        return Stop("pruned", reason)
-    return Stop("paused", reason) if trial.progress > trial.parked_at else None  # else its script has started over
-
-
-def _stop(trial: Past, reason: str, context: Context) -> Stop:
-    """For a trial that must not go on, even if it cannot be parked."""
-    return _wait(trial, reason, context) or Stop("pruned", reason)
-
-
-def promoted(spec: Spec, purse: Purse, context: Context) -> Past | None:
-    """The parked trial to go on with, unless a new one is worth more."""
-    if _needs_a_rival(spec, purse):
+def _judge_leader(spec: Spec, trial: RankedTrial, budget: RemainingBudget, context: Context) -> Stop | None:
+    """Lets the leader go on, unless it is past its best and may as well complete with that."""
+    has_worsened = trial.curve[-1].cost > min(point.cost for point in trial.curve)
+    if not (has_worsened and budget.holds_best_score(trial)):
         return None
-    parked = purse.parked()
-    if any(trial is purse.leader for trial in parked):
-        return purse.leader
+    prospect, rival = _weigh(spec, trial, budget, context)
+    if _is_worth_it(prospect, rival, STAYS_IF_PRUNING) and budget.ration_allows(trial):
+        return None
+    if prospect.chance >= LIKELY:
+        return None
+    reason = f"{trial.describe_latest()}, worse than its best, and it had {_odds(prospect)}"
+    return Stop("complete", f"ended early: {reason}")
+
+
+def _judge_follower(spec: Spec, trial: RankedTrial, budget: RemainingBudget, context: Context) -> Stop | None:
+    prospect, rival = _weigh(spec, trial, budget, context)
+    can_park = context.parks and trial.progress > trial.record.parked_at
+    share = STAYS_IF_PARKING if can_park else STAYS_IF_PRUNING
+    if _is_worth_it(prospect, rival, share) and budget.ration_allows(trial):
+        return None
+    if prospect.chance >= LIKELY and (spec.sweep.budget is None or not can_park):
+        return None
+    return _wait(trial, f"{trial.describe_latest()}, and it had {_odds(prospect)}", context)
+
+
+def promoted(spec: Spec, budget: RemainingBudget, context: Context) -> RankedTrial | None:
+    """Returns the parked trial to go on with, unless a new one is worth more."""
+    if _needs_a_rival(spec, budget):
+        return None
+    parked = budget.promotable()
     if not parked:
         return None
-    outlook = Outlook(spec, purse.trials, context)
-    prospects = list(zip(outlook.prospects(parked), parked, strict=True))
-    prospect, trial = max(prospects, key=lambda pair: pair[0].chance)
-    if prospect.chance >= LIKELY and spec.sweep.budget is None:
-        return trial
-    if not (allowed := [pair for pair in prospects if purse.allows(pair[1])]):
-        return None
-    prospect, trial = max(allowed, key=lambda pair: pair[0].worth)
-    rival = _new_worth(outlook, purse)
-    return trial if prospect.worth >= rival and _has_a_chance(prospect, rival) else None
+    if budget.leader in parked:
+        return budget.leader
+    acquisition = Acquisition(spec, budget.trials, context)
+    prospects = acquisition.prospects(parked)
+    likeliest = max(parked, key=lambda trial: prospects[trial].chance)
+    if prospects[likeliest].chance >= LIKELY and spec.sweep.budget is None:
+        return likeliest
+    best = max(filter(budget.ration_allows, parked), key=lambda trial: prospects[trial].worth, default=None)
+    if best is not None and _is_worth_it(prospects[best], _worth_of_a_new_trial(acquisition, budget), share=1.0):
+        return best
+    return None
 
 
-def _new_worth(outlook: Outlook, purse: Purse) -> float:
-    best = outlook.new_points({})[:1] if purse.may_start() else []
-    if best and not any(trial.variant == purse.spec.variant_key(best[0][0]) for trial in purse.trials):
+def _weigh(spec: Spec, trial: RankedTrial, budget: RemainingBudget, context: Context) -> tuple[Prospect, float]:
+    """Returns the trial's prospect, and the worth of the best other use of its slot."""
+    acquisition = Acquisition(spec, budget.trials, context, judged=trial)
+    parked = [other for other in budget.promotable() if budget.ration_allows(other)]
+    prospects = acquisition.prospects([trial, *parked])
+    rivals = [_worth_of_a_new_trial(acquisition, budget), *(prospects[other].worth for other in parked)]
+    return prospects[trial], max(rivals)
+
+
+def _worth_of_a_new_trial(acquisition: Acquisition, budget: RemainingBudget) -> float:
+    if not budget.may_start():
+        return 0.0
+    candidates = acquisition.new_points({})
+    if not candidates:
+        return 0.0
+    variant = budget.spec.variant_key(candidates[0].point)
+    if not any(trial.variant == variant for trial in budget.trials):
         return math.inf  # a variant's first look
-    return best[0][1] if best else 0.0
+    return candidates[0].worth
 
 
-def _has_a_chance(prospect: Prospect, rival: float) -> bool:
-    return rival > 0 or prospect.chance >= LEAST_CHANCE
+def _is_worth_it(prospect: Prospect, rival: float, share: float) -> bool:
+    """Tells whether a trial is worth that share of its rival, and without one, whether it has any chance."""
+    return prospect.worth >= share * rival and (rival > 0 or prospect.chance >= LEAST_CHANCE)
+
+
+def _needs_a_rival(spec: Spec, budget: RemainingBudget) -> bool:
+    """Tells whether the first point, a guess, is checked against another: if one can then end by half the budget."""
+    if len(budget.trials) != 1 or min(spec.sweep.trials, spec.points) < 2:
+        return False
+    return budget.left >= 2 + budget.trials[0].progress
+
+
+def _odds(prospect: Prospect) -> str:
+    if prospect.chance >= 0.01:
+        return f"a {prospect.chance:.0%} chance of a new best score"
+    return "under a 1% chance of a new best score"
+
+
+def _wait(trial: RankedTrial, reason: str, context: Context) -> Stop | None:
+    """Returns the order to park the trial, or to prune it where parking does not work."""
+    if not context.parks:
+        return Stop("pruned", reason)
+    if trial.progress <= trial.record.parked_at:  # its script has started over
+        return None
+    return Stop("paused", reason)
+
+
+def _stop(trial: RankedTrial, reason: str, context: Context) -> Stop:
+    """Returns the order for a trial that must not go on, even if it cannot be parked."""
+    return _wait(trial, reason, context) or Stop("pruned", reason)

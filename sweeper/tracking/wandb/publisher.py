@@ -21,11 +21,12 @@ import wandb
 from filelock import FileLock, Timeout
 
 from sweeper.errors import StoreUnavailable, redact
+from sweeper.search.budget import is_finished
 from sweeper.store import answers
 from sweeper.store.database import Database, choose_url
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore, require_study
-from sweeper.store.views import held_out_scores, is_finished, winner_of
+from sweeper.store.views import held_out_scores, winner_of
 from sweeper.tracking.wandb import access, runs, summary
 from sweeper.tracking.wandb.access import Offline, Switch, own_switch, why_offline
 from sweeper.tracking.wandb.files import WandbFolder
