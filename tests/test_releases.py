@@ -176,7 +176,7 @@ def test_a_stored_confirmation_claims_no_more_than_its_seeds_show():
 
 def test_a_study_goes_on_with_the_old_defaults_and_a_new_one_gets_todays():
     releases.unpack("format-1b")
-    own = prepare_data("finished.yaml").summary()
+    own = prepare_data("finished.yaml").summary_json()
     assert (own["format"], own["train"]["examples"], own["train"]["longest"], own["overlap"]) == (
         "completion",
         53,
@@ -186,7 +186,7 @@ def test_a_study_goes_on_with_the_old_defaults_and_a_new_one_gets_todays():
     assert (
         len(list(Path("sweeps/finished/tokens").glob("*/"))) == 2
     )  # its own and its loss set's: nothing was made again
-    new = prepare_data("finished.yaml", ["study=new"]).summary()
+    new = prepare_data("finished.yaml", ["study=new"]).summary_json()
     assert (new["format"], new["train"]["examples"], new["overlap"]) == ("chat", 37, 0) and new["train"][
         "longest"
     ] > 1100

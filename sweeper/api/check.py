@@ -8,8 +8,8 @@ from sweeper.models.architectures import check_objective, quantization_settings
 from sweeper.models.model_files import at_hand
 from sweeper.session import metrics
 from sweeper.session.inputs import quiet_libraries
-from sweeper.session.preflight import check_targets
-from sweeper.session.rehearsal import rehearse
+from sweeper.session.preflight.rehearsal import rehearse
+from sweeper.session.preflight.targets import check_targets
 from sweeper.session.variants import refuse_per_token
 from sweeper.spec.inputs.adapters import is_adapter
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
@@ -20,7 +20,7 @@ from sweeper.store.database import choose_url
 
 def check(source: SpecSource, overrides: Overrides = (), storage: str | None = None) -> Spec:
     spec, workdir = load_with_folder(source, overrides)
-    metrics.tried(spec, workdir, [], {}, print)
+    metrics.try_metrics(spec, workdir, print, questions=[], loss_sets={})
     rehearse(spec, workdir)
     choose_url(storage, spec.storage, spec.output_dir)
     if spec.kind.knows_training:

@@ -87,9 +87,9 @@ def _eval_set(variant: VariantRecord, by_tokens: bool) -> Any:
         return None
     split, task = prepared.split("eval"), study.spec.train.task
     asked = sorted(prepared.questions("eval", len(split)), key=lambda question: question.row)
-    if by_tokens or "text" in prepared.summary()["format"]:
+    if by_tokens or "text" in prepared.read_summary().format:
         return [(split[row].ids[split[row].mask].tobytes()) for row in range(len(split))]
     # A pair's gain is measured from its own untuned model.
-    untuned = (variant.model_commit, prepared.summary().get("adapter")) if task.needs_reference else None
+    untuned = (variant.model_commit, prepared.read_summary().adapter) if task.needs_reference else None
     texts = [question.prompt if task.rows == "labels" else question.reference.strip() for question in asked]
     return texts, task.has_head, untuned

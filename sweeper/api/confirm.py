@@ -48,7 +48,7 @@ def confirm(
     with Screen(None if quiet else sys.stdout, noun="Run") as screen:
         workdir = workdir_of(record, name)
         setup = open_for_run(
-            spec, workdir, database, None, screen.say, same_data, remembered=remembered, searches=False
+            spec, workdir, database, None, screen.say, trust_data=same_data, remembered=remembered, searches=False
         )[1]
         seen = study.snapshot()
         finalists = [trial for trial in contenders(seen.study, seen.trials) if trial.variant not in seen.study.faults][

@@ -26,6 +26,7 @@ from sweeper.spec.reference import json_schema
 from sweeper.wording import Say
 
 if TYPE_CHECKING:
+    from sweeper.data.summary import Summary
     from sweeper.launchers.devices import Gpu
     from sweeper.models.model_files import ModelFiles
 
@@ -149,7 +150,7 @@ class _Survey:
     hidden_size: int
     parameters: int
     template_switches: list[str]  # of the chat template, which the rows' reasoning needs
-    summary: dict[str, Any]  # of the prepared data
+    summary: "Summary"  # of the prepared data
     longest: int  # in tokens
     batch_sizes: list[int]
     needs_all_gpus: bool
@@ -158,7 +159,6 @@ class _Survey:
 def _survey(model: str, source: str | dict[str, str], columns: dict[str, str], gpus: list["Gpu"], say: Say) -> _Survey:
     """Tokenises the data, and plans the largest trial of the search on one device."""
     from sweeper.api.plan import plan
-    from sweeper.data.prepare import warnings_of
 
     scale = _ON_GPUS
     overrides = []
@@ -171,10 +171,10 @@ def _survey(model: str, source: str | dict[str, str], columns: dict[str, str], g
         draft["train"] = {"objective": objective}
         draft["data"] = {"train": source, "columns": columns}
         summary = _summary_of(draft)
-        for line in warnings_of(summary):
+        for line in summary.warnings():
             say(line)
-        longest = max(summary["train"]["longest"], summary["eval"]["longest"])
-        batch_sizes = _batch_sizes(min(summary["train"]["examples"], scale.max_train_examples))
+        longest = max(summary.train.longest, summary.eval.longest)
+        batch_sizes = _batch_sizes(min(summary.train.examples, scale.max_train_examples))
         draft["search"] = {"lora_r": [32], "batch_size": [max(batch_sizes)]}
         on_one_device = plan(draft, overrides, longest=longest)
     return _Survey(
@@ -214,13 +214,13 @@ def _likely_objective(draft: dict[str, Any], columns: dict[str, str]) -> tuple[s
         return formats.objective_for(names, data, is_encoder), files_of_model
 
 
-def _summary_of(draft: dict[str, Any]) -> dict[str, Any]:
+def _summary_of(draft: dict[str, Any]) -> "Summary":
     """Prepares the data. If the rows have reasoning, it turns that on in `draft`'s chat template."""
     from sweeper.api.data import prepare_data
     from sweeper.data.chat.render import ThinkingOff
 
     try:
-        return prepare_data(draft).summary()
+        return prepare_data(draft).read_summary()
     except InputError as error:
         if not isinstance(error.__cause__, ThinkingOff) or "chat_template_args" in draft["model"]:
             raise
@@ -253,25 +253,25 @@ def _model_section(model: str, survey: _Survey) -> list[str]:
 
 def _data_section(source: str | dict[str, str], columns: dict[str, str], survey: _Survey) -> list[str]:
     summary = survey.summary
-    rows = f"{summary['rows']['train']:,} rows, read as {summary['format']}"
-    lengths = f"the median example has {summary['train']['median']:,} tokens, and the longest {survey.longest:,}"
+    rows = f"{summary.rows['train']:,} rows, read as {summary.format}"
+    lengths = f"the median example has {summary.train.median:,} tokens, and the longest {survey.longest:,}"
     lines = ["data:", f"  train: {_quoted(source)}   # {rows}; {lengths}"]
     if columns:
         lines.append(f"  columns: {_quoted(columns)}")
-    lines.append(f"  eval: auto   # {summary['eval']['examples']:,} examples are held out to rank the trials")
-    if "test" in summary:
-        about_test = f"{summary['test']['examples']:,} more are kept back to score the winner"
+    lines.append(f"  eval: auto   # {summary.eval.examples:,} examples are held out to rank the trials")
+    if summary.test:
+        about_test = f"{summary.test.examples:,} more are kept back to score the winner"
     else:
         about_test = "there are too few rows to hold out a test set: name a file to have the winner scored on it"
     lines.append(f"  test: auto   # {about_test}")
     for split, limit in (("train", survey.scale.max_train_examples), ("eval", survey.scale.max_eval_examples)):
-        if summary[split]["examples"] > limit:
+        if summary.splits[split].examples > limit:
             lines.append(f"  max_{split}_examples: {limit}   # a sample keeps trials short")
     return lines
 
 
 def _train_section(survey: _Survey) -> list[str]:
-    examples = min(survey.summary["train"]["examples"], survey.scale.max_train_examples)
+    examples = min(survey.summary.train.examples, survey.scale.max_train_examples)
     steps_per_epoch = math.ceil(examples / max(survey.batch_sizes))
     epochs = math.ceil(_FEWEST_STEPS / steps_per_epoch)
     lines = ["train:"]

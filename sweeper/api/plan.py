@@ -16,7 +16,7 @@ from sweeper.models.architectures import check_objective
 from sweeper.models.model_files import ModelFiles
 from sweeper.search.budget import most_parked
 from sweeper.session.inputs import located, quiet_libraries
-from sweeper.session.preflight import with_dtype, with_quantization
+from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.variants import Variants
 from sweeper.sizing.estimate import Estimator, checkpoint_bytes
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
@@ -119,11 +119,12 @@ def _slots(spec: Spec, count: int | None, memory: str | None) -> list[Slot]:
 def _lengths(spec: Spec, files: ModelFiles) -> tuple[int, float, str, Prepared | None]:
     """The longest example, the share of tokens that are targets, where those come from, and the tokens."""
     try:
-        summary = (prepared := prepare(spec, files)).summary()
+        prepared = prepare(spec, files)
     except InputError as error:
         limit = spec.built_in()[1].max_length
         if limit == "auto":  # a model's whole context would say nothing of these rows
             raise InputError(f"{error}\n  To plan without the data, give --longest TOKENS.") from None
         return limit, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}", None
-    train, longest = summary["train"], max(summary[name]["longest"] for name in ("train", "eval"))
-    return longest, train["target_tokens"] / train["tokens"], "in the data", prepared
+    summary = prepared.read_summary()
+    longest = max(summary.train.longest, summary.eval.longest)
+    return longest, summary.train.target_tokens / summary.train.tokens, "in the data", prepared

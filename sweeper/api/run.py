@@ -91,7 +91,7 @@ def _drive(
                 database,
                 trials,
                 screen.say,
-                trust_data,
+                trust_data=trust_data,
                 remembered=remembered,
                 budget=plain(budget),
                 written_limits=written_limits,

@@ -44,25 +44,18 @@ def score(
             "There is nothing to score. Add a metric to the spec and name its file, or add --set metrics.chrf={}"
         )
     with Screen(None if quiet else sys.stdout) as screen:
-        done = rescore(
-            study.store,
-            spec,
-            workdir,
-            metrics.tried(spec, workdir, questions, {}, screen.say),
-            screen.say,
-            None,
-            everything,
-        )
+        fingerprints = metrics.try_metrics(spec, workdir, screen.say, questions=questions, loss_sets={})
+        done = rescore(study.store, spec, workdir, fingerprints, screen.say, everything=everything)
         for metric in spec.measures_of("data").keys() - first.loss_sets.keys():
             screen.say(f"{metric} is a loss, which takes a model. Only the trials that run from now on will have it.")
         with study.store.change() as change:
             change.study.settings["metrics"] = spec.model_dump(mode="json")["metrics"]
             change.study.workdir = str(workdir)
             change.save_study()
-        if any(each["evaluations"] for each in done.values()) and not is_disabled(change.study):
+        if any(rescored.evaluations for rescored in done.values()) and not is_disabled(change.study):
             WandbLink(study.store.database, change.study, screen.say).close(patience=25)
     return {
-        "metrics": done,
+        "metrics": {metric: rescored.to_json() for metric, rescored in done.items()},
         "baseline": study.status()["baseline"],
         "trials": [trial.to_dict() for trial in study.trials()],
     }

@@ -42,14 +42,14 @@ def smoke(
         setup = set_up(spec, workdir, None, screen.say, trust_data=False)
         if setup.faults:
             raise RunError(f"The smoke run did not pass: {next(iter(setup.faults.values()))}")
-        sizes = {key: Prepared(variant.data_path).summary()["train"] for key, variant in setup.variants.items()}
+        sizes = {key: Prepared(variant.data_path).read_summary().train for key, variant in setup.variants.items()}
         shutil.rmtree(folder, ignore_errors=True)
         database = Database(choose_url(str(folder / "smoke.db")))
         child, child_setup = open_child(database, setup, "smoke", "smoke", evaluate_at=[1.0], timeout=None)
         with child.change() as change:
             for key, point in ((each.key, point) for each in spec.variants for point in reversed(extremes(each.space))):
                 train, data = setup.variants[key].spec.train_with(point), sizes[key]
-                short = {"epochs": min(train.epochs, STEPS * train.batch_size / data["examples"])}
+                short = {"epochs": min(train.epochs, STEPS * train.batch_size / data.examples)}
                 change.add(point, overrides={"max_steps": min(train.max_steps, STEPS)} if train.max_steps else short)
         runs = run_child(child, child_setup, screen)
     saved = [StudyFolder(folder).trial(run.number).weights for run in runs]
@@ -62,7 +62,7 @@ def smoke(
 
     def seconds(run: TrialRecord) -> float:
         data, train = sizes[run.variant], setup.variants[run.variant].spec.train_with(run.params)
-        training = train.epochs_of(data["examples"]) * data["tokens"] / (run.latest["tokens_per_second"] or 1)
+        training = train.epochs_of(data.examples) * data.tokens / (run.latest["tokens_per_second"] or 1)
         return float(training + len(spec.sweep.evaluate_at) * (run.eval_seconds or 0))
 
     each = statistics.fmean(map(seconds, done))

@@ -48,7 +48,6 @@ def data(
 ) -> None:
     """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
     from sweeper.api.data import prepare_variants, shown_examples
-    from sweeper.data.prepare import warnings_of
 
     def aside(line: str) -> None:
         click.echo(printable(line), err=bool(dump or as_json))
@@ -57,17 +56,15 @@ def data(
     if not (chosen := found if variant is None else found[variant : variant + 1]):
         raise click.BadParameter(f"the variants are 0 to {len(found) - 1}.", param_hint="--variant")
     prepared = chosen[0][1]
-    summary = prepared.summary()
+    summary = prepared.read_summary()
     if dump:
-        if dump not in summary:
+        if dump not in summary.splits:
             raise click.BadParameter("this study has no test set. Set data.test.", param_hint="--dump")
-        for line in warnings_of(summary):
+        for line in summary.warnings():
             aside(line)
-        sys.stdout.writelines(
-            json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary["encoder_decoder"])
-        )
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary.encoder_decoder))
         return
-    shown = {label: own.summary() | {"examples": list(shown_examples(own, examples))} for label, own in chosen}
+    shown = {label: own.summary_json() | {"examples": list(shown_examples(own, examples))} for label, own in chosen}
     if as_json:
         variants = [details | {"variant": label} for label, details in shown.items() if label]
         return print_json(shown[chosen[0][0]] | ({"variants": variants} if variants else {}))
@@ -78,7 +75,7 @@ def data(
 
 
 def _print_data(summary: dict[str, Any]) -> None:
-    from sweeper.data.prepare import warnings_of
+    from sweeper.data.summary import Summary
     from sweeper.spec.settings import SPLITS
 
     say(f"Read {sum(summary['rows'].values()):,} rows as {summary['format']}.")
@@ -96,7 +93,9 @@ def _print_data(summary: dict[str, Any]) -> None:
         print_table(
             ["label", *splits], ([label, *(summary[name]["classes"][label] for name in splits)] for label in order)
         )
-    for line in warnings_of(summary) + ([] if summary["overlap"] else ["No prompt is in both train and eval."]):
+    for line in Summary.from_json(summary).warnings() + (
+        [] if summary["overlap"] else ["No prompt is in both train and eval."]
+    ):
         say(line)
     for number, stretches in enumerate(summary["examples"]):
         say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")

@@ -1,11 +1,12 @@
-"""The rows that all of a study's variants answer, whole. They are chosen once, and kept as files beside the tokens."""
+"""Chooses the eval rows that all of a study's variants answer whole, and keeps them as files beside the tokens."""
 
 import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,171 +19,251 @@ from sweeper.data.rows.examples import Conversation, Document, Example, Labelled
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import JsonNumber, Row, as_text
 from sweeper.data.tokens import token_files
-from sweeper.data.tokens.encoder import SHORTENED, SPLIT, TRUNCATED
 from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
 from sweeper.models.model_files import ModelFiles
+from sweeper.protocol.keys import Keyed
 from sweeper.spec.settings import Spec
 
-Rows = list[tuple[int, Row]]  # each with the number of its file, since each file may have its own columns
 _CANDIDATES = 4  # times `max_eval_examples` are tried, so that enough are left
+_BATCH_SIZE = 256  # rows that are tokenised at once
+
+Variants = Mapping[str, tuple[Spec, ModelFiles]]  # by their keys
+Failed = Callable[[str, InputError], None]  # is told the key of a variant that cannot read the rows, and why
 
 
-def choose(variants: Mapping[str, tuple[Spec, ModelFiles]], failed: Callable[[str, InputError], None]) -> Prepared:
-    """A share is held out of the first variant's training data."""
-    spec = next(iter(variants.values()))[0]
-    names = {key: Inputs(own, files.commit).folder_name() for key, (own, files) in variants.items()}
+@dataclass(frozen=True)
+class Counts(Keyed, keys="rows left_out first_left_out"):
+    """Says how many eval rows were chosen, and how many were left out: this is their folder's `summary.json`."""
+
+    rows: int
+    left_out: int
+    first_left_out: str | None  # that row's place
+
+
+class _FileRow(NamedTuple):
+    file_number: int  # each file may have its own columns
+    row: Row
+
+
+@dataclass(frozen=True)
+class _HeldOut:
+    """Holds the rows of a split, and for a classifier, the number of each one's label."""
+
+    rows: list[_FileRow]
+    labels: np.ndarray | None
+
+
+def choose(variants: Variants, failed: Failed) -> Prepared:
+    """Returns the folder of the rows, and makes it if need be. A share is held out of the first variant's data."""
+    spec, _ = next(iter(variants.values()))
+    token_folders = {}
+    for key, (variant_spec, files) in variants.items():
+        token_folders[key] = Inputs(variant_spec, files.commit).folder_name()
 
     def build(into: Prepared) -> None:
-        data, held = spec.built_in()[1], _held_out(spec)
-        whole = dict[str, set[int]]()
-        for key, name in names.items():
-            try:
-                whole[name] = whole[name] if name in whole else _fitting(*variants[key], held["eval"][0])
-            except InputError as error:
-                failed(key, error)
-        rows, labels = held["eval"]
-        kept = np.array(
-            [at for at, (_, row) in enumerate(rows) if all(id(row.fields) in own for own in whole.values())], int
-        )
-        if not len(kept):
-            raise InputError(f"None of the {len(rows):,} eval rows is whole in every variant. Raise data.max_length.")
-        left_out = [rows[at][1].place for at in np.setdiff1d(np.arange(len(rows)), kept)]
-        kept = sampling.sample(kept, data.max_eval_examples, spec.seed, None if labels is None else labels[kept])
-        _write(into.path / "eval", [rows[at] for at in kept], data.encoding)
-        if "test" in held:
-            _write(into.path / "test", held["test"][0], data.encoding)
-        facts = {"rows": len(kept), "left_out": len(left_out), "first_left_out": next(iter(left_out), None)}
-        into.summary_file.write_text(json.dumps(facts), encoding="utf-8")
-        into.save_manifest()
+        held_out = _held_out(spec)
+        is_whole = _whole_in_all(held_out["eval"].rows, variants, token_folders, failed)
+        _save(into, spec, held_out, is_whole)
 
-    return cached(spec, f"eval-{hashlib.sha256(repr(list(names.values())).encode()).hexdigest()[:16]}", build)
+    digest = hashlib.sha256(repr(list(token_folders.values())).encode()).hexdigest()[:16]
+    return cached(spec, f"eval-{digest}", build)
 
 
 def applied(spec: Spec, rows: Prepared) -> Spec:
-    """The spec from which a variant's tokens are made."""
-    data = spec.built_in()[1]
+    """Returns the spec from which a variant's tokens are made: it names the shared rows as its sources."""
+    _, data = spec.built_in()
     changes: dict[str, Any] = {"data.eval": str(rows.path / "eval"), "data.max_eval_examples": None}
     if "test" in data.shares:
-        changes["data.test"] = str(rows.path / "test") if (rows.path / "test").exists() else None
+        test = rows.path / "test"
+        changes["data.test"] = str(test) if test.exists() else None
     if "eval" in data.shares or changes.get("data.test"):  # those rows still stand in data.train
         changes["data.overlap"] = "drop"
     return spec.with_settings(changes)
 
 
-def check_whole(prepared: Prepared) -> None:
-    losses = ("were dropped", TRUNCATED, SPLIT, SHORTENED)
-    for note in prepared.summary()["notes"]:
-        if note["source"] == "eval" and any(loss in note["what"] for loss in losses):
-            raise InputError(
-                f"it cannot answer all of the study's eval examples whole: {note['count']:,} {note['what']}. "
-                "Raise its data.max_length, or start another study."
-            )
+def read_counts(rows: Prepared) -> Counts:
+    return Counts.from_json(rows.summary_json())
 
 
 def describe(rows: Prepared) -> str:
-    facts = rows.summary()
-    line = f"Every variant answers the same {facts['rows']:,} eval rows."
-    if facts["left_out"]:
-        line += f" {facts['left_out']:,} more are left out for all, since a variant would cut or drop them"
-        line += f" (first: {facts['first_left_out']})."
+    counts = read_counts(rows)
+    line = f"Every variant answers the same {counts.rows:,} eval rows."
+    if counts.left_out:
+        line += f" {counts.left_out:,} more are left out for all, since a variant would cut or drop them"
+        line += f" (first: {counts.first_left_out})."
     return line
 
 
-def _parsed(spec: Spec, split: str) -> Iterator[tuple[int, Row, Example]]:
-    data = spec.built_in()[1]
+def _held_out(spec: Spec) -> dict[str, _HeldOut]:
+    """Returns the candidates for the eval rows, and the test rows if they are a share, by their split's name."""
+    _, data = spec.built_in()
+    held_out = {}
+    if data.shares:
+        keys, labels = _keys_and_labels(spec, "train")
+        for split, numbers in sampling.divide(keys, data.shares, labels).items():
+            if split == "eval":
+                held_out[split] = _candidates(spec, "train", numbers, labels)
+            elif split == "test":
+                held_out[split] = _read_rows(spec, "train", numbers, labels)
+    if "eval" not in data.shares:
+        keys, labels = _keys_and_labels(spec, "eval")
+        held_out["eval"] = _candidates(spec, "eval", np.arange(len(keys)), labels)
+    return held_out
+
+
+def _candidates(spec: Spec, source: str, numbers: np.ndarray, labels: np.ndarray | None) -> _HeldOut:
+    """Reads as many of these rows as are worth trying on every variant."""
+    _, data = spec.built_in()
+    if data.max_eval_examples:
+        count = _CANDIDATES * data.max_eval_examples
+        numbers = sampling.sample(numbers, count, spec.seed, _labels_at(labels, numbers))
+    return _read_rows(spec, source, numbers, labels)
+
+
+def _read_rows(spec: Spec, source: str, numbers: np.ndarray, labels: np.ndarray | None) -> _HeldOut:
+    """Reads the rows with these numbers from `data.train` or `data.eval`. `labels` are those of all its rows."""
+    wanted = set(numbers.tolist())
+    rows = [row for number, (row, _) in enumerate(_parsed(spec, source)) if number in wanted]
+    return _HeldOut(rows, _labels_at(labels, numbers))
+
+
+def _labels_at(labels: np.ndarray | None, numbers: np.ndarray) -> np.ndarray | None:
+    if labels is None:
+        return None
+    return np.take(labels, numbers)
+
+
+def _parsed(spec: Spec, split: str) -> Iterator[tuple[_FileRow, Example]]:
+    _, data = spec.built_in()
     parser = RowParser(data, task=spec.train.task)
     held_out = sources.held_out_files(data, split)
     files = itertools.chain.from_iterable(
         sources.read_source(source, split, parser.recognises, data.encoding, held_out=held_out)
         for source in data.sources(split)
     )
-    for number, rows in enumerate(files):
-        yield from ((number, row, example) for row, example in parser.examples(rows))
-
-
-def _held_out(spec: Spec) -> dict[str, tuple[Rows, np.ndarray | None]]:
-    """The eval rows, and the test rows if they are a share, with their labels."""
-    data = spec.built_in()[1]
-    chosen = {}  # by split: the source, the numbers of the rows there, and all of that source's labels
-    if data.shares:
-        keys, labels = _keys_and_labels(spec, "train")
-        for name, numbers in sampling.divide(keys, data.shares, labels).items():
-            if name != "train":
-                chosen[name] = "train", numbers, labels
-    if "eval" not in data.shares:
-        keys, labels = _keys_and_labels(spec, "eval")
-        chosen["eval"] = "eval", np.arange(len(keys)), labels
-    found = {}
-    for name, (source, numbers, labels) in chosen.items():
-        if name == "eval" and data.max_eval_examples:
-            own = None if labels is None else labels[numbers]
-            numbers = sampling.sample(numbers, _CANDIDATES * data.max_eval_examples, spec.seed, own)
-        wanted = set(numbers.tolist())
-        rows = [(file, row) for at, (file, row, _) in enumerate(_parsed(spec, source)) if at in wanted]
-        found[name] = rows, None if labels is None else labels[numbers]
-    return found
+    for file_number, rows in enumerate(files):
+        for row, example in parser.examples(rows):
+            yield _FileRow(file_number, row), example
 
 
 def _keys_and_labels(spec: Spec, split: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """By the prompts as the file has them, which no template or tokenizer changes."""
+    """Returns each row's key, and the number of its label if it has one.
+
+    The keys are of the prompts as the file has them, which no template or tokenizer changes.
+    """
     keys = []
     labels = []
-    for _, _, example in _parsed(spec, split):
+    for _, example in _parsed(spec, split):
         keys.append(token_files.key_of(_prompt(example), spec.seed))
         if isinstance(example, Labelled):
             labels.append(example.label)
     if not keys:
         raise InputError(f"Nothing is left of data.{split}. To see why, run sweeper data without the variants.")
-    return np.array(keys, np.uint64), np.unique(labels, return_inverse=True)[1] if labels else None
+    label_numbers = None
+    if labels:
+        _, label_numbers = np.unique(labels, return_inverse=True)
+    return np.array(keys, np.uint64), label_numbers
 
 
 def _prompt(example: Example) -> str:
-    if isinstance(example, Document | Labelled):
-        return example.text + (getattr(example, "text_pair", None) or "")
+    if isinstance(example, Document):
+        return example.text
+    if isinstance(example, Labelled):
+        return example.text + (example.text_pair or "")
     if isinstance(example, Pair):
         return example.prompt or example.completion
     if isinstance(example, Conversation):
-        asked = next((at for at, turn in enumerate(example.messages) if turn["role"] == "user"), len(example.messages))
-        first = next(
-            (
-                at
-                for at, turn in enumerate(example.messages)
-                if at > asked and turn["role"] == "assistant" and not turn.get("untrained")
-            ),
-            None,
-        )
-        return json.dumps([turn["content"] for turn in example.messages[:first]])
+        return json.dumps(_before_first_answer(example))
     return _prompt(example.chosen)
 
 
-def _fitting(spec: Spec, files: ModelFiles, rows: Rows) -> set[int]:
-    """The ids of the fields of those rows that this variant leaves whole."""
-    strict = spec.with_settings({} if spec.built_in()[1].too_long == "error" else {"data.too_long": "drop"})
-    found = set()
+def _before_first_answer(conversation: Conversation) -> list[Any]:
+    """Returns the contents of the messages before the first trained answer to a user."""
+    contents = []
+    is_asked = False
+    for message in conversation.messages:
+        if is_asked and message["role"] == "assistant" and not message.get("untrained"):
+            break
+        if message["role"] == "user":
+            is_asked = True
+        contents.append(message["content"])
+    return contents
+
+
+def _whole_in_all(
+    rows: list[_FileRow], variants: Variants, token_folders: dict[str, str], failed: Failed
+) -> np.ndarray:
+    """Returns whether each row is whole in every variant. Those that share their tokens are tried once."""
+    is_whole = np.ones(len(rows), bool)
+    tried = set()
+    for key, (spec, files) in variants.items():
+        if token_folders[key] in tried:
+            continue
+        try:
+            is_whole &= _whole_in(spec, files, rows)
+        except InputError as error:
+            failed(key, error)
+        else:
+            tried.add(token_folders[key])
+    if not is_whole.any():
+        raise InputError(f"None of the {len(rows):,} eval rows is whole in every variant. Raise data.max_length.")
+    return is_whole
+
+
+def _whole_in(spec: Spec, files: ModelFiles, rows: list[_FileRow]) -> np.ndarray:
+    """Returns whether this variant leaves each row whole."""
+    _, data = spec.built_in()
+    too_long = "error" if data.too_long == "error" else "drop"
+    strict = spec.with_settings({"data.too_long": too_long})
+    kept = set()  # an encoded example is traced back to its row by the id of their fields
     with Reader(strict, files, Inputs(spec, files.commit).adapter) as reader:
-        for _, own in itertools.groupby(rows, lambda each: each[0]):
-            examples = reader.parser.examples(row for _, row in own)
-            while batch := list(itertools.islice(examples, 256)):
-                found |= {id(each.asked[1]) for each in reader.encode(batch) if each.asked}
-    if not found:
+        for _, file_rows in _by_file(rows):
+            examples = reader.parser.examples(file_rows)
+            while batch := list(itertools.islice(examples, _BATCH_SIZE)):
+                kept |= {id(encoded.asked.fields) for encoded in reader.encode(batch) if encoded.asked}
+    if not kept:
         raise InputError("it would cut or drop every eval row. Raise its data.max_length.")
-    return found
+    return np.array([id(row.fields) in kept for _, row in rows])
 
 
-def _write(folder: Path, rows: Rows, encoding: str) -> None:
+def _by_file(rows: list[_FileRow]) -> Iterator[tuple[int, list[Row]]]:
+    for file_number, file_rows in itertools.groupby(rows, lambda row: row.file_number):
+        yield file_number, [row for _, row in file_rows]
+
+
+def _save(into: Prepared, spec: Spec, held_out: dict[str, _HeldOut], is_whole: np.ndarray) -> None:
+    """Writes a sample of the whole eval rows, the test rows and the counts."""
+    _, data = spec.built_in()
+    candidates = held_out["eval"]
+    whole = np.flatnonzero(is_whole)
+    chosen = sampling.sample(whole, data.max_eval_examples, spec.seed, _labels_at(candidates.labels, whole))
+    _write_rows(into.path / "eval", [candidates.rows[number] for number in chosen], data.encoding)
+    if "test" in held_out:
+        _write_rows(into.path / "test", held_out["test"].rows, data.encoding)
+    left_out = [candidates.rows[number].row.place for number in np.flatnonzero(~is_whole)]
+    counts = Counts(rows=len(chosen), left_out=len(left_out), first_left_out=next(iter(left_out), None))
+    into.summary_file.write_text(json.dumps(counts.to_json()), encoding="utf-8")
+    into.save_manifest()
+
+
+def _write_rows(folder: Path, rows: list[_FileRow], encoding: str) -> None:
+    if encoding == "auto":
+        encoding = "ascii"
     folder.mkdir()
-    for number, own in itertools.groupby(rows, lambda each: each[0]):
-        text = "".join(f"{_json(row.fields)}\n" for _, row in own)
-        (folder / f"{number:06}.jsonl").write_text(text, encoding="ascii" if encoding == "auto" else encoding)
+    for file_number, file_rows in _by_file(rows):
+        text = "".join(f"{_json(row.fields)}\n" for row in file_rows)
+        (folder / f"{file_number:06}.jsonl").write_text(text, encoding=encoding)
 
 
 def _json(value: Any) -> str:
-    """With each number as it was typed."""
+    """Returns a value as JSON, with each number as it was typed."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(str(name))}: {_json(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_json, value))}]"
     if isinstance(value, JsonNumber):
         return str(value)
-    return json.dumps(value if value is None or isinstance(value, int | float) else as_text(value))
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    return json.dumps(as_text(value))

@@ -61,7 +61,7 @@ def _with_new_test(spec: Spec, files: ModelFiles, inputs: Inputs, stored: Prepar
             row_counts |= reader.row_counts
             notes += reader.notes.listed()
         into.save_origin(origin)
-        body = stored.summary()  # as JSON, so that what a migration noted in it stays
+        body = stored.summary_json()  # as JSON, so that what a migration noted in it stays
         body.pop("test", None)
         body["rows"] = row_counts
         body["notes"] = [note.to_json() for note in notes]

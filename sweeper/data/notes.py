@@ -1,10 +1,28 @@
 """Collects what the user must be told of the data: all that was dropped, moved or left unread."""
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 _MOST_KINDS = 200  # a file may have a new key in every row
+
+
+class NoteKind(enum.Enum):
+    """Names what a note is about, as far as any code acts on that."""
+
+    NOT_WHOLE = enum.auto()  # rows were dropped, truncated, split or shortened
+    UNREAD_COLUMN = enum.auto()
+    UNREAD_MESSAGE_KEY = enum.auto()
+    LABELS_DIFFER_IN_CASE = enum.auto()
+    ENCODING_GUESSED = enum.auto()
+    HELD_OUT_FILES_SKIPPED = enum.auto()
+    SPLITS_READ_AS_ONE = enum.auto()
+    SOME_FILES_READ = enum.auto()
+    ROWS_WRAPPED = enum.auto()  # a JSON file holds more than its rows
+    EMPTY_SOURCE = enum.auto()
+    EMPTY_TEST_SET = enum.auto()
+    OTHER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -17,10 +35,16 @@ class Note:
     first: str | None = None  # the place of the first such row
     fix: str | None = None
 
-    def describe(self) -> str:
+    @property
+    def setting(self) -> str:
+        return f"data.{self.source}"
+
+    def describe(self, setting: str | None = None) -> str:
+        """Returns the note as a sentence. `setting` names its source, where that is not one of `data`'s."""
+        setting = setting or self.setting
         if not self.count:
-            return self.what
-        text = f"data.{self.source}: {self.count:,} {self.what}"
+            return self.what.replace(f"{self.setting}:", f"{setting}:", 1)
+        text = f"{setting}: {self.count:,} {self.what}"
         if self.first:
             text += f" (first: {self.first})"
         text += "."
@@ -80,8 +104,3 @@ class Notes:
 
     def listed(self) -> list[Note]:
         return list(self._notes.values())
-
-
-def describe(note: Mapping[str, Any]) -> str:
-    """Returns the sentence of a note that is given as JSON."""
-    return Note.from_json(note).describe()

@@ -1,8 +1,7 @@
 """Tokenises a study's data once, into a folder named by a fingerprint of everything that shapes it."""
 
 import shutil
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from filelock import FileLock
 
@@ -101,8 +100,3 @@ def check_length(files: ModelFiles, longest: int) -> None:
     limit = architectures.position_limit(files.config)
     if limit and longest > limit:
         raise InputError(f"An example has {longest:,} tokens, but the model takes {limit:,}. Lower data.max_length.")
-
-
-def warnings_of(summary: Mapping[str, Any]) -> list[str]:
-    """Returns the warnings of a summary that is given as JSON."""
-    return Summary.from_json(summary).warnings()

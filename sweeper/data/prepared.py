@@ -28,12 +28,12 @@ class Prepared(Folder):
     adapter: Path = entry("adapter")  # a copy of the one that the study goes on from
 
     def read_summary(self) -> Summary:
-        return Summary.from_json(self.summary())
+        return Summary.from_json(self.summary_json())
 
     def read_loss_set_summary(self) -> LossSetSummary:
-        return LossSetSummary.from_json(self.summary())
+        return LossSetSummary.from_json(self.summary_json())
 
-    def summary(self) -> dict[str, Any]:
+    def summary_json(self) -> dict[str, Any]:
         """Returns the summary as the JSON in which it is stored."""
         return dict(json.loads(self.summary_file.read_text(encoding="utf-8")))
 

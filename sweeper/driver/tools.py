@@ -55,8 +55,9 @@ def inspect_model(
     spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None
 ) -> dict[str, Any]:
     """Builds the model without weights, and puts each point's adapters on it."""
-    model, summary = spec.built_in()[0], prepared.summary() if prepared else {}
-    more = points, summary.get("head"), str(prepared.adapter) if prepared and model.adapter else None
+    model, _ = spec.built_in()
+    head = prepared.read_summary().head if prepared else None
+    more = points, head.to_json() if head else None, str(prepared.adapter) if prepared and model.adapter else None
     asked = json.dumps({"spec": spec.model_dump(mode="json"), "folder": str(folder), "more": more})
     found = dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", given=asked)))
     if "unfit" in found:

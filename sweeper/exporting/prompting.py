@@ -44,16 +44,16 @@ def read_prompting(variant: VariantRecord, weights: Path, base: model_files.Mode
     if not prepared.summary_file.exists():
         return _from_weights(variant, weights, base)
     tokenizer = model_files.read_tokenizer(prepared.tokenizer, variant.spec.built_in()[0])
-    summary = prepared.summary()
+    summary = prepared.read_summary()
     split = prepared.split("train")
     examples = (split.sequences(row)[0] for row in range(min(len(split), _SAMPLED_EXAMPLES)))
     questions = prepared.questions("eval", _SAMPLED_EXAMPLES)
     return Prompting(
         tokenizer=tokenizer,
-        row_format=summary["format"],
-        encoder_decoder=summary["encoder_decoder"],
-        chat=summary.get("chat", {}),
-        head=summary.get("head"),
+        row_format=summary.format,
+        encoder_decoder=summary.encoder_decoder,
+        chat=summary.chat.to_json() if summary.chat else {},
+        head=summary.head.to_json() if summary.head else None,
         stop_tokens=prepared.stop_tokens(tokenizer),
         texts=[tokenizer.decode(example.ids.tolist()) for example in examples],
         max_new_tokens=max(_LEAST_NEW_TOKENS, most_new_tokens("auto", prepared.split("eval"), questions)),

@@ -15,12 +15,25 @@ from sweeper.tracking.terminal import Screen
 
 
 def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sweep: Any) -> tuple[StudyStore, Setup]:
-    """It samples nothing and prunes nothing: it runs what is added to it. `sweep` changes more settings."""
+    """Creates or continues a child study, which samples and prunes nothing: it runs what is added to it.
+
+    `parent` is the uid of the study that it serves. `sweep` changes more settings of that section.
+    """
     fixed = {"pruner": "none", "keep_top": 2**31, "start_from": [], "budget": None, **sweep}
     spec = setup.spec.with_settings({f"sweep.{name}": value for name, value in fixed.items()})
-    name, settings = f"{spec.study}/{purpose}", spec.model_dump(mode="json")
-    new = StudyRecord(name, uuid.uuid4().hex, settings, str(setup.workdir), 0, {}, time.time(), parent=parent)
-    store = find_study(database, name) or create_study(database, new)
+    name = f"{spec.study}/{purpose}"
+    settings = spec.model_dump(mode="json")
+    record = StudyRecord(
+        name=name,
+        uid=uuid.uuid4().hex,
+        settings=settings,
+        workdir=str(setup.workdir),
+        trials=0,
+        identity={},
+        created=time.time(),
+        parent=parent,
+    )
+    store = find_study(database, name) or create_study(database, record)
     with store.change() as change:
         change.study.settings = settings
         change.study.workdir = str(setup.workdir)
@@ -30,10 +43,13 @@ def open_child(database: Database, setup: Setup, purpose: str, parent: str, **sw
 
 
 def run_child(store: StudyStore, setup: Setup, screen: Screen) -> list[TrialRecord]:
+    """Drives a child study to its end, and returns all its runs."""
     halt = Driver(store, setup, screen).run()
     screen.clear()
     if halt is not None:
         message = f"{halt.sentence}\nRun the same command again to go on."
-        raise RunError(message) if halt.signal_number is None else Interrupted(message, halt.signal_number)
+        if halt.signal_number is not None:
+            raise Interrupted(message, halt.signal_number)
+        raise RunError(message)
     with store.read() as reader:
         return reader.trials()

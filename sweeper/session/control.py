@@ -21,6 +21,7 @@ from sweeper.store.studies import StudyChange, StudyStore, require_study
 
 
 def stop(change: StudyChange, number: int | None) -> bool:
+    """Pauses the study, or ends trial `number` for good. Returns whether there was anything to stop."""
     if number is None:
         drivers = leases.living(change.drivers(), change.now())
         for driver in drivers:
@@ -32,31 +33,43 @@ def stop(change: StudyChange, number: int | None) -> bool:
         return False
     trial.stop_requested = True
     if trial.state != "running":
-        trial.state, trial.reason, trial.parked = "stopped", ON_REQUEST, False
+        trial.state = "stopped"
+        trial.reason = ON_REQUEST
+        trial.parked = False
     change.save(trial)
     return True
 
 
 def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> int:
+    """Adds a trial with the `given` values, samples the rest from `space`, and returns the trial's number."""
     from sweeper.search.sampling import complete
 
     stored = change.study.spec
-    space = stored.search if space is None or not stored.is_plain else space  # a new variant comes with `run`
+    if space is None or not stored.is_plain:  # a new variant comes with `run`
+        space = stored.search
     if set(space) != set(stored.search):
         raise InputError(f"{stored.study} searches {', '.join(stored.search)}, but this spec {', '.join(space)}.")
     spec = stored.with_settings({"search": space})
-    given = settled_point(from_mapping({}), given, ("search",)) if spec.model else given
+    if spec.model:
+        given = settled_point(from_mapping({}), given, ("search",))
     if fault := point_fault(spec, given):
-        raise InputError(fault[1])
+        _, message = fault
+        raise InputError(message)
     proposal = complete(spec, as_reported(spec, change.trials()), given, Context(Path(change.study.workdir)))
-    point = proposal.params
+    _widen_search(change, space, proposal.params)
+    return _add(change, proposal.params, enqueued=True, optuna_attrs=proposal.optuna_attrs)
+
+
+def _widen_search(change: StudyChange, space: Search, point: Params) -> None:
+    """Takes from `space` those dimensions in which the point lies outside the stored search."""
+    stored = change.study.spec
     wider = {name: space[name] for name in space.keys() & point.keys() if point_fault(stored, {name: point[name]})}
     change.study.settings = stored.with_settings({"search": stored.search | wider}).model_dump(mode="json")
     change.save_space()
-    return _add(change, point, enqueued=True, optuna_attrs=proposal.optuna_attrs)
 
 
 def retry(change: StudyChange, number: int) -> int:
+    """Adds a trial with the values of an ended one, and returns its number."""
     trial = change.trial(number)
     if trial.is_open:
         raise InputError(f"Trial {number} is {trial.state} and will go on by itself. Only an ended one is retried.")
@@ -73,6 +86,7 @@ _METHODS: dict[str, Callable[..., int]] = {"stop": stop, "enqueue": enqueue, "re
 
 
 def send(store: StudyStore, method: str, argument: Any, **options: Any) -> Any:
+    """Carries out `stop`, `enqueue` or `retry`, here or in the driver that holds the store."""
     if store.database.mailbox and store.database.holder():
         return store.database.mailbox.ask({"study": store.name, "method": method, "argument": argument})
     with store.change() as change:
@@ -82,11 +96,15 @@ def send(store: StudyStore, method: str, argument: Any, **options: Any) -> Any:
 @contextlib.contextmanager
 def serving(database: Database) -> Iterator[None]:
     """While a driver in a cluster's job uses SQLite, answers the commands that people type on the login node."""
-    if database.mailbox is None or (job := launchers.this_job()) is None:
+    job = launchers.this_job()
+    if database.mailbox is None or job is None:
         yield
         return
-    own = Database(database.url)  # for the mailbox's thread
-    with database.mailbox.served(
-        job, lambda ask: send(require_study(own, ask["study"]), ask["method"], ask["argument"])
-    ):
+    thread_database = Database(database.url)  # the mailbox is served in another thread
+
+    def answer(request: dict[str, Any]) -> Any:
+        store = require_study(thread_database, request["study"])
+        return send(store, request["method"], request["argument"])
+
+    with database.mailbox.served(job, answer):
         yield

@@ -20,21 +20,36 @@ from sweeper.wording import Say
 
 def score_on_test(store: StudyStore, setup: Setup, trial: TrialRecord, weights: Path, say: Say) -> HeldOutScores | None:
     """Returns the scores of a trial's weights. Those that are stored and still hold are not computed again."""
-    number = trial.number
     prepared = Prepared(setup.variants[trial.variant].data_path)
     with FileLock(_study_of(store).folder.lock):  # every driver of a study ends here
         study = _study_of(store)
         stored = study.test
-        scores = None
-        if test := prepared.summary().get("test"):
-            asked = number, str(weights.relative_to(study.folder.path)), test["digest"], study.scored_with
-            if stored and (stored.trial, stored.weights, stored.digest, stored.scored_with) == asked:
-                return stored
-            _save(store, None)  # they may be of another test set, and the new ones may never come
-            say(f"Scoring trial {number} and the untuned model on {test['examples']:,} test examples.")
-            scores = HeldOutScores(*asked, *_measure(setup, trial.variant, prepared, weights))
-        if scores or stored:
-            _save(store, scores)
+        test = prepared.read_summary().test
+        if test is None:
+            if stored:
+                _save(store, None)
+            return None
+        assert test.digest is not None
+        relative_weights = str(weights.relative_to(study.folder.path))
+        asked = (trial.number, relative_weights, test.digest, study.scored_with)
+        if stored and (stored.trial, stored.weights, stored.digest, stored.scored_with) == asked:
+            return stored
+        _save(store, None)  # they may be of another test set, and the new ones may never come
+        say(f"Scoring trial {trial.number} and the untuned model on {test.examples:,} test examples.")
+        tuned = run_tool(setup, trial.variant, {"weights": str(weights), "split": "test"})
+        untuned = run_tool(setup, trial.variant, {"weights": None, "split": "test"})
+        groups = _groups(setup.spec, prepared)
+        scores = HeldOutScores(
+            trial=trial.number,
+            weights=relative_weights,
+            digest=test.digest,
+            scored_with=study.scored_with,
+            examples=len(groups),
+            metrics=_finite(tuned),
+            baseline=_finite(untuned),
+            gain_interval=_gain_interval(setup.spec, prepared, groups, untuned=untuned, tuned=tuned),
+        )
+        _save(store, scores)
     return scores
 
 
@@ -49,28 +64,25 @@ def _save(store: StudyStore, scores: HeldOutScores | None) -> None:
         change.save_study()
 
 
-def _measure(
-    setup: Setup, variant: str, prepared: Prepared, weights: Path
-) -> tuple[int, dict[str, float | None], dict[str, float | None], list[float] | None]:
-    """The count of examples, the winner's scores, the untuned model's, and an interval for the gain."""
-    tuned = run_tool(setup, variant, {"weights": str(weights), "split": "test"})
-    untuned = run_tool(setup, variant, {"weights": None, "split": "test"})
-    objective = objective_on_test(setup.spec)
-    groups = _groups(setup.spec, prepared, objective.metric)
-    found = [Examples.of(each.example_losses, each.details) for each in (untuned, tuned)]
-    targets = prepared.split("test").targets.tolist()
-    scores = _finite(tuned)
+def _gain_interval(
+    spec: Spec, prepared: Prepared, groups: list[int], *, untuned: Evaluation, tuned: Evaluation
+) -> list[float] | None:
+    """Returns an interval for the gain over the untuned model, if all scores are finite and can be paired."""
     baseline = _finite(untuned)
-    is_finite = None not in (*scores.values(), *baseline.values())
-    interval = None
-    if is_finite and (comparison := pairing.paired(objective, setup.spec, found, [targets, targets], groups)):
-        interval = pairing.in_its_unit(comparison.gain_interval, objective.metric, baseline[objective.metric])
-    return len(groups), scores, baseline, interval
+    if None in baseline.values() or None in _finite(tuned).values():
+        return None
+    objective = objective_on_test(spec)
+    examples = [Examples.of(evaluation.example_losses, evaluation.details) for evaluation in (untuned, tuned)]
+    targets = prepared.split("test").targets.tolist()
+    comparison = pairing.paired(objective, spec, examples, [targets, targets], groups)
+    if not comparison:
+        return None
+    return pairing.in_its_unit(comparison.gain_interval, objective.metric, baseline[objective.metric])
 
 
-def _groups(spec: Spec, prepared: Prepared, metric: str) -> list[int]:
-    """For each example that the metric is measured on, a number that it shares with those of the same prompt."""
-    if metric in spec.measures_of("answers"):
+def _groups(spec: Spec, prepared: Prepared) -> list[int]:
+    """Returns a number for each example that the objective is measured on. Those of one prompt share theirs."""
+    if objective_on_test(spec).metric in spec.measures_of("answers"):
         return [question.group for question in prepared.questions("test", spec.most_answers)]
     return list(prepared.split("test").keys().tolist())
 

@@ -1,4 +1,4 @@
-"""What defines a study's score cannot change. Until a trial has one, it may still be corrected."""
+"""Keeps what defines a study's score from changing. Until a trial has a score, it may still be corrected."""
 
 from collections.abc import Sequence
 
@@ -18,16 +18,19 @@ _ONLY_THE_MEASURE = {"sweep.metric", "sweep.direction", "sweep.select"}
 
 
 class IdentityChanged(InputError):
+    """Says that the spec differs from the stored study in `names`, which define its score."""
+
     def __init__(self, message: str, names: list[str]) -> None:
         super().__init__(message)
         self.names = names
 
 
 def refuse_changes(stored: StudyRecord | VariantRecord, spec: Spec, commit: str | None, digest: str | None) -> None:
+    """Raises `IdentityChanged` if these settings, model commit and data digest are not the stored ones."""
     identity = identity_of(spec, commit, digest)
     if changes := differences(stored.identity, identity):
         lines = dict.fromkeys([*changes, *section_differences(stored.spec, spec)])
-        if any("+" in str(each) for each in (digest, stored.identity.get("the data's content"))):
+        if any("+" in str(content) for content in (digest, stored.identity.get("the data's content"))):
             lines["(After the + in the data's content come the adapter's weights.)"] = None
         raise IdentityChanged(
             f"This would change what defines the score of {stored.spec.study}, so its trials could not be compared:\n  "
@@ -38,13 +41,21 @@ def refuse_changes(stored: StudyRecord | VariantRecord, spec: Spec, commit: str 
 
 
 def may_correct(reader: StudyReader, spec: Spec) -> bool:
-    """Never at the cost of a checkpoint, nor under a driver's feet."""
-    stored, trials = reader.study.spec, reader.trials()
-    has_work = any(
-        trial.value is not None or (trial.is_open and (trial.checkpoint or selected(stored, trial))) for trial in trials
-    )
-    same_names = not trials or (set(stored.search) == set(spec.search) and stored.is_plain == spec.is_plain)
-    return same_names and not has_work and not leases.living(reader.drivers(), reader.now())
+    """Tells whether the study may take a new identity: never at the cost of any work, nor while a driver runs."""
+    stored = reader.study.spec
+    trials = reader.trials()
+    if trials and (set(stored.search) != set(spec.search) or stored.is_plain != spec.is_plain):
+        return False
+    if any(_has_work(stored, trial) for trial in trials):
+        return False
+    return not leases.living(reader.drivers(), reader.now())
+
+
+def _has_work(spec: Spec, trial: TrialRecord) -> bool:
+    """Tells whether the trial has a score, or will go on from a checkpoint or an evaluation."""
+    if trial.value is not None:
+        return True
+    return trial.is_open and bool(trial.checkpoint or selected(spec, trial))
 
 
 def start_again(change: StudyChange, changed: Sequence[str]) -> str:
@@ -82,7 +93,8 @@ def _completed_by_new_measure(study: StudyRecord, trial: TrialRecord) -> bool:
     trial.value = evaluation.scores[metric]
     trial.selected_at = evaluation.progress
     trial.history = history
-    trial.reason = trial.error = None
+    trial.reason = None
+    trial.error = None
     return True
 
 

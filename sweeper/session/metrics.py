@@ -6,7 +6,6 @@ from pathlib import Path
 
 from sweeper import migrations
 from sweeper.data.loss_sets import LossSet
-from sweeper.data.notes import describe
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import reference_lengths
 from sweeper.driver.kinds import ReadyVariant
@@ -25,56 +24,77 @@ TRIED_ON = 4
 def with_data(
     variant: ReadyVariant, files: ModelFiles, stored: VariantRecord | None, trust_data: bool, say: Say
 ) -> ReadyVariant:
-    """Adds the questions, and the tokens of each `loss` metric's set."""
+    """Returns the variant with its questions, and the tokens of each `loss` metric's set."""
     spec = variant.spec
     prepared = Prepared(variant.data_path)
-    sets = {}
-    for name, measure in spec.measures_of("data").items():
-        own = _stored_set(spec, stored, name)
-        before = stored.spec.metrics.get(name) if stored else None
-        if not (own and trust_data and before and before.data == measure.data):
-            loss_set = LossSet(spec, files, name, prepared if spec.built_in()[0].adapter else None)
-            if own and stored:
-                migrations.recover_origin(own, loss_set.inputs, stored.spec)
-            own = loss_set.prepare(own)
-        for note in own.summary()["notes"]:
-            say(describe(note).replace("data.eval:", f"metrics.{name}.data:", 1))
-        sets[name] = own.path
+    loss_sets = {}
+    for name in spec.measures_of("data"):
+        tokens = _loss_set_tokens(variant, name, files, stored, trust_data)
+        for note in tokens.read_loss_set_summary().notes:
+            say(note.describe(f"metrics.{name}.data"))
+        loss_sets[name] = tokens.path
     questions = prepared.questions("eval", spec.most_answers)
+    _warn_of_long_references(spec, prepared, questions, say)
+    return dataclasses.replace(variant, questions=questions, loss_sets=loss_sets)
+
+
+def _loss_set_tokens(
+    variant: ReadyVariant, name: str, files: ModelFiles, stored: VariantRecord | None, trust_data: bool
+) -> Prepared:
+    spec = variant.spec
+    kept = _stored_set(spec, stored, name)
+    if kept and stored and trust_data:
+        before = stored.spec.metrics.get(name)
+        if before and before.data == spec.measures[name].data:
+            return kept
+    model, _ = spec.built_in()
+    chained = Prepared(variant.data_path) if model.adapter else None
+    loss_set = LossSet(spec, files, name, chained)
+    if kept and stored:
+        migrations.recover_origin(kept, loss_set.inputs, stored.spec)
+    return loss_set.prepare(kept)
+
+
+def _warn_of_long_references(spec: Spec, prepared: Prepared, questions: list[Question], say: Say) -> None:
     limit = spec.sweep.generation.max_new_tokens
-    if limit != "auto" and spec.measures_of("answers"):
-        needed = reference_lengths(prepared.split("eval"), questions)
-        if (count := sum(length > limit for length in needed)) > len(needed) / 10:
-            say(
-                f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so "
-                f"such answers will be cut off. The longest has {max(needed)} tokens."
-            )
-    return dataclasses.replace(variant, questions=questions, loss_sets=sets)
+    if limit == "auto" or not spec.measures_of("answers"):
+        return
+    needed = reference_lengths(prepared.split("eval"), questions)
+    count = sum(length > limit for length in needed)
+    if count > len(needed) / 10:
+        say(
+            f"{count} of {len(needed)} references are longer than sweep.generation.max_new_tokens ({limit}), so "
+            f"such answers will be cut off. The longest has {max(needed)} tokens."
+        )
 
 
 def _stored_set(spec: Spec, stored: VariantRecord | None, name: str) -> Prepared | None:
     if stored is None or name not in stored.loss_sets:
         return None
-    own = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name])
-    return own if own.is_whole() else None
+    tokens = Prepared(StudyFolder(spec.folder).data / stored.loss_sets[name])
+    return tokens if tokens.is_whole() else None
 
 
-def tried(
-    spec: Spec, workdir: Path, questions: Sequence[Question], sets: Mapping[str, Path], say: Say
+def try_metrics(
+    spec: Spec, workdir: Path, say: Say, *, questions: Sequence[Question], loss_sets: Mapping[str, Path]
 ) -> dict[str, str]:
-    """Each metric's fingerprint. A scorer is tried on a few references, or without questions, only loaded."""
-    found = {name: fingerprint(spec.measures[name], Prepared(path).summary()["digest"]) for name, path in sets.items()}
+    """Returns each metric's fingerprint. A scorer is tried on a few references, or without questions, only loaded."""
+    fingerprints = {}
+    for name, path in loss_sets.items():
+        fingerprints[name] = fingerprint(spec.measures[name], Prepared(path).read_loss_set_summary().digest)
     references = [question.reference for question in questions]
     scoring = Scoring(questions, workdir, study_folder=spec.folder, is_try=True)
     for name, measure in spec.measures_of("answers").items():
         if measure.extract and references:
             _check_pattern(name, measure.extract, references, say)
+        runs = []
+        if references and measure.scorer:
+            runs.append(references[:TRIED_ON])
         try:
-            runs = [references[:TRIED_ON]] if references and measure.scorer else []
-            found[name] = scoring.rows(name, measure, runs)[1]
+            _, fingerprints[name] = scoring.rows(name, measure, runs)
         except ScorerFailed as error:
             raise InputError(str(error)) from None
-    return found
+    return fingerprints
 
 
 def _check_pattern(name: str, pattern: str, references: list[str], say: Say) -> None:

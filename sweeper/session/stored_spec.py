@@ -1,4 +1,4 @@
-"""The spec of a study that goes on from the store."""
+"""Makes the spec of a study that goes on from the store."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from sweeper.store.records import StudyRecord, VariantRecord
 
 
 def is_spec(name: SpecSource) -> bool:
+    """Tells whether a study is named by its spec, as a file or a dict, and not by its name."""
     if isinstance(name, Mapping):
         return True
     path = Path(name)
@@ -21,7 +22,7 @@ def is_spec(name: SpecSource) -> bool:
 
 
 def workdir_of(record: StudyRecord, named_as: object) -> Path:
-    """A script runs beside the spec file that names its study, which may be a copy."""
+    """Returns where a study's script runs: beside the spec file that names it, which may be a copy."""
     if isinstance(named_as, str | os.PathLike) and is_spec(named_as):
         return Path(named_as).absolute().parent
     if _is_in_a_copy(record):
@@ -30,14 +31,18 @@ def workdir_of(record: StudyRecord, named_as: object) -> Path:
 
 
 def _is_in_a_copy(record: StudyRecord) -> bool:
-    """Where the study's folder lies outside its project, only the spec file shows that the current folder is a copy."""
+    """Tells whether the current folder is a copy of the study's project.
+
+    Where the study's folder lies outside its project, only the spec file shows that.
+    """
     before = Path(record.workdir)
     if before.is_dir() and before.is_relative_to(Path.cwd()):
         return False
     for file in (*Path.cwd().glob("*.yaml"), *Path.cwd().glob("*.yml")):
         if (before / file.name).is_file() or not before.is_dir():
             with contextlib.suppress(InputError):  # it is some other kind of file
-                if load_with_folder(file, inputs=False)[0].folder == record.folder.path:
+                spec, _ = load_with_folder(file, inputs=False)
+                if spec.folder == record.folder.path:
                     return True
     return False
 
@@ -56,7 +61,8 @@ def _refuse_child(record: StudyRecord) -> None:
 def _with_overrides(record: StudyRecord | VariantRecord, overrides: Overrides) -> Spec:
     if not overrides:
         return record.spec
-    return written_out(load_with_folder(as_written(record.spec), overrides, inputs=False)[0], record)
+    spec, _ = load_with_folder(as_written(record.spec), overrides, inputs=False)
+    return written_out(spec, record)
 
 
 def stored_spec(record: StudyRecord, named_as: object, overrides: Overrides) -> tuple[Spec, bool]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sweeper.data import warnings
 from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import ReadyVariant, Setup
+from sweeper.migrations.note_kinds import kind_of
 from sweeper.protocol.data_warnings import DataWarning
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.identity import identity_of
@@ -29,6 +30,7 @@ def remember_variants(study: StudyRecord, setup: Setup) -> None:
 
 
 def answers_differ(variants: Iterable[ReadyVariant]) -> bool:
+    """Tells whether the variants' templates give the eval rows different references."""
     references = {tuple(question.reference.strip() for question in variant.questions) for variant in variants}
     return len(references) > 1
 
@@ -47,10 +49,12 @@ def _add_new_variants(study: StudyRecord, setup: Setup) -> None:
 def _cost(variant: ReadyVariant) -> float:
     """Returns a number in proportion to the arithmetic of a full trial."""
     spec = variant.spec
-    tokens: int = Prepared(variant.data_path).summary()["train"]["tokens"]
+    tokens = Prepared(variant.data_path).read_summary().train.tokens
     epochs = statistics.fmean(spec.train_with(point).epochs_of(variant.examples) for point in extremes(spec.space))
     cost = variant.parameters * tokens * epochs
-    return cost * FULL_TUNING if spec.train.method == "full" else cost
+    if spec.train.method == "full":
+        cost *= FULL_TUNING
+    return cost
 
 
 def _shared_warnings(setup: Setup) -> list[DataWarning]:
@@ -73,4 +77,4 @@ def _update(record: VariantRecord, variant: ReadyVariant, shared_warnings: list[
     record.data = variant.data_path.name
     record.loss_sets |= {name: path.name for name, path in variant.loss_sets.items()}
     loss_sets = {name: Prepared(path) for name, path in variant.loss_sets.items()}
-    record.data_warnings = shared_warnings + warnings.of_tokens(Prepared(variant.data_path), loss_sets)
+    record.data_warnings = shared_warnings + warnings.of_tokens(Prepared(variant.data_path), loss_sets, kind_of)

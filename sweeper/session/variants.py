@@ -1,4 +1,4 @@
-"""The variants that a command works on, before any is set up. One that fails is reported, and the others go on."""
+"""Lists the variants that a command works on. One that fails is reported, and the others go on."""
 
 import hashlib
 from collections.abc import Collection, Iterator
@@ -54,25 +54,28 @@ class Variants:
                 self.wanted[key] = self._of_record(record)
 
     def _of_spec(self, variant: Variant, record: VariantRecord | None) -> WantedVariant:
-        spec = _moved(variant, self.stored).spec if self.stored else variant.spec
+        key = variant.key  # a move does not change it
+        if self.stored:
+            variant = _moved(variant, self.stored)
+        spec = variant.spec
         if record is not None:
             spec = with_kept_defaults(spec, record)
-        return WantedVariant(variant.key, variant.label, spec, record)
+        return WantedVariant(key, variant.label, spec, record)
 
     def _of_record(self, record: VariantRecord) -> WantedVariant:
-        then = record.spec
-        spec = variant_spec(self.spec, {name: getattr(then, name) for name in VARIANT_SECTIONS})
+        stored_spec = record.spec
+        spec = variant_spec(self.spec, {name: getattr(stored_spec, name) for name in VARIANT_SECTIONS})
         return WantedVariant(record.key, record.label, spec, record, is_removed=True)
 
     def sound(self) -> list[WantedVariant]:
         """Returns those that have not been left out so far."""
         return [variant for variant in self.wanted.values() if variant.key not in self.faults]
 
-    def tell(self, variant: WantedVariant, line: str, *, is_its_own: bool = False) -> None:
+    def tell(self, variant: WantedVariant, line: str, *, even_if_said: bool = False) -> None:
         """Says a line about a variant. Among several, it is named, and what holds for others too is said once."""
         if self.spec.is_plain:
             self.say(line)
-        elif is_its_own or line not in self._said:
+        elif even_if_said or line not in self._said:
             self.say(f"{variant.label}: {line}")
         self._said.add(line)
 
@@ -132,7 +135,9 @@ class Variants:
 def _moved(variant: Variant, study: StudyRecord) -> Variant:
     """Returns the variant with the files that came along in a move. A searched path still names it, by its old key."""
     moved = {name: moving.relocated(study, value) for name, value in variant.values.items() if name in paths.NAMES}
-    return replace(variant, values=variant.values | moved) if moved else variant
+    if not moved:
+        return variant
+    return replace(variant, values=variant.values | moved)
 
 
 def refuse_per_token(spec: Spec, models: Collection[Located]) -> None:
@@ -152,8 +157,9 @@ def refuse_per_token(spec: Spec, models: Collection[Located]) -> None:
 
 
 def _is_per_token(spec: Spec, metric: str) -> bool:
-    kind = spec.measures[metric].kind if metric in spec.measures else metric
-    return kind in PER_TOKEN
+    if metric in spec.measures:
+        return spec.measures[metric].kind in PER_TOKEN
+    return metric in PER_TOKEN
 
 
 def eval_digest(spec: Spec) -> str:

@@ -166,7 +166,7 @@ def test_two_slices_of_one_file_are_tokenised_apart_wherever_the_project_is(mode
     assert Converted(AXOLOTL | {"base_model": models("mistral")} | config, folder=".").first.warmup_ratio == 10 / 40
     monkeypatch.chdir("..")
     shutil.move("project", "moved")
-    summary = prepare_data("moved/sweep.yaml").summary()
+    summary = prepare_data("moved/sweep.yaml").summary_json()
     assert (summary["train"]["examples"], summary["eval"]["examples"]) == (40, 5)
 
 

@@ -86,7 +86,7 @@ def test_variants_share_whole_eval_rows_that_none_trains_on(models):
     assert f"same {len(asked[0])} eval rows. {18 - len(asked[0])} more are left out for all" in said[0]
     assert max(len((row["prompt"] + row["completion"]).encode()) for row in asked[0]) < 60
     for label, each in found.items():
-        summary = each.summary()
+        summary = each.summary_json()
         assert summary["overlap"] == 0 and summary["train"]["examples"] == 60 + 9 * ("chat" in label) - len(asked[0])
     assert cli("data", write_spec(spec)).stdout.count("\n== ") == 6
     assert (

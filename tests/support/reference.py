@@ -10,7 +10,7 @@ from sweeper.data.prepared import Prepared
 def examples_of(study, name):
     (variant,) = study.record().variants
     prepared = Prepared(variant.study.folder.data / variant.data)
-    return list(prepared.split(name).labelled(prepared.summary()["encoder_decoder"]))
+    return list(prepared.split(name).labelled(prepared.read_summary().encoder_decoder))
 
 
 def load_base(spec, path=None, device="cpu"):

@@ -89,7 +89,7 @@ def _compare_1(own: "Prepared", inputs: "Inputs", stored: Spec) -> bool | None:
     uses_newer_settings = _SINCE_FORMAT_1 & {*_changed(model, _MODEL), *_changed(data, _DATA)}
     if inputs.task.name != "sft" or inputs.adapter or uses_newer_settings:
         return None
-    then = stored.built_in()[1].model_dump() | own.summary().get("named_after", {})
+    then = stored.built_in()[1].model_dump() | own.summary_json().get("named_after", {})
     before = Inputs(stored.with_settings({"data": Data.model_validate(then)}), inputs.commit)
     for split in SPLITS:
         kinds = {type(getattr(each.data, split)) for each in (before, inputs)}

@@ -21,7 +21,7 @@ def migrate(path: Path, spec: Spec, sources: dict[str, Any]) -> None:
     """A damaged folder is left so, to be made again from the data."""
     old = Prepared(path)
     if not staging.is_half_changed(path):
-        if not _is_whole(old) or "stop_tokens" in old.summary():
+        if not _is_whole(old) or "stop_tokens" in old.summary_json():
             return
         staging.stage(path, lambda into: _write_changes(old, Prepared(into), spec, sources))
     staging.apply(path, old.save_manifest)
@@ -31,7 +31,7 @@ def _is_whole(old: Prepared) -> bool:
     if (old.path / manifest.NAME).exists():
         return old.is_whole()
     try:  # format 1 has no manifest
-        summary = old.summary()
+        summary = old.summary_json()
         for file in old.tokenizer.glob("*.json"):
             json.loads(file.read_bytes())
         measured = measure(old, [name for name in SPLITS if name in summary])
@@ -41,7 +41,7 @@ def _is_whole(old: Prepared) -> bool:
 
 
 def _write_changes(old: Prepared, new: Prepared, spec: Spec, sources: dict[str, Any]) -> None:
-    summary = old.summary()
+    summary = old.summary_json()
     if summary.pop("tokenising", None):
         del summary["skips_template"]
         summary["stop_tokens"] = summary["chat"].pop("stop_tokens") if "chat" in summary else []
@@ -62,7 +62,7 @@ def _facts_of_format_1(old: Prepared, new: Prepared, spec: Spec) -> dict[str, An
         "stop_tokens": sorted(last_targets & set(tokenizer.added_tokens_decoder)),
         "trained_tokens": tokenizer.convert_tokens_to_ids(model.added_tokens),
     }
-    if "chat" in old.summary()["format"]:
+    if "chat" in old.summary_json()["format"]:
         # It added BOS and the date outside the template, where nobody who serves the model would.
         templates.settle(tokenizer, {}, data.add_special_tokens)
         tokenizer.save_pretrained(new.tokenizer)
@@ -78,7 +78,7 @@ def _write_missing_files(old: Prepared, new: Prepared, seed: int) -> None:
             unknown = np.full(len(token_files.read_index(index)), -1, "<i8")
             (new.path / f"{index.stem}.extra").write_bytes(unknown.tobytes())
     for name in ("eval", "test"):
-        if name in old.summary() and not old.questions_file(name).exists():
+        if name in old.summary_json() and not old.questions_file(name).exists():
             split = old.split(name)
             with new.questions_file(name).open("w", encoding="utf-8") as file:
                 for row in questions.asking_order(len(split), seed):

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import Literal
 
 from sweeper import launchers
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.prepare import warnings_of
 from sweeper.data.prepared import Prepared
+from sweeper.data.summary import Summary
 from sweeper.driver.kinds import ReadyVariant, Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.driver.kinds.script import ScriptSetup
-from sweeper.driver.tools import inspect_model, model_shapes
+from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError, RunError
 from sweeper.launchers import devices
 from sweeper.launchers.devices import Slot
@@ -25,11 +24,13 @@ from sweeper.models import architectures, model_files
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
+from sweeper.session.preflight.precision import with_dtype, with_quantization
+from sweeper.session.preflight.targets import check_targets
 from sweeper.session.variant_records import DIFFERENT_ANSWERS, answers_differ
 from sweeper.session.variants import Variants, WantedVariant, eval_digest
 from sweeper.sizing.estimate import Shape
-from sweeper.spec.settings import Spec, target_patterns
-from sweeper.spec.space import Range, extremes
+from sweeper.spec.settings import Spec
+from sweeper.spec.space import extremes
 from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import StudyRecord, VariantRecord
 from sweeper.wording import Say
@@ -49,7 +50,7 @@ def set_up(
 ) -> Setup:
     """Finds the devices, the model and the tokens. With `trust_data`, the study's own tokens are used as they are.
 
-    A variant that cannot be set up is passed over, unless it is `needed`.
+    A variant that cannot be set up is left out, unless it is `needed`.
     """
     slots = [] if purpose == "submit" else _slots(spec, say)
     if not spec.kind.knows_training:
@@ -85,14 +86,17 @@ class _Preflight:
         ready = {}
         for wanted in variants.sound():
             say = functools.partial(variants.tell, wanted)
+            say_counts = functools.partial(say, even_if_said=True)
             with variants.tolerated(wanted):
-                ready[wanted.key] = self.variant(wanted, rows, say, say_counts=functools.partial(say, is_its_own=True))
+                ready[wanted.key] = self.variant(wanted, rows, say, say_counts)
         if answers_differ(ready.values()):
             variants.say(DIFFERENT_ANSWERS)
         first = next(iter(ready.values()))
         if rows is None:
             return self.alone(first)
-        of_sets = {name: self._set_fingerprint(variants.spec, variants.stored, name) for name in first.loss_sets}
+        fingerprints = dict(first.fingerprints)
+        for name in first.loss_sets:
+            fingerprints[name] = self._set_fingerprint(variants.spec, variants.stored, name)
         return BuiltInSetup(
             variants.spec,
             self.workdir,
@@ -101,7 +105,7 @@ class _Preflight:
             faults=variants.faults,
             eval_rows=rows.path.name,
             data_digest=digest,
-            fingerprints={**first.fingerprints, **of_sets},
+            fingerprints=fingerprints,
         )
 
     def alone(self, variant: ReadyVariant) -> Setup:
@@ -128,9 +132,10 @@ class _Preflight:
 
     def _set_fingerprint(self, spec: Spec, stored: StudyRecord | None, name: str) -> str:
         """Returns a `loss` metric's fingerprint by its files, since each variant has other tokens of it."""
-        is_unchanged = stored and stored.spec.metrics.get(name) == spec.metrics[name]
-        if stored and is_unchanged and self.trust_data and name in stored.scored_with:
-            return stored.scored_with[name]
+        if stored and self.trust_data and name in stored.scored_with:
+            is_unchanged = stored.spec.metrics.get(name) == spec.metrics[name]
+            if is_unchanged:
+                return stored.scored_with[name]
         content = Inputs(spec.with_settings({"data.eval": spec.metrics[name].data}), "").content("eval")
         return fingerprint(spec.measures[name], repr(content))
 
@@ -144,9 +149,9 @@ class _Preflight:
         prepared = tokens_of(spec, files, stored, say, trust_data, rows)
         if stored is not None:
             refuse_changes(stored, spec, files.commit, prepared.digest())
-        summary = prepared.summary()
-        say_counts(_counts_line(prepared))
-        for line in warnings_of(summary):
+        summary = prepared.read_summary()
+        say_counts(_counts_line(summary))
+        for line in summary.warnings():
             say(line)
         shape = None
         if self.purpose == "train":
@@ -160,9 +165,9 @@ class _Preflight:
             data_path=prepared.path,
             data_digest=prepared.digest(),
             hidden_size=files.hidden_size,
-            examples=summary["train"]["examples"],
-            longest=max(summary[split]["longest"] for split in ("train", "eval")),
-            target_share=summary["train"]["target_tokens"] / summary["train"]["tokens"],
+            examples=summary.train.examples,
+            longest=max(summary.train.longest, summary.eval.longest),
+            target_share=summary.train.target_tokens / summary.train.tokens,
             shape=shape,
         )
         ready = metrics.with_data(ready, files, stored, trust_data, say)
@@ -190,14 +195,15 @@ class _Preflight:
     def _fingerprints(self, variant: ReadyVariant, stored: VariantRecord | None, say: Say) -> dict[str, str]:
         if self.purpose == "merge" and stored and stored.study.scored_with:
             return stored.study.scored_with
-        return metrics.tried(variant.spec, self.workdir, variant.questions, variant.loss_sets, say)
+        return metrics.try_metrics(
+            variant.spec, self.workdir, say, questions=variant.questions, loss_sets=variant.loss_sets
+        )
 
 
-def _counts_line(prepared: Prepared) -> str:
-    summary = prepared.summary()
-    line = f"Data: {summary['train']['examples']:,} training and {summary['eval']['examples']:,} eval examples."
-    if "test" in summary:
-        line += f" {summary['test']['examples']:,} more are kept for the test."
+def _counts_line(summary: Summary) -> str:
+    line = f"Data: {summary.train.examples:,} training and {summary.eval.examples:,} eval examples."
+    if summary.test:
+        line += f" {summary.test.examples:,} more are kept for the test."
     return line
 
 
@@ -206,11 +212,15 @@ def _slots(spec: Spec, say: Say) -> list[Slot]:
     slots, warnings = launchers.active().find_slots(spec.resources, spec.kind.spans_nodes and not is_one_process)
     for line in warnings:
         say(line)
-    return [slot.alone() for slot in slots] if is_one_process else list(slots)
+    if is_one_process:
+        return [slot.alone() for slot in slots]
+    return list(slots)
 
 
 def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
-    strategy, on_gpus = spec.resources.parallelism, bool(slots[0].gpus)
+    """Refuses a strategy, an attention kernel or a dtype that this machine cannot run."""
+    strategy = spec.resources.parallelism
+    on_gpus = bool(slots[0].gpus)
     if strategy.needs_gpus and not on_gpus:
         raise InputError(
             f"strategy: {strategy.name} needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp."
@@ -224,61 +234,18 @@ def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
         raise InputError(f"dtype: bf16 is not supported by the {slots[0].gpus[0].name}. Use fp16 or auto.")
 
 
-def check_targets(spec: Spec, stored: VariantRecord | None, files: model_files.ModelFiles) -> None:
-    """PEFT passes over a misspelt name as long as another one matches, and fails on a module that is no layer."""
-
-    def patterns(spec: Spec) -> set[tuple[str, str]]:
-        choices = spec.space.get("target_modules", [spec.train.target_modules])
-        assert not isinstance(choices, Range)
-        return {entry for choice in choices for entry in target_patterns(choice).items()}
-
-    known = {*target_patterns("all-linear").items(), *(patterns(stored.spec) if stored else ())}
-    whole = [] if stored else spec.train.modules_to_save
-    if (unchecked := sorted(patterns(spec) - known)) or whole:
-        shape = inspect_model(spec, files.path, [])
-        layers = ", ".join(sorted({path.rpartition(".")[2] for path in shape["adaptable"]}))
-        for name in whole:
-            if not any(f".{path}".endswith(f".{name}") for path in (*shape["adaptable"], *shape["blocks"])):
-                raise InputError(f"modules_to_save: {name} is no layer of this model. Its layers are: {layers}.")
-        for name, pattern in unchecked:
-            if not any(re.fullmatch(pattern, path) for path in shape["adaptable"]):
-                raise InputError(f"target_modules: {name} matches no layer of this model. Its layers are: {layers}.")
-            if block := next((path for path in shape["blocks"] if re.fullmatch(pattern, path)), None):
-                raise InputError(f"target_modules: {name} also matches {block}, which takes no adapter. Use: {layers}.")
-
-
-def with_dtype(
-    spec: Spec, stored: VariantRecord | None, slots: list[devices.Slot], files: model_files.ModelFiles
-) -> Spec:
-    model = spec.built_in()[0]
-    overflows = architectures.overflows_in_fp16(files.config)
-    if model.dtype == "fp16" and overflows:
-        raise InputError(f"{model.name} overflows in fp16. Set model.dtype to bf16, fp32 or auto.")
-    if model.dtype == "fp16" and not slots[0].gpus:
-        raise InputError("dtype: fp16 needs a GPU. Use bf16, fp32 or auto.")
-    if model.dtype != "auto":
-        return spec
-    dtype = "bf16" if devices.has_bf16(slots) else "fp16" if slots[0].gpus and not overflows else "fp32"
-    return spec.with_settings({"model.dtype": stored.identity.get("model.dtype", dtype) if stored else dtype})
-
-
-def with_quantization(spec: Spec, stored: VariantRecord | None, files: model_files.ModelFiles, say: Say) -> Spec:
-    dictated = architectures.quantization_settings(spec, files.config)
-    if dictated:
-        loaded = dictated["model.quantization"].replace("none", "16 bits")
-        say(f"The model is already quantised ({architectures.quantized_with(files.config)}), and trains in {loaded}.")
-    known = stored.identity if stored else {}
-    return spec.with_settings({name: known.get(name, value) for name, value in dictated.items()})
-
-
 def _largest_shape(
     spec: Spec, files: model_files.ModelFiles, slots: list[Slot], prepared: Prepared, is_new: bool
 ) -> Shape | None:
-    """For a GPU's first micro-batch. PEFT is asked too where it may refuse: adapters on experts have few options."""
+    """Returns the shape of the largest trial's model, from which a GPU's first micro-batch is estimated.
+
+    It is also built where PEFT may refuse it, since adapters on experts have few options. Otherwise it is None.
+    """
     points = extremes(spec.space)[-1:]
     train = TrialSettings.of(spec, points[0]).train
     may_refuse = architectures.has_experts(files.config) and (train.lora_dropout or train.use_dora)
-    adapter, shape = spec.built_in()[0].adapter, None
+    adapter = spec.built_in()[0].adapter
+    shape = None
     with contextlib.suppress(RunError):  # a model's own code may not build without weights, and still train
         if may_refuse or slots[0].gpus or (adapter and is_new):
             (shape,) = model_shapes(spec, files.path, points, prepared)

@@ -38,9 +38,15 @@ def rehearse(spec: Spec, folder: Path) -> None:
 
 
 def _startup_trials(spec: Spec) -> int:
-    arguments = {} if isinstance(spec.sweep.sampler, str) else spec.sweep.sampler.get("args") or {}
-    given = arguments.get("n_startup_trials") if isinstance(arguments, dict) else None
-    return given if isinstance(given, int) else USUAL_STARTUP
+    """Returns how many random trials the sampler begins with."""
+    sampler = spec.sweep.sampler
+    if isinstance(sampler, str):
+        return USUAL_STARTUP
+    arguments = sampler.get("args")
+    if not isinstance(arguments, dict):
+        return USUAL_STARTUP
+    count = arguments.get("n_startup_trials")
+    return count if isinstance(count, int) else USUAL_STARTUP
 
 
 def _sample(spec: Spec, variant: Variant, trials: list[TrialRecord], context: Context) -> TrialRecord | None:
@@ -54,11 +60,13 @@ def _sample(spec: Spec, variant: Variant, trials: list[TrialRecord], context: Co
 
 
 def _train(spec: Spec, trial: TrialRecord, others: list[TrialRecord], context: Context) -> None:
-    """The pruner is asked at each evaluation, and its answers are passed over."""
+    """Gives the trial random scores. The pruner is asked at each evaluation, and its answers are ignored."""
     scores = random.Random(trial.number)
     for progress in spec.sweep.evaluate_at:
         trial.progress = progress
-        trial.history.append(HistoryPoint(progress, {aim.metric: scores.random() for aim in spec.objectives}))
+        trial.history.append(
+            HistoryPoint(progress, {objective.metric: scores.random() for objective in spec.objectives})
+        )
         if progress < 1 and not isinstance(spec.sweep.pruner, str):
             judged, *peers = as_reported(spec, [trial, *others])
             try:
@@ -70,8 +78,10 @@ def _train(spec: Spec, trial: TrialRecord, others: list[TrialRecord], context: C
 
 def _refusal(spec: Spec, role: str, error: Exception) -> InputError:
     name = classes.name_of(getattr(spec.sweep, role))
-    cause = error.__cause__ if isinstance(error.__cause__, ModuleNotFoundError) else error
-    fix = f"\n  Install the package that has {cause.name}." if isinstance(cause, ModuleNotFoundError) else ""
-    return InputError(
-        f"sweep.{role}: {name} fails when it is tried on this search: {type(cause).__name__}: {cause}{fix}"
-    )
+    cause = error
+    if isinstance(error.__cause__, ModuleNotFoundError):
+        cause = error.__cause__
+    message = f"sweep.{role}: {name} fails when it is tried on this search: {type(cause).__name__}: {cause}"
+    if isinstance(cause, ModuleNotFoundError):
+        message += f"\n  Install the package that has {cause.name}."
+    return InputError(message)
