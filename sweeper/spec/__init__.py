@@ -1,4 +1,4 @@
-"""YAML to one frozen, typed, validated `Spec`."""
+"""Turns YAML into one frozen, typed and validated `Spec`."""
 
 from sweeper.spec.loading import load_spec
 from sweeper.spec.settings import Spec

@@ -13,12 +13,12 @@ _HIGHER_IS_BETTER = re.compile(r"accuracy|rouge|bleu|exact_match|reward|precisio
 
 @dataclass(frozen=True)
 class Metric:
-    """Its functions are in `sweeper.metrics`, as `module:name`."""
+    """Describes a built-in metric. Its functions are in `sweeper.metrics`, and are named here as `module:name`."""
 
     direction: Literal["minimize", "maximize"]
     # The eval set's losses, generated answers, a set of its own, or what a training objective finds for each example.
     needs: Literal["losses", "answers", "data", "outputs"]
-    # Takes `completions` and `references`. Gives a score for each or, beside `total`, a row of counts.
+    # Takes `completions` and `references`. Gives each example a score or, beside `total`, a row of counts.
     per_example: str | None = None
     # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
     total: str | None = None
@@ -29,14 +29,14 @@ METRICS = {
     "eval_loss": Metric("minimize", "losses", total="loss:per_target"),
     "perplexity": Metric("minimize", "losses", total="loss:perplexity"),
     "loss": Metric("minimize", "data", total="loss:per_target"),
-    "exact_match": Metric("maximize", "answers", "text:exact_match"),
-    "token_f1": Metric("maximize", "answers", "text:token_f1"),
-    "rouge1": Metric("maximize", "answers", "text:rouge1"),
-    "rouge2": Metric("maximize", "answers", "text:rouge2"),
-    "rougeL": Metric("maximize", "answers", "text:rouge_l"),
-    "bleu": Metric("maximize", "answers", "corpus:bleu_counts", "corpus:bleu"),
-    "chrf": Metric("maximize", "answers", "corpus:chrf_counts", "corpus:chrf"),
-    "json_valid": Metric("maximize", "answers", "text:json_valid"),
+    "exact_match": Metric("maximize", "answers", per_example="text:exact_match"),
+    "token_f1": Metric("maximize", "answers", per_example="text:token_f1"),
+    "rouge1": Metric("maximize", "answers", per_example="text:rouge1"),
+    "rouge2": Metric("maximize", "answers", per_example="text:rouge2"),
+    "rougeL": Metric("maximize", "answers", per_example="text:rouge_l"),
+    "bleu": Metric("maximize", "answers", per_example="corpus:bleu_counts", total="corpus:bleu"),
+    "chrf": Metric("maximize", "answers", per_example="corpus:chrf_counts", total="corpus:chrf"),
+    "json_valid": Metric("maximize", "answers", per_example="text:json_valid"),
     "bits_per_byte": Metric("minimize", "outputs", total="loss:per_target"),
     "preference_accuracy": Metric("maximize", "outputs"),
     "preference_margin": Metric("maximize", "outputs"),
@@ -57,34 +57,50 @@ RESERVED_NAMES = (
 
 
 def direction_of(name: str) -> str | None:
-    """A script's own metric is judged by the words in its name. None where they do not tell."""
+    """Returns `minimize` or `maximize`. A script's metric goes by the words in its name: None if they do not tell."""
     if name in METRICS:
         return METRICS[name].direction
-    lower, higher = _LOWER_IS_BETTER.search(name.lower()), _HIGHER_IS_BETTER.search(name.lower())
-    return None if bool(lower) == bool(higher) else "minimize" if lower else "maximize"
+    says_lower = _LOWER_IS_BETTER.search(name.lower())
+    says_higher = _HIGHER_IS_BETTER.search(name.lower())
+    if says_lower and not says_higher:
+        return "minimize"
+    if says_higher and not says_lower:
+        return "maximize"
+    return None
 
 
 def dominates(costs: Sequence[float], others: Sequence[float]) -> bool:
+    """Tells whether `costs` is nowhere higher than `others`, and somewhere lower."""
     return all(map(operator.le, costs, others)) and any(map(operator.lt, costs, others))
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The metric that a study ranks its trials by."""
+    """Names a metric that a study ranks its trials by, and which way is better."""
 
     metric: str
     direction: str
 
     def cost(self, score: float) -> float:
-        """The score, signed so that lower is better."""
+        """Returns the score, signed so that lower is better."""
         return -score if self.direction == "maximize" else score
 
-    score = cost  # and back
+    def score(self, cost: float) -> float:
+        """Returns the score that has this cost."""
+        return self.cost(cost)  # a change of sign undoes itself
 
     def better(self, score: float, other: float) -> bool:
         return self.cost(score) < self.cost(other)
 
     def rank(self, scores: Mapping[str, Any]) -> tuple[float, float]:
-        """Lower is better. Equal scores, as of a metric that is still at zero, are told apart by the loss."""
-        own, loss = scores.get(self.metric), scores.get("eval_loss")
-        return math.inf if own is None else self.cost(own), math.inf if loss is None else loss
+        """Returns a sort key, lowest for the best.
+
+        Equal scores, as of a metric that is still at zero, are told apart by the loss.
+        """
+        score = scores.get(self.metric)
+        loss = scores.get("eval_loss")
+        if loss is None:
+            loss = math.inf
+        if score is None:
+            return math.inf, loss
+        return self.cost(score), loss

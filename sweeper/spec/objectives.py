@@ -10,13 +10,15 @@ FORMATS: dict[RowKind, tuple[str, ...]] = {
     "pairs": ("preference", "alpaca", "chat", "bare"),
     "labels": ("classification",),
 }
+_PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "Seq2SeqLM": "SEQ_2_SEQ_LM", "CausalLM": "CAUSAL_LM"}
 
 
 @dataclass(frozen=True)
 class TrainingObjective:
     name: str
     rows: RowKind
-    learning_rates: tuple[float, float]  # the defaults, for LoRA and for full tuning
+    lora_learning_rate: float  # the default with `method: lora`
+    full_learning_rate: float  # the default with `method: full`
     default_metric: str = "eval_loss"
     metrics: tuple[str, ...] = ()  # what it reports beside the loss
     settings: tuple[str, ...] = ()  # those of `train` that not every objective has
@@ -25,32 +27,82 @@ class TrainingObjective:
 
     @property
     def sequences(self) -> int:
-        """In an example."""
+        """Returns how many token sequences one example has."""
         return 2 if self.rows == "pairs" else 1
 
     def learning_rate(self, method: str) -> float:
-        return self.learning_rates[method == "full"]
+        """Returns the default learning rate for a `train.method`."""
+        if method == "full":
+            return self.full_learning_rate
+        return self.lora_learning_rate
 
     def head(self, encoder_decoder: bool) -> str:
-        """The X of `AutoModelForX`."""
-        return "SequenceClassification" if self.has_head else "Seq2SeqLM" if encoder_decoder else "CausalLM"
+        """Returns the X of `AutoModelForX`."""
+        if self.has_head:
+            return "SequenceClassification"
+        if encoder_decoder:
+            return "Seq2SeqLM"
+        return "CausalLM"
 
     def peft_task(self, encoder_decoder: bool) -> str:
-        return "SEQ_CLS" if self.has_head else "SEQ_2_SEQ_LM" if encoder_decoder else "CAUSAL_LM"
+        """Returns PEFT's `task_type`."""
+        return _PEFT_TASKS[self.head(encoder_decoder)]
 
     def logit_share(self, target_share: float) -> float:
-        """The share of the tokens that reach the output layer, from that of the eval loss's targets."""
-        return 0.0 if self.has_head else 1.0 if self.name == "orpo" else min(1.0, self.sequences * target_share)
+        """Returns the share of the tokens that reach the output layer, given that of the eval loss's targets."""
+        if self.has_head:
+            return 0.0
+        if self.name == "orpo":
+            return 1.0
+        return min(1.0, self.sequences * target_share)
 
 
-_GAINS = ("preference_accuracy", "preference_margin")
-SFT = TrainingObjective("sft", "completions", (3e-4, 3e-5), metrics=("bits_per_byte",))
+SFT = TrainingObjective(
+    name="sft",
+    rows="completions",
+    lora_learning_rate=3e-4,
+    full_learning_rate=3e-5,
+    metrics=("bits_per_byte",),
+)
 _ALL = (
     SFT,
-    TrainingObjective("dpo", "pairs", (1e-4, 1e-6), _GAINS[0], _GAINS, ("beta", "dpo_loss"), needs_reference=True),
-    TrainingObjective("orpo", "pairs", (3e-4, 8e-6), _GAINS[0], _GAINS, ("beta",), needs_reference=True),
-    TrainingObjective("reward", "pairs", (1e-4, 1e-5), metrics=_GAINS[:1], has_head=True),
-    TrainingObjective("classification", "labels", (4e-4, 4e-5), metrics=("accuracy", "macro_f1"), has_head=True),
+    TrainingObjective(
+        name="dpo",
+        rows="pairs",
+        lora_learning_rate=1e-4,
+        full_learning_rate=1e-6,
+        default_metric="preference_accuracy",
+        metrics=("preference_accuracy", "preference_margin"),
+        settings=("beta", "dpo_loss"),
+        needs_reference=True,
+    ),
+    TrainingObjective(
+        name="orpo",
+        rows="pairs",
+        lora_learning_rate=3e-4,
+        full_learning_rate=8e-6,
+        default_metric="preference_accuracy",
+        metrics=("preference_accuracy", "preference_margin"),
+        settings=("beta",),
+        needs_reference=True,
+    ),
+    TrainingObjective(
+        name="reward",
+        rows="pairs",
+        lora_learning_rate=1e-4,
+        full_learning_rate=1e-5,
+        metrics=("preference_accuracy",),
+        has_head=True,
+    ),
+    TrainingObjective(
+        name="classification",
+        rows="labels",
+        lora_learning_rate=4e-4,
+        full_learning_rate=4e-5,
+        metrics=("accuracy", "macro_f1"),
+        has_head=True,
+    ),
 )
 OBJECTIVES = {objective.name: objective for objective in _ALL}
-OWN_SETTINGS = tuple(dict.fromkeys(name for objective in _ALL for name in objective.settings))
+# The settings of `train` that only some objectives have.
+SPECIFIC_SETTINGS = tuple(dict.fromkeys(name for objective in _ALL for name in objective.settings))

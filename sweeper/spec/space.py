@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from sweeper.spec.values import Number, Positive, Section, Text
 from sweeper.wording import value_text
@@ -33,22 +33,26 @@ class Range(Section):
         return self
 
     def size(self) -> float:
+        """Returns the number of values, which is infinite for a continuous range."""
         if self.low == self.high:
             return 1
         if self.step is None and not self.integer:
             return math.inf
-        return int((Decimal(str(self.high)) - Decimal(str(self.low))) / Decimal(str(self.step or 1))) + 1
+        width = Decimal(str(self.high)) - Decimal(str(self.low))
+        return int(width / Decimal(str(self.step or 1))) + 1
 
     def at(self, index: int) -> float:
-        """The value `index` steps above `low`, without binary rounding: 0.3, not 0.30000000000000004."""
+        """Returns the value `index` steps above `low`, without binary rounding: 0.3, not 0.30000000000000004."""
         value = Decimal(str(self.low)) + index * Decimal(str(self.step or 1))
         return int(value) if self.integer else float(value)
 
     def snap(self, value: float) -> float:
-        """The nearest value in the range."""
+        """Returns the nearest value in the range."""
         if self.size() == math.inf:
             return min(max(float(value), self.low), self.high)
-        return self.at(min(max(round((value - self.low) / (self.step or 1)), 0), int(self.size()) - 1))
+        index = round((value - self.low) / (self.step or 1))
+        last = int(self.size()) - 1
+        return self.at(min(max(index, 0), last))
 
 
 def _choices(value: Any) -> Any:
@@ -64,41 +68,61 @@ def _choices(value: Any) -> Any:
     return value
 
 
+def _dimension_tag(value: Any) -> str:
+    return "<range>" if isinstance(value, dict | Range) else "<choices>"
+
+
 Dimension = Annotated[
     Annotated[Range, Tag("<range>")] | Annotated[list[Any], BeforeValidator(_choices), Tag("<choices>")],
-    Discriminator(lambda value: "<range>" if isinstance(value, dict | Range) else "<choices>"),
+    Discriminator(_dimension_tag),
 ]
 Space = dict[str, Dimension]
 
 
 def as_dimension(given: Any) -> Any:
-    """In a variant, a fixed value is a list of one."""
-    is_range = isinstance(given, Range) or (isinstance(given, dict) and given.keys() & {"low", "high", "min", "max"})
-    return given if is_range or (isinstance(given, list) and given) else [given]
+    """Returns a range or a list of choices as it is, and a variant's fixed value as a list of one."""
+    if isinstance(given, Range):
+        return given
+    if isinstance(given, dict) and given.keys() & {"low", "high", "min", "max"}:
+        return given
+    if isinstance(given, list) and given:
+        return given
+    return [given]
+
+
+def _allow_fixed_values(schema: dict[str, Any]) -> None:
+    """Widens the JSON Schema of a `one_of`, whose fixed values the loader turns into lists before it validates."""
+    schema["properties"]["one_of"] = {"type": "object"}
 
 
 class OneOf(Section):
+    model_config = ConfigDict(json_schema_extra=_allow_fixed_values)
+
     one_of: Annotated[dict[Text, Space], Field(min_length=1)]
 
 
-def _is_one_of(value: Any) -> bool:
-    return isinstance(value, OneOf) or (isinstance(value, dict) and "one_of" in value)
+def _search_tag(value: Any) -> str:
+    if isinstance(value, OneOf) or (isinstance(value, dict) and "one_of" in value):
+        return "<variants>"
+    return "<dimension>"
 
 
 Search = dict[
     str,
     Annotated[
         Annotated[OneOf, Tag("<variants>")] | Annotated[Dimension, Tag("<dimension>")],
-        Discriminator(lambda value: "<variants>" if _is_one_of(value) else "<dimension>"),
+        Discriminator(_search_tag),
     ],
 ]
 
 
 def point_id(params: Mapping[str, Any]) -> str:
+    """Returns text that is the same for equal points, whatever the order of their names."""
     return repr(sorted(params.items()))
 
 
 def is_ordered(choices: list[Any]) -> bool:
+    """Tells whether the choices are all numbers."""
     return all(type(choice) in (int, float) for choice in choices)
 
 
@@ -118,26 +142,41 @@ def contains(dimension: Dimension, value: Any) -> bool:
 
 
 def describe(dimension: Dimension) -> str:
+    """Returns a dimension as messages show it, such as `[8, 16]` or `1e-05 to 0.001 (log)`."""
     if not isinstance(dimension, Range):
         return json.dumps(dimension, ensure_ascii=False)
-    step = f" in steps of {value_text(dimension.step)}" if dimension.step else ""
-    return f"{value_text(dimension.low)} to {value_text(dimension.high)}{step}{' (log)' if dimension.log else ''}"
+    text = f"{value_text(dimension.low)} to {value_text(dimension.high)}"
+    if dimension.step:
+        text += f" in steps of {value_text(dimension.step)}"
+    if dimension.log:
+        text += " (log)"
+    return text
 
 
 def extremes(space: Space) -> list[dict[str, Any]]:
-    """The point with every value at its lowest, then the one with all at their highest. A longer list is higher."""
-
-    def ends(dimension: Dimension) -> tuple[Any, Any]:
-        if isinstance(dimension, Range):
-            return dimension.snap(dimension.low), dimension.snap(dimension.high)
-        order = sorted(dimension, key=_weight)
-        return order[0], order[-1]
-
-    low, high = ({name: ends(dimension)[end] for name, dimension in space.items()} for end in (0, 1))
-    return [low] if low == high else [low, high]
+    """Returns the point with every value at its lowest and, if it differs, the one with all at their highest."""
+    lowest = {}
+    highest = {}
+    for name, dimension in space.items():
+        lowest[name], highest[name] = _ends(dimension)
+    if lowest == highest:
+        return [lowest]
+    return [lowest, highest]
 
 
-def _weight(choice: Any) -> float:
+def _ends(dimension: Dimension) -> tuple[Any, Any]:
+    if isinstance(dimension, Range):
+        return dimension.snap(dimension.low), dimension.snap(dimension.high)
+    ordered = sorted(dimension, key=_magnitude)
+    return ordered[0], ordered[-1]
+
+
+def _magnitude(choice: Any) -> float:
+    """Orders choices: a number by its value, a list by its length, and `all-linear` above any list of layers."""
     if isinstance(choice, int | float):
         return choice
-    return len(choice) if isinstance(choice, list) else math.inf if choice == "all-linear" else 0
+    if isinstance(choice, list):
+        return len(choice)
+    if choice == "all-linear":
+        return math.inf
+    return 0

@@ -19,7 +19,7 @@ class Strategy:
 
     @property
     def is_whole(self) -> bool:
-        """Whether each device has all of the model and its optimiser, with no library's hooks in its layers."""
+        """Tells whether each device has all of the model and its optimiser, with no library's hooks in its layers."""
         return not (self.is_sharded or self.splits_layers)
 
     @property
@@ -27,25 +27,35 @@ class Strategy:
         return self.is_fsdp  # on the CPU, accelerate would silently run DDP
 
     def suits(self, gpus: int) -> bool:
-        return gpus > 1 if self.splits_layers else gpus > 0 or not self.needs_gpus
+        """Tells whether it can run a trial that has so many GPUs."""
+        if self.splits_layers:
+            return gpus > 1
+        return gpus > 0 or not self.needs_gpus
 
     def can_load(self, quantization: str) -> bool:
         return not (self.shards_weights and quantization == "int8")
 
     def is_reusable(self, method: str) -> bool:
-        """Whether a trial leaves the base model as it was loaded, for the next one."""
+        """Tells whether a trial leaves the base model as it was loaded, for the next one."""
         return method == "lora" and not self.is_sharded
 
     def checkpoint_layout(self, offload: str, ranks: int) -> str:
-        """A sharded checkpoint loads only as it was saved; any other, on any number of ranks."""
-        return f"{self.name}/{offload}/{ranks}" if self.is_sharded else "ddp"
+        """Names what a trial must keep to load its checkpoint.
+
+        A sharded checkpoint loads only as it was saved. Any other loads on any number of ranks.
+        """
+        if self.is_sharded:
+            return f"{self.name}/{offload}/{ranks}"
+        return "ddp"
 
 
 _ALL = (
     Strategy("ddp"),
     Strategy("layers", splits_layers=True),
-    Strategy("zero2", True, False, 2, offloads=("optimizer",), suggested=("optimizer",)),
-    Strategy("fsdp", True, True, offloads=("all",)),
-    Strategy("zero3", True, True, 3, offloads=("optimizer", "all"), suggested=("all",)),
+    Strategy("zero2", is_sharded=True, zero_stage=2, offloads=("optimizer",), suggested=("optimizer",)),
+    Strategy("fsdp", is_sharded=True, shards_weights=True, offloads=("all",)),
+    Strategy(
+        "zero3", is_sharded=True, shards_weights=True, zero_stage=3, offloads=("optimizer", "all"), suggested=("all",)
+    ),
 )
 STRATEGIES = {strategy.name: strategy for strategy in _ALL}

@@ -25,15 +25,29 @@ class TrialSettings:
 
     @classmethod
     def of(cls, spec: Spec, params: Mapping[str, Any], seed: int | None = None) -> "TrialSettings":
-        train, resources, own_seed = spec.train_with(params), spec.resources, spec.seed if seed is None else seed
-        facts = spec.objective, resources.parallelism, own_seed, spec.seed, train.method == "full", spec.measures
-        return cls(spec.built_in()[0], train, spec.sweep, resources, *facts)
+        """Returns the settings of the trial with these searched values. `seed` defaults to the study's."""
+        model, _ = spec.built_in()
+        train = spec.train_with(params)
+        return cls(
+            model=model,
+            train=train,
+            sweep=spec.sweep,
+            resources=spec.resources,
+            objective=spec.objective,
+            strategy=spec.resources.parallelism,
+            seed=spec.seed if seed is None else seed,
+            study_seed=spec.seed,
+            trains_base=train.method == "full",
+            measures=spec.measures,
+        )
 
     def for_inference(self, **model: Any) -> "TrialSettings":
-        """As a user would load it: over all GPUs, in the study's dtype. `model` changes settings of that section."""
-        return replace(
-            self, model=self.model.model_copy(update=model), strategy=STRATEGIES["layers"], trains_base=False
-        )
+        """Returns settings that load the model as a user would: over all GPUs, in the study's dtype.
+
+        `model` changes settings of that section.
+        """
+        changed = self.model.model_copy(update=model)
+        return replace(self, model=changed, strategy=STRATEGIES["layers"], trains_base=False)
 
     @property
     def task(self) -> TrainingObjective:
@@ -41,9 +55,12 @@ class TrialSettings:
 
     @property
     def trained_dtype(self) -> str:
-        """Small updates vanish in 16 bits. DeepSpeed keeps its own 32-bit copy, and wants one type throughout."""
-        return self.model.dtype if self.strategy.zero_stage else "fp32"
+        """Returns the dtype of the trained weights. It is fp32, since small updates vanish in 16 bits."""
+        if self.strategy.zero_stage:  # DeepSpeed keeps its own 32-bit copy, and wants one type throughout
+            return self.model.dtype
+        return "fp32"
 
     @property
     def base_dtype(self) -> str:
+        """Returns the dtype in which the base model is loaded."""
         return self.trained_dtype if self.trains_base else self.model.dtype

@@ -14,7 +14,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     def with_value(self, name: str, value: Any) -> Self:
-        """A copy in which the setting with that dotted name is changed."""
+        """Returns a copy in which the setting with that dotted name is changed."""
         first, _, rest = name.partition(".")
         if rest:
             value = getattr(self, first).with_value(rest, value)
@@ -34,12 +34,14 @@ def either(expected: str) -> WrapValidator:
 
 
 def _not_a_switch(value: Any) -> Any:
+    """Refuses true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
 def _duration(value: Any) -> Any:
+    """Turns text such as `1h30m` into seconds."""
     if not isinstance(value, str):
         return _not_a_switch(value)
     text = value.replace(" ", "").lower()
@@ -49,6 +51,7 @@ def _duration(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
+    """Turns text such as `40GiB` into bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]+)", str(value).lower())
     if match and match[2] in _BYTES:
         return int(float(match[1]) * _BYTES[match[2]])
@@ -58,7 +61,10 @@ def _size(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
+    """Turns a single value into a list of one."""
+    if isinstance(value, str | int | float):
+        return [value]
+    return value
 
 
 Number = Annotated[float, BeforeValidator(_not_a_switch)]

@@ -6,12 +6,12 @@ turns a study's settings into a variant's.
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from sweeper.spec.space import OneOf, Range, Space, contains, is_ordered
+from sweeper.spec.space import Dimension, OneOf, Range, Space, contains, is_ordered
 from sweeper.wording import params_text
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ PLAIN_KEY = key_of({})  # of a plain study's one variant, which no value sets ap
 
 @dataclass(frozen=True)
 class Variant:
-    """A model, its data and its fixed settings."""
+    """Holds a model, its data and its fixed settings."""
 
     values: dict[str, Any]  # what sets it apart
     space: Space  # all that its trials' `params` hold; each of `values` is a list of one
@@ -51,29 +51,41 @@ class Variant:
         """
         if not (self.values and self.study.kind.knows_training):
             return self.study.with_settings({"search": self.space})
-        search = {name: dimension for name, dimension in self.space.items() if name not in self.values}
+        search = _without(self.space, self.values)
         return variant_spec(self.study, self._sections() | {"search": search})
 
     def _sections(self) -> dict[str, Any]:
         """Returns `model`, `data` and `train` with this variant's values, and the defaults that follow from those."""
         study = self.study
-        sections = study.model_dump(include={"model", "data", "train"})
-        for name, value in self.values.items():
-            section, _, setting = name.rpartition(".")
-            if section or name in sections["train"]:
-                sections[section or "train"][setting] = value
+        sections = self._written_sections()
         method = sections["train"]["method"]
         if "method" in self.values:
             sections["train"]["learning_rate"] = study.train.task.learning_rate(method)
         if method == "full":
-            sections["train"] = {name: value for name, value in sections["train"].items() if name not in LORA_SETTINGS}
+            sections["train"] = _without(sections["train"], LORA_SETTINGS)
         if sections["model"]["quantization"] == "auto":
-            sections["model"]["quantization"] = "nf4" if method == "lora" else "none"
+            sections["model"]["quantization"] = default_quantization(method)
         return {name: getattr(study, name).model_validate(values) for name, values in sections.items()}
+
+    def _written_sections(self) -> dict[str, Any]:
+        """Returns the study's `model`, `data` and `train` as plain values, with this variant's put in."""
+        sections = self.study.model_dump(include={"model", "data", "train"})
+        for name, value in self.values.items():
+            section, _, setting = name.rpartition(".")
+            if section:
+                sections[section][setting] = value
+            elif name in sections["train"]:  # any other is the name of a `one_of`
+                sections["train"][name] = value
+        return sections
 
     def admits(self, point: Mapping[str, Any]) -> bool:
         """Tells whether the point lies in this variant's space. It may leave names out."""
         return all(name in self.space and contains(self.space[name], value) for name, value in point.items())
+
+
+def default_quantization(method: str) -> str:
+    """Returns what `model.quantization: auto` means for a `train.method`."""
+    return "nf4" if method == "lora" else "none"
 
 
 def variant_spec(study: "Spec", sections: Mapping[str, Any]) -> "Spec":
@@ -110,43 +122,71 @@ def variants_of(study: "Spec") -> tuple[Variant, ...]:
 
 def _variants_of_choice(study: "Spec", choices: Mapping[str, str]) -> Iterator[Variant]:
     """Yields the variants with one choice of each `one_of`. A choice's own values beat the search's."""
-    space: Space = {}
-    of_choices: Space = {}
-    for name, searched in study.search.items():
-        if isinstance(searched, OneOf):
-            space[name] = [choices[name]]
-            of_choices |= searched.one_of[choices[name]]
-        else:
-            space[name] = searched
+    space, of_choices = _spaces_of_choice(study, choices)
     space |= of_choices
     listed = {name: given for name, given in space.items() if sets_apart(study, name) and isinstance(given, list)}
+    implied = {name for name in listed if name in of_choices and len(listed[name]) <= 1}  # by the choice's name
     for combination in itertools.product(*listed.values()):
         values = dict(zip(listed, combination, strict=True))
         unused = set()
-        if study.kind.knows_training and values.get("method", study.train.method) == "full" and not study.is_plain:
+        if _tunes_in_full(study, values) and not study.is_plain:
             unused = set(LORA_SETTINGS) - of_choices.keys()  # they are searched for the variants that tune adapters
-        values = {name: value for name, value in values.items() if name not in unused}
-        kept = {name: dimension for name, dimension in space.items() if name not in unused}
-        kept |= {name: [value] for name, value in values.items()}
-        telling = {name: value for name, value in values.items() if name not in of_choices or len(listed[name]) > 1}
-        yield Variant(values=values, space=kept, label=params_text(telling), study=study)
+        values = _without(values, unused)
+        fixed = {name: [value] for name, value in values.items()}
+        label = params_text(_without(values, implied))
+        yield Variant(values=values, space=_without(space, unused) | fixed, label=label, study=study)
+
+
+def _spaces_of_choice(study: "Spec", choices: Mapping[str, str]) -> tuple[Space, Space]:
+    """Returns the search with each `one_of` narrowed to its choice, and what is written under those choices."""
+    narrowed: Space = {}
+    of_choices: Space = {}
+    for name, searched in study.search.items():
+        if isinstance(searched, OneOf):
+            narrowed[name] = [choices[name]]
+            of_choices |= searched.one_of[choices[name]]
+        else:
+            narrowed[name] = searched
+    return narrowed, of_choices
+
+
+def _tunes_in_full(study: "Spec", values: Mapping[str, Any]) -> bool:
+    return study.kind.knows_training and values.get("method", study.train.method) == "full"
+
+
+def _without(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def union(variants: tuple[Variant, ...]) -> Space:
     """Returns each name once, with all that any variant may draw for it."""
     if len(variants) == 1:
         return variants[0].space
-    space: Space = {}
-    for name in dict.fromkeys(name for variant in variants for name in variant.space):
-        parts = [variant.space[name] for variant in variants if name in variant.space]
-        ranges = [part for part in parts if isinstance(part, Range)]
-        ends = [value for part in parts for value in ((part.low, part.high) if isinstance(part, Range) else part)]
-        if all(part == parts[0] for part in parts):
-            space[name] = parts[0]
-        elif ranges and is_ordered(ends):
-            is_whole = all(each.integer for each in ranges) and not any(value % 1 for value in ends)
-            is_log = any(each.log for each in ranges) and min(ends) > 0
-            space[name] = Range(low=min(ends), high=max(ends), log=is_log, integer=is_whole)
+    by_name: dict[str, list[Dimension]] = {}
+    for variant in variants:
+        for name, dimension in variant.space.items():
+            by_name.setdefault(name, []).append(dimension)
+    return {name: _covering(dimensions) for name, dimensions in by_name.items()}
+
+
+def _covering(dimensions: list[Dimension]) -> Dimension:
+    """Returns one dimension that spans all of these."""
+    if all(dimension == dimensions[0] for dimension in dimensions):
+        return dimensions[0]
+    ranges = []
+    values: list[Any] = []  # the choices, and the ends of the ranges
+    for dimension in dimensions:
+        if isinstance(dimension, Range):
+            ranges.append(dimension)
+            values += [dimension.low, dimension.high]
         else:
-            space[name] = [value for index, value in enumerate(ends) if value not in ends[:index]]
-    return space
+            values += dimension
+    if ranges and is_ordered(values):
+        return _covering_range(ranges, values)
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _covering_range(ranges: list[Range], values: list[float]) -> Range:
+    is_whole = all(part.integer for part in ranges) and not any(value % 1 for value in values)
+    is_log = any(part.log for part in ranges) and min(values) > 0
+    return Range(low=min(values), high=max(values), log=is_log, integer=is_whole)

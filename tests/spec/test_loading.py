@@ -67,7 +67,7 @@ def test_a_spec_is_read_as_people_save_it(encoding, newline):
         ("a: &a [*a]", 5, "too deeply nested"),
     ],
 )
-def test_a_mistake_exits_2_with_the_file_the_line_and_the_mend(extra, line, words):
+def test_a_mistake_exits_2_with_the_file_the_line_and_the_fix(extra, line, words):
     Path("mine.yaml").write_text(BASE + extra + "\n")
     message = cli("check", "mine.yaml", code=2).stderr
     assert message.startswith(f"mine.yaml:{line}: ") and words in message
@@ -113,7 +113,8 @@ def test_names_and_arguments_stay_as_typed():
 
 
 def test_defaults_follow_the_method_and_the_metric():
-    lora, full = load(BASE), load(BASE, "train.method=full", "sweep.metric=rougeL")
+    lora = load(BASE)
+    full = load(BASE, "train.method=full", "sweep.metric=rougeL")
     assert (lora.model.quantization, lora.train.learning_rate, lora.sweep.direction) == ("nf4", 3e-4, "minimize")
     assert (full.model.quantization, full.train.learning_rate, full.sweep.direction) == ("none", 3e-5, "maximize")
 
@@ -150,7 +151,8 @@ def test_every_shipped_spec_is_valid(path):
 
 def test_init_writes_the_shipped_quickstart_and_overwrites_nothing():
     cli("init", "new")
-    written, shipped = load_spec("new/sweep.yaml"), load_spec(ROOT / "search_spaces/quickstart.yaml")
+    written = load_spec("new/sweep.yaml")
+    shipped = load_spec(ROOT / "search_spaces/quickstart.yaml")
     assert written.model_dump(exclude={"data": {"train"}}) == shipped.model_dump(exclude={"data": {"train"}})
     assert Path(written.data.train).read_bytes() == Path(shipped.data.train).read_bytes()
     Path("new/sweep.yaml").write_text("mine")

@@ -21,7 +21,7 @@ def load(text, *overrides):
 
 @pytest.mark.parametrize("text", ["metrics: {chrf: {}}", "metrics:\n  chrf:\n  eval_loss:", "metrics: [chrf]"])
 def test_a_built_in_needs_only_its_name_and_set_adds_and_removes(text):
-    assert {name: each.kind for name, each in load(text).measures_of("answers").items()} == {"chrf": "chrf"}
+    assert {name: measure.kind for name, measure in load(text).measures_of("answers").items()} == {"chrf": "chrf"}
     assert list(load(text, "metrics.bleu={}", "metrics.chrf=null").measures_of("answers")) == ["bleu"]
 
 

@@ -12,7 +12,8 @@ from tests.support.commands import ROOT, cli
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("search_spaces/*.yaml")), ids=lambda path: path.stem)
 def test_the_schema_accepts_each_shipped_spec_and_refuses_mistakes(path):
-    schema, spec = json.loads(cli("schema").stdout), YAML(typ="safe", pure=True).load(path)
+    schema = json.loads(cli("schema").stdout)
+    spec = YAML(typ="safe", pure=True).load(path)
     jsonschema.validate(spec | {"sweep": {"timeout": "12h"}}, schema)
     for mistake in ({"sweep": {"trails": 3}}, {"sweep": {"trials": 0}}, {"train": {"method": "qlora"}}):
         with pytest.raises(jsonschema.ValidationError):

@@ -36,12 +36,13 @@ def loaded(text, *overrides):
 def test_each_variant_is_a_whole_spec_with_its_own_defaults_and_full_tuning_draws_no_rank():
     spec = loaded(RECIPES)
     labels = [f"data.max_length={size} recipe={name}" for name in ("small-full", "big-qlora") for size in (64, 128)]
-    assert [each.label for each in spec.variants] == labels
-    full, qlora = spec.variants[1].spec, spec.variants[2].spec
+    assert [variant.label for variant in spec.variants] == labels
+    full = spec.variants[1].spec
+    qlora = spec.variants[2].spec
     assert (full.model.name, full.model.quantization, full.train.learning_rate) == ("a/small", "none", 3e-5)
     assert (list(full.search), full.data.max_length) == (["batch_size"], 128)
     assert (qlora.model.name, qlora.model.quantization, qlora.search["lora_r"]) == ("a/big", "nf4", [32])
-    assert [(each.metric, each.direction) for each in spec.objectives] == [
+    assert [(objective.metric, objective.direction) for objective in spec.objectives] == [
         ("bits_per_byte", "minimize"),
         ("chrf", "maximize"),
     ]
@@ -83,7 +84,7 @@ def test_set_reaches_dotted_names_and_variants_and_paths_start_where_they_were_w
 
 def test_a_learning_rate_that_is_written_holds_for_every_method():
     spec = loaded(f"{HEAD}model: {{name: a/b}}\ntrain: {{learning_rate: 3e-4}}\nsearch: {{method: [lora, full]}}")
-    assert [each.space["learning_rate"] for each in load_spec(as_written(spec)).variants] == [[3e-4]] * 2
+    assert [variant.space["learning_rate"] for variant in load_spec(as_written(spec)).variants] == [[3e-4]] * 2
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,8 @@ def test_a_point_must_lie_in_one_variant_and_each_variant_needs_a_model():
 
 
 def test_a_limit_is_a_number_or_a_change_from_the_untuned_model():
-    limits, untuned = loaded(RECIPES).sweep.limits, {"chrf": 40.0, "eval_loss": 2.0}
+    limits = loaded(RECIPES).sweep.limits
+    untuned = {"chrf": 40.0, "eval_loss": 2.0}
     assert breach(limits, {"chrf": 38.0, "eval_loss": 2.1}, untuned) is None
     assert "below the limit of 38.0000 (-5% from the untuned 40.0000)" in breach(
         limits, {"chrf": 37.9, "eval_loss": 2}, untuned

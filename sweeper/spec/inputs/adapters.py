@@ -1,4 +1,4 @@
-"""The config of an adapter that a study goes on from."""
+"""Reads and checks the config of an adapter that a study goes on from."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Any
 from sweeper.errors import InputError
 from sweeper.spec.settings import Model
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # With any of these, a layer's change is not the product of two matrices, or it is no linear layer.
 _NOT_PLAIN = (
     "use_dora", "lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens", "arrow_config",
@@ -20,6 +21,7 @@ _CHANGES_BASE_ON_LOADING = ("pissa", "olora", "loftq")
 
 
 def is_adapter(folder: Path) -> bool:
+    """Tells whether this is a local folder that holds an adapter, and no whole model."""
     return folder.is_absolute() and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
 
 
@@ -31,25 +33,43 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def check_joinable(name: str, config: dict[str, Any]) -> None:
-    others = [each for each in _NOT_PLAIN if config.get(each)] + ["biases"] * (config.get("bias", "none") != "none")
-    if others := others if config.get("peft_type") == "LORA" else [str(config.get("peft_type"))]:
+    """Refuses an adapter that cannot be joined with the one that a trial trains."""
+    feature = _feature_beyond_lora(config)
+    if feature is not None:
         raise InputError(
-            f"{name} uses {others[0]}, and only plain LoRA can be joined with another "
+            f"{name} uses {feature}, and only plain LoRA can be joined with another "
             "adapter. Merge it into its base, as sweeper export --merge does, and give that folder as model.name."
         )
     _check_base_is_kept(name, str(config.get("init_lora_weights", True)))
 
 
+def _feature_beyond_lora(config: dict[str, Any]) -> str | None:
+    """Names the first thing that the adapter has and plain LoRA does not, if there is one."""
+    if config.get("peft_type") != "LORA":
+        return str(config.get("peft_type"))
+    for feature in _NOT_PLAIN:
+        if config.get(feature):
+            return feature
+    if config.get("bias", "none") != "none":
+        return "biases"
+    return None
+
+
 def _check_base_is_kept(name: str, initialisation: str) -> None:
-    """PiSSA and its kind move a part of the base's weights into the adapter. On the plain base it would count twice."""
+    """Refuses an adapter whose initialisation changed the base model.
+
+    PiSSA and its kind move a part of the base's weights into the adapter. On the plain base it would count twice.
+    """
     kind = initialisation.lower()
     if kind in _KEEPS_BASE:
         return
-    where = "Load it with PEFT" if kind in _CHANGES_BASE_ON_LOADING else "Take the model as it was trained"
+    first_step = "Take the model as it was trained"
+    if kind in _CHANGES_BASE_ON_LOADING:
+        first_step = "Load it with PEFT"
     lines = [
         f"{name} was initialised by {initialisation} (init_lora_weights), so it fits only a base model that was "
         "changed in the same way.",
-        f"{where}, call merge_and_unload(), save that with its tokenizer, and give the folder as model.name.",
+        f"{first_step}, call merge_and_unload(), save that with its tokenizer, and give the folder as model.name.",
     ]
     if kind != "loftq":
         lines.append("Or save it as plain LoRA, with save_pretrained's path_initial_model_for_weight_conversion.")
@@ -57,7 +77,7 @@ def _check_base_is_kept(name: str, initialisation: str) -> None:
 
 
 def as_base_and_adapter(model: Model, name: str, folder: Path) -> dict[str, Any]:
-    """The `model` settings that mean the same as an adapter's `name`."""
+    """Returns the `model` settings that mean the same as an adapter's `name`."""
     config = read_config(folder)
     if model.adapter or model.revision or not config.get("base_model_name_or_path"):
         raise InputError(f"{name} is an adapter. Give it as model.adapter, and its base model as model.name.")

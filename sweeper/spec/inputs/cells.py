@@ -1,4 +1,4 @@
-"""The cells of typed tables, in memory or in Arrow's files, as their owner sees them."""
+"""Reads the cells of typed tables, in memory or in Arrow's files, as their owner sees them."""
 
 import math
 from collections.abc import Callable
@@ -23,9 +23,15 @@ def from_arrow(value: Any, kind: Any, parse_json: Callable[[str], Any]) -> Any:
     if isinstance(value, list):
         item_kind = getattr(getattr(kind, "storage_type", kind), "value_type", None)
         return [from_arrow(item, item_kind, parse_json) for item in value]
-    if isinstance(value, dict) and hasattr(kind, "item_type"):
+    if isinstance(value, dict):
+        return _object_from_arrow(value, kind, parse_json)
+    return value
+
+
+def _object_from_arrow(value: dict[Any, Any], kind: Any, parse_json: Callable[[str], Any]) -> dict[Any, Any]:
+    if hasattr(kind, "item_type"):  # a map
         return {decoded(name): from_arrow(item, kind.item_type, parse_json) for name, item in value.items()}
-    if isinstance(value, dict) and hasattr(kind, "field"):
+    if hasattr(kind, "field"):  # a struct
         given = {name: item for name, item in value.items() if item is not None}
         return {name: from_arrow(item, kind.field(name).type, parse_json) for name, item in given.items()}
     return value
@@ -36,7 +42,9 @@ def _float_from_arrow(value: float, kind: Any) -> float | None:
 
     kind = getattr(kind, "value_type", kind)  # a column of categories has the type of its indices too
     narrow = {"halffloat": np.float16, "float": np.float32}.get(str(kind))
-    return as_printed(narrow(value) if narrow else value)
+    if narrow:
+        return as_printed(narrow(value))
+    return as_printed(value)
 
 
 def as_printed(number: Any) -> float | None:

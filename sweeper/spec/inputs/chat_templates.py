@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-_OWN = {
+_BUILT_IN = {
     "plain": (
         "{% for message in messages %}{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
         "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
@@ -18,21 +18,28 @@ _OWN = {
 _MARKER = re.compile(r"""<[|｜][^<>\s'"]+>|<[^<>\s'"]+[|｜]>|<(?:start|end)_of_\w+>""")  # noqa: RUF001
 
 
-def _shipped() -> dict[str, Path]:
-    """Found without importing TRL, which would bring torch."""
-    found = find_spec("trl")
-    files = Path(found.origin).with_name("chat_templates").glob("*.jinja") if found and found.origin else ()
-    return {file.stem: file for file in files}
+def _trl_templates() -> dict[str, Path]:
+    """Returns TRL's template files by name. TRL is not imported, since that would bring torch."""
+    trl = find_spec("trl")
+    if trl is None or not trl.origin:
+        return {}
+    folder = Path(trl.origin).with_name("chat_templates")
+    return {file.stem: file for file in folder.glob("*.jinja")}
 
 
 def names() -> list[str]:
-    return [*_OWN, *sorted(_shipped())]
+    return [*_BUILT_IN, *sorted(_trl_templates())]
 
 
 def named(name: str) -> str | None:
-    file = _shipped().get(name)
-    return _OWN.get(name) or (file.read_text(encoding="utf-8") if file else None)
+    """Returns the Jinja text of the template with this name, or None if there is none."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if file := _trl_templates().get(name):
+        return file.read_text(encoding="utf-8")
+    return None
 
 
 def markers_in(source: str) -> list[str]:
+    """Returns the special tokens that a template writes, such as `<|im_start|>`, each once."""
     return list(dict.fromkeys(_MARKER.findall(source)))

@@ -1,4 +1,4 @@
-"""Which rows are held out of the training data, and how many under `auto`."""
+"""Decides how many rows `auto` holds out of the training data."""
 
 FEWEST_FOR_TEST = 1000  # rows
 EVAL_IS_NEEDED = (
@@ -9,6 +9,9 @@ EVAL_IS_NEEDED = (
 
 
 def auto_size(split: str, rows: int) -> float:
+    """Returns how many of so many rows go to the `eval` or the `test` split."""
     if split == "eval":
         return min(max(rows / 10, min(100, rows / 5)), 1000)
-    return min(rows / 20, 500) if rows >= FEWEST_FOR_TEST else 0
+    if rows < FEWEST_FOR_TEST:
+        return 0
+    return min(rows / 20, 500)

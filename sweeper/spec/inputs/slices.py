@@ -1,4 +1,4 @@
-"""Slices such as `train[:10%]`, which are read by `datasets` itself."""
+"""Turns slices such as `train[:10%]` into row numbers. `datasets` itself parses them."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

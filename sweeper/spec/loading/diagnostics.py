@@ -1,8 +1,7 @@
-"""Pydantic's findings as sentences: where, what, and how to mend it."""
+"""Turns pydantic's errors into sentences that say where the mistake is, what it is, and how to fix it."""
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
@@ -40,21 +39,26 @@ _OTHER_NAMES = {
     "n_trials": "trials", "max_seq_length": "max_length", "gradient_checkpointing": "activation_checkpointing",
     "min": "low", "max": "high", "validation": "eval", "gpus": "devices",
 }  # fmt: skip
+# The parts of an error's location that nobody wrote: the tag of a union's branch, and the mark of a bad key.
+_PYDANTIC_MARK = re.compile(r"<\w+>|\[key\]")
 
 
 def _section_of(key: Key) -> Key:
+    """Returns `key` as `SECTIONS` spells it: without list indices, and with `NAME` for a user's name."""
     names = tuple(part for part in key if not isinstance(part, int))
     if names[:2] == ("sweep", "limits") and names[2:]:
         return ("sweep", "limits", "NAME")
-    return ("metrics", "NAME", *names[2:]) if names[:1] == ("metrics",) and names[1:] else names
+    if names[:1] == ("metrics",) and names[1:]:
+        return ("metrics", "NAME", *names[2:])
+    return names
 
 
 def unknown_setting(key: Key, known: list[str]) -> str:
+    """Returns the message for an unknown setting, with a guess from `known` or from another section."""
     name = str(key[-1])
     meant = _OTHER_NAMES.get(name, name)
-    homes = [
-        section for section, kind in SECTIONS.items() if meant in kind.model_fields and section != _section_of(key[:-1])
-    ]
+    written_in = _section_of(key[:-1])
+    homes = [section for section, kind in SECTIONS.items() if meant in kind.model_fields and section != written_in]
     homes.sort(key=lambda section: "NAME" in section)
     if meant in known:
         hint = f"Did you mean {meant}?"
@@ -66,35 +70,57 @@ def unknown_setting(key: Key, known: list[str]) -> str:
 
 
 def explain(error: ValidationError, document: Document) -> InputError:
-    """Unknown names come first: a misspelt one also shows up as a missing one."""
-    found = sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    return InputError("\n".join(dict.fromkeys(_lines(found, document))))
+    """Returns an error with a line for each mistake.
 
-
-def _lines(found: list[ErrorDetails], document: Document) -> Iterator[str]:
-    for item in found:
-        key = tuple(part for part in item["loc"] if not re.fullmatch(r"<\w+>|\[key\]", str(part)))
-        yield str(document.error(key, problem(item, key)))
+    Unknown names come first, because a misspelt one also shows up as a missing one.
+    """
+    lines = []
+    for item in sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden"):
+        key = tuple(part for part in item["loc"] if not _PYDANTIC_MARK.fullmatch(str(part)))
+        lines.append(str(document.error(key, problem(item, key))))
+    return InputError("\n".join(dict.fromkeys(lines)))
 
 
 def problem(item: ErrorDetails, key: Key) -> str:
-    name, value = dotted(key), item["input"]
+    """Returns one of pydantic's errors as a sentence about the setting at `key`."""
+    name = dotted(key)
+    value = item["input"]
     if item["type"] == "extra_forbidden":
-        return unknown_setting(key, list(SECTIONS.get(_section_of(key[:-1]), Range).model_fields))
+        section = SECTIONS.get(_section_of(key[:-1]), Range)
+        return unknown_setting(key, list(section.model_fields))
     if item["type"] == "missing":
         return f"{name} is required."
     if item["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", item["ctx"]["expected"])
-        subject = f"unknown setting {name}" if "[key]" in item["loc"] else f"{name} cannot be {_shown(value)}"
-        return f"{subject}. {suggest(str(value), choices)}"
+        hint = suggest(str(value), choices)
+        if "[key]" in item["loc"]:
+            return f"unknown setting {name}. {hint}"
+        return f"{name} cannot be {_shown(value)}. {hint}"
     if item["type"] in ("model_type", "dict_type"):
-        example = next(iter(SECTIONS[section].model_fields)) if (section := _section_of(key)) in SECTIONS else "name"
-        return f"{name} must be a mapping, such as {{{example}: ...}}, not {_shown(value)}."
-    rule = item["msg"].removeprefix("Value error, ")
-    rule = re.sub(r"^\w+ should", "must", rule).replace("a valid ", "a ").replace("a integer", "a whole number")
-    rule = re.sub(r", (unable to|got a) .*| after validation.*", "", rule).replace("a boolean", "true or false")
-    return f"{name} {rule}, not {_shown(value)}." if rule.startswith("must be") else f"{name} {rule}."
+        return f"{name} must be a mapping, such as {{{_first_setting_under(key)}: ...}}, not {_shown(value)}."
+    rule = _reworded(item["msg"])
+    if rule.startswith("must be"):
+        return f"{name} {rule}, not {_shown(value)}."
+    return f"{name} {rule}."
+
+
+def _first_setting_under(key: Key) -> str:
+    section = SECTIONS.get(_section_of(key))
+    if section is None:
+        return "name"
+    return next(iter(section.model_fields))
+
+
+def _reworded(message: str) -> str:
+    """Turns pydantic's "Input should be a valid integer, unable to ..." into "must be a whole number"."""
+    rule = message.removeprefix("Value error, ")
+    rule = re.sub(r"^\w+ should", "must", rule)
+    rule = rule.replace("a valid ", "a ").replace("a integer", "a whole number")
+    rule = re.sub(r", (unable to|got a) .*| after validation.*", "", rule)
+    return rule.replace("a boolean", "true or false")
 
 
 def _shown(value: Any) -> str:
-    return "empty" if value is None else json.dumps(value, ensure_ascii=False, default=str)[:80]
+    if value is None:
+        return "empty"
+    return json.dumps(value, ensure_ascii=False, default=str)[:80]

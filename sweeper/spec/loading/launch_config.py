@@ -9,6 +9,7 @@ from sweeper.spec.loading.document import Document
 
 
 def apply(document: Document) -> None:
+    """Sets `strategy` and `offload` from `resources.launch_config`, and refuses values that contradict it."""
     key = ("resources", "launch_config")
     name = document.get(*key)
     if not isinstance(name, str):
@@ -27,6 +28,7 @@ def apply(document: Document) -> None:
 
 
 def _sharding(path: Path) -> tuple[str, str]:
+    """Returns the strategy and the offload that the file asks for."""
     config = documents.from_file(path)
     if "zero_optimization" in config.values:
         return _from_deepspeed(config)
@@ -34,28 +36,45 @@ def _sharding(path: Path) -> tuple[str, str]:
     if kind in ("NO", "MULTI_GPU", "MULTI_CPU"):
         return "ddp", "none"
     if kind == "FSDP":
-        return "fsdp", "all" if config.get("fsdp_config", "fsdp_offload_params") is True else "none"
+        if config.get("fsdp_config", "fsdp_offload_params") is True:
+            return "fsdp", "all"
+        return "fsdp", "none"
     if kind != "DEEPSPEED":
         raise config.error(
             ("distributed_type",),
             "expected DeepSpeed's zero_optimization, or accelerate's distributed_type: MULTI_GPU, FSDP or DEEPSPEED.",
         )
     if nested := config.get("deepspeed_config", "deepspeed_config_file"):
-        beside = path.parent / str(nested)
-        return _from_deepspeed(documents.from_file(beside if beside.exists() else Path(str(nested))))
-    found = (config.get("deepspeed_config", name) for name in ("offload_optimizer_device", "offload_param_device"))
-    return _zero(path.name, config.get("deepspeed_config", "zero_stage"), *found)
+        nested_path = path.parent / str(nested)
+        if not nested_path.exists():
+            nested_path = Path(str(nested))  # from the working directory
+        return _from_deepspeed(documents.from_file(nested_path))
+    return _zero(
+        path.name,
+        stage=config.get("deepspeed_config", "zero_stage"),
+        optimizer_device=config.get("deepspeed_config", "offload_optimizer_device"),
+        parameter_device=config.get("deepspeed_config", "offload_param_device"),
+    )
 
 
 def _from_deepspeed(config: Document) -> tuple[str, str]:
-    found = (config.get("zero_optimization", name, "device") for name in ("offload_optimizer", "offload_param"))
-    return _zero(config.name, config.get("zero_optimization", "stage"), *found)
+    return _zero(
+        config.name,
+        stage=config.get("zero_optimization", "stage"),
+        optimizer_device=config.get("zero_optimization", "offload_optimizer", "device"),
+        parameter_device=config.get("zero_optimization", "offload_param", "device"),
+    )
 
 
-def _zero(name: str, stage: Any, *devices: Any) -> tuple[str, str]:
+def _zero(file_name: str, *, stage: Any, optimizer_device: Any, parameter_device: Any) -> tuple[str, str]:
+    """Returns the strategy and the offload for these ZeRO settings."""
     if stage not in (2, 3, "2", "3"):
-        raise InputError(f"{name}: the ZeRO stage must be 2 or 3, not {stage}.")
-    if "nvme" in devices:
-        raise InputError(f"{name}: offload to NVMe is not supported. Offload to cpu.")
-    optimizer, parameters = (device == "cpu" for device in devices)
-    return f"zero{int(stage)}", "all" if parameters and int(stage) == 3 else "optimizer" if optimizer else "none"
+        raise InputError(f"{file_name}: the ZeRO stage must be 2 or 3, not {stage}.")
+    if "nvme" in (optimizer_device, parameter_device):
+        raise InputError(f"{file_name}: offload to NVMe is not supported. Offload to cpu.")
+    strategy = f"zero{int(stage)}"
+    if parameter_device == "cpu" and strategy == "zero3":
+        return strategy, "all"
+    if optimizer_device == "cpu":
+        return strategy, "optimizer"
+    return strategy, "none"

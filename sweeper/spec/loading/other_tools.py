@@ -1,4 +1,4 @@
-"""Whose config a file is."""
+"""Recognises a config of Axolotl, LLaMA-Factory or TRL by its keys."""
 
 import shlex
 from collections.abc import Mapping
@@ -7,7 +7,9 @@ from typing import Any
 from sweeper.errors import InputError
 from sweeper.spec.loading.document import Document
 
-AXOLOTL, LLAMA_FACTORY, TRL = "Axolotl", "LLaMA-Factory", "TRL"
+AXOLOTL = "Axolotl"
+LLAMA_FACTORY = "LLaMA-Factory"
+TRL = "TRL"
 
 # None of the tools has these at its top level, and a spec that is not misspelt throughout has at least one.
 _OURS = {"model", "data", "train", "search", "sweep", "command", "resources", "study"}
@@ -24,13 +26,17 @@ _MARKS = {
 
 
 def tool_of(values: Mapping[str, Any]) -> str | None:
+    """Returns the tool whose config these values are, or None if they are no known tool's."""
     keys = set(values)
     if keys & _OURS:
         return None
-    return next((tool for tool, (own, more) in _MARKS.items() if keys & own and len(keys & (own | more)) > 1), None)
+    for tool, (distinctive, supporting) in _MARKS.items():
+        if keys & distinctive and len(keys & (distinctive | supporting)) > 1:
+            return tool
+    return None
 
 
-def refuse_foreign(document: Document) -> None:
+def refuse_other_config(document: Document) -> None:
     if tool := tool_of(document.values):
         file = shlex.quote(document.name) if document.origins else "FILE"
         raise InputError(

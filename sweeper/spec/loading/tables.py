@@ -1,4 +1,4 @@
-"""Rows that a Python program holds in memory. Each table becomes a file, named by its content."""
+"""Writes each table of rows that a Python program holds in memory to a file, which is named by its content."""
 
 import datetime
 import enum
@@ -25,8 +25,12 @@ def on_disk(values: Any, output_dir: Any) -> Any:
     tables: list[Any] = []
     _replace_tables(values, tables.append)
     integer_columns = _integer_columns([table for table in tables if _is_frame(table)])
-    folder = Path(output_dir or Spec.model_fields["output_dir"].default) if tables else Path()
-    return _replace_tables(values, lambda table: _written(_rows(table, integer_columns), folder))
+
+    def write(table: Any) -> str:
+        folder = Path(output_dir or Spec.model_fields["output_dir"].default)
+        return _write_rows(_rows(table, integer_columns), folder)
+
+    return _replace_tables(values, write)
 
 
 def _replace_tables(values: Any, replacement: Callable[[Any], Any], name: Any = None) -> Any:
@@ -44,8 +48,14 @@ def _is_frame(value: Any) -> bool:
 
 
 def _holds_rows(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and not ("hub" in first or first.keys() <= HubSource.model_fields.keys())
+    """Returns whether the value is a list of rows, as opposed to a list of sources."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    first = value[0]
+    if not isinstance(first, Mapping):
+        return False
+    is_hub_source = "hub" in first or first.keys() <= HubSource.model_fields.keys()
+    return not is_hub_source
 
 
 def _integer_columns(frames: list[Any]) -> set[Any]:
@@ -59,17 +69,22 @@ def _integer_columns(frames: list[Any]) -> set[Any]:
         if frame.ndim != 2 or not frame.columns.is_unique or frame.columns.nlevels > 1:
             raise InputError("A DataFrame of rows needs a name of its own for each column.")
         for name, column in frame.items():
-            if _has_plain_floats(column):
-                given = column.dropna()
-                if len(given) < len(column):
-                    with_gaps.add(name)
-                if not (given.abs().lt(_LARGEST_EXACT).all() and given.mod(1).eq(0).all()):
-                    with_fractions.add(name)
+            if not _has_plain_floats(column):
+                continue
+            given = column.dropna()
+            if len(given) < len(column):
+                with_gaps.add(name)
+            is_whole = given.abs().lt(_LARGEST_EXACT) & given.mod(1).eq(0)
+            if not is_whole.all():
+                with_fractions.add(name)
     return with_gaps - with_fractions
 
 
 def _has_plain_floats(column: Any) -> bool:
-    """pandas' own `Float64` and its like are chosen on purpose: integers with gaps have a type of their own there."""
+    """Returns whether the column has NumPy's floats.
+
+    pandas' own `Float64` and its like are chosen on purpose: integers with gaps have a type of their own there.
+    """
     return str(column.dtype) == "float64"
 
 
@@ -94,7 +109,7 @@ def _column_cells(column: Any, holds_integers: bool) -> Iterable[Any]:
 
         return [row["cell"] for row in _arrow_rows(pyarrow.table({"cell": pyarrow.array(column)}))]
     if hasattr(column.dtype, "categories"):
-        categories = list(_column_cells(column.dtype.categories.to_series(), False))
+        categories = list(_column_cells(column.dtype.categories.to_series(), holds_integers=False))
         return [categories[code] if code >= 0 else None for code in column.cat.codes]
     if column.dtype.kind in "mM":  # pandas shows no time of day in a column where no cell has one
         return list(column.astype(str).where(column.notna(), None))
@@ -108,39 +123,58 @@ def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
 
 
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Class labels become their names. A format such as `numpy` is passed over, since it narrows the floats."""
+    """Yields the rows of a `datasets.Dataset`, with each class label as its name."""
     labels = {name: feature for name, feature in (dataset.features or {}).items() if hasattr(feature, "int2str")}
-    shown = getattr(dataset, "format", None)
-    if dataset.features is None or (shown and shown["type"] == "custom"):  # no Arrow table holds these rows
-        rows = iter(dataset)
-    else:
-        if shown and not shown["output_all_columns"]:
-            dataset = dataset.select_columns(shown["columns"])
-        rows = (row for batch in dataset.with_format("arrow").iter(256) for row in _arrow_rows(batch))
-    for row in rows:
+    for row in _unformatted_rows(dataset):
         for name in labels.keys() & row.keys():
             if isinstance(row[name], int):
                 row[name] = labels[name].int2str(row[name]) if row[name] >= 0 else None
         yield row
 
 
-def _as_json(value: Any) -> Any:
-    """A value with no text is only marked: it is an error once its column is read, and many a column never is."""
-    import numpy as np
+def _unformatted_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Yields a dataset's rows as Arrow holds them. A format such as `numpy` is ignored, since it narrows the floats."""
+    shown = getattr(dataset, "format", None)
+    if dataset.features is None or (shown and shown["type"] == "custom"):  # no Arrow table holds these rows
+        yield from dataset
+        return
+    if shown and not shown["output_all_columns"]:
+        dataset = dataset.select_columns(shown["columns"])
+    for batch in dataset.with_format("arrow").iter(256):
+        yield from _arrow_rows(batch)
 
+
+def _as_json(value: Any) -> Any:
+    """Returns a cell in JSON's types.
+
+    A value with no text is only marked: it is an error once its column is read, and many columns never are.
+    """
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
         return {_as_key(name): _as_json(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
-    if isinstance(value, float | np.floating):
-        return str(value) if math.isinf(value) else cells.as_printed(value)
     if isinstance(value, bytes | bytearray):
         text = cells.decoded(bytes(value))
-        return text if isinstance(text, str) else {cells.NO_TEXT: cells.without_text(text)}
+        if isinstance(text, str):
+            return text
+        return {cells.NO_TEXT: cells.without_text(text)}
+    return _scalar_as_json(value)
+
+
+def _scalar_as_json(value: Any) -> Any:
+    """Converts floats and NumPy's scalars. They come before the rest, which costs an import of pandas."""
+    import numpy as np
+
+    if isinstance(value, float | np.floating):
+        if math.isinf(value):
+            return str(value)
+        return cells.as_printed(value)
     if isinstance(value, np.datetime64 | np.timedelta64):
-        return None if np.isnat(value) else str(value)
+        if np.isnat(value):
+            return None
+        return str(value)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     return _other_as_json(value)
@@ -155,7 +189,9 @@ def _other_as_json(value: Any) -> Any:
     if isinstance(value, (*_PRINTED, pandas.Period, pandas.Interval)):
         return str(value)
     if isinstance(value, np.ndarray):
-        return _as_json(list(value) if value.ndim else value[()])
+        if value.ndim == 0:
+            return _as_json(value[()])
+        return _as_json(list(value))
     if hasattr(value, "tolist") and hasattr(value, "__array__") and not isinstance(value, np.generic):
         return _as_json(np.asarray(value))  # such as a tensor
     return {cells.NO_TEXT: f"a value of type {type(value).__name__}"}
@@ -174,7 +210,8 @@ def _line(number: int, row: Any) -> str:
         raise InputError(f"Row {number} of the rows in memory cannot be written as JSON: {error}") from None
 
 
-def _written(rows: Iterable[Any], output_dir: Path) -> str:
+def _write_rows(rows: Iterable[Any], output_dir: Path) -> str:
+    """Writes the rows as JSON lines, unless that file is already there, and returns its path."""
     content = "".join(_line(number, row) for number, row in enumerate(rows, start=1)).encode()
     path = output_dir.expanduser().absolute() / "_rows" / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
     if not (path.is_file() and path.read_bytes() == content):

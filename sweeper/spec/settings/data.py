@@ -5,15 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Discriminator, Field, Tag
 
 from sweeper.spec.objectives import FORMATS
-from sweeper.spec.values import (
-    AutoSwitch,
-    Count,
-    Number,
-    Section,
-    Text,
-    Whole,
-    either,
-)
+from sweeper.spec.values import AutoSwitch, Count, Number, Section, Text, Whole, either
 
 SPLITS = ("train", "eval", "test")
 
@@ -29,20 +21,29 @@ class HubSource(Section):
     """Branch, tag or commit."""
 
 
-def _source_kind(value: Any) -> str:
-    if isinstance(value, dict | HubSource):
-        return "<hub>"
-    return "<fraction>" if isinstance(value, int | float) else "<path>"
+def _source_tag(value: Any) -> str:
+    return "<hub>" if isinstance(value, dict | HubSource) else "<path>"
+
+
+def _sources_tag(value: Any) -> str:
+    return "<list>" if isinstance(value, list) else "<one>"
+
+
+def _held_out_tag(value: Any) -> str:
+    if isinstance(value, int | float):
+        return "<fraction>"
+    return _source_tag(value)
 
 
 _Hub = Annotated[HubSource, Tag("<hub>")]
 _Path = Annotated[Text, Tag("<path>")]
-Source = Annotated[_Hub | _Path, Discriminator(lambda value: _source_kind(value).replace("fraction", "path"))]
+_Fraction = Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")]
+Source = Annotated[_Hub | _Path, Discriminator(_source_tag)]
 Sources = Annotated[
     Annotated[Source, Tag("<one>")] | Annotated[list[Source], Field(min_length=1), Tag("<list>")],
-    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<one>"),
+    Discriminator(_sources_tag),
 ]
-HeldOut = Annotated[_Hub | _Path | Annotated[Number, Field(gt=0, lt=1), Tag("<fraction>")], Discriminator(_source_kind)]
+HeldOut = Annotated[_Hub | _Path | _Fraction, Discriminator(_held_out_tag)]
 Role = Literal[
     "text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system", "tools", "keep",
     "chosen", "rejected", "text_pair", "label",
@@ -52,8 +53,10 @@ _FORMATS = tuple(dict.fromkeys(name for names in FORMATS.values() for name in na
 
 
 def _codec(name: str) -> str:
+    if name == "auto":
+        return name
     try:
-        b"a".decode("utf-8" if name == "auto" else name, "replace")
+        b"a".decode(name, "replace")
     except (LookupError, UnicodeError):
         raise ValueError("must be auto or a codec's name, such as utf-8 or cp1250") from None
     return name
@@ -61,14 +64,15 @@ def _codec(name: str) -> str:
 
 class Data(Section):
     train: Sources
-    """A file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of them is their union."""
+    """The training data: a file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of
+    them is their union."""
     eval: HeldOut | None = "auto"
-    """One source, or the fraction of `train` to hold out. Equal prompts stay on one side. `auto` holds out a tenth:
-    at least 100 rows or a fifth, whichever is fewer, and at most 1,000. `null` is refused, since trials are ranked
-    on these rows."""
+    """The validation set: one source, or the fraction of `train` to hold out. Equal prompts stay on one side. `auto`
+    holds out a tenth: at least 100 rows or a fifth, whichever is fewer, and at most 1,000. `null` is refused, since
+    trials are ranked on these rows."""
     test: HeldOut | None = "auto"
-    """As `eval`, but nothing is chosen by it: the winner and the untuned model are scored on it at the end. From
-    1,000 rows on, `auto` holds out a twentieth, and at most 500. `null` is none."""
+    """The test set, written as `eval` is. Nothing is chosen by it: the winner and the untuned model are scored on it
+    at the end. From 1,000 rows on, `auto` holds out a twentieth, and at most 500. `null` is none."""
     format: Literal[("auto", *_FORMATS)] = "auto"  # type: ignore[valid-type]
     """The rows' format. `auto` detects it, and puts prompts and their answers in the chat template if the model has
     one. `chat` always does so, and the others never do. `bare` detects the format as `auto` does."""
@@ -79,23 +83,24 @@ class Data(Section):
     system: Text | None = None
     """A system prompt for the rows that have none."""
     encoding: Annotated[Text, AfterValidator(_codec)] = "auto"
-    """Of the text files. `auto` detects it, and shows any result but UTF-8. Or a codec's name, such as `cp1250`."""
+    """The text files' character encoding, such as `cp1250`. `auto` detects it, and shows any result but UTF-8."""
     loss_on: Literal["auto", "completion", "all"] = "auto"
-    """`auto` is `all` for text, else `completion`: in a chat, every assistant turn and its end token."""
+    """Which tokens the loss counts; the others are masked. `auto` is `all` for text, else `completion`: in a chat,
+    every assistant turn and its end token."""
     add_special_tokens: AutoSwitch = "auto"
     """`auto` adds BOS and EOS where the text lacks them; `true` always adds them; `false` never does."""
     max_length: Annotated[
         Literal["auto"] | Annotated[Whole, Field(ge=2)], either("auto or a number of tokens, at least 2")
     ] = "auto"
-    """Tokens in an example. For a preference pair or an encoder-decoder, on each side. `auto` is the model's own
-    context."""
+    """The maximum sequence length, in tokens. For a preference pair or an encoder-decoder, it holds on each side.
+    `auto` is the model's context length."""
     max_prompt_length: Count | None = None
-    """Tokens in a prompt."""
+    """The most tokens in a prompt."""
     max_completion_length: Count | None = None
-    """Tokens in a completion, with its EOS."""
+    """The most tokens in a completion, with its EOS."""
     too_long: Literal["auto", "truncate", "drop", "split", "error"] = "auto"
-    """`auto` [cuts no answer](data.md#length). `truncate` cuts the end and then adds no EOS.
-    `split` is for text only."""
+    """What becomes of an example that is too long. `auto` [cuts no answer](data.md#length). `truncate` cuts the end
+    and then adds no EOS. `split` is for text only."""
     overlap: Literal["drop", "keep"] = "drop"
     """What becomes of training examples whose prompt is also in `eval` or `test`. Either way they are counted."""
     max_train_examples: Count | None = None
@@ -104,7 +109,7 @@ class Data(Section):
     """Evaluate on a seeded sample of this size."""
 
     def sources(self, split: str) -> list[str | HubSource]:
-        """Empty for a split that is a share of `train`, or is not asked for."""
+        """Returns a split's sources. It has none if it is a share of `train`, or is not asked for."""
         given = getattr(self, split)
         if given is None or split in self.shares:
             return []
@@ -112,6 +117,6 @@ class Data(Section):
 
     @property
     def shares(self) -> dict[str, float | str]:
-        """The splits that are held out of `train`, each with its fraction or `auto`."""
+        """Returns the splits that are held out of `train`, each with its fraction or `auto`."""
         held_out = {"eval": self.eval, "test": self.test}
         return {name: given for name, given in held_out.items() if isinstance(given, float) or given == "auto"}

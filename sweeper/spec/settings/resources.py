@@ -7,17 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, TypeAdapter
 
 from sweeper.spec.strategies import STRATEGIES, Strategy
-from sweeper.spec.values import (
-    AutoSwitch,
-    Count,
-    Duration,
-    Section,
-    Size,
-    Text,
-    Texts,
-    Whole,
-    either,
-)
+from sweeper.spec.values import AutoSwitch, Count, Duration, Section, Size, Text, Texts, Whole, either
 
 
 def _distinct(devices: Any) -> Any:
@@ -33,12 +23,14 @@ def _one_line(text: str) -> str:
 
 
 def _time_limit(text: str) -> str:
+    """Returns a time that Slurm takes as it is, and a duration such as `12h` as Slurm's minutes."""
     if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         return text
     try:
-        return str(math.ceil(TypeAdapter(Duration).validate_python(text) / 60))
+        seconds = TypeAdapter(Duration).validate_python(text)
     except ValueError:
         raise ValueError("must be a time such as 12h, 12:00:00 or 2-00:00:00") from None
+    return str(math.ceil(seconds / 60))
 
 
 _Line = Annotated[Text, AfterValidator(_one_line)]
@@ -72,25 +64,26 @@ class Resources(Section):
     """`auto` is every visible GPU, else the CPU. `gpu` insists on GPUs. `[0, 1, 4]` counts among the visible ones.
     `cpu:2` is two CPU ranks."""
     devices_per_trial: Annotated[Count | Literal["all"], either("a number of devices, or all")] = 1
-    """A number, or `all`. Trials run side by side on disjoint devices."""
+    """How many devices a trial gets, or `all`. Trials run side by side on disjoint devices."""
     strategy: Literal[tuple(STRATEGIES)] = "ddp"  # type: ignore[valid-type]
-    """How a trial's devices share the model."""
+    """How a multi-GPU trial shares the model: by data parallelism, by layers, or sharded by FSDP or DeepSpeed ZeRO."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """What moves to host memory: `optimizer` with ZeRO, `all` with `zero3` or `fsdp`."""
+    """What is offloaded to CPU memory: `optimizer` with ZeRO, `all` with `zero3` or `fsdp`."""
     launch_config: Text | None = None
     """An accelerate YAML or DeepSpeed JSON file. It gives `strategy` and `offload`, never hyperparameters."""
     micro_batch_size: Annotated[Literal["auto"] | Count, either("auto or a number of examples")] = "auto"
     """The most examples in one forward pass on one rank. `auto` starts from an estimate, and halves it when
     memory runs out."""
     activation_checkpointing: AutoSwitch = "auto"
-    """`auto` turns it on only when a micro-batch of one does not fit, or by the estimate would not."""
+    """Gradient checkpointing. `auto` turns it on only when a micro-batch of one does not fit, or by the estimate would
+    not."""
     packing: AutoSwitch = "auto"
     """Lay a micro-batch's examples end to end instead of padding them, with a beginning that they share only once.
     Changes speed, never the score. `auto` packs the batches that gain."""
     reuse_workers: AutoSwitch = "auto"
     """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp` or `layers`."""
     max_memory: Size | None = None
-    """Per device, such as `40GiB`. On the CPU, each rank's resident memory."""
+    """The memory limit of each device, such as `40GiB`. On the CPU, each rank's resident memory."""
     profiler: bool = False
     """Write a torch profiler trace of a few steps into each trial's folder."""
     slurm: Slurm | None = None

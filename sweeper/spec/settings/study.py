@@ -1,6 +1,5 @@
 """The whole spec: the top-level settings, and the sections."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -20,16 +19,13 @@ from sweeper.spec.settings.sweep import Sweep
 from sweeper.spec.settings.train import Train
 from sweeper.spec.settings.wandb import Wandb
 from sweeper.spec.space import Search, Space, space_size
-from sweeper.spec.values import (
-    Section,
-    Text,
-    Whole,
-)
+from sweeper.spec.values import Section, Text, Whole
 from sweeper.spec.variants import Variant, key_of, removed_variant, sets_apart, union, variants_of
 
 
 def _study_name(name: str) -> str:
-    letters = "".join("a" if unicodedata.category(each) in ("Mn", "Mc", "Cf") else each for each in name)  # as in Hindi
+    # Combining marks and joiners, as in Hindi, count as letters, though `\w` does not match them.
+    letters = "".join("a" if unicodedata.category(sign) in ("Mn", "Mc", "Cf") else sign for sign in name)
     if not re.fullmatch(r"\w[\w .,+=@()-]{0,119}", letters) or len(name.encode()) > 255:
         raise ValueError("names a folder, so it must be letters, digits, spaces and . _ - only")
     return name
@@ -50,22 +46,23 @@ class Spec(Section):
     output_dir: Text = "sweeps"
     """A study lives in `<output_dir>/<study>/`."""
     storage: Text | None = Field(default=None, exclude=True, repr=False)  # never dumped: it may hold a password
-    """Any SQLAlchemy URL. Defaults to SQLite in `<output_dir>/sweeper.db`."""
+    """The database, as any SQLAlchemy URL. Defaults to SQLite in `<output_dir>/sweeper.db`."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 42
-    """Seeds the split, the order of examples, the adapters and the sampler."""
+    """The random seed of the split, the order of examples, the adapters and the sampler."""
     command: Annotated[list[str], Field(min_length=1), BeforeValidator(_argument_list)] | None = None
     """Your own script, in place of `model`, `data` and `train`. `{name}` stands for a searched value,
     `{trial}` for the trial's number and `{trial_dir}` for its folder."""
     resumable: bool = False
-    """The script goes on from what it saved in `sweeper.checkpoint_dir()`, so it can be parked and paused."""
+    """The script resumes from what it saved in `sweeper.checkpoint_dir()`, so it can be parked and paused."""
     model: Model | None = None
     data: Data | None = None
     train: Train = Train()
     search: Search = Field(default={})
-    """For each searched name, a list of choices or `{low, high}` with `log` or `step`. A name is a `train` setting,
-    a dotted one of `model` or `data`, or your own for [a `one_of`](variants.md). Without it, the study is one trial."""
+    """The search space: for each hyperparameter, a list of choices or `{low, high}` with `log` or `step`. A name is a
+    `train` setting, a dotted one of `model` or `data`, or your own for [a `one_of`](variants.md). Without `search`,
+    the study is one trial."""
     metrics: dict[str, Measure] = Field(default={})
-    """More to compute at every evaluation, by name, such as `{chrf: {}}`."""
+    """More metrics to compute at every evaluation, by name, such as `{chrf: {}}`."""
     sweep: Sweep = Sweep()
     resources: Resources = Resources()
     wandb: Wandb = Wandb()
@@ -80,7 +77,9 @@ class Spec(Section):
 
     @property
     def objectives(self) -> list[Objective]:
-        return [self.objective, *(Objective(*each) for each in self.sweep.other_metrics.items())]
+        """Returns every objective, starting with the one that names the winner."""
+        others = [Objective(metric, direction) for metric, direction in self.sweep.other_metrics.items()]
+        return [self.objective, *others]
 
     @cached_property
     def variants(self) -> tuple[Variant, ...]:
@@ -94,10 +93,12 @@ class Spec(Section):
 
     @cached_property
     def space(self) -> Space:
+        """Returns each searched name with all that any variant may draw for it."""
         return union(self.variants)
 
     @property
     def points(self) -> float:
+        """Returns how many different trials there can be, which is infinite with a continuous range."""
         return sum(space_size(variant.space) for variant in self.variants)
 
     def variant_key(self, params: Mapping[str, Any]) -> str:
@@ -120,50 +121,60 @@ class Spec(Section):
 
     @property
     def measures(self) -> dict[str, Measure]:
-        """All that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
+        """Returns all that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
         if not self.kind.knows_training:
             return {}
-        named, sweep = dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics, self.sweep
-        for metric in (sweep.metric, *sweep.other_metrics, *sweep.limits):
-            if metric not in (*named, *LOSS_METRICS):
-                named = dict.fromkeys(REPORTED_TOGETHER if metric in REPORTED_TOGETHER else [metric], Measure()) | named
-        kinds = {name: None if each.scorer else each.kind or name for name, each in named.items()}
-        return {name: each.model_copy(update={"kind": kinds[name]}) for name, each in named.items()}
+        measures = dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics
+        for metric in (self.sweep.metric, *self.sweep.other_metrics, *self.sweep.limits):
+            if metric in measures or metric in LOSS_METRICS:
+                continue
+            names = REPORTED_TOGETHER if metric in REPORTED_TOGETHER else (metric,)
+            measures = dict.fromkeys(names, Measure()) | measures
+        return {name: measure.with_kind(name) for name, measure in measures.items()}
 
     def measures_of(self, needs: str) -> dict[str, Measure]:
+        """Returns the measures that are computed from `needs`, such as `answers`."""
         return {name: measure for name, measure in self.measures.items() if measure.needs == needs}
 
     @property
     def most_answers(self) -> int:
-        """How many questions a model is asked."""
-        limits, task = self.sweep.generation, self.train.task
+        """Returns how many eval examples a model answers at most."""
+        generation = self.sweep.generation
+        task = self.train.task
         if self.measures_of("answers") or task.rows == "labels":  # a prediction costs nothing more
-            return limits.max_examples
-        return limits.samples if self.kind.knows_training and not task.has_head else 0
+            return generation.max_examples
+        if self.kind.knows_training and not task.has_head:
+            return generation.samples
+        return 0
 
     @property
     def kind(self) -> TrialKind:
-        return BUILT_IN if self.command is None else RESUMABLE_SCRIPT if self.resumable else SCRIPT
+        if self.command is None:
+            return BUILT_IN
+        if self.resumable:
+            return RESUMABLE_SCRIPT
+        return SCRIPT
 
     @property
     def most_trials(self) -> float:
-        """Infinite where the budget alone decides."""
-        is_open = self.sweep.budget is not None and "trials" not in self.sweep.model_fields_set
-        return min(math.inf if is_open else self.sweep.trials, self.points)
+        """Returns how many trials the study may start, which is infinite where the budget alone decides."""
+        if self.sweep.budget is not None and "trials" not in self.sweep.model_fields_set:
+            return self.points
+        return min(self.sweep.trials, self.points)
 
     def with_settings(self, changes: Mapping[str, Any]) -> "Spec":
-        """The study's spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
+        """Returns the spec with other values, by dotted name. For one trial's values, see `TrialSettings`."""
         spec = self
         for name, value in changes.items():
             spec = spec.with_value(name, value)
         return spec
 
     def train_with(self, params: Mapping[str, Any]) -> Train:
-        """One trial's hyperparameters."""
-        own = {name: value for name, value in params.items() if name in Train.model_fields}
-        return Train.model_validate(self.train.model_dump() | own)
+        """Returns one trial's hyperparameters: the fixed ones, with its searched values."""
+        searched = {name: value for name, value in params.items() if name in Train.model_fields}
+        return Train.model_validate(self.train.model_dump() | searched)
 
     def built_in(self) -> tuple[Model, Data]:
-        """The sections that every spec without a `command` has."""
+        """Returns the sections that every spec without a `command` has."""
         assert self.model is not None and self.data is not None
         return self.model, self.data

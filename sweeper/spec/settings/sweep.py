@@ -8,16 +8,7 @@ from sweeper.spec.budget import Budget
 from sweeper.spec.classes import ByClass
 from sweeper.spec.limits import Limit
 from sweeper.spec.objectives import SFT
-from sweeper.spec.values import (
-    Count,
-    Duration,
-    Fractions,
-    Section,
-    Text,
-    Texts,
-    Whole,
-    either,
-)
+from sweeper.spec.values import Count, Duration, Fractions, Section, Text, Texts, Whole, either
 
 
 class Generation(Section):
@@ -40,12 +31,16 @@ Pruner = Annotated[
 ]
 
 
+def _with_the_end(fractions: list[float]) -> list[float]:
+    return sorted({*fractions, 1.0})
+
+
 class Sweep(Section):
     budget: Budget | None = None
     """The study's total of training: a number of full trials' worth, or device time such as `12h`."""
     trials: Count = 24
-    """The study's total, not this run's. A smaller space ends once every point was tried. Beside a `budget`, it
-    counts only if it is written."""
+    """The number of trials in the whole study, not in this run. A smaller space ends once every point was tried.
+    Beside a `budget`, it counts only if it is written."""
     metric: Text = SFT.default_metric
     """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
     reports. For `dpo` and `orpo` the default is `preference_accuracy`, and where the model is searched,
@@ -54,25 +49,27 @@ class Sweep(Section):
     other_metrics: dict[Text, Literal["auto", "minimize", "maximize"]] = Field(default={})
     """The objectives after the first, with their directions. A list under `metric` fills it in."""
     limits: dict[Text, Limit] = Field(default={})
-    """By metric, such as `{general_loss: {max: +2%}}`. A trial that is [past one](variants.md#limits) cannot win."""
+    """Constraints by metric, such as `{general_loss: {max: +2%}}`. A trial that is [past one](variants.md#limits)
+    cannot win."""
     direction: Literal["auto", "minimize", "maximize"] = "auto"
-    """`auto` is the metric's own. For a script's, it goes by the name. For several objectives, it may be a list."""
+    """Which way the metric is better. `auto` is the metric's own. For a script's, it goes by the name. For several
+    objectives, it may be a list."""
     sampler: Sampler = "auto"
-    """What to try next: `auto`, `tpe`, `random`, `grid`, `gp`, `qmc`, or any Optuna sampler as `{class, args}`."""
+    """The search algorithm, which picks the next hyperparameters: `auto`, `tpe`, `random`, `grid`, `gp`, `qmc`, or
+    any Optuna sampler as `{class, args}`."""
     pruner: Pruner = "auto"
-    """What to stop early: `auto`, `median`, `halving`, `hyperband`, `none`, or any Optuna pruner as `{class, args}`."""
+    """The early stopping of trials: `auto`, `median`, `halving`, `hyperband`, `none`, or any Optuna pruner as
+    `{class, args}`."""
     learn_from: Texts = Field(default=[])
-    """Earlier studies of this store, which guide `auto`. Their scores may be on another scale."""
-    evaluate_at: Annotated[Fractions, AfterValidator(lambda at: sorted({*at, 1.0}))] = Field(
-        default=[0.125, 0.25, 0.5, 1.0]
-    )
+    """Earlier studies of this store, which warm-start `auto`. Their scores may be on another scale."""
+    evaluate_at: Annotated[Fractions, AfterValidator(_with_the_end)] = Field(default=[0.125, 0.25, 0.5, 1.0])
     """The fractions of its examples at which a trial is evaluated. The end always is."""
     select: Literal["best", "last"] = "best"
     """Which evaluation gives a complete trial its score and weights. `best` is the best within `limits`."""
     generation: Generation = Generation()
     """For the metrics on generated text, and for `sweeper samples`."""
     start_from: list[dict[str, Any]] = Field(default=[])
-    """Points to try first. Names left out are sampled."""
+    """Sets of hyperparameters to try first. Names left out are sampled."""
     first_is_reference: bool = False
     """The first of those is what you use today. It is never pruned, and `best` gives the winner's gain over it."""
     keep_top: Annotated[Whole, Field(ge=0)] = 3

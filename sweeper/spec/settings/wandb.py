@@ -4,12 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from sweeper.spec.values import (
-    Section,
-    Text,
-    Texts,
-    either,
-)
+from sweeper.spec.values import Section, Text, Texts, either
 
 
 class Wandb(Section):
