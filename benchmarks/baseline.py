@@ -42,7 +42,8 @@ def train(job: dict, params: dict, number: int, tuned: bool, should_stop=lambda 
 
     class Watch(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
-            before, now = (state.global_step - 1) / state.max_steps, state.global_step / state.max_steps
+            before = (state.global_step - 1) / state.max_steps
+            now = state.global_step / state.max_steps
             control.should_evaluate = any(before < at <= now for at in job["evaluate_at"])
 
         def on_evaluate(self, args, state, control, metrics, **_):

@@ -43,7 +43,8 @@ def main() -> None:
             (folder / "a.yaml").write_text(
                 json.dumps({"model": {"name": options.model}, "data": {"train": "rows.jsonl", "format": "bare"}})
             )
-            (first, peak), (second, _) = timed(folder), timed(folder)
+            first, peak = timed(folder)
+            second, _ = timed(folder)
             print(f"{count:>9,} rows: {first:.0f} s, peak {peak:.0f} MiB; cached {second:.1f} s", flush=True)
 
 

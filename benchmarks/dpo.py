@@ -57,7 +57,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
     rows = list(map(json.loads, options.pairs.read_text(encoding="utf-8").splitlines()))
-    rows, slots = random.Random(0).sample(rows, options.rows + options.eval_rows), local.find_slots(Resources())[0]
+    rows = random.Random(0).sample(rows, options.rows + options.eval_rows)
+    slots = local.find_slots(Resources())[0]
     job = {"model": options.model, "dtype": "bf16" if devices.has_bf16(slots) else "fp32", "on_cpu": not slots[0].gpus}
     job |= {"train": rows[: options.rows], "eval": rows[options.rows :]}
     spec = {
@@ -71,12 +72,8 @@ def main() -> None:
     }
     baseline.load_base(job)  # downloads it, before any clock runs
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in {
-            "job.json": job,
-            "dpo.yaml": spec,
-            "train.json": job["train"],
-            "eval.json": job["eval"],
-        }.items():
+        files = {"job.json": job, "dpo.yaml": spec, "train.json": job["train"], "eval.json": job["eval"]}
+        for name, content in files.items():
             Path(folder, name).write_text(json.dumps(content))
         for kind in options.only:
             if kind == "sweeper":
@@ -85,11 +82,10 @@ def main() -> None:
                 margins = [trial["metrics"]["preference_margin"] for trial in trials]
             else:
                 runs = [timed(folder, __file__, "trial", json.dumps(point)) for point in POINTS]
-                seconds, margins = sum(each for each, _ in runs), [float(said.split()[-1]) for _, said in runs]
-            print(
-                f"{kind:<8} {seconds:6.0f} s in {job['dtype']}; margins {[round(each, 2) for each in margins]}",
-                flush=True,
-            )
+                seconds = sum(run_seconds for run_seconds, _ in runs)
+                margins = [float(output.split()[-1]) for _, output in runs]
+            rounded = [round(margin, 2) for margin in margins]
+            print(f"{kind:<8} {seconds:6.0f} s in {job['dtype']}; margins {rounded}", flush=True)
 
 
 if __name__ == "__main__":

@@ -52,21 +52,28 @@ def command_seconds(*arguments: str) -> float:
 
 def history(options: argparse.Namespace) -> None:
     """The history is copies of one real trial, each at another point. Then 50 more really run."""
-    spec, rng = spec_of(0, 1), random.Random(0)
+    spec = spec_of(0, 1)
+    rng = random.Random(0)
     study = sweeper.run(spec, trials=1, quiet=True)
     print(f"--help: {command_seconds('--help'):.2f} s")
     for size in (1000, 10_000):
         with study.store.change() as change:
             first = change.trial(0)
             for _ in range(change.count(), size):
-                trial = change.add({"x": (x := rng.random())})
-                trial.state, trial.value, trial.selected_at, trial.spans = "complete", x, 1.0, first.spans
+                x = rng.random()
+                trial = change.add({"x": x})
+                trial.state = "complete"
+                trial.value = x
+                trial.selected_at = 1.0
+                trial.spans = first.spans
                 trial.history = [point.with_scores({"eval_loss": x + 1 - point.progress}) for point in first.history]
                 change.save(trial)
-        status, used = command_seconds("status", "sweep"), time.process_time()
+        status = command_seconds("status", "sweep")
+        cpu_before = time.process_time()
         ran = sweeper.run(spec, trials=size + 50, quiet=True).snapshot().trials[size:]
-        used, each = time.process_time() - used, (ran[-1].spans[0].start - ran[0].spans[0].start) / 49
-        print(f"{size:>6,} trials: one every {each:.2f} s, {used / 50:.2f} s of it the driver's; status {status:.2f} s")
+        cpu = (time.process_time() - cpu_before) / 50
+        interval = (ran[-1].spans[0].start - ran[0].spans[0].start) / 49
+        print(f"{size:>6,} trials: one every {interval:.2f} s, {cpu:.2f} s of it the driver's; status {status:.2f} s")
 
 
 def slots(options: argparse.Namespace) -> None:
@@ -95,8 +102,12 @@ def reuse(options: argparse.Namespace) -> None:
                 while not (log.exists() and f'"{kind}"' in log.read_text()):
                     time.sleep(0.02)
                 now = time.monotonic()
-                seen[number, kind] = now, max((child.memory_info().rss for child in family), default=0) if number else 0
-                family = psutil.Process().children(recursive=True) if not number else family
+                resident = 0
+                if number == 0:
+                    family = psutil.Process().children(recursive=True)
+                else:
+                    resident = max((child.memory_info().rss for child in family), default=0)
+                seen[number, kind] = (now, resident)
 
     threading.Thread(target=watch, daemon=True).start()
     sweeper.run(spec, quiet=True)

@@ -71,7 +71,8 @@ def main() -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch, options.csv.open(encoding="utf-8") as file, torch.no_grad():
-        prepared, path = tuned(options, Path(scratch)), f"{scratch}/model"
+        prepared = tuned(options, Path(scratch))
+        path = f"{scratch}/model"
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         device = "cuda" if torch.cuda.is_available() else "cpu"
         model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, device_map=device).eval()

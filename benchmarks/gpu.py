@@ -40,7 +40,8 @@ from gpu_workloads import (
 
 import sweeper
 
-TARGET_RATIO, TARGET_PLAN_ERROR = 2.0, 0.15
+TARGET_RATIO = 2.0
+TARGET_PLAN_ERROR = 0.15
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Layout:
     accumulates: bool = False  # an example alone needs no mask, and so gets the fastest attention
 
 
-GROUPED, PADDING_FREE = Layout("grouped by length", cudnn=True), Layout("padding-free", padding_free=True)
+GROUPED = Layout("grouped by length", cudnn=True)
+PADDING_FREE = Layout("padding-free", padding_free=True)
 TRL_LAYOUTS = {
     "short": [GROUPED, Layout("grouped by length, no cuDNN"), PADDING_FREE],
     "long": [GROUPED, Layout("one example at a time", accumulates=True), PADDING_FREE],
@@ -136,10 +138,11 @@ def train_with_trl(scale: Scale, folder: Path, workload: Workload, layout: Layou
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    on_gpu, seconds = scale.device == "cuda", []
+    on_gpu = scale.device == "cuda"
+    seconds = []
 
     class Clock(TrainerCallback):
-        """From a step's beginning until the device has finished it, as sweeper times its own."""
+        """Times a step from its beginning until the device has finished it, as sweeper times its own."""
 
         def on_step_begin(self, *_, **__):
             self.began = time.monotonic()
@@ -216,13 +219,17 @@ def say(line: str) -> None:
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, which prints to stderr and has ended on return. This one never imports torch."""
+    """Calls the function in a new process, which prints to stderr and has ended on return.
+
+    So this process never imports torch.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as process:
         return process.submit(function, *arguments).result()
 
 
 def measure(scale: Scale, folder: Path) -> dict[str, Any]:
-    began, ours = time.monotonic(), {}
+    began = time.monotonic()
+    ours = {}
     say("Building the model")
     result = apart(prepare, scale, folder)
     say(str(result))
@@ -243,7 +250,8 @@ def measure(scale: Scale, folder: Path) -> dict[str, Any]:
 
 def compare(scale: Scale, workload: Workload, ours: dict, theirs: list[dict], matrix_flops: float) -> dict[str, Any]:
     examples = workload.examples(scale.shape)
-    targets, flops = sum(len(example.completion) for example in examples), needed_flops(scale.shape, examples)
+    targets = sum(len(example.completion) for example in examples)
+    flops = needed_flops(scale.shape, examples)
 
     def rated(run: dict[str, Any]) -> dict[str, Any]:
         seconds = run["seconds"]
@@ -261,11 +269,14 @@ def compare(scale: Scale, workload: Workload, ours: dict, theirs: list[dict], ma
 def show(result: dict[str, Any]) -> None:
     print(f"{result['device']}: {result['matrix_flops'] / 1e12:.3g} TFLOP/s in a large bf16 product")
     print(", ".join(f"{name} {number}" for name, number in result["versions"].items()))
-    for found in result["workloads"]:
-        ours, ratio, error = found["sweeper"], found["ratio"], found["plan_error"]
-        print(f"\n{found['name']}: {found['shortest']} to {found['longest']} tokens, batch {found['batch_size']}")
+    for workload in result["workloads"]:
+        ours = workload["sweeper"]
+        ratio = workload["ratio"]
+        error = workload["plan_error"]
+        lengths = f"{workload['shortest']} to {workload['longest']} tokens"
+        print(f"\n{workload['name']}: {lengths}, batch {workload['batch_size']}")
         print("           target tokens/s  of matrix rate  peak GiB")
-        for name, run in [("sweeper", ours), *(("TRL", run) for run in found["trl"])]:
+        for name, run in [("sweeper", ours), *(("TRL", run) for run in workload["trl"])]:
             speed = f"{run['target_tokens_per_second']:>17,.0f}{run['matrix_share']:>16.1%}"
             print(f"  {name:<7}{speed}{run['peak_bytes'] / 2**30:>10.2f}  {run['layout']}")
         met = "met" if ratio >= TARGET_RATIO else "missed"

@@ -5,9 +5,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-LORA_R, LORA_ALPHA, LEARNING_RATE = 16, 32, 1e-4
+LORA_R = 16
+LORA_ALPHA = 32
+LEARNING_RATE = 1e-4
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
-BOS, EOS = 1, 2
+BOS = 1
+EOS = 2
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,18 @@ class Workload:
     steps: int  # in an epoch
 
     def examples(self, shape: Shape) -> list[Example]:
-        """Longest first, evenly spread, and half prompt. Random tokens give sweeper no common beginning to share."""
-        rng, count, found = random.Random(0), self.batch_size * self.steps, []
+        """Returns examples of evenly spread lengths, longest first, of which the first half is the prompt.
+
+        Random tokens give sweeper no common beginning to share.
+        """
+        rng = random.Random(0)
+        count = self.batch_size * self.steps
+        examples = []
         for index in range(count):
             length = self.longest - (self.longest - self.shortest) * index // (count - 1)
             ids = [BOS, *rng.choices(range(len(SPECIAL_TOKENS), shape.vocab_size), k=length - 2), EOS]
-            found.append(Example(ids[: length // 2], ids[length // 2 :]))
-        return found
+            examples.append(Example(ids[: length // 2], ids[length // 2 :]))
+        return examples
 
 
 @dataclass(frozen=True)
@@ -94,13 +102,14 @@ def build_model(scale: Scale, folder: Path) -> None:
 
 
 def matrix_rate(scale: Scale) -> float:
-    """Sustained bf16 FLOPs a second. The values are random, since a card multiplies constant ones faster."""
+    """Returns the sustained bf16 FLOPs a second, on random values, since a card multiplies constant ones faster."""
     import torch
 
     left, right = torch.randn(2, scale.matrix_size, scale.matrix_size, dtype=torch.bfloat16, device=scale.device)
 
     def measure(seconds: float) -> float:
-        began, products = time.monotonic(), 0
+        began = time.monotonic()
+        products = 0
         while time.monotonic() - began < seconds:
             for _ in range(20):
                 product = left @ right
@@ -113,8 +122,9 @@ def matrix_rate(scale: Scale) -> float:
 
 
 def needed_flops(shape: Shape, examples: list[Example]) -> int:
-    """Of one epoch. Padding, recomputation, and logits that have no target are waste, and do not count."""
-    hidden, inner = shape.hidden_size, shape.intermediate_size
+    """Returns one epoch's FLOPs. Padding, recomputation and logits that have no target are waste, and do not count."""
+    hidden = shape.hidden_size
+    inner = shape.intermediate_size
     keys = hidden // shape.num_attention_heads * shape.num_key_value_heads
     linears = 2 * [(hidden, hidden)] + 2 * [(hidden, keys)] + 3 * [(hidden, inner)]
     frozen = sum(inputs * outputs for inputs, outputs in linears)

@@ -78,14 +78,20 @@ def run(kind: str, job: dict, folder: Path) -> tuple[float, dict]:
 
 
 def clock(process: subprocess.Popen) -> float:
-    """Wall time. A baseline takes hours on a CPU, so it may be suspended (Ctrl-Z), and that time is left out."""
+    """Waits for the process, and returns its wall time.
+
+    A baseline takes hours on a CPU, so it may be suspended (Ctrl-Z), and that time is left out.
+    """
     continued = []
     signal.signal(signal.SIGCONT, lambda *_: continued.append(True))
-    seconds, last = 0.0, time.monotonic()
+    seconds = 0.0
+    last = time.monotonic()
     while process.poll() is None:
         time.sleep(0.1)
         now = time.monotonic()
-        seconds, last = seconds + (0 if continued else now - last), now
+        if not continued:
+            seconds += now - last
+        last = now
         continued.clear()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
@@ -106,32 +112,33 @@ def score(job: dict, weights: str) -> float:
     import torch
     from peft import PeftModel
 
-    model, total, examples = (
-        PeftModel.from_pretrained(baseline.load_base(job), weights).eval(),
-        0.0,
-        encode(job, "eval"),
-    )
+    model = PeftModel.from_pretrained(baseline.load_base(job), weights).eval()
+    examples = encode(job, "eval")
+    total = 0.0
     for prompt, answer in examples:
-        ids, labels = (torch.tensor([lead + answer], device=model.device) for lead in (prompt, [-100] * len(prompt)))
+        ids = torch.tensor([prompt + answer], device=model.device)
+        labels = torch.tensor([[-100] * len(prompt) + answer], device=model.device)
         with torch.no_grad():
             total += float(model(input_ids=ids, labels=labels).loss) * len(answer)
     return total / sum(len(answer) for _, answer in examples)
 
 
 def floor_seconds(job: dict) -> float:
-    """The frozen layers' matrix products for the trials' real tokens, at this device's best rate."""
+    """Returns the time of the frozen layers' matrix products for the trials' real tokens, at the device's best rate."""
     import torch
 
     model = baseline.load_base(job)
     head = model.get_output_embeddings()
     sizes = [module.in_features * module.out_features for module in model.modules() if hasattr(module, "in_features")]
-    inner, outer = sum(sizes) - head.weight.numel(), head.weight.numel()
+    outer = head.weight.numel()
+    inner = sum(sizes) - outer
     work = sum(
         passes * 2 * (inner * (len(prompt) + len(answer)) + outer * len(answer))
         for split, passes in (("train", 2), ("eval", 1))
         for prompt, answer in encode(job, split)
     )
-    square, times = torch.ones(2048, 2048, dtype=head.weight.dtype, device=model.device), []
+    square = torch.ones(2048, 2048, dtype=head.weight.dtype, device=model.device)
+    times = []
     for _ in range(10):
         began = time.monotonic()
         float((square @ square)[0, 0])
@@ -151,7 +158,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a new folder for the runs' files")
     options = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    slots, job = local.find_slots(Resources())[0], JOBS[options.job]
+    slots = local.find_slots(Resources())[0]
+    job = JOBS[options.job]
     job |= {"model": options.model, "dtype": "bf16" if devices.has_bf16(slots) else "fp32", "on_cpu": not slots[0].gpus}
     job |= {
         "train": sample(options.train, options.rows or job["rows"]),
