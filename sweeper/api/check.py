@@ -19,6 +19,7 @@ from sweeper.store.database import choose_url
 
 
 def check(source: SpecSource, overrides: Overrides = (), storage: str | None = None) -> Spec:
+    """Returns the loaded spec, or raises an error that names its first mistake."""
     spec, workdir = load_with_folder(source, overrides)
     metrics.try_metrics(spec, workdir, print, questions=[], loss_sets={})
     rehearse(spec, workdir)
@@ -35,7 +36,10 @@ def _check_models(spec: Spec) -> None:
         model = variant.spec.built_in()[0]
         if model.adapter and model.adapter.startswith("/"):
             adapters.locate(model.adapter)
-        if is_adapter(Path(model.name)) or not (files := at_hand(model)):
+        if is_adapter(Path(model.name)):
+            continue
+        files = at_hand(model)
+        if files is None:
             continue
         check_objective(variant.spec, files.config)
         quantization_settings(variant.spec, files.config)
@@ -47,14 +51,24 @@ def _check_models(spec: Spec) -> None:
 
 
 def summary(spec: Spec) -> str:
-    count, budget = spec.most_trials, spec.sweep.budget
-    limits = [f"{int(count)} trial{'s' * (count > 1)}"] if count < math.inf else []
-    if budget is not None:
-        limits.append(
-            f"{budget} of device time" if isinstance(budget, str) else f"{budget:g} full trials' worth of training"
-        )
-    aims = " and ".join(f"{each.direction} {each.metric}" for each in spec.objectives)
-    searched = "".join(f"\n  {name}: {describe(dimension)}" for name, dimension in spec.space.items())
+    """Says in a few lines how long the study is, what it aims for, and what it searches."""
+    aims = " and ".join(f"{objective.direction} {objective.metric}" for objective in spec.objectives)
+    lines = [f"{_length_text(spec)} to {aims}."]
+    for name, dimension in spec.space.items():
+        lines.append(f"  {name}: {describe(dimension)}")
     if not spec.is_plain:
-        searched += "".join(f"\n  variant {variant.label}" for variant in spec.variants)
-    return f"{' or '.join(limits)} to {aims}.{searched}"
+        lines += [f"  variant {variant.label}" for variant in spec.variants]
+    return "\n".join(lines)
+
+
+def _length_text(spec: Spec) -> str:
+    limits = []
+    if spec.most_trials < math.inf:
+        noun = "trials" if spec.most_trials > 1 else "trial"
+        limits.append(f"{int(spec.most_trials)} {noun}")
+    budget = spec.sweep.budget
+    if isinstance(budget, str):
+        limits.append(f"{budget} of device time")
+    elif budget is not None:
+        limits.append(f"{budget:g} full trials' worth of training")
+    return " or ".join(limits)

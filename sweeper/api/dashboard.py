@@ -24,7 +24,7 @@ class _Quiet(WSGIRequestHandler):
 
 
 def _read_only(application: WSGIApplication) -> WSGIApplication:
-    """optuna-dashboard has no login and no read-only mode. It makes every change by POST, PUT or DELETE."""
+    """Refuses POST, PUT and DELETE, by which optuna-dashboard makes every change. It has no login or read-only mode."""
 
     def guarded(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if request["REQUEST_METHOD"] in ("GET", "HEAD"):
@@ -37,6 +37,7 @@ def _read_only(application: WSGIApplication) -> WSGIApplication:
 
 
 def serve(study: Study, port: int, say: Say) -> None:
+    """Serves the dashboard until it is interrupted."""
     if find_spec("optuna_dashboard") is None:
         raise InputError('The dashboard is an extra. In sweeper\'s folder, run: pip install ".[dashboard]"')
     import optuna_dashboard

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -24,14 +25,27 @@ from sweeper.store.studies import find_study
 from sweeper.wording import Say
 
 
+@dataclass(frozen=True)
+class PreparedVariants:
+    """The tokens of a study's variants."""
+
+    by_label: dict[str, Prepared]
+    is_plain: bool  # The study has one variant, which needs no name.
+
+    @property
+    def first(self) -> Prepared:
+        return next(iter(self.by_label.values()))
+
+
 def prepare_data(
     source: SpecSource, overrides: Overrides = (), storage: str | None = None, say: Say = lambda line: None
 ) -> Prepared:
-    return next(iter(prepare_variants(source, overrides, storage, say).values()))
+    """Tokenises a spec's data, and returns the first variant's tokens."""
+    return prepare_variants(source, overrides, storage, say).first
 
 
-def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | None, say: Say) -> dict[str, Prepared]:
-    """Returns each variant's tokens, by its label."""
+def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | None, say: Say) -> PreparedVariants:
+    """Tokenises the data of each variant that can be trained."""
     spec = load_spec(source, overrides)
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not see its data.")
@@ -49,47 +63,65 @@ def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | No
             with variants.tolerated(variant):
                 settings, files = located(variant.spec, variant.stored)
                 prepared[variant.label] = tokens_of(settings, files, variant.stored, say, rows=rows)
-    return prepared
+    return PreparedVariants(by_label=prepared, is_plain=spec.is_plain)
 
 
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:
-    if StudyFolder(spec.folder).marker.exists():
-        with contextlib.suppress(StoreUnavailable):
-            database = Database(choose_url(storage, spec.storage, spec.output_dir))
-            migrations.migrate_store(database)
-            if store := find_study(database, spec.study):
-                migrations.migrate_folder(store, spec.folder)
-                with store.read() as reader:
-                    return reader.study
+    """Returns the spec's study if it has begun and its store can be reached."""
+    if not StudyFolder(spec.folder).marker.exists():
+        return None
+    with contextlib.suppress(StoreUnavailable):
+        database = Database(choose_url(storage, spec.storage, spec.output_dir))
+        migrations.migrate_store(database)
+        if store := find_study(database, spec.study):
+            migrations.migrate_folder(store, spec.folder)
+            with store.read() as reader:
+                return reader.study
     return None
 
 
-def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:
-    """The first training examples, each as stretches of text that are or are not targets.
+def describe_data(variants: PreparedVariants, examples: int) -> dict[str, Any]:
+    """Returns the first variant's summary and first examples. Those of searched variants are under `variants`."""
+    descriptions = {}
+    for label, prepared in variants.by_label.items():
+        descriptions[label] = prepared.summary_json() | {"examples": list(shown_examples(prepared, examples))}
+    first = next(iter(descriptions.values()))
+    if variants.is_plain:
+        return first
+    return first | {"variants": [description | {"variant": label} for label, description in descriptions.items()]}
 
-    A pair's also have their `side`. A classifier's one target is its label.
+
+def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, Any]]]:
+    """Yields the first training examples, each as stretches of text that are or are not targets.
+
+    A pair's stretches also have their `side`. A classifier's one target is its label.
     """
     file = prepared.tokenizer / "tokenizer.json"
     if not file.exists():
         return
-    tokenizer, split = Tokenizer.from_file(str(file)), prepared.split("train")
+    tokenizer = Tokenizer.from_file(str(file))
+    split = prepared.split("train")
     for number in range(min(count, len(split))):
         sequences = split.sequences(number)
         if split.label_names:
             text = tokenizer.decode(sequences[0].ids.tolist(), skip_special_tokens=False)
-            yield [{"text": text, "target": False}, {"text": split.label_names[split.labels[number]], "target": True}]
+            label = split.label_names[split.labels[number]]
+            yield [{"text": text, "target": False}, {"text": label, "target": True}]
         elif split.has_pairs:
-            sides = zip(SIDES, sequences, strict=True)
-            yield [stretch | {"side": side} for side, tokens in sides for stretch in _stretches(tokenizer, tokens)]
+            stretches = []
+            for side, tokens in zip(SIDES, sequences, strict=True):
+                stretches += [stretch | {"side": side} for stretch in _stretches(tokenizer, tokens)]
+            yield stretches
         else:
             yield list(_stretches(tokenizer, sequences[0]))
 
 
 def _stretches(tokenizer: Tokenizer, example: Tokens) -> Iterator[dict[str, Any]]:
-    end = shown = 0
+    tokens_shown = 0
+    characters_shown = 0
     for is_target, run in itertools.groupby(example.mask.tolist()):
-        end += len(list(run))
+        tokens_shown += len(list(run))
         # Decoded from the start each time: alone, a stretch would lose its leading space.
-        text = tokenizer.decode(example.ids[:end].tolist(), skip_special_tokens=False)
-        yield {"text": text[shown:], "target": is_target}
-        shown = len(text)
+        text = tokenizer.decode(example.ids[:tokens_shown].tolist(), skip_special_tokens=False)
+        yield {"text": text[characters_shown:], "target": is_target}
+        characters_shown = len(text)

@@ -41,7 +41,10 @@ def export(
     overrides: Overrides = (),
     storage: str | None = None,
 ) -> dict[str, Any]:
-    """The folder appears whole or not at all. Nothing is uploaded without `push_to_hub`."""
+    """Writes the winner, or the given `trial`, into a folder that appears whole or not at all.
+
+    Nothing is uploaded without `push_to_hub`.
+    """
     if prefer is not None and trial is not None:
         raise InputError("Give --trial or --prefer, not both.")
     if public and not push_to_hub:
@@ -51,7 +54,7 @@ def export(
     if merge and choice.variant.spec.train.method == "full":
         raise InputError("This study tuned every weight, so there is nothing to merge. Leave out --merge.")
     if push_to_hub:
-        return _export_and_push(choice, folder, merge, overrides, push_to_hub, public)
+        return _export_and_push(choice, folder, merge=merge, overrides=overrides, name=push_to_hub, public=public)
     _refuse_used(folder)
     written = _write_whole(choice, folder, merge, overrides, folder.name)
     return _result(choice, folder, written) | {"pushed_to": None}
@@ -63,14 +66,18 @@ def _choose(study: Study, number: int | None, prefer: str | None) -> Choice:
         raise InputError(
             "This study ran your own script, so there is nothing to export. sweeper best shows its folder."
         )
-    winner = (study.status()["best"] or {}).get("number")  # none where every trial is past a limit
-    trial = study.best(prefer) if number in (None, winner) else study.trial(number)
+    winner = study.snapshot().winner  # There is none if every trial is past a limit.
+    if number is None or (winner is not None and number == winner.number):
+        trial = study.best(prefer)
+    else:
+        trial = study.trial(number)
     return choose(study.store, trial, is_named=number is not None)
 
 
 def _export_and_push(
-    choice: Choice, folder: Path, merge: bool, overrides: Overrides, name: str, public: bool
+    choice: Choice, folder: Path, *, merge: bool, overrides: Overrides, name: str, public: bool
 ) -> dict[str, Any]:
+    """Writes the folder and uploads it. If only the upload failed last time, the folder is not written again."""
     marker = folder / _UNSENT_FILE
     asked = [choice.store.uid, choice.trial.number, merge, name]
     unsent = _unsent(marker, asked)
@@ -79,7 +86,8 @@ def _export_and_push(
     repository = hub.open_repository(name, public)  # before any work: it may be refused
     if unsent is None:
         written = _write_whole(choice, folder, merge, overrides, repository)
-        unsent = _Unsent(asked, _result(choice, folder, written), written.shared_files, written.shared_card)
+        result = _result(choice, folder, written)
+        unsent = _Unsent(asked=asked, result=result, files=written.shared_files, card=written.shared_card)
         marker.write_text(json.dumps(dataclasses.asdict(unsent)), encoding="utf-8")
     hub.upload(repository, public, folder, unsent.files, unsent.card)
     marker.unlink()
@@ -90,7 +98,9 @@ def _unsent(marker: Path, asked: list[Any]) -> _Unsent | None:
     if not marker.is_file():
         return None
     stored = json.loads(marker.read_bytes())
-    return _Unsent(**stored) if stored["asked"] == asked else None
+    if stored["asked"] != asked:
+        return None
+    return _Unsent(**stored)
 
 
 def _refuse_used(folder: Path) -> None:
@@ -99,6 +109,7 @@ def _refuse_used(folder: Path) -> None:
 
 
 def _write_whole(choice: Choice, folder: Path, merge: bool, overrides: Overrides, name: str) -> Written:
+    """Writes into a hidden folder beside `folder`, and moves the files over once all are there."""
     partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
     partial.mkdir(parents=True)
     try:
@@ -116,23 +127,35 @@ def _write_whole(choice: Choice, folder: Path, merge: bool, overrides: Overrides
 
 def _result(choice: Choice, folder: Path, written: Written) -> dict[str, Any]:
     metric = choice.variant.spec.sweep.metric
-    merged = written.merged
-    answers = merged.answers if merged else choice.scored.examples.answers
-    with choice.store.read() as reader:
-        questions = reader.questions(choice.variant.key)[:SHOWN_ANSWERS]
-    return {
+    result = {
         "folder": str(folder),
         "trial": choice.trial.number,
         "eval_loss": choice.scored.scores["eval_loss"],
-        "merged_eval_loss": merged.scores["eval_loss"] if merged else None,
+        "merged_eval_loss": None,
         "metric": metric,
         "value": choice.scored.scores[metric],
-        "merged_value": merged.scores[metric] if merged else None,
-        "merged_into": merged.base if merged else None,
-        "merged_dtype": merged.dtype if merged else None,
+        "merged_value": None,
+        "merged_into": None,
+        "merged_dtype": None,
         "notes": written.notes,
-        "samples": [
-            {"prompt": question.prompt, "reference": question.reference, "output": answer}
-            for question, answer in zip(questions, answers, strict=False)
-        ],
+        "samples": _samples(choice, written),
     }
+    if merged := written.merged:
+        result["merged_eval_loss"] = merged.scores["eval_loss"]
+        result["merged_value"] = merged.scores[metric]
+        result["merged_into"] = merged.base
+        result["merged_dtype"] = merged.dtype
+    return result
+
+
+def _samples(choice: Choice, written: Written) -> list[dict[str, Any]]:
+    """Returns the first few answers of the weights that were written."""
+    answers = choice.scored.examples.answers
+    if written.merged:
+        answers = written.merged.answers
+    with choice.store.read() as reader:
+        questions = reader.questions(choice.variant.key)[:SHOWN_ANSWERS]
+    return [
+        {"prompt": question.prompt, "reference": question.reference, "output": answer}
+        for question, answer in zip(questions, answers, strict=False)
+    ]

@@ -1,6 +1,7 @@
 """`plan`: what should fit where, before anything is downloaded or loaded."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -14,11 +15,12 @@ from sweeper.launchers import local
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.models.architectures import check_objective
 from sweeper.models.model_files import ModelFiles
+from sweeper.protocol.messages import Params
 from sweeper.search.budget import most_parked
 from sweeper.session.inputs import located, quiet_libraries
 from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.variants import Variants
-from sweeper.sizing.estimate import Estimator, checkpoint_bytes
+from sweeper.sizing.estimate import Estimator, Shape, checkpoint_bytes
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
@@ -35,96 +37,172 @@ def plan(
     gpu_memory: str | None = None,
     longest: int | None = None,
 ) -> dict[str, Any]:
-    """`gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read.
+    """Returns the first variant's plan. Where variants are searched, all of theirs are under `variants`.
 
-    It is the first variant's plan. Where variants are searched, all of theirs are under `variants`.
+    `gpus` and `gpu_memory` describe another machine. With `longest`, the data is not read.
     """
-    spec = load_with_folder(source, overrides, inputs=longest is None)[0]
+    spec, _ = load_with_folder(source, overrides, inputs=longest is None)
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
     variants = Variants(spec, None, lambda line: None)
-    plans = []
+    plans = {}
     for variant in variants.sound():
         with variants.tolerated(variant):
-            plans.append((variant.label, _plan(variant.spec, slots, longest)))
+            plans[variant.key] = _plan_variant(variant.spec, slots, longest)
     if spec.is_plain:
-        return plans[0][1]
-    named = [planned | {"variant": label} for label, planned in plans]
-    left_out = [{"variant": spec.variant(key).label, "fault": why} for key, why in variants.faults.items()]
+        (only_plan,) = plans.values()
+        return only_plan
+    named = [planned | {"variant": spec.variant(key).label} for key, planned in plans.items()]
+    left_out = [{"variant": spec.variant(key).label, "fault": fault} for key, fault in variants.faults.items()]
     return named[0] | {"variants": named + left_out}
 
 
-def _plan(spec: Spec, slots: list[Slot], longest: int | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class _Lengths:
+    """What is known of the examples' lengths."""
+
+    longest: int  # in tokens
+    origin: str  # says where that number comes from
+    target_share: float = 1.0  # of the tokens
+    prepared: Prepared | None = None  # if the data was read
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Fits one variant's trials onto the devices of a slot."""
+
+    spec: Spec
+    slot: Slot
+    device_bytes: int
+    lengths: _Lengths
+
+    def fit(self, point: Params, shape: Shape, strategy: str, offload: str) -> dict[str, Any]:
+        """Returns the layout that a trial with these values would take, and its memory."""
+        spec = self.spec.with_settings({"resources.strategy": strategy, "resources.offload": offload})
+        settings = TrialSettings.of(spec, point)
+        estimator = Estimator(
+            shape=shape,
+            settings=settings,
+            on_gpu=bool(self.slot.gpus),
+            devices=self.slot.size,
+            device_bytes=self.device_bytes,
+            longest=self.lengths.longest,
+            target_share=self.lengths.target_share,
+        )
+        layout = estimator.first_fit()
+        parts = estimator.peak(layout)
+        total = sum(parts.values())
+        batch_size = settings.train.batch_size
+        return {
+            "device": layout.device,
+            "strategy": strategy,
+            "offload": offload,
+            "ranks": layout.ranks,
+            "micro_batch_size": layout.micro_batch_size,
+            "activation_checkpointing": layout.activation_checkpointing,
+            "batch_size": batch_size,
+            "accumulation": math.ceil(batch_size / (layout.ranks * layout.micro_batch_size)),
+            "estimated_bytes": total,
+            "estimated_parts": parts,
+            "fits": total <= estimator.usable_bytes,
+            "trainable_parameters": shape.trainable,
+        }
+
+    def fit_extremes(self, points: list[Params], shapes: list[Shape]) -> list[dict[str, Any]]:
+        """Fits each point under the spec's own strategy."""
+        resources = self.spec.resources
+        return [
+            {"params": point} | self.fit(point, shape, resources.strategy, resources.offload)
+            for point, shape in zip(points, shapes, strict=True)
+        ]
+
+    def fit_strategies(self, point: Params, shape: Shape) -> list[dict[str, Any]]:
+        """Fits one point under each strategy that suits the slot and can load the model."""
+        model, _ = self.spec.built_in()
+        fits = []
+        for strategy in STRATEGIES.values():
+            if not (strategy.suits(len(self.slot.gpus)) and strategy.can_load(model.quantization)):
+                continue
+            offloads = ["none"]
+            if self.slot.gpus:
+                offloads += strategy.suggested
+            fits += [self.fit(point, shape, strategy.name, offload) for offload in offloads]
+        return fits
+
+
+def _plan_variant(spec: Spec, slots: list[Slot], longest: int | None) -> dict[str, Any]:
     with quiet_libraries():
         spec, files = located(spec, None)
         check_objective(spec, files.config)
-        spec = with_dtype(with_quantization(spec, None, files, lambda line: None), None, slots, files)
-        longest, share, note, prepared = (longest, 1.0, "as given", None) if longest else _lengths(spec, files)
-    points, slot, resources = extremes(spec.space), slots[0], spec.resources
-    shapes, quantization = model_shapes(spec, files.path, points, prepared), spec.built_in()[0].quantization
-    present = slot.gpus[0].memory_bytes if slot.gpus else psutil.virtual_memory().total // (slot.size * len(slots))
-
-    def fitted(index: int, strategy: str, offload: str) -> dict[str, Any]:
-        under = spec.with_settings({"resources.strategy": strategy, "resources.offload": offload})
-        settings = TrialSettings.of(under, points[index])
-        estimator = Estimator(shapes[index], settings, bool(slot.gpus), slot.size, present, longest, share)
-        layout, batch_size = estimator.first_fit(), settings.train.batch_size
-        parts, passes = estimator.peak(layout), math.ceil(batch_size / (layout.ranks * layout.micro_batch_size))
-        found = {"device": layout.device, "strategy": strategy, "offload": offload} | vars(layout)
-        found |= {"batch_size": batch_size, "accumulation": passes, "estimated_bytes": sum(parts.values())}
-        found |= {"estimated_parts": parts, "fits": sum(parts.values()) <= estimator.usable_bytes}
-        return found | {"trainable_parameters": shapes[index].trainable}
-
-    offered = [each for each in STRATEGIES.values() if each.suits(len(slot.gpus)) and each.can_load(quantization)]
-    checkpoint, parked = checkpoint_bytes(max(shape.trainable for shape in shapes)), most_parked(spec)
+        spec = with_quantization(spec, None, files, lambda line: None)
+        spec = with_dtype(spec, None, slots, files)
+        lengths = _lengths(spec, files, longest)
+    model, _ = spec.built_in()
+    points = extremes(spec.space)
+    shapes = model_shapes(spec, files.path, points, lengths.prepared)
+    device_bytes = _device_bytes(slots)
+    planner = _Planner(spec=spec, slot=slots[0], device_bytes=device_bytes, lengths=lengths)
+    checkpoint = checkpoint_bytes(max(shape.trainable for shape in shapes))
+    parked = most_parked(spec)
     return {
         "parameters": shapes[0].parameters,
         "expert_parameters": shapes[0].experts,
-        "dtype": spec.built_in()[0].dtype,
-        "quantization": quantization,
-        "longest": longest,
-        "longest_from": note,
-        "device_bytes": min(present, resources.max_memory or present),
+        "dtype": model.dtype,
+        "quantization": model.quantization,
+        "longest": lengths.longest,
+        "longest_from": lengths.origin,
+        "device_bytes": min(device_bytes, spec.resources.max_memory or device_bytes),
         "trials_at_once": len(slots),
         "checkpoint_bytes": checkpoint,
         "parked": parked,
         "parked_bytes": parked * checkpoint,
-        "extremes": [
-            {"params": point} | fitted(index, resources.strategy, resources.offload)
-            for index, point in enumerate(points)
-        ],
-        "strategies": [
-            fitted(-1, strategy.name, offload)
-            for strategy in offered
-            for offload in ("none", *(strategy.suggested if slot.gpus else ()))
-        ],
+        "extremes": planner.fit_extremes(points, shapes),
+        "strategies": planner.fit_strategies(points[-1], shapes[-1]),
     }
 
 
-def _slots(spec: Spec, count: int | None, memory: str | None) -> list[Slot]:
-    if count is None and memory is None:
+def _slots(spec: Spec, gpus: int | None, gpu_memory: str | None) -> list[Slot]:
+    """Returns this machine's slots, or those of the machine that the options describe."""
+    if gpus is None and gpu_memory is None:
         try:
-            return local.find_slots(spec.resources)[0]
+            slots, _ = local.find_slots(spec.resources)
         except InputError as error:
             raise InputError(f"{error}\n  To plan for another machine: --gpus 8 --gpu-memory 80GiB") from None
+        return slots
     try:
-        size = TypeAdapter(Size).validate_python(memory)
+        size = TypeAdapter(Size).validate_python(gpu_memory)
     except ValidationError:
         raise InputError("Describe the GPUs with their number and size: --gpus 8 --gpu-memory 80GiB") from None
-    described = [Gpu(str(index), str(index), memory_bytes=size) for index in range(count or 1)]
-    return local.find_slots(spec.with_settings({"resources.devices": "gpu"}).resources, gpus=described)[0]
+    described = [Gpu(str(index), str(index), memory_bytes=size) for index in range(gpus or 1)]
+    resources = spec.with_settings({"resources.devices": "gpu"}).resources
+    slots, _ = local.find_slots(resources, gpus=described)
+    return slots
 
 
-def _lengths(spec: Spec, files: ModelFiles) -> tuple[int, float, str, Prepared | None]:
-    """The longest example, the share of tokens that are targets, where those come from, and the tokens."""
+def _device_bytes(slots: list[Slot]) -> int:
+    """Returns a GPU's memory, or else one rank's share of the host's."""
+    slot = slots[0]
+    if slot.gpus:
+        return slot.gpus[0].memory_bytes
+    return psutil.virtual_memory().total // (slot.size * len(slots))
+
+
+def _lengths(spec: Spec, files: ModelFiles, longest: int | None) -> _Lengths:
+    """Takes the `longest` that was given, or else measures the data, or else goes by `data.max_length`."""
+    if longest:
+        return _Lengths(longest=longest, origin="as given")
     try:
         prepared = prepare(spec, files)
     except InputError as error:
-        limit = spec.built_in()[1].max_length
-        if limit == "auto":  # a model's whole context would say nothing of these rows
+        _, data = spec.built_in()
+        if data.max_length == "auto":  # A model's whole context would say nothing of these rows.
             raise InputError(f"{error}\n  To plan without the data, give --longest TOKENS.") from None
-        return limit, 1.0, f"data.max_length, since: {str(error).splitlines()[0]}", None
+        return _Lengths(longest=data.max_length, origin=f"data.max_length, since: {str(error).splitlines()[0]}")
     summary = prepared.read_summary()
-    longest = max(summary.train.longest, summary.eval.longest)
-    return longest, summary.train.target_tokens / summary.train.tokens, "in the data", prepared
+    return _Lengths(
+        longest=max(summary.train.longest, summary.eval.longest),
+        origin="in the data",
+        target_share=summary.train.target_tokens / summary.train.tokens,
+        prepared=prepared,
+    )

@@ -1,9 +1,9 @@
-"""`run` and `resume`."""
+"""`run` and `resume`: drive a study until it is done, paused or broken."""
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
-from typing import IO
 
 from sweeper.api.study import Study, open_study
 from sweeper.driver import disk
@@ -20,10 +20,11 @@ from sweeper.spec.loading import Overrides, SpecSource, assignments, load_with_f
 from sweeper.spec.loading.document import plain
 from sweeper.spec.settings import Spec
 from sweeper.store.database import Database, choose_url
+from sweeper.store.records import StudyRecord
 from sweeper.store.studies import StudyStore
-from sweeper.store.views import winner_of
 from sweeper.tracking.terminal import Screen
 from sweeper.tracking.wandb.link import WandbLink, is_disabled
+from sweeper.wording import Say
 
 
 def run(
@@ -38,9 +39,20 @@ def run(
     """Starts or continues the study that a spec file or dict describes. `overrides` are as for `--set`."""
     loaded, workdir = load_with_folder(spec, overrides)
     database = Database(choose_url(storage, loaded.storage, loaded.output_dir))
-    timeout = load_with_folder(spec, _lasting(overrides))[0].sweep.timeout if overrides else loaded.sweep.timeout
-    stream = None if quiet else sys.stdout
-    return _drive(loaded, workdir, database, trials, budget, stream, False, timeout, written_limits(spec))
+    lasting = loaded
+    if overrides:
+        lasting, _ = load_with_folder(spec, _lasting(overrides))
+    return _drive(
+        loaded,
+        workdir,
+        database,
+        trials=trials,
+        budget=budget,
+        quiet=quiet,
+        trust_data=False,
+        stored_timeout=lasting.sweep.timeout,
+        written_limits=written_limits(spec),
+    )
 
 
 def resume(
@@ -56,87 +68,127 @@ def resume(
     opened = open_study(study, storage=storage, overrides=overrides)
     record = opened.as_stored().record()
     spec, same_data = stored_spec(record, None, overrides)
-    stream, timeout = None if quiet else sys.stdout, stored_spec(record, None, _lasting(overrides))[0].sweep.timeout
-    return _drive(spec, workdir_of(record, study), opened.store.database, trials, budget, stream, same_data, timeout)
+    lasting, _ = stored_spec(record, None, _lasting(overrides))
+    return _drive(
+        spec,
+        workdir_of(record, study),
+        opened.store.database,
+        trials=trials,
+        budget=budget,
+        quiet=quiet,
+        trust_data=same_data,
+        stored_timeout=lasting.sweep.timeout,
+    )
 
 
 def _lasting(overrides: Overrides) -> list[str]:
-    """A time limit that is given on the command line is for that run alone."""
-    return [each for each in assignments(overrides) if each.partition("=")[0].strip() != "sweep.timeout"]
+    """Returns the overrides that the study keeps. A time limit that is given this way is for one run alone."""
+    lasting = []
+    for assignment in assignments(overrides):
+        name, _, _ = assignment.partition("=")
+        if name.strip() != "sweep.timeout":
+            lasting.append(assignment)
+    return lasting
 
 
 def _drive(
     spec: Spec,
     workdir: Path,
     database: Database,
+    *,
     trials: int | None,
     budget: float | str | None,
-    stream: IO[str] | None,
+    quiet: bool,
     trust_data: bool,
     stored_timeout: float | None,
     written_limits: str | None = None,
 ) -> Study:
-    def remembered(spec: Spec) -> Spec:
-        return spec.with_settings({"sweep.timeout": stored_timeout})
-
+    """Opens the study and runs its driver. If a scorer is edited meanwhile, it does both again."""
     trials = plain(trials)
     if trials is not None and trials < 1:
         raise InputError(f"trials must be at least 1, not {trials}.")
-    with Screen(stream) as screen:
-        halt, fingerprints = None, None
-        while halt is None or halt.cause is HaltCause.SCORER_CHANGED:
-            store, setup = open_for_run(
-                spec,
-                workdir,
-                database,
-                trials,
-                screen.say,
-                trust_data=trust_data,
-                remembered=remembered,
-                budget=plain(budget),
-                written_limits=written_limits,
-            )
-            if halt and setup.fingerprints == fingerprints:
+    with Screen(None if quiet else sys.stdout) as screen:
+        open_store = functools.partial(
+            open_for_run,
+            spec,
+            workdir,
+            database,
+            trials=trials,
+            say=screen.say,
+            remembered=lambda settled: settled.with_settings({"sweep.timeout": stored_timeout}),
+            budget=plain(budget),
+            written_limits=written_limits,
+        )
+        store, setup = open_store(trust_data=trust_data)
+        halt = _run_driver(store, setup, screen)
+        while halt is not None and halt.cause is HaltCause.SCORER_CHANGED:
+            old_fingerprints = setup.fingerprints
+            store, setup = open_store(trust_data=True)
+            if setup.fingerprints == old_fingerprints:
                 raise RunError(f"{halt.sentence} Yet it is unchanged here. Do all nodes see the same file?")
-            study, fingerprints, trust_data = Study(store), setup.fingerprints, True
-            if (halt := _run_driver(store, setup, screen)) is None:
-                break
-        if halt is not None:
-            message = f"{halt.sentence}\nContinue with: sweeper resume {study.argument}"
-            if halt.signal_number is not None:
-                raise Interrupted(message, halt.signal_number)
-            if halt.is_failure:
-                raise RunError(message)
-            screen.say(message)
-        elif not any(trial.state == "complete" for trial in study.snapshot().trials):
-            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
+            halt = _run_driver(store, setup, screen)
+        study = Study(store)
+        _report_ending(study, halt, screen.say)
     return study
 
 
+def _report_ending(study: Study, halt: Halt | None, say: Say) -> None:
+    """Raises if the run was interrupted, broke down or completed no trial. Of any other pause it only tells."""
+    if halt is None:
+        if not any(trial.state == "complete" for trial in study.snapshot().trials):
+            raise RunError(f"No trial completed. See why with: sweeper trials {study.argument}")
+        return
+    message = f"{halt.sentence}\nContinue with: sweeper resume {study.argument}"
+    if halt.signal_number is not None:
+        raise Interrupted(message, halt.signal_number)
+    if halt.is_failure:
+        raise RunError(message)
+    say(message)
+
+
 def _run_driver(store: StudyStore, setup: Setup, screen: Screen) -> Halt | None:
+    """Runs the driver beside the W&B publisher, tidies up, and scores the winner of a finished study."""
     with control.serving(store.database):
         driver = Driver(store, setup, screen)
-        record, link, halt = driver.claims.study, None, None
-        with contextlib.suppress(OSError):  # a full disk is for the driver to report
-            link = None if is_disabled(record) else WandbLink(store.database, record, screen.say)
+        record = driver.claims.study
+        link = _start_wandb(store.database, record, screen.say)
+        halt = None
         try:
             halt = driver.run()
-            known = driver.claims.trials.values()
-            disk.remove([*disk.leftovers(record.folder, known), *disk.surplus_weights(record, known)])
+            trials = driver.claims.trials.values()
+            disk.remove([*disk.leftovers(record.folder, trials), *disk.surplus_weights(record, trials)])
             if halt is None and setup.spec.kind.keeps_weights:
                 _test_winner(Study(store), setup, screen)
         finally:
             screen.clear()
             if link is not None:
-                link.close(patience=25, in_all=(2 if driver.at_once else 10) if halt and halt.signal_number else None)
+                link.close(patience=25, in_all=_most_seconds_for_wandb(driver, halt))
     return halt
 
 
+def _start_wandb(database: Database, record: StudyRecord, say: Say) -> WandbLink | None:
+    with contextlib.suppress(OSError):  # A full disk is for the driver to report.
+        if not is_disabled(record):
+            return WandbLink(database, record, say)
+    return None
+
+
+def _most_seconds_for_wandb(driver: Driver, halt: Halt | None) -> float | None:
+    """Returns how long W&B may take to catch up. Only a run that a signal ended sets a limit."""
+    if halt is None or not halt.signal_number:
+        return None
+    if driver.at_once:
+        return 2
+    return 10
+
+
 def _test_winner(study: Study, setup: Setup, screen: Screen) -> None:
-    """The study is done without this score, so a failure here does not fail the run."""
-    seen = study.snapshot()
-    winner = winner_of(seen.study, seen.trials)
-    if winner is None or winner.variant not in setup.variants or not (weights := study.best().weights):
+    """Scores the winner on the test set. The study is done without this score, so a failure does not fail the run."""
+    winner = study.snapshot().winner
+    if winner is None or winner.variant not in setup.variants:
+        return
+    weights = study.best().weights
+    if not weights:
         return
     screen.clear()
     try:

@@ -6,13 +6,14 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import URL
 
 from sweeper import launchers, migrations
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
+from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params
 from sweeper.search.budget import is_finished, planned, seconds_left, spending
 from sweeper.session import control
@@ -44,27 +45,35 @@ from sweeper.store.views import (
     winner_of,
 )
 from sweeper.tracking.wandb.link import WandbLink
+from sweeper.wording import Say
 
 
 def open_study(name: "SpecSource | Study", storage: str | None = None, *, overrides: Overrides = ()) -> "Study":
-    """`name` is a study's name, its spec as a file or a dict, or the study itself.
+    """Opens a stored study. `name` is its name, its spec as a file or a dict, or the study itself.
 
     Its trials are judged by the limits in `overrides`, or by those of the spec if they were edited since it was run.
     """
     if isinstance(name, Study):
         store = name.store
     elif isinstance(name, Mapping) or is_spec(name):
-        spec = load_with_folder(name, overrides, inputs=False)[0]
-        store = _opened(choose_url(storage, spec.storage, spec.output_dir), spec.study)
-        return Study(store.with_limits(limits_from_spec(Study(store).record(), name, spec, overrides)), spec)
+        return _open_by_spec(name, storage, overrides)
     else:
-        store = _opened(choose_url(storage), os.fspath(name))
-    if overrides and (limits := limits_from_overrides(Study(store).record(), overrides)) is not None:
-        store = store.with_limits(limits)
+        store = _open_store(choose_url(storage), os.fspath(name))
+    if overrides:
+        limits = limits_from_overrides(Study(store).record(), overrides)
+        if limits is not None:
+            store = store.with_limits(limits)
     return Study(store, overrides=overrides)
 
 
-def _opened(url: URL, name: str) -> StudyStore:
+def _open_by_spec(source: SpecSource, storage: str | None, overrides: Overrides) -> "Study":
+    spec, _ = load_with_folder(source, overrides, inputs=False)
+    store = _open_store(choose_url(storage, spec.storage, spec.output_dir), spec.study)
+    limits = limits_from_spec(Study(store).record(), source, spec, overrides)
+    return Study(store.with_limits(limits), given=spec)
+
+
+def _open_store(url: URL, name: str) -> StudyStore:
     database = Database(url)
     migrations.migrate_store(database)
     store = require_study(database, name)
@@ -73,40 +82,62 @@ def _opened(url: URL, name: str) -> StudyStore:
 
 
 def studies(storage: str | None = None) -> list["Study"]:
+    """Returns the studies in a store, without their child studies."""
     database = Database(choose_url(storage))
     migrations.migrate_store(database)
     stores = main_studies(database)
     for store in stores:
         migrations.migrate_folder(store)
-    return list(map(Study, stores))
+    return [Study(store) for store in stores]
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A study as one transaction saw it."""
+
     study: StudyRecord
     trials: list[TrialRecord]
     drivers: list[DriverRecord]  # the living ones
 
     @classmethod
     def of(cls, reader: StudyReader) -> "Snapshot":
+        """Reads the study. A running trial whose driver is dead shows as paused."""
         trials = reader.trials()
         drivers = leases.living(reader.drivers(), reader.now())
+        living_ids = {driver.id for driver in drivers}
         for trial in trials:
-            if trial.state == "running" and trial.owner not in {driver.id for driver in drivers}:
-                trial.state, trial.reason = "paused", "its driver was lost"
+            if trial.state == "running" and trial.owner not in living_ids:
+                trial.state = "paused"
+                trial.reason = "its driver was lost"
         return cls(reader.study, trials, drivers)
+
+    @property
+    def winner(self) -> TrialRecord | None:
+        return winner_of(self.study, self.trials)
+
+    @property
+    def state(self) -> Literal["finished", "running", "paused"]:
+        if is_finished(self.study, self.trials):
+            return "finished"
+        if self.drivers:
+            return "running"
+        return "paused"
 
 
 class Study:
+    """A study in its store. Each method reads the store anew."""
+
     def __init__(self, store: StudyStore, given: Spec | None = None, overrides: Overrides = ()) -> None:
         self.store = store
         self.name = store.name
-        self._given, self._overrides = given, overrides
+        self._given = given
+        self._overrides = overrides
 
     def _as_given(self, stored: Spec) -> Spec:
-        """The spec that the study was opened with."""
+        """Returns the spec that the study was opened with."""
         if self._overrides:
-            return load_with_folder(as_written(stored), self._overrides, inputs=False)[0]
+            spec, _ = load_with_folder(as_written(stored), self._overrides, inputs=False)
+            return spec
         return self._given or stored
 
     def as_stored(self) -> "Study":
@@ -134,42 +165,54 @@ class Study:
         return self.record().spec
 
     def trials(self) -> list[Trial]:
-        seen = self.snapshot()
-        return [view_of(trial, seen.study) for trial in seen.trials]
+        snapshot = self.snapshot()
+        return [view_of(trial, snapshot.study) for trial in snapshot.trials]
 
     def trial(self, number: int) -> Trial:
         with self.store.read() as reader:
             return view_of(reader.trial(number), reader.study)
 
     def best(self, prefer: str | None = None) -> Trial:
-        """The complete trial with the best score, or the one that `confirm` chose. Or of those tied with it, the best
-        on `prefer`: a metric, `seconds`, `parameters` or `trainable_parameters`."""
-        tied, seen = self._tied(prefer), self.snapshot()
-        view = view_of(self._winner(seen.study, seen.trials, prefer, tied), seen.study)
-        confirmed = seen.study.confirmation
-        if view.weights is None and confirmed and confirmed.weights and confirmed.choice == view.number:
-            path = seen.study.folder.path / confirmed.weights
-            return dataclasses.replace(view, weights=str(path) if path.exists() else None)
+        """Returns the complete trial with the best score, or the one that `confirm` chose.
+
+        With `prefer`, it returns the best on that among the trials tied with the winner. It is a metric, `seconds`,
+        `parameters` or `trainable_parameters`.
+        """
+        tied = self._tied(prefer)
+        snapshot = self.snapshot()
+        winner = self._winner(snapshot.study, snapshot.trials, prefer, tied)
+        view = view_of(winner, snapshot.study)
+        if view.weights is None:
+            return dataclasses.replace(view, weights=_confirmed_weights(snapshot.study, winner.number))
         return view
 
     def _winner(
         self, study: StudyRecord, trials: list[TrialRecord], prefer: str | None = None, tied: Sequence[int] = ()
     ) -> TrialRecord:
-        if (winner := winner_of(study, trials)) is None:
-            for trial in ranked(study.spec, trials)[:1]:
-                raise RunError(
-                    f"Every complete trial of {self.name} is past a limit. The best is trial {trial.number}: "
-                    f"{past_limit(study, trial)}. Loosen sweep.limits, or search lower learning rates."
-                )
-            raise RunError(f"No trial of {self.name} is complete yet. See: sweeper trials {self.argument}")
+        winner = winner_of(study, trials)
+        if winner is None:
+            raise RunError(self._why_no_winner(study, trials))
         if prefer is None:
             return winner
         from sweeper.results.alternatives import preferred
 
         return preferred(study, [winner, *(trials[number] for number in tied)], prefer)
 
+    def _why_no_winner(self, study: StudyRecord, trials: list[TrialRecord]) -> str:
+        complete = ranked(study.spec, trials)
+        if not complete:
+            return f"No trial of {self.name} is complete yet. See: sweeper trials {self.argument}"
+        return (
+            f"Every complete trial of {self.name} is past a limit. The best is trial {complete[0].number}: "
+            f"{past_limit(study, complete[0])}. Loosen sweep.limits, or search lower learning rates."
+        )
+
     def _tied(self, prefer: str | None) -> list[int]:
-        if (tied := [] if prefer is None else self.verdict()["tied"]) is None:
+        """Returns the numbers of the trials that `prefer` may choose over the winner."""
+        if prefer is None:
+            return []
+        tied: list[int] | None = self.verdict()["tied"]
+        if tied is None:
             raise InputError(
                 "--prefer chooses among tied trials, and ties are not known here: they take the built-in trainer and "
                 "ten distinct eval prompts, or sweeper confirm."
@@ -177,7 +220,7 @@ class Study:
         return tied
 
     def verdict(self, prefer: str | None = None) -> dict[str, Any]:
-        """The winner's gain over the untuned model, the trials tied with it, and what to beware of."""
+        """Returns the winner's gain over the untuned model, the trials tied with it, and what to beware of."""
         from sweeper.results.verdict import verdict_on
 
         tied = self._tied(prefer)
@@ -186,65 +229,82 @@ class Study:
             return verdict_on(reader, trials, self._winner(reader.study, trials, prefer, tied))
 
     def samples(self, *numbers: int, worst: int | None = None) -> list[dict[str, Any]]:
-        """The answers of those trials, or of the winner, beside the untuned model's. `worst` is by the first trial."""
+        """Returns the answers of those trials, or of the winner, beside the untuned model's.
+
+        With `worst`, it returns only so many: those that the first trial did worst on.
+        """
         with self.store.read() as reader:
             spec = reader.study.spec
-            if not spec.kind.knows_training:
-                raise InputError("This study ran your own script, so sweeper has none of its answers.")
-            if spec.train.task.has_head and not spec.most_answers:
-                raise InputError("A reward model gives scores, and no answers.")
-            trials = [*map(reader.trial, numbers)] or [self._winner(reader.study, reader.trials())]
+            _require_answers(spec)
+            if numbers:
+                trials = [reader.trial(number) for number in numbers]
+            else:
+                trials = [self._winner(reader.study, reader.trials())]
             rows = answers.side_by_side(reader, trials)
-        if silent := [trial for trial in trials if not rows or rows[0]["outputs"][str(trial.number)] is None]:
-            raise InputError(
-                f"Trial {silent[0].number} has no stored answers. Each evaluation keeps them if a metric is on "
-                "generated text; else only a complete trial does, unless sweep.generation.samples is 0."
-            )
-        return rows if worst is None else answers.worst_first(rows, spec.objective, trials[0].number)[:worst]
+        for trial in trials:
+            if not rows or rows[0]["outputs"][str(trial.number)] is None:
+                raise InputError(
+                    f"Trial {trial.number} has no stored answers. Each evaluation keeps them if a metric is on "
+                    "generated text; else only a complete trial does, unless sweep.generation.samples is 0."
+                )
+        if worst is None:
+            return rows
+        return answers.worst_first(rows, spec.objective, trials[0].number)[:worst]
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes the study as one HTML page."""
-        from sweeper.results.report import render
-
-        seen = self.snapshot()
-        best, verdict = (self.best(), self.verdict()) if winner_of(seen.study, seen.trials) else (None, None)
-        with self.store.read() as reader:
-            said = answers.most_changed_first(reader, seen.trials[best.number]) if best else []
-            confusion = answers.confusion(reader, seen.trials[best.number]) if best else None
-        page = render(seen.study, seen.trials, best, verdict, said, confusion)
+        page = self._report_page()
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(page, encoding="utf-8", errors="replace")
 
+    def _report_page(self) -> str:
+        from sweeper.results.report import render
+
+        snapshot = self.snapshot()
+        if snapshot.winner is None:
+            return render(snapshot.study, snapshot.trials, None, None, [], None)
+        best = self.best()
+        verdict = self.verdict()
+        with self.store.read() as reader:
+            samples = answers.most_changed_first(reader, snapshot.trials[best.number])
+            confusion = answers.confusion(reader, snapshot.trials[best.number])
+        return render(snapshot.study, snapshot.trials, best, verdict, samples, confusion)
+
     def status(self) -> dict[str, Any]:
-        seen = self.snapshot()
-        study, trials, spec = seen.study, seen.trials, seen.study.spec
-        counts, best = count_states(trials), winner_of(study, trials)
-        done = sum(not trial.is_open for trial in trials)
-        finished = is_finished(study, trials)
+        """Returns how far the study is, as `status --json` prints it."""
+        snapshot = self.snapshot()
+        study = snapshot.study
+        trials = snapshot.trials
+        state = snapshot.state
+        winner = snapshot.winner
+        counts = count_states(trials)
+        time_left = None
+        if state != "finished":
+            time_left = seconds_left(study, trials, max(1, counts["running"]))
         return {
             "study": self.name,
-            "state": "finished" if finished else "running" if seen.drivers else "paused",
+            "state": state,
             "folder": str(study.folder.path),
             "storage": self.store.database.shown,
-            "metric": spec.sweep.metric,
-            "direction": spec.sweep.direction,
+            "metric": study.spec.sweep.metric,
+            "direction": study.spec.sweep.direction,
             "trials": planned(study, trials),
-            "done": done,
+            "done": sum(not trial.is_open for trial in trials),
             "parked": sum(trial.parked for trial in trials),
             **spending(study, trials),
             "states": counts,
-            "baseline": shown_variant(study, best).baseline,
+            "baseline": shown_variant(study, winner).baseline,
             "models": model_names(study.variants),
             "data": data_names(study.variants),
-            "best": view_of(best, study).to_dict() if best else None,
+            "best": view_of(winner, study).to_dict() if winner else None,
             "running": [view_of(trial, study).to_dict() for trial in trials if trial.state == "running"],
-            "drivers": [{"host": driver.host, "pid": driver.pid} for driver in seen.drivers],
+            "drivers": [{"host": driver.host, "pid": driver.pid} for driver in snapshot.drivers],
             "jobs": launchers.jobs_of(study.folder),
-            "seconds_left": None if finished else seconds_left(study, trials, max(1, counts["running"])),
+            "seconds_left": time_left,
         }
 
     def to_dataframe(self) -> Any:
-        """A pandas row for each trial, with the columns of `trials --csv`."""
+        """Returns a pandas table with a row for each trial, and the columns of `trials --csv`."""
         import pandas
 
         from sweeper.results.spreadsheet import flat_rows
@@ -252,7 +312,7 @@ class Study:
         return pandas.DataFrame(flat_rows(self.trials()))
 
     def to_optuna(self) -> Any:
-        """A copy in memory, as an `optuna.Study`, for its plots and its analyses."""
+        """Returns a copy in memory, as an `optuna.Study`, for its plots and its analyses."""
         mirror = self.store.database.mirror
         with self.store.read() as reader:
             if not mirror.has_study(reader.connection, reader.study):
@@ -262,34 +322,39 @@ class Study:
     def _repr_html_(self) -> str:
         from sweeper.results.table import study_table
 
-        seen = self.snapshot()
-        return study_table(seen.study, seen.trials)
+        snapshot = self.snapshot()
+        return study_table(snapshot.study, snapshot.trials)
 
     def log_path(self, number: int, rank: int = 0) -> Path:
         with self.store.read() as reader:
             trial = reader.trial(number)
-        if not 0 <= rank < (trial.world_size or 1):
-            raise InputError(f"Trial {number} has ranks 0 to {(trial.world_size or 1) - 1}, not {rank}.")
+        ranks = trial.world_size or 1
+        if not 0 <= rank < ranks:
+            raise InputError(f"Trial {number} has ranks 0 to {ranks - 1}, not {rank}.")
         return reader.study.folder.trial(number).log(rank)
 
     def logs(self, number: int, rank: int = 0) -> str:
+        """Returns what one rank of a trial has logged so far."""
         path = self.log_path(number, rank)
-        return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        if not path.exists():
+            return ""
+        return path.read_text(encoding="utf-8", errors="replace")
 
     def stop(self, number: int | None = None) -> bool:
-        """Pauses the study, or ends one trial for good. False if there was nothing to stop."""
+        """Pauses the study, or ends one trial for good. Returns False if there was nothing to stop."""
         return bool(control.send(self.store, "stop", number))
 
     def enqueue(self, params: Params | None = None, /, **more: Any) -> int:
         """Adds a trial and returns its number. Names left out are sampled."""
-        given, space = plain({**(params or {}), **more}), self._as_given(self.spec).search
+        given = plain({**(params or {}), **more})
+        space = self._as_given(self.spec).search
         return int(control.send(self.store, "enqueue", given, space=space))
 
     def retry(self, number: int) -> int:
         """Adds a new trial with an ended trial's values, and returns its number. It is never pruned."""
         return int(control.send(self.store, "retry", plain(number)))
 
-    def sync(self, say: Any = print) -> dict[str, Any]:
+    def sync(self, say: Say = print) -> dict[str, Any]:
         """Brings W&B up to date from the store: the server if it can be reached, else the offline files."""
         self.store.database.refuse_if_held()
         with self.store.change() as change:
@@ -297,10 +362,9 @@ class Study:
             change.save_study()
         link = WandbLink(self.store.database, self.record(), say, task="sync")
         if not link.close(patience=60):
-            busy = link.heard["busy"]
-            raise RunError(
-                f"{self.name} is running, and its driver keeps W&B up to date." if busy else "The sync failed."
-            )
+            if link.heard["busy"]:
+                raise RunError(f"{self.name} is running, and its driver keeps W&B up to date.")
+            raise RunError("The sync failed.")
         return {
             "online": not link.heard["offline"],
             "uploaded": link.heard["uploaded"],
@@ -308,29 +372,25 @@ class Study:
         }
 
     def winner_lost_by_clean(self, keep_top: int | None = None) -> int | None:
-        """The winner's number, if `clean` would remove its weights. So too for the winner under the stored limits."""
-        seen = self.snapshot()
-        removed = disk.surplus_weights(seen.study, seen.trials, keep_top)
-        stored = self.as_stored().record()
-        for study in (seen.study, stored):
-            if winner := winner_of(study, seen.trials):
-                stand_ins = [trial.number for trial in seen.trials if trial.retry_of == winner.number]
-                paths = [study.folder.trial(number).weights for number in (winner.number, *stand_ins)]
-                if next((path for path in paths if path.exists()), None) in removed:
-                    return winner.number
+        """Returns the winner's number if `clean` would remove its weights. The stored limits' winner counts too."""
+        snapshot = self.snapshot()
+        removed = disk.surplus_weights(snapshot.study, snapshot.trials, keep_top)
+        for study in (snapshot.study, self.as_stored().record()):
+            winner = winner_of(study, snapshot.trials)
+            if winner is not None and _weights_in_use(study.folder, winner, snapshot.trials) in removed:
+                return winner.number
         return None
 
     def clean(self, keep_top: int | None = None) -> int:
         """Removes what ended trials left, weights beyond `keep_top`, and unused tokens. Returns the bytes freed."""
-        seen = self.snapshot()
-        folder = seen.study.folder
-        paths = [*disk.leftovers(folder, seen.trials), *disk.surplus_weights(seen.study, seen.trials, keep_top)]
-        if not seen.drivers:
-            used = {seen.study.eval_rows}
-            for variant in seen.study.variants:
-                used |= {variant.data, *map(variant.loss_sets.get, seen.study.spec.metrics)}
-            paths += [path for path in folder.data.glob("*/") if path.name not in used]
-            paths += [path for trial in seen.trials for path in folder.trial(trial.number).scratches()]
+        snapshot = self.snapshot()
+        folder = snapshot.study.folder
+        paths = list(disk.leftovers(folder, snapshot.trials))
+        paths += disk.surplus_weights(snapshot.study, snapshot.trials, keep_top)
+        if not snapshot.drivers:
+            paths += _unused_tokens(snapshot.study)
+            for trial in snapshot.trials:
+                paths += folder.trial(trial.number).scratches()
         freed = disk.size_of(paths)
         disk.remove(paths)
         return freed
@@ -340,13 +400,59 @@ class Study:
         children = [store for store in list_studies(self.store.database) if store.name.startswith(f"{self.name}/")]
         for store in (self.store, *children):
             if Study(store).snapshot().drivers:
-                raise InputError(f"{store.name} is running. Pause it first: sweeper stop {Study(store).argument}")
-        for store in (*children, self.store):
-            with store.change() as change:
+                raise InputError(f"{store.name} is running. Pause it first: sweeper stop {store.argument}")
+        for child in children:
+            with child.change() as change:
                 change.delete_study()
-        folder = change.study.folder
-        if owner_of(folder) == change.study.uid:
-            for path in folder.own_paths():
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            if not any(folder.path.iterdir()):
-                folder.path.rmdir()
+        with self.store.change() as change:
+            change.delete_study()
+        if owner_of(change.study.folder) == change.study.uid:
+            _remove_files(change.study.folder)
+
+
+def _confirmed_weights(study: StudyRecord, number: int) -> str | None:
+    """Returns the path of the weights that `confirm` kept for this trial, if it chose it and they are still there."""
+    confirmed = study.confirmation
+    if confirmed is None or confirmed.choice != number or not confirmed.weights:
+        return None
+    path = study.folder.path / confirmed.weights
+    if not path.exists():
+        return None
+    return str(path)
+
+
+def _require_answers(spec: Spec) -> None:
+    if not spec.kind.knows_training:
+        raise InputError("This study ran your own script, so sweeper has none of its answers.")
+    if spec.train.task.has_head and not spec.most_answers:
+        raise InputError("A reward model gives scores, and no answers.")
+
+
+def _weights_in_use(folder: StudyFolder, winner: TrialRecord, trials: list[TrialRecord]) -> Path | None:
+    """Returns the winner's weights, or where those are gone, those of its first retry that has any."""
+    retries = [trial for trial in trials if trial.retry_of == winner.number]
+    for trial in (winner, *retries):
+        weights = folder.trial(trial.number).weights
+        if weights.exists():
+            return weights
+    return None
+
+
+def _unused_tokens(study: StudyRecord) -> list[Path]:
+    """Returns the folders of prepared data that no variant and no metric reads."""
+    used = {study.eval_rows}
+    for variant in study.variants:
+        used.add(variant.data)
+        used.update(variant.loss_sets.get(metric) for metric in study.spec.metrics)
+    return [path for path in study.folder.data.glob("*/") if path.name not in used]
+
+
+def _remove_files(folder: StudyFolder) -> None:
+    """Removes what the study wrote, and then its folder unless something else is in it."""
+    for path in folder.own_paths():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    if not any(folder.path.iterdir()):
+        folder.path.rmdir()

@@ -24,15 +24,17 @@ def submit(
     trials: int | None = None,
     budget: float | str | None = None,
 ) -> str:
-    """Returns the job's id. With SQLite, a study that already has a job keeps it."""
+    """Submits the study, and returns the job's id. With SQLite, a study that already has a job keeps it."""
     spec, workdir, database = _load(source, overrides, storage)
     sbatch.require()
     if database.file and (live := sbatch.live_job(StudyFolder(spec.folder))):
         _say(f"{spec.study} already has job {live['id']} ({live['state']}), so nothing was submitted or changed.")
         return str(live["id"])
-    spec = open_for_run(spec, workdir, database, trials, _say, purpose="submit", budget=budget)[1].spec
-    folder, url = StudyFolder(spec.folder).jobs, database.url.render_as_string(hide_password=False)
-    job = sbatch.submit(folder, _script(spec, database, {}), {STORAGE_VARIABLE: url})
+    _, setup = open_for_run(spec, workdir, database, trials=trials, say=_say, purpose="submit", budget=budget)
+    folder = StudyFolder(setup.spec.folder).jobs
+    script = _script(setup.spec, database, driver_options=[])
+    url = database.url.render_as_string(hide_password=False)
+    job = sbatch.submit(folder, script, {STORAGE_VARIABLE: url})
     _say(f"Submitted job {job}. Its output goes to {folder / f'{job}.log'}")
     return job
 
@@ -45,8 +47,14 @@ def batch_script(
     trials: int | None = None,
     budget: float | str | None = None,
 ) -> str:
+    """Returns a batch script for the study, and changes nothing. The totals go on the driver's command line."""
     spec, _, database = _load(source, overrides, storage)
-    return _script(spec, database, {"--trials": trials, "--budget": checked_budget(budget)})
+    driver_options = []
+    if trials:
+        driver_options += ["--trials", value_text(trials)]
+    if budget is not None:
+        driver_options += ["--budget", value_text(checked_budget(budget))]
+    return _script(spec, database, driver_options)
 
 
 def _say(line: str) -> None:
@@ -59,12 +67,14 @@ def _load(source: SpecSource, overrides: Sequence[str], storage: str | None) -> 
     return spec, workdir, Database(choose_url(storage, spec.storage, spec.output_dir))
 
 
-def _script(spec: Spec, database: Database, totals: dict[str, float | str | None]) -> str:
-    driver = [sys.executable, "-m", "sweeper", "resume", spec.study]
-    driver += [word for flag, total in totals.items() if total for word in (flag, value_text(total))]
-    lines = ["export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything"] * spec.kind.knows_training
-    if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):
-        lines.append(f"export WANDB_MODE={mode}")  # a job may be given none of this shell's variables
+def _script(spec: Spec, database: Database, driver_options: list[str]) -> str:
+    driver = [sys.executable, "-m", "sweeper", "resume", spec.study, *driver_options]
+    lines = []
+    if spec.kind.knows_training:
+        lines.append("export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything")
+    wandb_mode = os.environ.get("WANDB_MODE")
+    if wandb_mode in ("offline", "dryrun", "disabled"):
+        lines.append(f"export WANDB_MODE={wandb_mode}")  # A job may be given none of this shell's variables.
     url = database.url.render_as_string(hide_password=False)
     if database.url.password or redact(url) != url:
         lines.append(f"# The storage URL has a password, so it comes in ${STORAGE_VARIABLE}.")

@@ -11,6 +11,8 @@ from sweeper.errors import SweeperError, redact
 
 
 class _Commands(click.Group):
+    """Turns the expected failures into a message and an exit code, with no traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -19,6 +21,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             _leave("Interrupted.", 130)
         except BrokenPipeError:
+            # Python flushes standard output as it exits, which would fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
         except OSError as error:

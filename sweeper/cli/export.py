@@ -6,7 +6,8 @@ import click
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_answers, print_json, say
+from sweeper.cli.printing.export import print_export
+from sweeper.cli.printing.output import print_json
 
 
 @click.command()
@@ -20,17 +21,8 @@ from sweeper.cli.printing import print_answers, print_json, say
 @options.common
 def export(name: str, folder: str, as_json: bool, **settings: Any) -> None:
     """Write the winner's weights, tokenizer, model card and spec into DIR."""
-    done = sweeper.export(name, folder, **settings)
+    exported = sweeper.export(name, folder, **settings)
     if as_json:
-        return print_json(done)
-    say(f"Exported trial {done['trial']} to {done['folder']}")
-    for note in done["notes"]:
-        say(f"  {note}")
-    if done["merged_into"]:
-        say(f"  Merged into the {done['merged_into']} base model.")
-        for metric, key in ({done["metric"]: "value"} | {"eval_loss": "eval_loss"}).items():
-            say(f"  {metric} {done[key]:.4f} before merging, {done[f'merged_{key}']:.4f} after")
-    if done["pushed_to"]:
-        say(f"  Uploaded to {done['pushed_to']}")
-    for sample in done["samples"]:
-        print_answers(sample, {})
+        print_json(exported)
+    else:
+        print_export(exported)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sweeper.cli.printing import say
+from sweeper.cli.printing.output import say
 
 
 @click.command()
@@ -34,21 +34,40 @@ def init(
     objective: str | None,
 ) -> None:
     """Write a runnable sweep.yaml: the quickstart, one fitted to a model and its data, or one around your config."""
-    from sweeper.api.init import write_fitted, write_quickstart
+    from sweeper.api.init import write_converted, write_quickstart
 
+    describes_data = bool(model or data or columns)
     if config:
-        if model or data or columns:
+        if describes_data:
             raise click.UsageError("--from takes the model and the data from its file. Leave the other options out.")
-        from sweeper.api.init import write_converted
-
         written = write_converted(folder, config, gpus, objective, say)
     elif gpus or objective:
         raise click.UsageError("--gpus and --objective describe the config of --from FILE.")
-    elif model and data:
-        roles = {role.strip(): name for role, _, name in (part.partition("=") for part in columns.split(",") if part)}
-        written = write_fitted(folder, model, data, roles, say)
-    elif model or data or columns:
-        raise click.UsageError("Give both --model and --data, or neither.")
+    elif describes_data:
+        written = _write_fitted(folder, model, data, columns)
     else:
         written = write_quickstart(folder)
-    click.echo(f"Wrote {' and '.join(map(str, written))}. Next: sweeper run {shlex.quote(str(written[0]))}")
+    _print_written(written)
+
+
+def _write_fitted(folder: Path, model: str | None, data: str | None, columns: str) -> list[Path]:
+    from sweeper.api.init import write_fitted
+
+    if not (model and data):
+        raise click.UsageError("Give both --model and --data, or neither.")
+    return write_fitted(folder, model, data, _parse_columns(columns), say)
+
+
+def _parse_columns(text: str) -> dict[str, str]:
+    """Returns the column for each role in a text such as `prompt=mr,completion=ref`."""
+    columns = {}
+    for assignment in text.split(","):
+        if assignment:
+            role, _, column = assignment.partition("=")
+            columns[role.strip()] = column
+    return columns
+
+
+def _print_written(paths: list[Path]) -> None:
+    names = [str(path) for path in paths]
+    click.echo(f"Wrote {' and '.join(names)}. Next: sweeper run {shlex.quote(names[0])}")

@@ -1,14 +1,15 @@
 """Commands that change a study, also while it runs."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from sweeper.cli import options
-from sweeper.cli.printing import print_json, say
+from sweeper.cli.printing.output import print_json
+from sweeper.cli.printing.trials import print_added_trial
 from sweeper.errors import InputError
-from sweeper.wording import params_text, size_text
+from sweeper.wording import size_text
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -21,10 +22,12 @@ _yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.argument("number", metavar="[N]", type=int, required=False)
 def stop(study: "Study", number: int | None) -> None:
     """Pause the study, or end trial N for good."""
-    if study.stop(number):
-        click.echo(f"{study.name} is pausing." if number is None else f"Trial {number} is stopping.")
+    if number is None:
+        outcome = "is pausing" if study.stop() else "is not running"
+        click.echo(f"{study.name} {outcome}.")
     else:
-        click.echo(f"{study.name} is not running." if number is None else f"Trial {number} has already ended.")
+        outcome = "is stopping" if study.stop(number) else "has already ended"
+        click.echo(f"Trial {number} {outcome}.")
 
 
 @click.command()
@@ -33,15 +36,20 @@ def stop(study: "Study", number: int | None) -> None:
 @options.as_json
 def enqueue(study: "Study", values: tuple[str, ...], as_json: bool) -> None:
     """Add a trial with these values; the rest are sampled."""
+    number = study.enqueue(_parse_params(values))
+    _announce(study, number, as_json)
+
+
+def _parse_params(assignments: tuple[str, ...]) -> dict[str, Any]:
     from sweeper.spec.loading.document import parse_value
 
     params = {}
-    for assignment in values:
+    for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals or name in params:
             raise InputError(f"{assignment}: write each name once, as name=value, such as learning_rate=3e-4.")
         params[name] = parse_value(text, assignment)
-    _announce(study, study.enqueue(params), as_json)
+    return params
 
 
 @click.command()
@@ -54,13 +62,11 @@ def retry(study: "Study", number: int, as_json: bool) -> None:
 
 
 def _announce(study: "Study", number: int, as_json: bool) -> None:
-
     trial = study.trials()[number]
     if as_json:
-        return print_json(trial.to_dict())
-    say(f"Added trial {number}: {params_text(trial.params)}")
-    if not study.status()["drivers"]:
-        say(f"Run it with: sweeper resume {study.argument}")
+        print_json(trial.to_dict())
+    else:
+        print_added_trial(study, trial)
 
 
 @click.command()
@@ -68,10 +74,11 @@ def _announce(study: "Study", number: int, as_json: bool) -> None:
 @options.as_json
 def sync(study: "Study", as_json: bool) -> None:
     """Bring W&B up to date from the store."""
-    done = study.sync(say=lambda line: click.echo(line, err=True))
+    synced = study.sync(say=lambda line: click.echo(line, err=True))
     if as_json:
-        return print_json(done)
-    click.echo(f"Uploaded {done['uploaded']} runs and wrote {done['written']} offline.")
+        print_json(synced)
+    else:
+        click.echo(f"Uploaded {synced['uploaded']} runs and wrote {synced['written']} offline.")
 
 
 @click.command()
@@ -85,7 +92,10 @@ def clean(study: "Study", keep_top: int | None, yes: bool, as_json: bool) -> Non
         with options.aside(as_json):
             _ask(f"Delete the weights of trial {number}, the winner of {study.name}?")
     freed = study.clean(keep_top)
-    print_json({"freed_bytes": freed}) if as_json else click.echo(f"Freed {size_text(freed)}.")
+    if as_json:
+        print_json({"freed_bytes": freed})
+    else:
+        click.echo(f"Freed {size_text(freed)}.")
 
 
 @click.command()
@@ -101,6 +111,7 @@ def delete(study: "Study", yes: bool) -> None:
 
 
 def _ask(question: str) -> None:
+    """Raises unless the user answers yes."""
     click.echo(f"{question} [y/N] ", nl=False)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise InputError("Nothing was deleted. To delete without being asked, pass --yes.")

@@ -1,15 +1,15 @@
 """Commands that only read."""
 
-import sys
-import time
 from typing import TYPE_CHECKING
 
 import click
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_comparison, print_json, print_status, print_table, print_trials
-from sweeper.wording import names_text, score_text
+from sweeper.cli.printing.comparison import print_comparison
+from sweeper.cli.printing.output import print_json
+from sweeper.cli.printing.status import print_status, print_studies
+from sweeper.cli.printing.trials import print_log, print_trials, print_trials_csv
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
@@ -20,19 +20,13 @@ if TYPE_CHECKING:
 @options.as_json
 def studies(storage: str | None, as_json: bool) -> None:
     """List the studies in the store."""
-    from sweeper.api import study
+    from sweeper.api.study import studies as studies_in
 
-    found = [each.status() for each in study.studies(storage)]
+    statuses = [study.status() for study in studies_in(storage)]
     if as_json:
-        return print_json(found)
-    if not found:
-        return click.echo("No studies here. Start one with sweeper run, or pass --storage.")
-    rows = []
-    for each in found:
-        best = score_text((each["best"] or {}).get("value"))
-        start = each["study"], each["state"], f"{each['done']}/{each['trials']}", each["metric"], best
-        rows.append([*start, *(names_text(each[name]) for name in ("models", "data"))])
-    print_table(["study", "state", "trials", "metric", "best", "model", "data"], rows)
+        print_json(statuses)
+    else:
+        print_studies(statuses)
 
 
 @click.command()
@@ -41,7 +35,11 @@ def studies(storage: str | None, as_json: bool) -> None:
 @options.as_json
 def compare(names: tuple[str, ...], storage: str | None, as_json: bool) -> None:
     """Set the studies' winners side by side, each against the first."""
-    (print_json if as_json else print_comparison)(sweeper.compare(*names, storage=storage))
+    winners = sweeper.compare(*names, storage=storage)
+    if as_json:
+        print_json(winners)
+    else:
+        print_comparison(winners)
 
 
 @click.command()
@@ -59,7 +57,10 @@ def dashboard(study: "Study", port: int) -> None:
 @options.as_json
 def status(study: "Study", as_json: bool) -> None:
     """Show how far a study is."""
-    (print_json if as_json else print_status)(study.status())
+    if as_json:
+        print_json(study.status())
+    else:
+        print_status(study.status())
 
 
 @click.command()
@@ -71,13 +72,11 @@ def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
     if as_csv and as_json:
         raise click.UsageError("Choose --csv or --json, not both.")
     if as_csv:
-        from sweeper.results.spreadsheet import trials_csv
-
-        # Without the byte-order mark, Excel does not read it as UTF-8.
-        return click.echo(trials_csv(study.trials()).encode("utf-8-sig", "replace"), nl=False)
-    if as_json:
-        return print_json([trial.to_dict() for trial in study.trials()])
-    print_trials(study)
+        print_trials_csv(study)
+    elif as_json:
+        print_json([trial.to_dict() for trial in study.trials()])
+    else:
+        print_trials(study)
 
 
 @click.command()
@@ -88,17 +87,8 @@ def trials(study: "Study", as_json: bool, as_csv: bool) -> None:
 @options.as_json
 def logs(study: "Study", number: int, rank: int, follow: bool, as_json: bool) -> None:
     """Print trial N's log."""
-    path, shown = study.log_path(number, rank), 0
     if as_json:
-        return print_json({"number": number, "rank": rank, "path": str(path), "text": study.logs(number, rank)})
-    while True:
-        goes_on = follow and study.trials()[number].state in ("waiting", "running")
-        if follow:
-            time.sleep(0.5)  # the driver adds how it ended just after storing that
-        if path.exists():
-            with path.open("rb") as log:
-                log.seek(shown)
-                shown += sys.stdout.buffer.write(log.read())
-            sys.stdout.flush()
-        if not goes_on:
-            return
+        path = study.log_path(number, rank)
+        print_json({"number": number, "rank": rank, "path": str(path), "text": study.logs(number, rank)})
+    else:
+        print_log(study, number, rank, follow=follow)

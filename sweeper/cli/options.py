@@ -32,15 +32,19 @@ spec = click.argument("spec", type=click.Path())
 
 
 def common(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--storage`, `--set` and `--json`."""
     return storage(overrides(as_json(command)))
 
 
 def aside(as_json: bool) -> contextlib.AbstractContextManager[Any]:
-    """Under `--json`, progress goes to standard error."""
-    return contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+    """Returns a context in which, under `--json`, progress goes to standard error."""
+    if as_json:
+        return contextlib.redirect_stdout(sys.stderr)
+    return contextlib.nullcontext()
 
 
 def complete_study(context: click.Context, parameter: click.Parameter, begun: str) -> list[Any]:
+    """Offers the shell the studies whose names begin so, or else files."""
     from sweeper.store.database import Database, choose_url
     from sweeper.store.studies import main_studies
 

@@ -1,19 +1,20 @@
 """Commands for before a study runs."""
 
-import itertools
+import dataclasses
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import get_completion_class
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_json, print_plan, print_table, say
-from sweeper.wording import printable
+from sweeper.cli.printing.estimates import print_plan
+from sweeper.cli.printing.output import print_json, print_table, say, say_aside
 
-MOST_LABELS = 100
+if TYPE_CHECKING:
+    from sweeper.api.data import PreparedVariants
 
 
 @click.command()
@@ -24,7 +25,10 @@ def check(spec: str, storage: str | None, overrides: tuple[str, ...], as_json: b
     from sweeper.api.check import check, summary
 
     loaded = check(spec, overrides, storage)
-    print_json(loaded.model_dump(mode="json")) if as_json else say(f"{spec} is valid: {summary(loaded)}")
+    if as_json:
+        print_json(loaded.model_dump(mode="json"))
+    else:
+        say(f"{spec} is valid: {summary(loaded)}")
 
 
 @click.command()
@@ -47,62 +51,26 @@ def data(
     as_json: bool,
 ) -> None:
     """Show what would be trained on: counts, lengths, dropped rows, overlap and targets."""
-    from sweeper.api.data import prepare_variants, shown_examples
+    from sweeper.api.data import describe_data, prepare_variants
+    from sweeper.cli.printing.data import dump_examples, print_data
 
-    def aside(line: str) -> None:
-        click.echo(printable(line), err=bool(dump or as_json))
-
-    found = list(prepare_variants(spec, overrides, storage, aside).items())
-    if not (chosen := found if variant is None else found[variant : variant + 1]):
-        raise click.BadParameter(f"the variants are 0 to {len(found) - 1}.", param_hint="--variant")
-    prepared = chosen[0][1]
-    summary = prepared.read_summary()
+    variants = prepare_variants(spec, overrides, storage, say=say_aside if dump or as_json else say)
+    if variant is not None:
+        variants = _only_variant(variants, variant)
     if dump:
-        if dump not in summary.splits:
-            raise click.BadParameter("this study has no test set. Set data.test.", param_hint="--dump")
-        for line in summary.warnings():
-            aside(line)
-        sys.stdout.writelines(json.dumps(row) + "\n" for row in prepared.split(dump).labelled(summary.encoder_decoder))
-        return
-    shown = {label: own.summary_json() | {"examples": list(shown_examples(own, examples))} for label, own in chosen}
-    if as_json:
-        variants = [details | {"variant": label} for label, details in shown.items() if label]
-        return print_json(shown[chosen[0][0]] | ({"variants": variants} if variants else {}))
-    for label, details in shown.items():
-        if label:  # a plain study's one variant has no values to be named by
-            say(f"\n== {label}")
-        _print_data(details)
+        dump_examples(variants.first, dump)
+    elif as_json:
+        print_json(describe_data(variants, examples))
+    else:
+        print_data(variants, examples)
 
 
-def _print_data(summary: dict[str, Any]) -> None:
-    from sweeper.data.summary import Summary
-    from sweeper.spec.settings import SPLITS
-
-    say(f"Read {sum(summary['rows'].values()):,} rows as {summary['format']}.")
-    facts = ["examples", "tokens", "target_tokens", "shortest", "median", "longest"]
-    rows = [[name, *(f"{summary[name][fact]:,}" for fact in facts)] for name in SPLITS if name in summary]
-    print_table(["", *facts], rows)
-    if classes := summary["train"].get("classes"):
-        splits = [name for name in SPLITS if name in summary]
-        order = sorted(classes, key=lambda label: -classes[label])
-        say(
-            f"\n{len(order):,} labels"
-            + (f"; the {MOST_LABELS} commonest and rarest:" if len(order) > MOST_LABELS else ":")
-        )
-        order = order if len(order) <= MOST_LABELS else order[: MOST_LABELS // 2] + order[-MOST_LABELS // 2 :]
-        print_table(
-            ["label", *splits], ([label, *(summary[name]["classes"][label] for name in splits)] for label in order)
-        )
-    for line in Summary.from_json(summary).warnings() + (
-        [] if summary["overlap"] else ["No prompt is in both train and eval."]
-    ):
-        say(line)
-    for number, stretches in enumerate(summary["examples"]):
-        say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
-        for side, own in itertools.groupby(stretches, lambda stretch: stretch.get("side")):
-            texts = ((printable(stretch["text"]), stretch["target"]) for stretch in own)
-            marked = "".join(click.style(f"⟦{text}⟧", fg="green") if target else text for text, target in texts)
-            click.echo(f"{side}:\n{marked}" if side else marked)
+def _only_variant(variants: "PreparedVariants", index: int) -> "PreparedVariants":
+    labels = list(variants.by_label)
+    if index >= len(labels):
+        raise click.BadParameter(f"the variants are 0 to {len(labels) - 1}.", param_hint="--variant")
+    label = labels[index]
+    return dataclasses.replace(variants, by_label={label: variants.by_label[label]})
 
 
 @click.command()
@@ -113,7 +81,11 @@ def _print_data(summary: dict[str, Any]) -> None:
 @options.common
 def plan(spec: str, storage: str | None, as_json: bool, **settings: Any) -> None:
     """Estimate the memory on each device, and which strategies fit."""
-    (print_json if as_json else print_plan)(sweeper.plan(spec, **settings))
+    planned = sweeper.plan(spec, **settings)
+    if as_json:
+        print_json(planned)
+    else:
+        print_plan(planned)
 
 
 @click.command()
@@ -124,8 +96,12 @@ def doctor(spec: str | None, storage: str | None, overrides: tuple[str, ...], as
     from sweeper.api.doctor import doctor as examine
 
     findings = examine(spec, overrides, storage)
-    print_json(findings) if as_json else print_table(list(findings[0]), (list(row.values()) for row in findings))
-    sys.exit(int(any(finding["state"] == "problem" for finding in findings)))
+    if as_json:
+        print_json(findings)
+    else:
+        print_table(list(findings[0]), [list(finding.values()) for finding in findings])
+    if any(finding["state"] == "problem" for finding in findings):
+        sys.exit(1)
 
 
 @click.command()
@@ -141,6 +117,7 @@ def schema() -> None:
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print the shell's completion script. For bash: eval "$(sweeper completion bash)"."""
-    kind = get_completion_class(shell)
-    assert kind is not None
-    click.echo(kind(context.find_root().command, {}, "sweeper", "_SWEEPER_COMPLETE").source())
+    completion_class = get_completion_class(shell)
+    assert completion_class is not None
+    completer = completion_class(context.find_root().command, {}, "sweeper", "_SWEEPER_COMPLETE")
+    click.echo(completer.source())

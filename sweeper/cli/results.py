@@ -7,12 +7,14 @@ import click
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_answers, print_best, print_json, print_trials, say
+from sweeper.cli.printing.answers import print_samples
+from sweeper.cli.printing.output import print_json, say
+from sweeper.cli.printing.trials import print_trials
 
 if TYPE_CHECKING:
     from sweeper.api.study import Study
 
-SHOWN = 8
+_SHOWN_SAMPLES = 8
 
 
 @click.command()
@@ -21,6 +23,8 @@ SHOWN = 8
 @options.as_json
 def best(study: "Study", prefer: str | None, as_json: bool) -> None:
     """Show the winner, its gain over the untuned model, and how far to believe it."""
+    from sweeper.cli.printing.best import print_best
+
     print_best(study, as_json, prefer)
 
 
@@ -31,6 +35,8 @@ def best(study: "Study", prefer: str | None, as_json: bool) -> None:
 @options.common
 def confirm(name: str, as_json: bool, **settings: Any) -> None:
     """Retrain the best trials on new seeds, choose one, and score it on data.test."""
+    from sweeper.cli.printing.best import print_best
+
     with options.aside(as_json):
         study = sweeper.confirm(name, **settings)
     print_best(study, as_json)
@@ -40,20 +46,17 @@ def confirm(name: str, as_json: bool, **settings: Any) -> None:
 @options.study
 @click.argument("numbers", metavar="[N]...", type=int, nargs=-1)
 @click.option("--worst", metavar="K", type=click.IntRange(min=1), help="Only the K that the first trial did worst on.")
-@click.option("--all", "everything", is_flag=True, help=f"All of them, not the first {SHOWN}. So is --json.")
+@click.option("--all", "everything", is_flag=True, help=f"All of them, not the first {_SHOWN_SAMPLES}. So is --json.")
 @options.as_json
 def samples(study: "Study", numbers: tuple[int, ...], worst: int | None, everything: bool, as_json: bool) -> None:
     """Show the answers of trials N, or of the winner, beside the reference and the untuned model's."""
     rows = study.samples(*numbers, worst=worst)
     if as_json:
-        return print_json(rows)
-    shown = rows if everything or worst else rows[:SHOWN]
-    for row in shown:
-        texts = {name: row[name] for name in ("prompt", "reference", "untuned")}
-        scores = {f"trial {number}": own for number, own in row["scores"].items()}
-        print_answers(texts | {f"trial {number}": text for number, text in row["outputs"].items()}, scores)
-    if len(shown) < len(rows):
-        say(f"\n{len(shown)} of {len(rows)}. For the others, add --all or --worst K.")
+        print_json(rows)
+    elif everything or worst:
+        print_samples(rows, most=len(rows))
+    else:
+        print_samples(rows, most=_SHOWN_SAMPLES)
 
 
 @click.command()
@@ -63,10 +66,11 @@ def samples(study: "Study", numbers: tuple[int, ...], worst: int | None, everyth
 def score(name: str, as_json: bool, **settings: Any) -> None:
     """Compute the metrics that were added to the spec or changed, from the stored answers. Needs no GPU."""
     with options.aside(as_json):
-        done = sweeper.score(name, **settings)
+        scored = sweeper.score(name, **settings)
     if as_json:
-        return print_json(done)
-    if not any(each["evaluations"] for each in done["metrics"].values()):
+        print_json(scored)
+        return
+    if not any(counts["evaluations"] for counts in scored["metrics"].values()):
         say("Every score that stored answers can give is up to date.")
     print_trials(sweeper.open_study(name, settings["storage"], overrides=settings["overrides"]))
 

@@ -1,14 +1,16 @@
 """Commands that train."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import sweeper
 from sweeper.cli import options
-from sweeper.cli.printing import print_best, print_json, say
-from sweeper.wording import duration_text, size_text
+from sweeper.cli.printing.estimates import print_projection
+from sweeper.cli.printing.output import print_json
+
+if TYPE_CHECKING:
+    from sweeper.api.study import Study
 
 
 @click.command()
@@ -20,8 +22,11 @@ from sweeper.wording import duration_text, size_text
 def run(spec: str, smoke: bool, as_json: bool, **settings: Any) -> None:
     """Start or continue the study that SPEC describes."""
     if smoke:
-        return _smoke(spec, as_json, {name: settings[name] for name in ("overrides", "trials", "budget")})
-    _finish(lambda: sweeper.run(spec, **settings), as_json)
+        _smoke(spec, as_json, overrides=settings["overrides"], trials=settings["trials"], budget=settings["budget"])
+        return
+    with options.aside(as_json):
+        study = sweeper.run(spec, **settings)
+    _print_outcome(study, as_json)
 
 
 @click.command()
@@ -31,7 +36,9 @@ def run(spec: str, smoke: bool, as_json: bool, **settings: Any) -> None:
 @options.common
 def resume(study: str, as_json: bool, **settings: Any) -> None:
     """Continue a study from its stored spec."""
-    _finish(lambda: sweeper.resume(study, **settings), as_json)
+    with options.aside(as_json):
+        resumed = sweeper.resume(study, **settings)
+    _print_outcome(resumed, as_json)
 
 
 @click.command()
@@ -42,32 +49,39 @@ def resume(study: str, as_json: bool, **settings: Any) -> None:
 @options.common
 def submit(spec: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
     """Run the study on Slurm, in a job that requeues itself until it is done."""
+    if dry_run:
+        _print_batch_script(spec, as_json, **settings)
+        return
+    job = sweeper.submit(spec, **settings)
+    if as_json:
+        print_json({"job": job})
+    else:
+        click.echo(job)
+
+
+def _print_batch_script(spec: str, as_json: bool, **settings: Any) -> None:
     from sweeper.api.submit import batch_script
 
-    if dry_run:
-        script = batch_script(spec, **settings)
-        return print_json({"script": script}) if as_json else click.echo(script, nl=False)
-    job = sweeper.submit(spec, **settings)
-    print_json({"job": job}) if as_json else click.echo(job)
-
-
-def _smoke(spec: str, as_json: bool, settings: dict[str, Any]) -> None:
-
-    with options.aside(as_json):
-        found = sweeper.smoke(spec, **settings)
+    script = batch_script(spec, **settings)
     if as_json:
-        return print_json(found)
-    each, whole = duration_text(found["projected_trial_seconds"]), duration_text(found["projected_seconds"])
-    say(f"Peak memory: {size_text(max(run['peak_memory_bytes'] or 0 for run in found['runs']))} on a device.")
-    say(f"Projected: {each} a trial, and {whole} for {found['trials']} trials if none is stopped early.")
-    disk, free = size_text(found["projected_disk_bytes"]), size_text(found["free_disk_bytes"])
-    say(f"Projected disk: up to {disk}, with {free} free.")
+        print_json({"script": script})
+    else:
+        click.echo(script, nl=False)
 
 
-def _finish(work: Callable[[], Any], as_json: bool) -> None:
-
+def _smoke(spec: str, as_json: bool, **settings: Any) -> None:
     with options.aside(as_json):
-        study = work()
+        projection = sweeper.smoke(spec, **settings)
+    if as_json:
+        print_json(projection)
+    else:
+        print_projection(projection)
+
+
+def _print_outcome(study: "Study", as_json: bool) -> None:
+    """Prints the study's status for a program, or its winner for a person."""
+    from sweeper.cli.printing.best import print_best
+
     status = study.status()
     if as_json:
         print_json(status)

@@ -79,7 +79,7 @@ def test_variants_share_whole_eval_rows_that_none_trains_on(models):
         "chat": {"data.format": "chat", "data.train": more},
     }
     said, spec = [], spec_of(models, {"recipe": {"one_of": recipes}, "model.quantization": ["nf4", "none"]})
-    found = prepare_variants(spec, (), None, said.append)
+    found = prepare_variants(spec, (), None, said.append).by_label
     assert len(found) == 6 and len({each.path for each in found.values()}) == 3
     asked = [[question.columns for question in each.questions("eval", 99)] for each in found.values()]
     assert all(rows == asked[0] for rows in asked) and 2 < len(asked[0]) < 18

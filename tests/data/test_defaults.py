@@ -113,7 +113,7 @@ def test_the_test_set_can_be_dumped_if_there_is_one():
 def test_variants_hold_out_the_same_eval_and_test_rows():
     spec = {"model": {"name": model()}, "data": {"train": tiny.write_jsonl("rows.jsonl", tiny.pairs(1000, longest=2))}}
     variants = prepare_variants(spec | {"search": {"data.loss_on": ["auto", "all"]}}, (), None, print)
-    first, second = variants.values()
+    first, second = variants.by_label.values()
     assert sizes(first) == sizes(second) == [850, 100, 50]
     assert texts(first, "test") == texts(second, "test") and not {*texts(first, "test")} & {*texts(first, "train")}
 

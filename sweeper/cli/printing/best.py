@@ -1,0 +1,59 @@
+"""Prints the winner, its scores, and how far to believe them."""
+
+from typing import Any
+
+from sweeper.api.study import Study
+from sweeper.cli.printing.output import print_json, say
+from sweeper.cli.printing.trials import other_metrics
+from sweeper.results import held_out
+from sweeper.results.alternatives import front_lines
+from sweeper.results.verdict import sentences
+from sweeper.spec.settings import Spec
+from sweeper.wording import params_text, score_text
+
+
+def print_best(study: Study, as_json: bool = False, prefer: str | None = None) -> None:
+    best = study.best(prefer)
+    verdict = study.verdict(prefer)
+    if as_json:
+        print_json(best.to_dict() | verdict)
+        return
+    snapshot = study.snapshot()
+    spec = snapshot.study.spec
+    metrics = _shown_metrics(spec)
+    width = max(11, *map(len, metrics))
+
+    say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
+    if test := verdict["test"]:
+        say(f"{held_out.heading(test)}:")
+        _print_scores(metrics, test["metrics"], test["baseline"], width)
+        for line in held_out.gain_lines(spec, test):
+            say(line)
+        say("On the eval set, which was used for choosing:")
+    scores = best.metrics | {"eval_loss": best.eval_loss, "perplexity": best.perplexity, spec.sweep.metric: best.value}
+    _print_scores(metrics, scores, verdict["baseline"] or {}, width)
+    if best.weights:
+        say(f"  {'weights':<{width}} {best.weights}")
+    if prefer:
+        say(f"It is the best on {prefer} among the trials that are tied for the lead.")
+
+    front = front_lines(snapshot.study, [snapshot.trials[number] for number in verdict["pareto"]])
+    for line in [*sentences(spec, verdict, best.eval_loss), *front, *verdict["warnings"]]:
+        say(line)
+
+
+def _shown_metrics(spec: Spec) -> list[str]:
+    names = list(dict.fromkeys([spec.sweep.metric, "eval_loss", "perplexity", *other_metrics(spec)]))
+    if not spec.kind.scores_examples and spec.sweep.metric != "perplexity":  # Its loss may not be one of tokens.
+        names.remove("perplexity")
+    return names
+
+
+def _print_scores(metrics: list[str], scores: dict[str, Any], untuned: dict[str, Any], width: int) -> None:
+    for name in metrics:
+        if scores.get(name) is None:
+            continue
+        line = f"  {name:<{width}} {score_text(scores[name])}"
+        if name in untuned:
+            line += f"  (untuned: {score_text(untuned[name])})"
+        say(line)
