@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 Say = Callable[[str], None]  # shows the user one line
@@ -74,12 +75,22 @@ def duration_text(seconds: float | None) -> str:
     return f"{seconds}s"
 
 
-def spending_text(spending: dict[str, Any]) -> str:
-    """Says how much of the budget is spent, and how much is left."""
-    budget = spending["budget"]
-    spent = spending["spent"]
+@dataclass(frozen=True)
+class Spending:
+    """What a study has spent of its budget. `status --json` has these fields under the same names."""
+
+    budget: float | None
+    spent: float
+    budget_unit: str  # trials or device_hours
+
+
+def spending_text(spending: Spending) -> str:
+    """Says how much is spent and how much is left, for a study that has a budget."""
+    assert spending.budget is not None
+    budget = spending.budget
+    spent = spending.spent
     left = max(0, budget - spent)
-    if spending["budget_unit"] == "trials":
+    if spending.budget_unit == "trials":
         return f"{round(spent, 2):.4g} of {round(budget, 2):.4g} full trials spent, {round(left, 2):.4g} left"
     return f"{_hours_text(spent)} of {_hours_text(budget)} of device time spent, {_hours_text(left)} left"
 

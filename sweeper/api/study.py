@@ -291,7 +291,7 @@ class Study:
             "trials": planned(study, trials),
             "done": sum(not trial.is_open for trial in trials),
             "parked": sum(trial.parked for trial in trials),
-            **spending(study, trials),
+            **dataclasses.asdict(spending(study, trials)),
             "states": counts,
             "baseline": shown_variant(study, winner).baseline,
             "models": model_names(study.variants),

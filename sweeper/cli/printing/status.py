@@ -3,7 +3,7 @@
 from typing import Any
 
 from sweeper.cli.printing.output import print_table, say
-from sweeper.wording import duration_text, names_text, params_text, score_text, spending_text
+from sweeper.wording import Spending, duration_text, names_text, params_text, score_text, spending_text
 
 
 def print_studies(statuses: list[dict[str, Any]]) -> None:
@@ -33,7 +33,8 @@ def print_status(status: dict[str, Any]) -> None:
     say(f"  Folder: {status['folder']}")
     say(f"  Store: {status['storage']}")
     if status["budget"] is not None:
-        say(f"  Budget: {spending_text(status)}")
+        spending = Spending(budget=status["budget"], spent=status["spent"], budget_unit=status["budget_unit"])
+        say(f"  Budget: {spending_text(spending)}")
     if status["parked"]:
         say(f"  Parked: {status['parked']} of the paused trials, which may yet be promoted")
     if status["best"]:

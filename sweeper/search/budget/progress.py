@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 from sweeper.search.budget.exemptions import has_room_for_a_trial
 from sweeper.search.budget.ledger import Ledger
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import past_limit
+from sweeper.wording import Spending
 
 
 def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
@@ -39,10 +39,9 @@ def planned(study: StudyRecord, trials: Sequence[TrialRecord]) -> int:
     return max(int(study.target), len(trials))
 
 
-def spending(study: StudyRecord, trials: Sequence[TrialRecord]) -> dict[str, Any]:
-    """Returns the budget's fields of a study's JSON status."""
+def spending(study: StudyRecord, trials: Sequence[TrialRecord]) -> Spending:
     ledger = Ledger(study.budget, trials)
-    return {"budget": ledger.total, "spent": round(ledger.spent, 9), "budget_unit": ledger.unit}
+    return Spending(budget=ledger.total, spent=round(ledger.spent, 9), budget_unit=ledger.unit)
 
 
 def seconds_left(study: StudyRecord, trials: Sequence[TrialRecord], slots: int) -> float | None:
