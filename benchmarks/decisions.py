@@ -26,16 +26,23 @@ from sweeper.store.records import TrialRecord
 
 
 def history(task: replay.Task, spec: Spec, size: int, seed: int) -> list[TrialRecord]:
-    rng, trials = random.Random(seed), []
-    points = coordinates.points_at(spec.search, np.random.RandomState(seed).rand(size, len(spec.search)))
-    for number, point in enumerate(points):
-        is_open = number >= size - 17
-        count = 1 if is_open else rng.choice((1, 1, 1, 2, 2, 3, 4))
+    """Returns `size` trials: finished ones, then 16 that are parked, and last the one that is running."""
+    rng = random.Random(seed)
+    positions = np.random.RandomState(seed).rand(size, len(spec.space))
+    trials = []
+    for number, point in enumerate(coordinates.points_at(spec.space, positions)):
+        trial = TrialRecord(number, point, "running")
+        count = 1
+        if number < size - 17:
+            count = rng.choice((1, 1, 1, 2, 2, 3, 4))
+            trial.state = "complete" if count == 4 else "pruned"
+        elif number < size - 1:
+            trial.state = "paused"
+            trial.parked = True
         scores = list(zip(replay.FRACTIONS, task.curve(point), strict=True))[:count]
-        state = "paused" if is_open else "complete" if count == 4 else "pruned"
-        evaluations = [HistoryPoint(at, {"eval_loss": loss}) for at, loss in scores]
-        trials.append(TrialRecord(number, point, state, history=evaluations, progress=scores[-1][0], parked=is_open))
-    trials[-1].state, trials[-1].parked = "running", False
+        trial.history = [HistoryPoint(at, {"eval_loss": loss}) for at, loss in scores]
+        trial.progress = trial.history[-1].progress
+        trials.append(trial)
     return trials
 
 
