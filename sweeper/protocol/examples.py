@@ -31,12 +31,12 @@ class Examples(Keyed, keys="losses answers cut scores counts groups labels"):
         return cls.from_json({"losses": losses or [], **(details or {})})
 
     def rows(self, metric: str) -> list[Any] | None:
-        """What the metric is computed from."""
+        """Returns what the metric is computed from."""
         return self.counts.get(metric) or self.scores.get(metric)
 
     def is_often_cut(self) -> bool:
         return len(self.cut) > len(self.answers) / 10
 
     def details(self) -> dict[str, Any]:
-        """All but the losses, which have a field of their own in a message."""
+        """Returns all but the losses, which have a field of their own in a message."""
         return {key: value for key, value in self.to_json().items() if value and key != "losses"}

@@ -12,6 +12,7 @@ class Folder:
 
 
 def entry(name: str) -> Any:
+    """Declares a file or a folder of that name inside a `Folder`."""
     return property(lambda folder: folder.path / name)
 
 
@@ -32,7 +33,7 @@ class AttemptFolder(Folder):
         return TrialFolder(self.path.parent)
 
     def arrival(self, node_rank: int) -> Path:
-        """Written by each node of a cluster as the worker starts there. It holds a port that is free there."""
+        """Returns the file that a cluster's node writes as the worker starts there. It names a free port there."""
         return self.path / f"node-{node_rank}"
 
     def failure(self, rank: int) -> Path:
@@ -42,7 +43,7 @@ class AttemptFolder(Folder):
         return list(self.path.glob("failure-*.json"))
 
     def scored(self, count: int) -> Path:
-        """Exists once rank 0 has scored the answers of so many evaluations."""
+        """Returns the file that exists once rank 0 has scored the answers of so many evaluations."""
         return self.path / f"scored-{count}"
 
     def checkpoint(self, step: int) -> Path:
@@ -88,7 +89,7 @@ class TrialFolder(Folder):
         return self.path / f"trace-{rank}.json"
 
     def snapshots(self) -> list[Path]:
-        """Every attempt's checkpoints and candidate weights, whole or not."""
+        """Returns every attempt's checkpoints and candidate weights, whole or not."""
         return [path for path in self.path.glob("attempt-*/*") if path.is_dir()]
 
     def scratches(self) -> list[Path]:
@@ -109,20 +110,22 @@ class StudyFolder(Folder):
     scorer_imports: Path = entry("scorer-imports")  # which of the user's modules each scorer has imported when called
 
     def child(self, name: str) -> "StudyFolder":
-        """The folder of the child study called `name`."""
+        """Returns the folder of the child study called `name`."""
         return StudyFolder(self.path.parent / name)
 
     def trial(self, number: int) -> TrialFolder:
         return TrialFolder(self.trials / str(number))
 
     def worker(self, marker: str) -> AttemptFolder:
-        """The folder that marks a worker. In a copy of a study, the stored path leads to the original's."""
+        """Returns the folder that marks a worker. In a copy of a study, the stored path leads to the original's."""
         stored = Path(marker)
-        own = self.trials.joinpath(*stored.parts[-2:])
-        return AttemptFolder(stored if stored.resolve() == own.resolve() else own)
+        here = self.trials.joinpath(*stored.parts[-2:])
+        if stored.resolve() == here.resolve():
+            return AttemptFolder(stored)
+        return AttemptFolder(here)
 
     def own_paths(self) -> list[Path]:
-        """All that sweeper writes here. The folder may hold a user's own files too."""
+        """Returns all that sweeper writes here. The folder may hold a user's own files too."""
         others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports]
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 

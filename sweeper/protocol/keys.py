@@ -11,7 +11,10 @@ class Keyed:
     fields_by_key: ClassVar[dict[str, str]]
 
     def __init_subclass__(cls, keys: str = "") -> None:
-        cls.fields_by_key = {entry.partition(":")[0]: entry.rpartition(":")[2] for entry in keys.split()}
+        cls.fields_by_key = {}
+        for entry in keys.split():
+            key, _, field = entry.partition(":")
+            cls.fields_by_key[key] = field or key
         if unmatched := set(cls.fields_by_key.values()) ^ set(inspect.get_annotations(cls)):
             raise TypeError(f"The keys and the fields of {cls.__name__} differ in {', '.join(sorted(unmatched))}.")
 
@@ -20,5 +23,5 @@ class Keyed:
 
     @classmethod
     def from_json(cls, body: Mapping[str, Any]) -> Self:
-        """A key that is newer than this code is passed over, and one that is missing takes its default."""
+        """Reads the keys that it knows. A newer one is passed over, and a missing one takes its default."""
         return cls(**{name: body[key] for key, name in cls.fields_by_key.items() if key in body})

@@ -178,9 +178,16 @@ class Failure(Keyed, keys="rank kind message time"):
 Event = Started | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
 Message = Event | Request | Decision | Successor | Failure | Kept
 _EVENTS: dict[str, type[Event]] = {
-    "started": Started, "step": TrainStep, "report": Evaluation, "samples": Samples, "baseline": Baseline,
-    "checkpoint": Checkpoint, "leaving": Leaving, "alive": Alive, "finished": Finished,
-}  # fmt: skip
+    "started": Started,
+    "step": TrainStep,
+    "report": Evaluation,
+    "samples": Samples,
+    "baseline": Baseline,
+    "checkpoint": Checkpoint,
+    "leaving": Leaving,
+    "alive": Alive,
+    "finished": Finished,
+}
 _OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure, "kept": Kept}
 _TYPES = {kind: name for name, kind in (_EVENTS | _OTHERS).items()}
 M = TypeVar("M", bound=Message)
@@ -216,7 +223,7 @@ def append(path: Path, event: Event) -> None:
 
 
 def read_events(path: Path, offset: int) -> list[tuple[Event, int]]:
-    """The whole lines after byte `offset`, each with the offset that follows it."""
+    """Returns the events on the whole lines after byte `offset`, each with the offset that follows it."""
     events = []
     try:
         with path.open("rb") as log:

@@ -7,15 +7,17 @@ NEARLY_DONE = 0.95  # a trial that has come this far has nothing left to save, a
 
 
 def judged_fraction(fractions: Sequence[float], before: float, progress: float) -> float | None:
-    """The fraction at which an evaluation is judged, if it is the first at or past one."""
+    """Returns the fraction at which an evaluation is judged, if it is the first at or past one."""
     crossed = [at for at in fractions if before < at - 1e-9 <= progress]
-    return crossed[-1] if crossed and progress < NEARLY_DONE else None
+    if crossed and progress < NEARLY_DONE:
+        return crossed[-1]
+    return None
 
 
 def divergence_reason(
     metric: str, metrics: Mapping[str, float], untuned_loss: float | None, first_loss: float | None
 ) -> str | None:
-    """Whether an evaluation shows that training has blown up. A script waits for the decision on one that does."""
+    """Returns how an evaluation shows that training diverged, if it does. A script then waits for the decision."""
     for name in ("eval_loss", metric):
         if name in metrics and not math.isfinite(metrics[name]):
             return f"{name} became {metrics[name]}"

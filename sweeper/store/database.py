@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sql
 from sqlalchemy import exc
 
-from sweeper.errors import InputError, RunError, StoreUnavailable, redact
+from sweeper.errors import InputError, RunError, StoreUnavailable, SweeperError, redact
 from sweeper.store import schema
 from sweeper.store.mailbox import Mailbox
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 STORAGE_VARIABLE = "SWEEPER_STORAGE"
 _SETUP_LOCK = 0x5377656570  # any constant: PostgreSQL's advisory locks are named by number
+_PSYCOPG_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "keepalives_interval": 5}
 _MYSQL = ("mysql", "mariadb")
 _MYSQL_SETUP_LOCK = "CONCAT('sweeper:', LEFT(DATABASE(), 50))"  # its locks are named across the whole server
 _URL_LIKE = re.compile(
@@ -41,15 +42,14 @@ class StoreFull(StoreUnavailable):
 
 
 def choose_url(option: str | None, in_spec: str | None = None, output_dir: str = "sweeps") -> sql.URL:
+    """Returns the database that the option, the environment or the spec names, or else the output folder's file."""
     text = option or os.environ.get(STORAGE_VARIABLE) or in_spec
-    if not text or _is_path(text):
-        url = sql.URL.create("sqlite", database=text or str(Path(output_dir) / "sweeper.db"))
+    if not text:
+        url = sql.URL.create("sqlite", database=str(Path(output_dir) / "sweeper.db"))
+    elif _is_path(text):
+        url = sql.URL.create("sqlite", database=text)
     else:
-        url = _parse(text)
-    if url.drivername in ("postgres", "postgresql"):
-        url = url.set(drivername="postgresql+psycopg")
-    if url.drivername in _MYSQL and not importlib.util.find_spec("MySQLdb"):
-        url = url.set(drivername=f"{url.drivername}+pymysql")
+        url = _with_installed_driver(_parse(text))
     if url.get_backend_name() == "sqlite":
         if url.database in (None, "", ":memory:"):
             raise InputError("An in-memory database would lose the study. Name a file: sqlite:///sweeps/sweeper.db")
@@ -57,8 +57,20 @@ def choose_url(option: str | None, in_spec: str | None = None, output_dir: str =
     return url
 
 
+def _with_installed_driver(url: sql.URL) -> sql.URL:
+    """Returns the URL with the Python package that sweeper's extras install, where it names none."""
+    if url.drivername in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername in _MYSQL and not importlib.util.find_spec("MySQLdb"):
+        return url.set(drivername=f"{url.drivername}+pymysql")
+    return url
+
+
 def _is_path(text: str) -> bool:
-    """What exists may have any name. The rest must not read as a mistyped URL, whose password would name a file."""
+    """Tells whether the text names a file.
+
+    What exists may have any name. The rest must not read as a mistyped URL, whose password would name a file.
+    """
     if "://" in text:
         return False
     new = os.path.expanduser(text)  # noqa: PTH111 - Path would drop the second slash of postgresql//
@@ -71,7 +83,7 @@ def _is_path(text: str) -> bool:
 
 
 def _parse(text: str) -> sql.URL:
-    """No error here quotes the text, which may hold a password."""
+    """Parses a URL. No error here quotes the text, which may hold a password."""
     try:
         url = sql.make_url(text)
     except (exc.ArgumentError, ValueError):
@@ -80,7 +92,9 @@ def _parse(text: str) -> sql.URL:
             "If it names a new file, put sqlite:/// before it."
         ) from None
     # A password with a bare @, or after a third slash, would be shown as part of the host or the database's name.
-    name = "" if url.get_backend_name() == "sqlite" else url.database or ""
+    name = ""
+    if url.database and url.get_backend_name() != "sqlite":
+        name = url.database
     if "@" in (url.host or "") or (url.password and "@" in name and text.count("@") > 1):
         raise InputError("The storage URL has a second @. In a password, write it as %40.")
     if re.search(":.*@", name):
@@ -88,27 +102,39 @@ def _parse(text: str) -> sql.URL:
     return url
 
 
+def _database_error_in(error: BaseException | None) -> exc.SQLAlchemyError | None:
+    """Returns the first of SQLAlchemy's errors in a chain of causes. Optuna wraps them in its own."""
+    while error is not None and not isinstance(error, exc.SQLAlchemyError):
+        error = error.__cause__
+    return error
+
+
 class Database:
     def __init__(self, url: sql.URL, patience: float = 60.0) -> None:
         """A call waits up to `patience` seconds for a lock."""
         self.url = url
         self.backend = url.get_backend_name()
-        self.file = Path(url.database or "") if self.backend == "sqlite" else None
-        public = url.difference_update_query(["passwd"])  # MySQL's other spelling, which `redact` does not know
-        self.shown = str(self.file) if self.file else redact(public.render_as_string(hide_password=True))
         self.patience = patience
-        self.mailbox = Mailbox(self.file) if self.file else None
+        self.file: Path | None = None
+        self.mailbox: Mailbox | None = None
+        if self.backend == "sqlite":
+            self.file = Path(url.database or "")
+            self.mailbox = Mailbox(self.file)
+            self.shown = str(self.file)
+        else:
+            public = url.difference_update_query(["passwd"])  # MySQL's other spelling, which `redact` does not know
+            self.shown = redact(public.render_as_string(hide_password=True))
         self.output_dirs: dict[str, Path] = {}  # by a study's id, where its folder is looked for first
         self.opened_in: Path | None = None
         with contextlib.suppress(FileNotFoundError):  # the current folder may have been removed
             self.opened_in = Path.cwd()
-        self._current = False
+        self._current = False  # whether it was seen to hold our tables, in today's format
         try:
             self.engine = sql.create_engine(url, **self._engine_options())
         except ImportError as error:
             extra = {"psycopg": "postgres", "pymysql": "mysql"}.get(url.get_driver_name())
-            mend = f" Install sweeper's {extra} extra." if extra else ""
-            raise InputError(f"{self.shown} needs the package {error.name or url.get_driver_name()}.{mend}") from None
+            fix = f" Install sweeper's {extra} extra." if extra else ""
+            raise InputError(f"{self.shown} needs the package {error.name or url.get_driver_name()}.{fix}") from None
         except exc.ArgumentError:
             raise InputError(f"{self.shown}: SQLAlchemy knows no database called {url.drivername}.") from None
 
@@ -118,17 +144,20 @@ class Database:
             return {"creator": lambda: sqlite3.connect(address, uri=True, timeout=60, check_same_thread=False)}
         if self.file:
             return {"connect_args": {"timeout": 60}}
-        limits = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10, "keepalives_interval": 5}
-        ours = {name: value for name, value in limits.items() if name not in self.url.query}
-        return {"pool_pre_ping": True, "connect_args": ours if "psycopg" in self.url.drivername else {}}
+        timeouts = {}
+        if "psycopg" in self.url.drivername:
+            timeouts = {name: value for name, value in _PSYCOPG_TIMEOUTS.items() if name not in self.url.query}
+        return {"pool_pre_ping": True, "connect_args": timeouts}
 
     @property
     def option(self) -> str:
-        """What to add to a command so that it finds this database."""
-        return "" if self.url == choose_url(None) else f" --storage {shlex.quote(self.shown)}"
+        """Returns what to add to a command so that it finds this database."""
+        if self.url == choose_url(None):
+            return ""
+        return f" --storage {shlex.quote(self.shown)}"
 
     def holder(self) -> str | None:
-        """The other host, if one alone may open this SQLite file now."""
+        """Returns the other host, if one alone may open this SQLite file now."""
         return self.mailbox.holder() if self.mailbox else None
 
     def refuse_if_held(self) -> None:
@@ -167,13 +196,14 @@ class Database:
             yield connection
 
     def _gone(self) -> RunError:
+        fate = "deleted or moved" if self.file else "dropped"
         return RunError(
-            f"The database {self.shown} was {'deleted or moved' if self.file else 'dropped'} while in use. "
+            f"The database {self.shown} was {fate} while in use. "
             "Restore it and run the same command, or begin again under a new study name."
         )
 
     def _refuse_if_deleted(self) -> None:
-        """An open connection would go on reading a deleted file."""
+        """Raises if the SQLite file is gone, since an open connection would go on reading it."""
         if self.file and self._current:
             with contextlib.suppress(OSError):  # any other trouble with the filesystem may pass
                 try:
@@ -184,36 +214,39 @@ class Database:
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turns the database's errors into ours. An `IntegrityError` is left for the caller."""
         self._refuse_if_deleted()
         try:
             yield
         except Exception as error:
-            cause: BaseException | None = error  # Optuna wraps SQLAlchemy's errors in its own
-            while cause is not None and not isinstance(cause, exc.SQLAlchemyError):
-                cause = cause.__cause__
+            cause = _database_error_in(error)
             if cause is None or isinstance(cause, exc.IntegrityError):
                 raise
             self.engine.dispose()
-            reason = redact(str(getattr(cause, "orig", None) or cause).strip().splitlines()[0])
             self._refuse_if_deleted()
-            if self._current and _MISSING.search(str(getattr(cause, "orig", ""))):
-                raise self._gone() from None
-            if "not a database" in reason:
-                raise InputError(f"{self.shown} is not a SQLite database.") from None
-            message = f"Cannot use the database {self.shown}: {reason}"
-            if getattr(getattr(cause, "orig", None), "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-                raise StoreFull(message) from None
-            raise StoreUnavailable(message) from None
+            raise self._our_error(cause) from None
+
+    def _our_error(self, cause: exc.SQLAlchemyError) -> SweeperError:
+        original = getattr(cause, "orig", None)  # the error of the database's own Python package
+        if self._current and _MISSING.search(str(original)):
+            return self._gone()
+        reason = redact(str(original or cause).strip().splitlines()[0])
+        if "not a database" in reason:
+            return InputError(f"{self.shown} is not a SQLite database.")
+        message = f"Cannot use the database {self.shown}: {reason}"
+        if getattr(original, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return StoreFull(message)
+        return StoreUnavailable(message)
 
     def stored_format(self) -> int | None:
-        """None if it does not hold our tables. A format that is newer than this release is refused."""
+        """Returns the format of our tables, or None without any. One that is newer than this release is refused."""
         if self.file and not self.file.exists():
             return None
         with self.reading() as connection:
             return schema.stored_format(connection, self.shown)
 
     def exists(self) -> bool:
-        """Whether it holds our tables."""
+        """Tells whether it holds our tables."""
         if not self._current:
             version = self.stored_format()
             if version not in (None, schema.FORMAT):
@@ -238,7 +271,7 @@ class Database:
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Drivers that create the tables at the same time would crash each other."""
+        """Holds the lock for creating tables. Drivers that did so at the same time would crash each other."""
         if self.file:
             from filelock import FileLock
 
@@ -265,7 +298,7 @@ class Database:
             return Mirror(self.url, self._engine_options())
 
     def now(self, connection: sql.Connection) -> float:
-        """One clock for all hosts: the server's."""
+        """Returns the time by a PostgreSQL server's clock, which is one for all hosts, or else by this host's."""
         if self.backend == "postgresql":
             return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
         return time.time()

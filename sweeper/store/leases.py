@@ -17,6 +17,7 @@ def lease_seconds() -> float:
 
 @functools.cache
 def _machine() -> str:
+    """Returns a name for this boot and this pid namespace, within which a process id means something."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{Path('/proc/self/ns/pid').readlink()}"
@@ -25,6 +26,7 @@ def _machine() -> str:
 
 
 def _born(process: psutil.Process) -> float:
+    """Returns the seconds from boot to the process's start."""
     return process.create_time() - psutil.boot_time()
 
 
@@ -33,10 +35,18 @@ def this_host() -> str:
 
 
 def this_driver(job: str | None) -> DriverRecord:
-    return DriverRecord(uuid.uuid4().hex, this_host(), _machine(), os.getpid(), _born(psutil.Process()), job=job)
+    return DriverRecord(
+        id=uuid.uuid4().hex,
+        host=this_host(),
+        machine=_machine(),
+        pid=os.getpid(),
+        born=_born(psutil.Process()),
+        job=job,
+    )
 
 
 def is_provably_dead(driver: DriverRecord) -> bool:
+    """Tells whether the driver ran on this machine, and its process has ended or its id has gone to another."""
     if driver.machine != _machine():
         return False
     try:

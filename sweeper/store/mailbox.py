@@ -16,14 +16,18 @@ from sweeper.store import leases
 
 REPLY_SECONDS = 90.0  # a network filesystem may cache a folder's listing for a minute
 
+Handler = Callable[[dict[str, Any]], Any]  # takes a request, and returns its result
+
 
 class Mailbox:
     def __init__(self, file: Path) -> None:
-        self.file, self.folder = file, file.with_name(f"{file.name}.post")
+        self.file = file
+        self.folder = file.with_name(f"{file.name}.post")
         self.copy = self.folder / "copy.db"
         self.lease = self.folder / "holder.json"  # names the host and the job that hold the file, while they rewrite it
 
     def read_lease(self) -> dict[str, Any] | None:
+        """Returns the lease, unless there is none or it has expired."""
         try:
             lease = dict(json.loads(self.lease.read_text()))
         except (OSError, ValueError):
@@ -31,14 +35,18 @@ class Mailbox:
         return lease if lease["expires"] > time.time() else None
 
     def holder(self) -> str | None:
+        """Returns the host that holds the file, if that is another."""
         lease = self.read_lease()
-        return lease["host"] if lease and lease["host"] != leases.this_host() else None
+        if lease is None or lease["host"] == leases.this_host():
+            return None
+        return str(lease["host"])
 
     def hold(self, job: str) -> None:
         lease = {"host": leases.this_host(), "job": job, "expires": time.time() + leases.lease_seconds()}
         write_atomically(self.lease, json.dumps(lease))
 
     def publish(self) -> None:
+        """Replaces the copy that other hosts read."""
         self.folder.mkdir(exist_ok=True)
         partial = self.folder / f".{uuid.uuid4().hex}"
         try:
@@ -52,24 +60,26 @@ class Mailbox:
             partial.unlink(missing_ok=True)
 
     def ask(self, request: dict[str, Any]) -> Any:
-        letter = self.folder / f"{time.time_ns()}-{uuid.uuid4().hex}.request"
-        write_atomically(letter, json.dumps(request))
-        deadline, answer = time.monotonic() + REPLY_SECONDS, letter.with_suffix(".reply")
+        """Leaves a request for the host that holds the file, waits, and returns its result."""
+        request_file = self.folder / f"{time.time_ns()}-{uuid.uuid4().hex}.request"
+        reply_file = request_file.with_suffix(".reply")
+        write_atomically(request_file, json.dumps(request))
+        deadline = time.monotonic() + REPLY_SECONDS
         try:
-            while not answer.exists():
-                if time.monotonic() > deadline or (self.holder() is None and letter.exists()):
+            while not reply_file.exists():
+                if time.monotonic() > deadline or (self.holder() is None and request_file.exists()):
                     raise RunError("The driver that holds the database did not answer. Try again.")
                 time.sleep(0.1)
-            reply = json.loads(answer.read_text())
+            reply = json.loads(reply_file.read_text())
         finally:
-            letter.unlink(missing_ok=True)
-            answer.unlink(missing_ok=True)
+            request_file.unlink(missing_ok=True)
+            reply_file.unlink(missing_ok=True)
         if "error" in reply:
             raise InputError(reply["error"])
         return reply["result"]
 
     @contextlib.contextmanager
-    def served(self, job: str, handle: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
+    def served(self, job: str, handle: Handler) -> Iterator[None]:
         """Holds the file for this host, keeps the copy fresh, and answers each request with `handle`."""
         self.publish()
         self.hold(job)
@@ -83,28 +93,30 @@ class Mailbox:
             thread.join(30)
             self.lease.unlink(missing_ok=True)
 
-    def _serve(self, job: str, handle: Callable[[dict[str, Any]], Any], done: threading.Event) -> None:
+    def _serve(self, job: str, handle: Handler, done: threading.Event) -> None:
         next_copy = 0.0
         while not done.wait(0.5):
             with contextlib.suppress(OSError, sqlite3.Error):  # a view must not fail the study
                 self.hold(job)
-                replies = {}
-                for request, reply in self._requests():
-                    try:
-                        replies[reply] = {"result": handle(request)}
-                    except SweeperError as error:
-                        replies[reply] = {"error": str(error)}
+                replies = {reply_file: _reply(request, handle) for request, reply_file in self._requests()}
                 if replies or time.monotonic() > next_copy:
                     began = time.monotonic()
                     self.publish()
                     next_copy = began + max(1.0, 30 * (time.monotonic() - began))  # a large file is copied less often
-                for reply, body in replies.items():
-                    write_atomically(reply, json.dumps(body))
+                for reply_file, reply in replies.items():
+                    write_atomically(reply_file, json.dumps(reply))
 
     def _requests(self) -> Iterator[tuple[dict[str, Any], Path]]:
-        """Each request once, with the file for its reply."""
-        for letter in sorted(self.folder.glob("*.request")):
+        """Yields each request once, with the file for its reply."""
+        for request_file in sorted(self.folder.glob("*.request")):
             with contextlib.suppress(FileNotFoundError):
-                request = json.loads(letter.read_text())
-                letter.unlink()
-                yield request, letter.with_suffix(".reply")
+                request = json.loads(request_file.read_text())
+                request_file.unlink()
+                yield request, request_file.with_suffix(".reply")
+
+
+def _reply(request: dict[str, Any], handle: Handler) -> dict[str, Any]:
+    try:
+        return {"result": handle(request)}
+    except SweeperError as error:
+        return {"error": str(error)}

@@ -48,7 +48,10 @@ class Mirror:
 
     @contextlib.contextmanager
     def _on(self, connection: sql.Connection) -> Iterator[optuna.storages.RDBStorage]:
-        """Optuna's commits then do nothing, and its rows and ours land together or not at all."""
+        """Yields Optuna's storage inside our transaction.
+
+        Optuna's commits then do nothing, and its rows and ours land together or not at all.
+        """
         sessions = orm.sessionmaker(bind=connection, join_transaction_mode="rollback_only")
         self.storage.scoped_session = orm.scoped_session(sessions)
         verbosity = optuna.logging.get_verbosity()
@@ -63,13 +66,14 @@ class Mirror:
 
     def create_study(self, connection: sql.Connection, study: StudyRecord) -> None:
         objectives = study.spec.objectives
-        directions = [StudyDirection[each.direction.upper()] for each in objectives]
+        directions = [StudyDirection[objective.direction.upper()] for objective in objectives]
         with self._on(connection) as storage:
             try:
                 study.optuna_id = storage.create_new_study(directions, study.name)
                 storage.set_study_system_attr(study.optuna_id, _OWNER, study.uid)
-                if objectives[1:]:
-                    storage.set_study_system_attr(study.optuna_id, _NAMES, [each.metric for each in objectives])
+                if len(objectives) > 1:
+                    metrics = [objective.metric for objective in objectives]
+                    storage.set_study_system_attr(study.optuna_id, _NAMES, metrics)
             except optuna.exceptions.DuplicatedStudyError:
                 raise InputError(
                     f"Another program's Optuna study is called {study.name}. Set study: to a new name."
@@ -82,25 +86,15 @@ class Mirror:
                 storage.delete_study(study.optuna_id)
 
     def set_space(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> None:
-        """Optuna allows one list of choices for a name, so earlier trials are rewritten to the new one."""
-        space, every = study.spec.space, trials
-        for name in {*space, *(name for trial in every for name in trial.params)}:  # a variant may have been removed
-            trials = [trial for trial in every if name in trial.params]
-            distribution = _distribution(space.get(name, []), [trial.params[name] for trial in trials])
+        """Gives each hyperparameter its distribution. Optuna allows one for a name, so earlier trials get it too."""
+        space = study.spec.space
+        tried_names = {name for trial in trials for name in trial.params}  # a variant may have been removed
+        for name in {*space, *tried_names}:
+            with_name = [trial for trial in trials if name in trial.params]
+            distribution = _distribution(space.get(name, []), [trial.params[name] for trial in with_name])
             text = dists.distribution_to_json(distribution)
-            if study.distributions.get(name) != text and trials:
-                change = _PARAMS.update().where(
-                    _PARAMS.c.trial_id == sql.bindparam("id"),
-                    _PARAMS.c.param_name == name,
-                    _own_trials(study).where(_TRIALS.c.trial_id == _PARAMS.c.trial_id).exists(),
-                )
-                connection.execute(
-                    change.values(param_value=sql.bindparam("value"), distribution_json=text),
-                    [
-                        {"id": trial.optuna_id, "value": distribution.to_internal_repr(_plain(trial.params[name]))}
-                        for trial in trials
-                    ],
-                )
+            if study.distributions.get(name) != text and with_name:
+                _rewrite_param(connection, study, with_name, name, distribution)
             study.distributions[name] = text
 
     def add(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
@@ -108,7 +102,7 @@ class Mirror:
             return
         template = optuna.trial.create_trial(
             state=TrialState.WAITING,
-            params={name: _plain(value) for name, value in trial.params.items()},
+            params={name: _as_choice(value) for name, value in trial.params.items()},
             distributions={
                 name: dists.json_to_distribution(text)
                 for name, text in study.distributions.items()
@@ -127,9 +121,11 @@ class Mirror:
     ) -> None:
         if not _may_change(connection, study, trial):
             return
+        metric = study.settings["sweep"]["metric"]
         with self._on(connection) as storage:
             for evaluation in evaluations:
-                value, step = evaluation.get(study.settings["sweep"]["metric"]), round(evaluation["progress"] * STEPS)
+                step = round(evaluation["progress"] * STEPS)
+                value = evaluation.get(metric)
                 storage.set_trial_intermediate_value(trial.optuna_id, step, math.nan if value is None else value)
 
     def change_state(self, connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> None:
@@ -140,13 +136,13 @@ class Mirror:
         with self._on(connection) as storage:
             if not trial.is_open:
                 storage.set_trial_user_attr(trial.optuna_id, "state", trial.state)
-            values = None if trial.value is None else [trial.value, *_other_values(study, trial)]
-            storage.set_trial_state_values(trial.optuna_id, _STATES.get(trial.state, TrialState.PRUNED), values)
+            state = _STATES.get(trial.state, TrialState.PRUNED)
+            storage.set_trial_state_values(trial.optuna_id, state, _objective_values(study, trial))
 
     def set_constraints(self, connection: sql.Connection, study: StudyRecord, trials: Sequence[TrialRecord]) -> None:
-        """Limits and scores may change after a trial has ended, when Optuna's own calls refuse to touch it.
+        """Writes the constraints of one trial, or of all of the study's, straight into Optuna's table.
 
-        `trials` is one trial, or all of the study's.
+        Limits and scores may change after a trial has ended, when Optuna's own calls refuse to touch it.
         """
         table = _TRIAL_ATTRIBUTES
         ours = _own_trials(study).with_only_columns(_TRIALS.c.trial_id)
@@ -164,7 +160,7 @@ class Mirror:
             connection.execute(table.insert(), rows)
 
     def copy_in_memory(self, connection: sql.Connection, study: StudyRecord, trials: list[TrialRecord]) -> optuna.Study:
-        """Its constraints are the limits of `study`, which may be newer than the stored ones."""
+        """Returns a copy of Optuna's study, with the limits of `study`, which may be newer than the stored ones."""
         constraints = {trial.optuna_id: constraints_of(study, trial) for trial in trials}
         memory = optuna.storages.InMemoryStorage()
         with self._on(connection) as storage:
@@ -175,12 +171,9 @@ class Mirror:
                 memory.set_study_user_attr(copy_id, key, value)
             numbers = sql.select(_TRIALS.c.number, _TRIALS.c.trial_id).where(_TRIALS.c.study_id == study.optuna_id)
             ids = {row.number: row.trial_id for row in connection.execute(numbers)}
-            for theirs in storage.get_all_trials(study.optuna_id):
-                attributes = theirs.system_attrs.items()
-                theirs.system_attrs = {key: value for key, value in attributes if not key.startswith(_CONSTRAINT)}
-                for name, excess in constraints.get(ids[theirs.number], {}).items():
-                    theirs.set_constraint(name, excess)
-                memory.create_new_trial(copy_id, theirs)
+            for optuna_trial in storage.get_all_trials(study.optuna_id):
+                _replace_constraints(optuna_trial, constraints.get(ids[optuna_trial.number], {}))
+                memory.create_new_trial(copy_id, optuna_trial)
         return optuna.load_study(study_name=study.name, storage=memory)
 
 
@@ -201,30 +194,66 @@ def _own_trials(study: StudyRecord) -> sql.Select[Any]:
 
 
 def _may_change(connection: sql.Connection, study: StudyRecord, trial: TrialRecord) -> bool:
-    """Whether the stored id is still a trial of this study, and one that has not ended in Optuna."""
+    """Tells whether the stored id is still a trial of this study, and one that has not ended in Optuna."""
     state = connection.scalar(_own_trials(study).where(_TRIALS.c.trial_id == trial.optuna_id))
     return state in (TrialState.WAITING.name, TrialState.RUNNING.name)
 
 
-def _other_values(study: StudyRecord, trial: TrialRecord) -> list[float]:
-    """Optuna wants every objective's. One that a script did not report is the worst."""
-    if not study.settings["sweep"]["other_metrics"]:  # saves validating the spec
-        return []
-    return [each.score(each.rank(scores_of(trial))[0]) for each in study.spec.objectives[1:]]
+def _rewrite_param(
+    connection: sql.Connection,
+    study: StudyRecord,
+    trials: Sequence[TrialRecord],
+    name: str,
+    distribution: dists.BaseDistribution,
+) -> None:
+    """Stores the trials' values of one hyperparameter anew, under another distribution."""
+    change = _PARAMS.update().where(
+        _PARAMS.c.trial_id == sql.bindparam("id"),
+        _PARAMS.c.param_name == name,
+        _own_trials(study).where(_TRIALS.c.trial_id == _PARAMS.c.trial_id).exists(),
+    )
+    text = dists.distribution_to_json(distribution)
+    rows = [
+        {"id": trial.optuna_id, "value": distribution.to_internal_repr(_as_choice(trial.params[name]))}
+        for trial in trials
+    ]
+    connection.execute(change.values(param_value=sql.bindparam("value"), distribution_json=text), rows)
 
 
-def _plain(value: Any) -> Any:
+def _replace_constraints(trial: optuna.trial.FrozenTrial, constraints: Mapping[str, float]) -> None:
+    trial.system_attrs = {key: value for key, value in trial.system_attrs.items() if not key.startswith(_CONSTRAINT)}
+    for name, excess in constraints.items():
+        trial.set_constraint(name, excess)
+
+
+def _objective_values(study: StudyRecord, trial: TrialRecord) -> list[float] | None:
+    """Returns the value of every objective, as Optuna wants. One that a script did not report is the worst."""
+    if trial.value is None:
+        return None
+    values = [trial.value]
+    if study.settings["sweep"]["other_metrics"]:  # asking the spec would mean validating it
+        for objective in study.spec.objectives[1:]:
+            cost = objective.rank(scores_of(trial))[0]
+            values.append(objective.score(cost))
+    return values
+
+
+def _as_choice(value: Any) -> Any:
+    """Returns a hyperparameter's value in a type that Optuna can store."""
     return json.dumps(value) if isinstance(value, list | dict) else value
 
 
 def _distribution(dimension: Dimension, past: Iterable[Any]) -> dists.BaseDistribution:
-    """The dimension, widened to hold every value tried so far."""
+    """Returns the dimension, widened to hold every value tried so far."""
     if not isinstance(dimension, Range):
-        return dists.CategoricalDistribution(list(dict.fromkeys(map(_plain, [*dimension, *past]))))
+        choices = [_as_choice(value) for value in (*dimension, *past)]
+        return dists.CategoricalDistribution(list(dict.fromkeys(choices)))
     numbers = [dimension.low, dimension.high, *past]
     if not all(isinstance(number, int | float) for number in numbers):
         raise InputError("A name whose earlier choices were not numbers cannot become a range. Keep it a list.")
-    low, high = min(numbers), max(numbers)
+    low = min(numbers)
+    high = max(numbers)
+    log = dimension.log and low > 0
     if dimension.integer and not any(number % 1 for number in numbers):
-        return dists.IntDistribution(int(low), int(high), log=dimension.log and low > 0)
-    return dists.FloatDistribution(low, high, log=dimension.log and low > 0)
+        return dists.IntDistribution(int(low), int(high), log=log)
+    return dists.FloatDistribution(low, high, log=log)

@@ -22,7 +22,10 @@ _LARGEST_COMPARED = 2**20  # bytes
 
 
 def follow(study: StudyRecord, output_dir: Path) -> None:
-    """What did not come along is used where it was: the output folder may have moved alone."""
+    """Points the study's paths to where its output folder now is.
+
+    What did not come along is used where it was: the output folder may have moved alone.
+    """
     settings = study.settings
     before = settings["output_dir"]
     if before == str(output_dir):
@@ -33,7 +36,11 @@ def follow(study: StudyRecord, output_dir: Path) -> None:
         study.workdir = str(workdir)
     settings["output_dir"] = str(output_dir)
     study.homes.setdefault(str(output_dir), study.workdir)
+    _relocate_settings(study)
 
+
+def _relocate_settings(study: StudyRecord) -> None:
+    settings = study.settings
     for sections in (settings, *(variant.settings for variant in study.searched_variants.values())):
         for section, names in _INPUTS.items():
             if sections[section]:
@@ -46,6 +53,8 @@ def follow(study: StudyRecord, output_dir: Path) -> None:
 
 def relocated(study: StudyRecord, value: Any) -> Any:
     """Returns a setting's value, in which each path, glob or `file.py:name` leads to what came along with the study."""
+    if not study.homes:
+        return value
     here = Path(study.settings["output_dir"])
 
     def relocate(text: str) -> str:
@@ -54,10 +63,11 @@ def relocated(study: StudyRecord, value: Any) -> Any:
         if os.path.commonpath([path, home]) == "/":  # it was no part of the project
             return text
         moved = str(counterpart(path, home, here))
-        exists = os.path.exists(moved) or any(glob.iglob(moved, recursive=True))  # noqa: PTH110, PTH207 - never raise
-        return moved + text.removeprefix(path) if exists else text
+        if os.path.exists(moved) or any(glob.iglob(moved, recursive=True)):  # noqa: PTH110, PTH207 - never raise
+            return moved + text.removeprefix(path)
+        return text
 
-    return _with_paths(value, relocate) if study.homes else value
+    return _with_paths(value, relocate)
 
 
 def own_command(study: StudyRecord, command: list[str]) -> list[str]:
@@ -84,7 +94,7 @@ def own_command(study: StudyRecord, command: list[str]) -> list[str]:
 
 
 def with_stored_choices(spec: Spec, study: StudyRecord) -> Spec:
-    """A searched model or data file keeps its first path as its name, so that its variant keeps its trials."""
+    """Returns the spec with each searched model or data file under its first path, so that it keeps its trials."""
     search = spec.model_dump(mode="json", include={"search"})["search"]
     stored = _paths_in([study.settings["search"], [json.loads(variant.key) for variant in study.variants]])
     first_names = {relocated(study, path): path for path in stored - _paths_in(search)}
@@ -108,7 +118,9 @@ def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
         return [_with_paths(item, change) for item in value]
     if isinstance(value, dict):
         return {name: _with_paths(item, change) for name, item in value.items()}
-    return change(value) if isinstance(value, str) and value.startswith("/") else value
+    if isinstance(value, str) and value.startswith("/"):
+        return change(value)
+    return value
 
 
 def _paths_in(value: Any) -> set[str]:
@@ -144,12 +156,19 @@ def _came_along(study: StudyRecord, workdir: Path) -> bool:
 
 def _code_files(settings: dict[str, Any]) -> Iterator[str]:
     """Yields the files, relative to the working folder, that the command, the scorers and the classes may be in."""
-    words = [word for argument in settings["command"] or () for word in argument.split()]
-    words += [measure["scorer"].rpartition(":")[0] for measure in settings["metrics"].values() if measure["scorer"]]
-    for name in ("sampler", "pruner"):
-        if isinstance(setting := settings["sweep"][name], dict):
-            words.append(re.sub(r"[:.]\w+$", "", setting["class"]))
-    for word in words:
+    for word in _words_that_may_name_code(settings):
         if word[:1].isalnum() or word.startswith(("./", "../", "_")):
             module = word.replace(".", "/").lstrip("/")
             yield from (word, f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py")
+
+
+def _words_that_may_name_code(settings: dict[str, Any]) -> Iterator[str]:
+    for argument in settings["command"] or ():
+        yield from argument.split()
+    for measure in settings["metrics"].values():
+        if measure["scorer"]:
+            yield measure["scorer"].rpartition(":")[0]
+    for name in ("sampler", "pruner"):
+        setting = settings["sweep"][name]
+        if isinstance(setting, dict):
+            yield re.sub(r"[:.]\w+$", "", setting["class"])

@@ -11,11 +11,16 @@ Holds = Callable[[Path], bool]  # whether an output folder holds the study's fol
 
 
 def output_dir_of(study: StudyRecord, database: Database, holds: Holds) -> Path:
-    """Once it is found, it stays the same for this `database`, whatever a driver in another copy stores."""
+    """Returns the output folder that holds the study now.
+
+    Once it is found, it stays the same for this `database`, whatever a driver in another copy stores.
+    """
     stored = Path(study.settings["output_dir"])
-    if database.file and holds(database.file.parent):
-        return database.file.parent
-    bare_copies = list(_of_a_bare_copy(stored, database.file)) if database.file else []
+    bare_copies = []
+    if database.file:
+        if holds(database.file.parent):
+            return database.file.parent
+        bare_copies = list(_of_a_bare_copy(stored, database.file))
     for candidate in _candidates(study, database):
         if candidate in bare_copies or holds(candidate):
             database.output_dirs[study.parent or study.uid] = candidate
@@ -24,7 +29,10 @@ def output_dir_of(study: StudyRecord, database: Database, holds: Holds) -> Path:
 
 
 def _candidates(study: StudyRecord, database: Database) -> Iterator[Path]:
-    """A SQLite file tells which project it belongs to. With a store elsewhere, the current folder does."""
+    """Yields where the output folder may be, the likeliest first.
+
+    A SQLite file tells which project it belongs to. With a store elsewhere, the current folder does.
+    """
     stored = Path(study.settings["output_dir"])
     if known := database.output_dirs.get(study.parent or study.uid):
         yield known
@@ -73,7 +81,7 @@ def original_on_same_store(study: StudyRecord, database: Database, holds: Holds)
 
 
 def works_on_another_copy(driver: DriverRecord, file: Path | None) -> bool:
-    """A copy of a store that is in use lists the original's drivers."""
+    """Tells whether a driver has another SQLite file open. A copy of a store in use lists the original's drivers."""
     return file is not None and driver.store_file is not None and _is_another(Path(driver.store_file), file)
 
 

@@ -56,9 +56,9 @@ _ALTER_DENIED = 1142
 
 
 def stored_format(connection: Connection, where: str) -> int | None:
-    version = (
-        connection.scalar(sql.select(formats.c.version)) if sql.inspect(connection).has_table(formats.name) else None
-    )
+    if not sql.inspect(connection).has_table(formats.name):
+        return None
+    version = connection.scalar(sql.select(formats.c.version))
     if version is not None:
         refuse_newer(version, where)
     return version
@@ -76,7 +76,10 @@ def create_tables(connection: Connection, where: str) -> None:
 
 
 def compare_names_exactly(connection: Connection) -> None:
-    """MySQL ignores case, accents and trailing spaces by default. Every release can read the result: no new format."""
+    """Makes MySQL tell names apart by case, accents and trailing spaces, which it ignores by default.
+
+    Every release can read the result, so this needs no new format.
+    """
     offered = set(connection.scalars(sql.text("SELECT collation_name FROM information_schema.collations")))
     exact = next(name for name in _EXACT if name in offered)
     query = sql.text(
@@ -87,7 +90,8 @@ def compare_names_exactly(connection: Connection) -> None:
         collation, length, nullable = connection.execute(query, {"table": table, "column": column}).one()
         if collation in _EXACT:
             continue
-        kind = f"VARCHAR({length}) CHARACTER SET utf8mb4 COLLATE {exact} {'NULL' if nullable == 'YES' else 'NOT NULL'}"
+        null = "NULL" if nullable == "YES" else "NOT NULL"
+        kind = f"VARCHAR({length}) CHARACTER SET utf8mb4 COLLATE {exact} {null}"
         try:
             connection.exec_driver_sql(f"ALTER TABLE {table} MODIFY {column} {kind}")
         except exc.DBAPIError as error:  # an account without that right can still run studies whose names differ more

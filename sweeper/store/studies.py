@@ -32,7 +32,7 @@ def list_studies(database: Database) -> list["StudyStore"]:
 
 
 def main_studies(database: Database) -> list["StudyStore"]:
-    """Without the child studies."""
+    """Returns the studies that are no other's child."""
     return [store for store in list_studies(database) if "/" not in store.name]
 
 
@@ -48,7 +48,7 @@ def require_study(database: Database, name: str) -> "StudyStore":
 
 
 def create_study(database: Database, study: StudyRecord) -> "StudyStore":
-    """Or the one that another driver has just created under this name."""
+    """Stores a new study and returns it, or the one that another driver has just created under this name."""
     database.create()
     with contextlib.suppress(exc.IntegrityError), database.writing() as connection:
         connection.execute(insert(schema.studies).values(uid=study.uid, name=study.name, revision=0, body=""))
@@ -63,21 +63,28 @@ def mark_folder(folder: StudyFolder, uid: str, format: int = schema.FORMAT) -> N
 
 
 def folder_format(folder: StudyFolder) -> int:
-    """Of a folder that has an owner. A format that is newer than this release is refused."""
+    """Returns the format of a folder that has an owner. A format that is newer than this release is refused."""
     version = int(json.loads(folder.marker.read_text())["format"])
     schema.refuse_newer(version, folder.path)
     return version
 
 
 def owner_of(folder: StudyFolder) -> str | None:
+    """Returns the id of the study that has marked the folder as its own."""
     try:
         return str(json.loads(folder.marker.read_text())["uid"])
     except (OSError, ValueError, KeyError):
         return None
 
 
-def _examples_text(examples: Examples) -> str | None:
-    stored = {key: value for key, value in examples.to_json().items() if value}
+def _filled_fields(examples: Examples | None) -> dict[str, Any]:
+    if examples is None:
+        return {}
+    return {key: value for key, value in examples.to_json().items() if value}
+
+
+def _examples_text(examples: Examples | None) -> str | None:
+    stored = _filled_fields(examples)
     return json.dumps(stored) if stored else None
 
 
@@ -90,6 +97,8 @@ class EvalSet:
 
 
 class StudyStore:
+    """One study in a database. `read` and `change` each open a transaction on it."""
+
     def __init__(self, database: Database, uid: str, name: str, limits: Limits | None = None) -> None:
         self.database = database
         self.uid = uid
@@ -117,8 +126,9 @@ class StudyStore:
     def change(self) -> Iterator["StudyChange"]:
         self.database.mirror  # noqa: B018 - opens a connection of its own, so not while we hold the lock
         with self.database.writing() as connection:
-            row = schema.studies
-            connection.execute(update(row).where(row.c.uid == self.uid).values(revision=row.c.revision + 1))
+            table = schema.studies
+            # Writing to the study's row takes its lock.
+            connection.execute(update(table).where(table.c.uid == self.uid).values(revision=table.c.revision + 1))
             yield StudyChange(self, connection)
 
 
@@ -136,7 +146,7 @@ class StudyReader:
         moving.follow(self.study, places.output_dir_of(self.study, self.database, self._is_in))
 
     def _is_in(self, output_dir: Path) -> bool:
-        """A child study lies in its parent's folder."""
+        """Tells whether the output folder holds this study. A child study lies in its parent's folder."""
         folder = StudyFolder(output_dir / self.study.name.partition("/")[0])
         return owner_of(folder) == (self.study.parent or self.uid)
 
@@ -145,7 +155,7 @@ class StudyReader:
         return places.original_on_same_store(self.study, self.database, self._is_in)
 
     def untuned(self, variant: str) -> Examples:
-        """Returns what the untuned model of the variant with that key found."""
+        """Returns the results of the untuned model of the variant with that key."""
         return self.examples(self.study.variant(variant).baseline_number, 0.0)
 
     def eval_set(self, variant: str) -> EvalSet:
@@ -157,12 +167,15 @@ class StudyReader:
     def trials(self, changed_after: int = -1) -> list[TrialRecord]:
         table = schema.trials
         query = select(table.c.body).where(table.c.study == self.uid, table.c.revision > changed_after)
-        return sorted(map(TrialRecord.loads, self.connection.scalars(query).all()), key=lambda trial: trial.number)
+        trials = [TrialRecord.loads(body) for body in self.connection.scalars(query).all()]
+        return sorted(trials, key=lambda trial: trial.number)
 
     def trial(self, number: int) -> TrialRecord:
-        table, number = schema.trials, operator.index(number)  # the database's driver knows no NumPy integers
-        query = select(table.c.body).where(table.c.study == self.uid, table.c.number == number)
-        if not 0 <= number < 2**31 or (body := self.connection.scalar(query)) is None:
+        number = operator.index(number)  # the database's driver knows no NumPy integers
+        body = None
+        if 0 <= number < 2**31:
+            body = self.connection.scalar(select(schema.trials.c.body).where(*self._trial(number)))
+        if body is None:
             count = self.count()
             known = f"Its trials are 0 to {count - 1}." if count else "It has none yet."
             raise InputError(f"{self.study.name} has no trial {number}. {known}")
@@ -172,7 +185,12 @@ class StudyReader:
         last = self.connection.scalar(select(func.max(schema.trials.c.number)).where(schema.trials.c.study == self.uid))
         return 0 if last is None else int(last) + 1
 
+    def _trial(self, number: int) -> tuple[Any, ...]:
+        """Returns the conditions that select a trial's row."""
+        return schema.trials.c.study == self.uid, schema.trials.c.number == number
+
     def _points(self, number: int) -> tuple[Any, ...]:
+        """Returns the conditions that select the rows of a trial's curve."""
         return schema.points.c.study == self.uid, schema.points.c.number == number
 
     def curve(self, number: int, start: int = 0) -> list[dict[str, Any]]:
@@ -181,28 +199,31 @@ class StudyReader:
         return [json.loads(body) for body in self.connection.scalars(query)]
 
     def evaluations(self, number: int) -> dict[int, Point]:
-        """The points that know of single examples, by their place in the curve."""
+        """Returns the points that hold results of single examples, by their place in the curve."""
         table = schema.points
         query = select(table.c.sequence, table.c.body, table.c.example_losses)
         rows = self.connection.execute(query.where(*self._points(number), table.c.example_losses.is_not(None)))
         return {
-            place: Point(json.loads(body), Examples.from_json(json.loads(found)))
-            for place, body, found in sorted(rows.all())
+            place: Point(json.loads(body), Examples.from_json(json.loads(examples)))
+            for place, body, examples in sorted(rows.all())
         }
 
     def examples(self, number: int, progress: float | None) -> Examples:
-        """What one of a trial's evaluations found, with its sample answers."""
-        found = (point.examples for point in self.evaluations(number).values() if point.values["progress"] == progress)
-        return Examples.from_json(
-            {key: value for each in filter(None, found) for key, value in each.to_json().items() if value}
-        )
+        """Returns the results of one of a trial's evaluations, with its sample answers."""
+        merged: dict[str, Any] = {}
+        for point in self.evaluations(number).values():
+            if point.values["progress"] == progress:
+                merged |= _filled_fields(point.examples)
+        return Examples.from_json(merged)
 
     def questions(self, variant: str) -> list[Question]:
-        return list(map(Question.from_json, self.curve(self.study.variant(variant).questions_number)))
+        number = self.study.variant(variant).questions_number
+        return [Question.from_json(body) for body in self.curve(number)]
 
     def drivers(self, of_any_study: bool = False) -> list[DriverRecord]:
         query = select(schema.drivers.c.body)
-        query = query if of_any_study else query.where(schema.drivers.c.study == self.uid)
+        if not of_any_study:
+            query = query.where(schema.drivers.c.study == self.uid)
         drivers = map(DriverRecord.loads, self.connection.scalars(query).all())
         return [driver for driver in drivers if not places.works_on_another_copy(driver, self.database.file)]
 
@@ -217,24 +238,25 @@ class StudyChange(StudyReader):
         )
 
     def save_space(self) -> None:
-        trials, variants = self.trials(), self.study.sound_variants
+        """Saves the study after its search space has changed, with all that follows from the space."""
+        trials = self.trials()
         self.database.mirror.set_space(self.connection, self.study, trials)
         self.save_constraints(trials)
-        points = (trial.params for trial in trials)
-        inside = (
-            point
-            for point in points
-            if any(each.space.keys() == point.keys() and each.admits(point) for each in variants)
-        )
-        self.study.spare = len(trials) - len(set(map(point_id, inside)))
+        used_points = set()
+        for variant in self.study.sound_variants:
+            for trial in trials:
+                if variant.space.keys() == trial.params.keys() and variant.admits(trial.params):
+                    used_points.add(point_id(trial.params))
+        self.study.spare = len(trials) - len(used_points)
         self.save_study()
 
     def save_constraints(self, trials: Sequence[TrialRecord]) -> None:
         self.database.mirror.set_constraints(self.connection, self.study, trials)
 
     def replace_trials(self, trials: Sequence[TrialRecord]) -> None:
-        """Optuna lets neither a direction nor an ended trial change, so its study is made anew."""
-        mirror, self.study.distributions = self.database.mirror, {}
+        """Rewrites all trials. Optuna lets neither a direction nor an ended trial change, so its study is made anew."""
+        mirror = self.database.mirror
+        self.study.distributions = {}
         mirror.delete_study(self.connection, self.study)
         mirror.create_study(self.connection, self.study)
         mirror.set_space(self.connection, self.study, list(trials))
@@ -242,9 +264,6 @@ class StudyChange(StudyReader):
             mirror.add(self.connection, self.study, trial)
             self.connection.execute(update(schema.trials).where(*self._trial(trial.number)).values(state="waiting"))
             self.save(trial)
-
-    def _trial(self, number: int) -> tuple[Any, ...]:
-        return schema.trials.c.study == self.uid, schema.trials.c.number == number
 
     def save_baseline(self, baseline: Baseline, asked: int, variant: str) -> None:
         record = self.study.variant(variant)
@@ -258,14 +277,15 @@ class StudyChange(StudyReader):
         self._replace_points(record.baseline_number, 0, [Point(values | baseline.metrics, examples)])
 
     def save_questions(self, questions: Sequence[Question], variant: str) -> None:
-        """Fewer than are stored take none away: there may be answers to them."""
+        """Stores a variant's questions. Fewer than are stored take none away, since there may be answers to them."""
         new = [question.to_json() for question in questions]
         number = self.study.variant(variant).questions_number
         if json.dumps(new) != json.dumps(self.curve(number)[: len(new)]):
             self._replace_points(number, 0, list(map(Point, new)))
 
     def save_samples(self, number: int, samples: Samples) -> None:
-        self.save_point(number, SAMPLES, Point({"progress": samples.progress}, Examples.of(None, samples.details)))
+        point = Point({"progress": samples.progress}, Examples.of(None, samples.details))
+        self.save_point(number, SAMPLES, point)
 
     def save_point(self, number: int, place: int, point: Point) -> None:
         self.connection.execute(delete(schema.points).where(*self._points(number), schema.points.c.sequence == place))
@@ -279,17 +299,18 @@ class StudyChange(StudyReader):
         return trial
 
     def save(self, trial: TrialRecord, new_points: Sequence[Point] = ()) -> None:
-        """`new_points` end the trial's curve. Saving the same thing twice does no harm."""
+        """Saves a trial, with `new_points` as the end of its curve. Saving the same thing twice does no harm."""
         table = schema.trials
-        this = self._trial(trial.number)
-        if self.connection.scalar(select(table.c.state).where(*this)) != trial.state:
+        its_row = self._trial(trial.number)
+        if self.connection.scalar(select(table.c.state).where(*its_row)) != trial.state:
             self.database.mirror.change_state(self.connection, self.study, trial)
         if trial.value is not None and self.study.settings["sweep"]["limits"]:
             self.save_constraints([trial])
         metric = self.study.settings["sweep"]["metric"]
-        if trial.is_open and (evaluations := [point.values for point in new_points if metric in point.values]):
+        evaluations = [point.values for point in new_points if metric in point.values]
+        if trial.is_open and evaluations:
             self.database.mirror.report(self.connection, self.study, trial, evaluations)
-        self.connection.execute(update(table).where(*this).values(**self._row(trial)))
+        self.connection.execute(update(table).where(*its_row).values(**self._row(trial)))
         self._replace_points(trial.number, trial.points - len(new_points), new_points)
 
     def _row(self, trial: TrialRecord) -> dict[str, Any]:
@@ -306,7 +327,7 @@ class StudyChange(StudyReader):
                 "number": number,
                 "sequence": sequence,
                 "body": json.dumps(point.values),
-                "example_losses": _examples_text(point.examples or Examples()),
+                "example_losses": _examples_text(point.examples),
             }
             for sequence, point in enumerate(points, start)
         ]
@@ -324,7 +345,7 @@ class StudyChange(StudyReader):
         )
 
     def _refuse_to_delete_the_original(self) -> None:
-        """A child study is deleted first, so it asks its parent."""
+        """Raises if this is a copy that shares its original's store. A child study goes first, so it asks its parent."""
         name = self.study.name.partition("/")[0]
         main = StudyReader(StudyStore(self.database, self.study.parent or self.uid, name), self.connection)
         if original := main.original_on_same_store():

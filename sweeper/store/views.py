@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from sweeper.protocol.messages import Params, State
@@ -46,7 +46,10 @@ class Trial:
 
 
 def scores_of(trial: TrialRecord) -> dict[str, Any]:
-    """At the selected evaluation. A script may report twice at one progress, so the value tells which that was."""
+    """Returns the scores of the trial's selected evaluation.
+
+    A script may report twice at one progress, so the value tells which that was.
+    """
     for point in trial.history:
         if point.progress == trial.selected_at and trial.value in point.scores.values():
             return dict(point.scores)
@@ -54,14 +57,14 @@ def scores_of(trial: TrialRecord) -> dict[str, Any]:
 
 
 def past_limit(study: StudyRecord, trial: TrialRecord) -> str | None:
-    """Why a trial with a score cannot win."""
+    """Returns why a trial with a score cannot win, if it is past a limit."""
     if trial.value is None or not (limits := _limits_of(study)):
         return None
     return breach(limits, scores_of(trial), study.variant(trial.variant).baseline)
 
 
 def was_overruled(study: StudyRecord, trial: TrialRecord) -> bool:
-    """Whether the trial had a better evaluation than the one that counts."""
+    """Tells whether the trial had a better evaluation than the one that counts."""
     sweep = study.settings["sweep"]
     if sweep["select"] != "best" or trial.value is None:
         return False
@@ -70,7 +73,7 @@ def was_overruled(study: StudyRecord, trial: TrialRecord) -> bool:
 
 
 def constraints_of(study: StudyRecord, trial: TrialRecord) -> dict[str, float]:
-    """The limits as Optuna takes them: by metric, a number that is above 0 for a trial that cannot win."""
+    """Returns the limits as Optuna takes them: by metric, a number that is above 0 for a trial that cannot win."""
     if trial.value is None or not (limits := _limits_of(study)):
         return {}
     by_name = excesses(limits, scores_of(trial), study.variant(trial.variant).baseline)
@@ -83,45 +86,72 @@ def _limits_of(study: StudyRecord) -> dict[str, Limit]:
 
 def view_of(trial: TrialRecord, study: StudyRecord) -> Trial:
     scores = scores_of(trial)
-    weights = study.folder.trial(trial.number).weights
-    derived = {name: scores.pop(name, None) for name in ("eval_loss", "perplexity")}
-    derived |= {name: trial.latest.get(name) for name in ("tokens_per_second", "raw_tokens_per_second")}
-    derived |= {
-        "metrics": scores,
-        "past_limit": past_limit(study, trial),
-        "packing": bool(trial.started and trial.started.packing),
-        "seconds": round(trial.seconds, 3) if trial.attempts else None,
-        "weights": str(weights) if trial.state == "complete" and any(weights.glob("*")) else None,
-    }
-    known = trial.to_json() | derived
-    return Trial(**{item.name: known[item.name] for item in fields(Trial)})
-
-
-def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """The complete trials, best first: no other can win."""
-    objective, complete = spec.objective, (trial for trial in trials if trial.state == "complete")
-    return sorted(
-        complete, key=lambda trial: (objective.rank(scores_of(trial) | {objective.metric: trial.value}), trial.number)
+    return Trial(
+        number=trial.number,
+        state=trial.state,
+        params=trial.params,
+        value=trial.value,
+        eval_loss=scores.get("eval_loss"),
+        perplexity=scores.get("perplexity"),
+        metrics={name: score for name, score in scores.items() if name not in ("eval_loss", "perplexity")},
+        eval_tokens=trial.eval_tokens,
+        progress=trial.progress,
+        selected_at=trial.selected_at,
+        history=[point.to_json() for point in trial.history],
+        world_size=trial.world_size,
+        micro_batch_size=trial.micro_batch_size,
+        activation_checkpointing=trial.activation_checkpointing,
+        packing=bool(trial.started and trial.started.packing),
+        attempts=trial.attempts,
+        retry_of=trial.retry_of,
+        seconds=round(trial.seconds, 3) if trial.attempts else None,
+        tokens_per_second=trial.latest.get("tokens_per_second"),
+        raw_tokens_per_second=trial.latest.get("raw_tokens_per_second"),
+        peak_memory_bytes=trial.peak_memory_bytes,
+        weights=_kept_weights(study, trial),
+        reason=trial.reason,
+        error=trial.error,
+        parked=trial.parked,
+        past_limit=past_limit(study, trial),
     )
 
 
+def _kept_weights(study: StudyRecord, trial: TrialRecord) -> str | None:
+    weights = study.folder.trial(trial.number).weights
+    if trial.state == "complete" and any(weights.glob("*")):
+        return str(weights)
+    return None
+
+
+def ranked(spec: Spec, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """Returns the complete trials, best first: no other can win."""
+    objective = spec.objective
+
+    def rank(trial: TrialRecord) -> tuple[Any, ...]:
+        return objective.rank(scores_of(trial) | {objective.metric: trial.value}), trial.number
+
+    return sorted((trial for trial in trials if trial.state == "complete"), key=rank)
+
+
 def contenders(study: StudyRecord, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """Those of them that are within the limits."""
+    """Returns the complete trials that are within the limits, best first."""
     return [trial for trial in ranked(study.spec, trials) if not past_limit(study, trial)]
 
 
 def pareto_front(study: StudyRecord, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-    """The contenders that no other beats on one objective while matching it on the rest."""
-    objectives, order = study.spec.objectives, contenders(study, trials)
-    costs = [[each.rank(scores_of(trial))[0] for each in objectives] for trial in order]
+    """Returns the contenders that no other beats on one objective while matching it on the rest."""
+    objectives = study.spec.objectives
+    order = contenders(study, trials)
+    all_costs = [[objective.rank(scores_of(trial))[0] for objective in objectives] for trial in order]
     front: list[list[float]] = []
-    for own in sorted(costs):
-        front += [] if any(dominates(other, own) for other in front) else [own]
-    return [trial for trial, own in zip(order, costs, strict=True) if own in front]
+    for costs in sorted(all_costs):
+        if not any(dominates(other, costs) for other in front):
+            front.append(costs)
+    return [trial for trial, costs in zip(order, all_costs, strict=True) if costs in front]
 
 
 def best_of_variants(study: StudyRecord, trials: Iterable[TrialRecord]) -> dict[str, TrialRecord]:
-    """By key. Within the limits, where a variant has such a trial."""
+    """Returns each variant's best trial by its key. That is within the limits, where the variant has such a trial."""
     order = sorted(ranked(study.spec, trials), key=lambda trial: bool(past_limit(study, trial)))
     return {trial.variant: trial for trial in reversed(order)}
 
@@ -132,7 +162,9 @@ def confirmation_of(study: StudyRecord, trials: Iterable[TrialRecord]) -> Confir
         return None
     finalists = {finalist.number for finalist in study.confirmation.finalists}
     order = [trial.number for trial in contenders(study, trials)]
-    return study.confirmation if study.confirmation.choice in order and order[0] in finalists else None
+    if study.confirmation.choice in order and order[0] in finalists:
+        return study.confirmation
+    return None
 
 
 def winner_of(study: StudyRecord, trials: Sequence[TrialRecord]) -> TrialRecord | None:
@@ -149,7 +181,7 @@ def shown_variant(study: StudyRecord, winner: TrialRecord | None) -> VariantReco
 
 
 def held_out_scores(study: StudyRecord, number: int) -> HeldOutScores | None:
-    """That trial's scores on the test set, unless a metric has changed since."""
+    """Returns that trial's scores on the test set, unless a metric has changed since."""
     scores = study.test
     if scores is None or scores.trial != number or not scores.scored_with.items() <= study.scored_with.items():
         return None
