@@ -24,7 +24,7 @@ def keep_weights(study: StudyRecord, trial: TrialRecord) -> None:
 
 
 def _keep_a_scripts_weights(study: StudyRecord, trial: TrialRecord, folder: TrialFolder) -> None:
-    """Where a limit ruled out its best evaluation, what the script saved last is not what scored."""
+    """Swaps in the kept copy where a limit ruled out the best evaluation: what was saved last is not what scored."""
     kept = messages.read(folder.kept.note, Kept)
     if kept is None or not was_overruled(study, trial):
         return
@@ -34,25 +34,39 @@ def _keep_a_scripts_weights(study: StudyRecord, trial: TrialRecord, folder: Tria
         folder.weights.rename(folder.past_limit)
     # A file that came later shows a script that saves after it reports, so that the copy is of an earlier evaluation.
     saves_first = set(files_in(folder.past_limit)) <= set(kept.first_files)
-    metric, evaluation = study.settings["sweep"]["metric"], kept.evaluation or {}
-    is_chosen = (evaluation.get("progress"), evaluation.get(metric)) == (trial.selected_at, trial.value)
-    if saves_first and is_chosen and kept.copy and folder.kept.copy(kept.copy).exists():
+    if saves_first and _is_of_selected(study, trial, kept) and kept.copy and folder.kept.copy(kept.copy).exists():
         folder.kept.copy(kept.copy).rename(folder.weights)
 
 
+def _is_of_selected(study: StudyRecord, trial: TrialRecord, kept: Kept) -> bool:
+    """Tells whether the copy was made at the evaluation that gave the trial its score."""
+    evaluation = kept.evaluation or {}
+    metric = study.settings["sweep"]["metric"]
+    return evaluation.get("progress") == trial.selected_at and evaluation.get(metric) == trial.value
+
+
 def leftovers(folder: StudyFolder, trials: Iterable[TrialRecord]) -> list[Path]:
-    """A complete script keeps its checkpoint folder, which may hold its only weights."""
+    """Returns the checkpoints and candidate weights that these trials no longer need."""
     paths = []
     for trial in trials:
-        own = folder.trial(trial.number)
+        trial_folder = folder.trial(trial.number)
         if not trial.is_open:
-            paths += [*own.snapshots(), own.kept.path, *[own.script_checkpoint] * (trial.state != "complete")]
-        elif trial.state == "paused" and trial.checkpoint:
-            # Another driver may have begun a later attempt.
-            kept = {own.path / name for name in (trial.checkpoint.path, trial.checkpoint.weights) if name}
-            ended = {own.attempt(number).path for number in range(trial.attempts + 1)}
-            paths += [path for path in own.snapshots() if path.parent in ended and path not in kept]
+            paths += [*trial_folder.snapshots(), trial_folder.kept.path]
+            if trial.state != "complete":  # a complete script's checkpoint folder may hold its only weights
+                paths.append(trial_folder.script_checkpoint)
+        elif trial.state == "paused":
+            paths += _outdated_snapshots(trial_folder, trial)
     return paths
+
+
+def _outdated_snapshots(folder: TrialFolder, trial: TrialRecord) -> list[Path]:
+    """Returns what a paused trial has saved besides its last checkpoint and the weights that this refers to."""
+    if trial.checkpoint is None:
+        return []
+    needed = {folder.path / name for name in (trial.checkpoint.path, trial.checkpoint.weights) if name}
+    # Another driver may have begun a later attempt.
+    ended = {folder.attempt(number).path for number in range(trial.attempts + 1)}
+    return [path for path in folder.snapshots() if path.parent in ended and path not in needed]
 
 
 def size_of(paths: Iterable[Path]) -> int:
@@ -60,23 +74,39 @@ def size_of(paths: Iterable[Path]) -> int:
 
 
 def surplus_weights(study: StudyRecord, trials: Iterable[TrialRecord], keep: int | None = None) -> list[Path]:
-    spec = study.spec
-    if not spec.kind.keeps_weights:
+    """Returns the weights of all but the best `keep` trials, or by default of all that the study has no use for."""
+    if not study.spec.kind.keeps_weights:
         return []
+    order = _best_first(study, trials)
+    if keep is None:
+        spared = _spared(study, order)
+        beaten = [trial for trial in order[study.spec.sweep.keep_top :] if trial.number not in spared]
+    else:
+        beaten = order[keep:]
+    paths = [study.folder.trial(trial.number).weights for trial in beaten]
+    return [path for path in paths if path.exists()]
+
+
+def _best_first(study: StudyRecord, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """Returns the complete trials whose rank is settled. Those within the limits come first."""
+    spec = study.spec
     order = ranked(spec, trials)
     if any(limit.is_relative for limit in spec.sweep.limits.values()):  # until it is measured, any trial may yet win
         order = [trial for trial in order if study.variant(trial.variant).baseline]
-    order.sort(key=lambda trial: bool(past_limit(study, trial)))
-    beaten = order[spec.sweep.keep_top if keep is None else keep :]
-    if keep is None and spec.sweep.keep_top and (not spec.is_plain or spec.sweep.other_metrics):  # for `--prefer`
-        others = {trial.number for trial in (*best_of_variants(study, order).values(), *pareto_front(study, order))}
-        beaten = [trial for trial in beaten if trial.number not in others]
-    if keep is None:  # a complete trial is retried for its weights
-        complete = {trial.number for trial in order}
-        beaten = [trial for trial in beaten if trial.retry_of not in complete]
-    if keep is None and study.confirmation:
-        beaten = [trial for trial in beaten if trial.number != study.confirmation.choice]
-    return [path for trial in beaten if (path := study.folder.trial(trial.number).weights).exists()]
+    return sorted(order, key=lambda trial: bool(past_limit(study, trial)))
+
+
+def _spared(study: StudyRecord, order: list[TrialRecord]) -> set[int]:
+    """Returns the numbers of the trials that keep their weights even if they are not among the best."""
+    spec = study.spec
+    complete = {trial.number for trial in order}
+    spared = {trial.number for trial in order if trial.retry_of in complete}  # such a retry is made for its weights
+    if spec.sweep.keep_top and (not spec.is_plain or spec.sweep.other_metrics):  # for `--prefer`
+        preferable = [*best_of_variants(study, order).values(), *pareto_front(study, order)]
+        spared.update(trial.number for trial in preferable)
+    if study.confirmation:
+        spared.add(study.confirmation.choice)
+    return spared
 
 
 def remove(paths: Iterable[Path]) -> None:

@@ -71,3 +71,7 @@ class Halt:
     @property
     def is_failure(self) -> bool:
         return self.cause not in _NO_FAILURE
+
+    def overrides(self, earlier: "Halt") -> bool:
+        """Tells whether it takes the place of an earlier halt. Only one that the run could go on from gives way."""
+        return earlier.cause is HaltCause.SCORER_CHANGED and self.cause is not HaltCause.SCORER_CHANGED

@@ -86,7 +86,7 @@ def _settle(attempt: Attempt, ending: Ending) -> None:
 
 
 def _counted_evaluation(attempt: Attempt) -> HistoryPoint | None:
-    """Returns that of the kept weights. After rescoring or a change of limits, the best one's may be long gone."""
+    """Returns the evaluation of the kept weights. After rescoring or new limits, the best one's may be long gone."""
     trial = attempt.trial
     best = selected(attempt.spec, trial, attempt.untuned)
     if best is None or trial.finished is None:
@@ -98,12 +98,12 @@ def _by_its_own_word(attempt: Attempt, has_saved: bool) -> Ending | None:
     """Returns the ending that the trial reported or the driver ordered, if there is one."""
     finished = attempt.trial.finished
     decision = attempt.decision
-    if finished and finished.outcome == "complete" and decision.state != "diverged":
+    if decision.state == "diverged":
+        return Ending("diverged", Cause.DIVERGED, decision.reason)
+    if finished and finished.outcome == "complete":
         return attempt.completion()
     # An order to park or to complete holds only once the trial's program has saved and ended well.
     is_unsaved = attempt.is_completing or (decision.park and not has_saved)
-    if decision.state == "diverged":
-        return Ending("diverged", Cause.DIVERGED, decision.reason)
     if decision.state and not is_unsaved:
         return Ending(decision.state, Cause.ORDERED, decision.reason)
     if finished is None:
@@ -130,7 +130,7 @@ def _of_crash(setup: Setup, trial: TrialRecord, diagnosis: Crash) -> Ending:
         case "disk":
             return _DISK_FULL
         case "scorer_failed":
-            return Ending("paused", Cause.SCORER_FAILED, "it waits for its scorer to be mended", account=message)
+            return Ending("paused", Cause.SCORER_FAILED, "it waits for its scorer to be fixed", account=message)
         case "scorer_changed":
             return Ending("paused", Cause.SCORER_CHANGED, "it waits to be rescored", account=message)
         case "checkpoint":

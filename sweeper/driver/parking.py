@@ -11,30 +11,46 @@ from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
-ALWAYS_CHEAP_SECONDS, MOST_SHARE = 30.0, 0.1  # of a full trial's time, for saving, starting again and loading
+# Saving, starting again and loading may always take so long, or else this share of a full trial's time.
+ALWAYS_CHEAP_SECONDS = 30.0
+MOST_SHARE = 0.1
 SPARE_CHECKPOINTS = 4  # the disk must still hold this many, for the trials that run
 
 
 def why_not(spec: Spec, folder: StudyFolder, trials: Collection[TrialRecord]) -> str | None:
-    """By what this study's own checkpoints and starts have cost so far."""
-    checkpoints = [trial.checkpoint for trial in trials if trial.checkpoint]
-    saves = [checkpoint.cost for checkpoint in checkpoints if checkpoint.cost]
-    last_spans = [trial.spans[-1] for trial in trials if trial.spans]
-    starts = [span.ready - span.start for span in last_spans if span.ready is not None]
-    seconds = 2 * statistics.median(saves or [0]) + statistics.median(starts or [0])
+    """Returns why no trial should be parked now, by what this study's own checkpoints and starts have cost so far."""
+    seconds = _seconds_to_park_and_promote(trials)
     trained = sum(trial.progress + trial.lost_progress for trial in trials)
     if seconds > ALWAYS_CHEAP_SECONDS and seconds * trained > MOST_SHARE * sum(trial.seconds for trial in trials):
         return "saving and starting again takes over a tenth of a trial's time"
-    sizes = [checkpoint_bytes(trial.started.trainable_parameters) for trial in trials if trial.started]
-    sizes += [checkpoint.size for checkpoint in checkpoints if checkpoint.size]
-    if SPARE_CHECKPOINTS * max(sizes, default=0) > shutil.disk_usage(folder.path).free:
+    if SPARE_CHECKPOINTS * _largest_checkpoint_bytes(trials) > shutil.disk_usage(folder.path).free:
         return f"the disk has no room for {SPARE_CHECKPOINTS} more checkpoints"
     return None
 
 
+def _seconds_to_park_and_promote(trials: Collection[TrialRecord]) -> float:
+    saves = []
+    starts = []
+    for trial in trials:
+        if trial.checkpoint and trial.checkpoint.cost:
+            saves.append(trial.checkpoint.cost)
+        if trial.spans and trial.spans[-1].ready is not None:
+            starts.append(trial.spans[-1].ready - trial.spans[-1].start)
+    save_and_load = 2 * statistics.median(saves or [0])
+    return save_and_load + statistics.median(starts or [0])
+
+
+def _largest_checkpoint_bytes(trials: Collection[TrialRecord]) -> float:
+    sizes = [checkpoint_bytes(trial.started.trainable_parameters) for trial in trials if trial.started]
+    sizes += [trial.checkpoint.size for trial in trials if trial.checkpoint and trial.checkpoint.size]
+    return max(sizes, default=0)
+
+
 def prune(spec: Spec, trial: TrialRecord, why: str, untuned: Untuned) -> None:
+    """Ends a trial that is not running, with the score that it has so far."""
     trial.reason = f"{trial.reason}; {why}" if trial.parked else why
-    trial.state, trial.parked = "pruned", False
+    trial.state = "pruned"
+    trial.parked = False
     if evaluation := selected(spec, trial, untuned):
         trial.value = evaluation.scores[spec.sweep.metric]
         trial.selected_at = evaluation.progress

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def caught() -> Iterator[list[int]]:
+    """Yields a list to which the number of each signal that asks for a pause is appended."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a closed terminal means nothing

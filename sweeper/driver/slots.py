@@ -18,7 +18,8 @@ from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import Stop
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that cannot win to stop by itself
-SIGNAL_SECONDS = 0.5
+SIGNAL_SECONDS = 0.5  # how much later than a script the driver may hear of a shutdown
+CHECK_SECONDS = 0.25  # between looks at a running trial's timeouts
 REST_SECONDS = 20.0  # before a node that did not answer is tried again
 
 
@@ -31,15 +32,26 @@ class SlotManager:
         self.waiting_at: AttemptFolder | None = None  # where a worker that stayed looks for its next trial
         self.last_variant: str | None = None  # that of the worker's last trial, once it has had one
         self.locks: list[int] | None = None
-        self.last_size = self.kernel_kills = 0
-        self.last_sign = self.last_look = self.last_tick = 0.0
-        self.no_show: Path | None = None  # the log of the last worker, if it never reached its nodes
-        self.warned = False  # of pre-emption
+        self.kernel_kills = 0  # the kernel's count of kills for memory when the attempt started
+        self.is_preempted = False  # whether the cluster has warned of that
         self.counts_time = False  # then the store hears of a silent trial's time too
-        self.misses, self.rests_until = 0, 0.0
+
+        self.output_bytes = 0  # of the trial's events and its log together
+        self.last_output = 0.0  # when that last changed
+        self.last_check = 0.0
+        self.last_tick = 0.0  # until when the trial's seconds are counted
+
+        self.failed_start_log: Path | None = None  # the log of the last worker, if it never reached its nodes
+        self.failed_starts = 0  # in a row
+        self.rests_until = 0.0
+
+    @property
+    def is_locked_out(self) -> bool:
+        """Tells, after `reserve`, whether another driver on this host has the slot's devices."""
+        return self.locks is None and not self.slot.nodes
 
     def reserve(self) -> bool:
-        """Whether a trial can start here now."""
+        """Takes the slot's devices, if a trial can start here now. Returns whether one can."""
         if self.attempt is not None or (self.worker is not None and self.waiting_at is None):
             return False
         if time.monotonic() < self.rests_until:
@@ -49,23 +61,28 @@ class SlotManager:
         return self.locks is not None
 
     def holds(self, variant: str) -> bool:
-        """Whether the waiting worker can run a trial of it."""
+        """Tells whether a worker waits here that can run a trial of that variant."""
         if self.waiting_at is None or self.last_variant is None:
             return False
         return self.setup.shares_worker(self.last_variant, variant)
 
     def marker_for(self, attempt: AttemptFolder, variant: str) -> str:
-        return str((self.worker.folder if self.worker and self.holds(variant) else attempt).path)
+        """Returns what will mark the attempt's processes: the folder of the first attempt that its worker served."""
+        if self.worker and self.holds(variant):
+            return str(self.worker.folder.path)
+        return str(attempt.path)
 
     def must_unload(self, variant: str) -> bool:
-        """Whether a worker waits here with another model, whose memory must be free before this variant loads."""
+        """Tells whether a worker waits here with another model, whose memory must be free before this variant loads."""
         return self.waiting_at is not None and not self.holds(variant)
 
     def start(self, attempt: Attempt, measure_baseline: bool) -> None:
+        """Writes the attempt's request, and hands it to the waiting worker or to a new one."""
         self.attempt = attempt
         self.last_variant = attempt.trial.variant
         folder = attempt.folder
-        self.last_sign = self.last_tick = time.monotonic()
+        self.last_tick = time.monotonic()
+        self.last_output = self.last_tick
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
         request = self.setup.request(attempt.trial, self.slot, measure_baseline)
@@ -74,86 +91,117 @@ class SlotManager:
             messages.write(self.waiting_at.successor, Successor(str(folder.path)))
             self.waiting_at = None
         else:
-            self.worker = launchers.active().Worker(self.setup.job(attempt.trial, folder), self.slot, self.locks or [])
+            job = self.setup.job(attempt.trial, folder)
+            self.worker = launchers.active().Worker(job, self.slot, self.locks or [])
 
     def worker_is_gone(self) -> bool:
+        """Tells whether the slot has no worker. One that has just ended is forgotten here."""
         if self.worker is not None and self.worker.is_gone():
-            self.no_show = None if self.worker.arrived() else self.worker.log
-            self.warned = self.worker.folder.notice.exists()
-            self.worker = self.waiting_at = None
+            self.failed_start_log = None if self.worker.arrived() else self.worker.log
+            self.is_preempted = self.worker.folder.notice.exists()
+            self.worker = None
+            self.waiting_at = None
         return self.worker is None
 
-    def watch(self, gone: bool) -> None:
-        """Ends the attempt if it is over. `gone` was seen before the last events were read, so none is missed."""
+    def watch(self, is_gone: bool) -> None:
+        """Ends the attempt if it is over. `is_gone` was seen before the last events were read, so none is missed."""
         attempt = self.attempt
         assert attempt is not None
-        trial, now = attempt.trial, time.monotonic()
-        trial.seconds, self.last_tick = trial.seconds + now - self.last_tick, now
-        trial.spans[-1].end = time.time()
-        attempt.changed |= self.counts_time
-        if gone and self.no_show and not attempt.decision.pause:
-            self.misses, self.rests_until = self.misses + 1, now + REST_SECONDS
-            outcome.set_aside(attempt, self.slot.label, self.no_show)
-        elif gone and self.may_have_been_signalled(attempt, now):
-            return
-        elif gone or trial.finished:
-            self.misses = 0
-            killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
-            outcome.conclude(self.setup, attempt, kernel_killed=killed)
-            is_orderly = trial.parked or trial.state in ("complete", "pruned", "diverged")
-            if not gone and self.setup.reuses_worker(trial) and is_orderly:
-                self.waiting_at = attempt.folder
-            else:
-                self.retire()
-        elif now - self.last_look > 0.25:
-            self.last_look = now
-            self.warned = self.worker is not None and self.worker.folder.notice.exists()
-            self.enforce_limits(attempt, now)
+        now = time.monotonic()
+        self.count_time(attempt, now)
+        if is_gone:
+            self.on_worker_gone(attempt, now)
+        elif attempt.trial.finished:
+            self.conclude(attempt)
+            self.keep_or_retire_worker(attempt)
+        elif now - self.last_check > CHECK_SECONDS:
+            self.last_check = now
+            self.is_preempted = self.worker is not None and self.worker.folder.notice.exists()
+            self.note_output(attempt, now)
+            self.enforce_timeouts(attempt, now)
+
+    def count_time(self, attempt: Attempt, now: float) -> None:
+        attempt.trial.seconds += now - self.last_tick
+        self.last_tick = now
+        attempt.trial.spans[-1].end = time.time()
+        if self.counts_time:
+            attempt.changed = True
+
+    def on_worker_gone(self, attempt: Attempt, now: float) -> None:
+        if self.failed_start_log and not attempt.decision.pause:
+            self.failed_starts += 1
+            self.rests_until = now + REST_SECONDS
+            outcome.set_aside(attempt, self.slot.label, self.failed_start_log)
+        elif not self.may_have_been_signalled(attempt, now):
+            self.conclude(attempt)
+            self.retire()
 
     def may_have_been_signalled(self, attempt: Attempt, now: float) -> bool:
-        """A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it."""
-        attempt.gone_at, decision = attempt.gone_at or now, attempt.decision
-        is_told = attempt.has_heard_its_end if attempt.is_completing else decision.state is not None
-        is_midway = not (is_told or decision.pause) and 0 < attempt.trial.progress < NEARLY_DONE
-        return is_midway and now - attempt.gone_at < SIGNAL_SECONDS and self.setup.clean_exit(attempt) is not None
+        """Tells whether to wait a moment before a script's clean exit is believed.
 
-    def enforce_limits(self, attempt: Attempt, now: float) -> None:
-        sweep, trial, log = self.setup.spec.sweep, attempt.trial, attempt.folder.trial.log()
-        size = trial.events_read
+        A shutdown signals each process in turn, so a script may leave cleanly just before we hear of it.
+        """
+        if attempt.gone_at is None:
+            attempt.gone_at = now
+        is_midway = 0 < attempt.trial.progress < NEARLY_DONE
+        if attempt.was_told_to_leave or not is_midway:
+            return False
+        return now - attempt.gone_at < SIGNAL_SECONDS and self.setup.clean_exit(attempt) is not None
+
+    def conclude(self, attempt: Attempt) -> None:
+        self.failed_starts = 0
+        kernel_killed = not self.slot.nodes and local.kernel_kills() > self.kernel_kills
+        outcome.conclude(self.setup, attempt, kernel_killed=kernel_killed)
+
+    def keep_or_retire_worker(self, attempt: Attempt) -> None:
+        trial = attempt.trial
+        is_orderly = trial.parked or trial.state in ("complete", "pruned", "diverged")
+        if self.setup.reuses_worker(trial) and is_orderly:
+            self.waiting_at = attempt.folder
+        else:
+            self.retire()
+
+    def note_output(self, attempt: Attempt, now: float) -> None:
+        size = attempt.trial.events_read
         with contextlib.suppress(OSError):
-            size += log.stat().st_size
-        if size != self.last_size:
-            self.last_size, self.last_sign = size, now
+            size += attempt.folder.trial.log().stat().st_size
+        if size != self.output_bytes:
+            self.output_bytes = size
+            self.last_output = now
+
+    def enforce_timeouts(self, attempt: Attempt, now: float) -> None:
+        sweep = self.setup.spec.sweep
+        trial = attempt.trial
         if sweep.trial_timeout and trial.seconds - trial.lost_seconds > sweep.trial_timeout:
             attempt.end("stopped", f"ran past sweep.trial_timeout ({sweep.trial_timeout:g}s)")
             self.retire()
-        elif sweep.stall_timeout and now - self.last_sign > sweep.stall_timeout:
-            attempt.end(
-                "failed",
-                f"stalled: no report or output for {sweep.stall_timeout:g}s (sweep.stall_timeout)\n  Log: {log}",
-            )
+        elif sweep.stall_timeout and now - self.last_output > sweep.stall_timeout:
+            sentence = f"stalled: no report or output for {sweep.stall_timeout:g}s (sweep.stall_timeout)"
+            attempt.end("failed", f"{sentence}\n  Log: {attempt.folder.trial.log()}")
             self.retire()
         elif attempt.ordered_at is not None and now - attempt.ordered_at > STOP_GRACE_SECONDS:
             self.retire()
 
     def end(self, stop: Stop) -> None:
-        """Between evaluations. A trial that is to complete is left to save its weights, and to end by itself."""
+        """Ends the attempt between evaluations. One that is to complete is left to save its weights and leave."""
         assert self.attempt is not None
         self.attempt.end(stop.state, stop.reason)
         if not self.attempt.is_completing:
             self.retire()
 
-    def pause(self, at_once: bool) -> None:
+    def pause(self, *, skip_checkpoint: bool) -> None:
+        """Tells a running attempt to pause, and ends the worker unless it is worth waiting for its checkpoint."""
         attempt = self.attempt
         if attempt is not None and attempt.trial.state == "running":
             if not attempt.decision.pause:
                 attempt.tell(pause=True)
                 attempt.paused_at = time.monotonic()
-            if self.setup.will_save(attempt) and not at_once:
+            if self.setup.will_save(attempt) and not skip_checkpoint:
                 return
         self.retire()
 
     def retire(self) -> None:
+        """Begins to end the worker, without waiting for it."""
         self.waiting_at = None
         if self.worker is not None:
             self.worker.stop()

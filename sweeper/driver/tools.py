@@ -18,7 +18,7 @@ from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import devices
 from sweeper.protocol import messages
-from sweeper.protocol.folders import StudyFolder, TrialFolder
+from sweeper.protocol.folders import AttemptFolder, StudyFolder, TrialFolder
 from sweeper.protocol.messages import Evaluation, Params
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec
@@ -29,12 +29,27 @@ def run_tool(setup: Setup, variant: str, task: dict[str, Any]) -> Evaluation:
     """Runs `task` on the model and the tokens of the variant with that key."""
     folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
-    slot, nobody = setup.slots[0].alone(), TrialRecord(0, {}, variant=variant)
+    _run_worker(setup, variant, task, folder)
+    for event, _ in messages.read_events(folder.events, 0):
+        if isinstance(event, Evaluation):
+            shutil.rmtree(folder.trial.path)
+            return event
+    cause = crash.of_ranks(folder, folder, kernel_killed=False)
+    if cause.kind == "scorer_changed":
+        raise RunError(f"{cause.message} Run sweeper score first.")
+    raise RunError(f"{cause.message}\n  Log: {cause.log}")
+
+
+def _run_worker(setup: Setup, variant: str, task: dict[str, Any], folder: AttemptFolder) -> None:
+    """Starts one rank on the first slot, and waits until it has ended."""
+    slot = setup.slots[0].alone()
+    blank_trial = TrialRecord(0, {}, variant=variant)
     locks = devices.lock(slot)
     if locks is None:
         raise RunError(f"{slot.label} is in use by another sweeper. Wait, or add --set resources.devices=cpu.")
-    messages.write(folder.request, dataclasses.replace(setup.request(nobody, slot, False), tool=task))
-    worker = launchers.active().Worker(setup.job(nobody, folder), slot, locks)
+    request = setup.request(blank_trial, slot, measure_baseline=False)
+    messages.write(folder.request, dataclasses.replace(request, tool=task))
+    worker = launchers.active().Worker(setup.job(blank_trial, folder), slot, locks)
     devices.unlock(locks)  # the worker holds them from here on
     try:
         while not worker.is_gone():
@@ -42,29 +57,27 @@ def run_tool(setup: Setup, variant: str, task: dict[str, Any]) -> Evaluation:
     finally:
         worker.stop()
         worker.process.wait()
-    for event, _ in messages.read_events(folder.events, 0):
-        if isinstance(event, Evaluation):
-            shutil.rmtree(folder.trial.path)
-            return event
-    cause = crash.of_ranks(folder, folder, kernel_killed=False)
-    mend = " Run sweeper score first." if cause.kind == "scorer_changed" else f"\n  Log: {cause.log}"
-    raise RunError(cause.message + mend)
 
 
 def inspect_model(
     spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None
 ) -> dict[str, Any]:
     """Builds the model without weights, and puts each point's adapters on it."""
-    model, _ = spec.built_in()
-    head = prepared.read_summary().head if prepared else None
-    more = points, head.to_json() if head else None, str(prepared.adapter) if prepared and model.adapter else None
-    asked = json.dumps({"spec": spec.model_dump(mode="json"), "folder": str(folder), "more": more})
-    found = dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", given=asked)))
-    if "unfit" in found:
-        raise InputError(f"The adapter {model.adapter} cannot be used with {model.name}: {found['unfit']}.")
-    if "refused" in found:
-        raise InputError(f"PEFT cannot put these adapters on {model.name}: {found['refused']}")
-    return found
+    model = spec.built_in()[0]
+    head = None
+    adapter = None
+    if prepared:
+        if facts := prepared.read_summary().head:
+            head = facts.to_json()
+        if model.adapter:
+            adapter = str(prepared.adapter)
+    question = {"spec": spec.model_dump(mode="json"), "folder": str(folder), "more": [points, head, adapter]}
+    answer = dict(json.loads(_ask("-m", "sweeper.training.tools.shapes", given=json.dumps(question))))
+    if "unfit" in answer:
+        raise InputError(f"The adapter {model.adapter} cannot be used with {model.name}: {answer['unfit']}.")
+    if "refused" in answer:
+        raise InputError(f"PEFT cannot put these adapters on {model.name}: {answer['refused']}")
+    return answer
 
 
 def model_shapes(spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None) -> list[Shape]:
@@ -76,7 +89,7 @@ def torch_gpus() -> int:
 
 
 def _ask(*arguments: str, given: str = "") -> str:
-    """The last line that another Python prints: this process stays free of torch."""
+    """Returns the last line that another Python prints, so that this process stays free of torch."""
     done = subprocess.run([sys.executable, "-P", *arguments], input=given, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RunError(redact((done.stderr.strip() or "Python ended with no message.").splitlines()[-1]))

@@ -345,7 +345,7 @@ class StudyChange(StudyReader):
         )
 
     def _refuse_to_delete_the_original(self) -> None:
-        """Raises if this is a copy that shares its original's store. A child study goes first, so it asks its parent."""
+        """Raises for a copy that shares its original's store. A child study goes first, so it asks its parent."""
         name = self.study.name.partition("/")[0]
         main = StudyReader(StudyStore(self.database, self.study.parent or self.uid, name), self.connection)
         if original := main.original_on_same_store():

@@ -65,9 +65,11 @@ class Setup(abc.ABC):
         return next((len(variant.questions) for variant in self.variants.values()), 0)
 
     def shares_worker(self, variant: str, other: str) -> bool:
+        """Tells whether a worker that has run a trial of one of these variants can run one of the other."""
         return True
 
     def reuses_worker(self, trial: TrialRecord) -> bool:
+        """Tells whether the trial's worker stays for another trial."""
         return False
 
     @abc.abstractmethod
@@ -84,11 +86,11 @@ class Setup(abc.ABC):
 
     @abc.abstractmethod
     def has_saved(self, attempt: Attempt) -> bool:
-        """Whether an attempt that is over ended with a checkpoint. The trial then records it."""
+        """Tells whether an attempt that is over ended with a checkpoint. The trial then records it."""
 
     @abc.abstractmethod
     def will_save(self, attempt: Attempt) -> bool:
-        """Whether an attempt that was told to pause is worth waiting for."""
+        """Tells whether an attempt that was told to pause is worth waiting for."""
 
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:  # noqa: B027
         """Chooses how the trial uses the slot's memory."""

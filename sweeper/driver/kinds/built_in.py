@@ -60,9 +60,11 @@ class BuiltInSetup(Setup):
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         # Everything was downloaded beforehand, but a model's own code may fetch more.
         model = self.variants[trial.variant].spec.built_in()[0]
-        offline = {} if model.trust_remote_code else {"HF_HUB_OFFLINE": "1"}
-        offline[HUB_OFFLINE_VARIABLE] = os.environ.get("HF_HUB_OFFLINE", "0")
-        return Job(folder, variables=offline, sharded=self.spec.resources.parallelism.is_sharded)
+        variables = {}
+        if not model.trust_remote_code:
+            variables["HF_HUB_OFFLINE"] = "1"
+        variables[HUB_OFFLINE_VARIABLE] = os.environ.get("HF_HUB_OFFLINE", "0")
+        return Job(folder, variables=variables, sharded=self.spec.resources.parallelism.is_sharded)
 
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
         return crash.of_ranks(attempt.folder, attempt.worker, kernel_killed)
@@ -76,23 +78,25 @@ class BuiltInSetup(Setup):
 
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:
         hardware = _hardware_of(self.spec, slot)
-        if trial.hardware == hardware and (trial.checkpoint or not trial.ran_out):
-            return  # a trial that goes on where it was keeps its layout, and so its exact numbers
         if trial.hardware != hardware:
-            trial.micro_batch_size, trial.activation_checkpointing = _first_rung(
-                self.variants[trial.variant], trial, slot
-            )
-            trial.hardware, trial.ran_out = hardware, False
-        for other in others:  # only lessons that then worked: one hopeless trial must not slow all the rest
-            has_worked = other.state not in ("oom", "paused") and (other.history or other.points > STEPS_TO_PEAK)
-            if other.variant == trial.variant and other.ran_out and other.hardware == hardware and has_worked:
+            variant = self.variants[trial.variant]
+            trial.micro_batch_size, trial.activation_checkpointing = _first_rung(variant, trial, slot)
+            trial.hardware = hardware
+            trial.ran_out = False
+        elif trial.checkpoint or not trial.ran_out:
+            return  # a trial that goes on where it was keeps its layout, and so its exact numbers
+        for other in others:
+            if _has_a_lesson_for(other, trial):
                 trial.micro_batch_size = min(trial.micro_batch_size or 1, other.micro_batch_size or 1)
                 trial.activation_checkpointing |= other.activation_checkpointing
 
     def out_of_memory(self, trial: TrialRecord) -> Ending:
         variant = self.variants.get(trial.variant)  # another driver's trial may be of one that is not set up here
         if trial.started is None:
-            advice = _loading_advice(variant.spec, variant.shape) if variant else _loading_advice(self.spec, None)
+            if variant:
+                advice = _loading_advice(variant.spec, variant.shape)
+            else:
+                advice = _loading_advice(self.spec, None)
             return Ending("oom", Cause.OUT_OF_MEMORY, f"ran out of memory while loading the model.\n  {advice}")
         resources = self.spec.resources
         size = trial.micro_batch_size or 1
@@ -112,6 +116,18 @@ def _loaded_for(variant: ReadyVariant) -> object:
     return variant.data_path, variant.spec.model, train.method, train.modules_to_save
 
 
+def _has_a_lesson_for(other: TrialRecord, trial: TrialRecord) -> bool:
+    """Tells whether `other` ran out of memory where `trial` runs, and then found smaller settings that worked.
+
+    Only such lessons count: one hopeless trial must not slow all the rest.
+    """
+    if not other.ran_out or other.variant != trial.variant or other.hardware != trial.hardware:
+        return False
+    if other.state in ("oom", "paused"):
+        return False
+    return bool(other.history) or other.points > STEPS_TO_PEAK
+
+
 def _first_rung(variant: ReadyVariant, trial: TrialRecord, slot: Slot) -> tuple[int, bool]:
     """Returns the micro-batch size to start with, and whether to checkpoint activations."""
     settings = TrialSettings.of(variant.spec, trial.params)
@@ -126,9 +142,11 @@ def _first_rung(variant: ReadyVariant, trial: TrialRecord, slot: Slot) -> tuple[
 def _loading_advice(spec: Spec, shape: Shape | None) -> str:
     if spec.built_in()[0].quantization != "none":  # fsdp and zero3 would load it whole
         return "Split it over several GPUs with resources.strategy: layers. sweeper plan shows what fits."
-    would_help = spec.train.method == "lora" and not (shape and shape.experts > shape.quantizable)
-    first = "Use model.quantization: nf4, or split" if would_help else "Split"
-    return f"{first} it over more GPUs with resources.strategy: layers, fsdp or zero3."
+    is_mostly_experts = shape is not None and shape.experts > shape.quantizable  # which are not quantised
+    how = "it over more GPUs with resources.strategy: layers, fsdp or zero3."
+    if spec.train.method == "lora" and not is_mostly_experts:
+        return f"Use model.quantization: nf4, or split {how}"
+    return f"Split {how}"
 
 
 def _training_advice(resources: Resources) -> str:
@@ -143,6 +161,7 @@ def _training_advice(resources: Resources) -> str:
 
 
 def _hardware_of(spec: Spec, slot: Slot) -> str:
+    """Returns a name for all that decides how much memory a trial has."""
     device = f"{slot.gpus[0].name} {slot.gpus[0].memory_bytes}" if slot.gpus else "cpu"
     shaping = {"strategy", "offload", "max_memory", "micro_batch_size", "activation_checkpointing", "packing"}
     return f"{slot.device_count} x {device}, {spec.resources.model_dump_json(include=shaping)}"

@@ -44,7 +44,7 @@ class ScriptSetup(Setup):
         )
 
     def selection(self) -> dict[str, Any] | None:
-        """What a script's end of the protocol needs to keep a copy of its best weights within the limits."""
+        """Returns what a script's end of the protocol needs to keep a copy of its best weights within the limits."""
         sweep = self.spec.sweep
         if not sweep.limits or sweep.select != "best":
             return None
@@ -56,16 +56,18 @@ class ScriptSetup(Setup):
         if not self.spec.resumable:
             disk.remove([saved, folder.trial.kept.path])
         saved.mkdir(exist_ok=True)
-        number, own = str(trial.number), str(folder.trial.weights)
-        values = {"trial": number, "trial_dir": own} | trial.params
+        trial_dir = str(folder.trial.weights)
+        values = {"trial": str(trial.number), "trial_dir": trial_dir} | trial.params
         command = [_filled(argument, values) for argument in self.spec.command or ()]
         seed = self.spec.seed if trial.seed is None else trial.seed
         variables = {
             PARAMS_VARIABLE: json.dumps(trial.params),
             SEED_VARIABLE: str(seed),
             CHECKPOINT_DIR_VARIABLE: str(saved),
+            TRIAL_VARIABLE: str(trial.number),
+            TRIAL_DIR_VARIABLE: trial_dir,
         }
-        return Job(folder, command, self.workdir, variables | {TRIAL_VARIABLE: number, TRIAL_DIR_VARIABLE: own})
+        return Job(folder, command, self.workdir, variables)
 
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
         return crash.of_script(attempt.folder, attempt.worker, kernel_killed)
@@ -75,9 +77,11 @@ class ScriptSetup(Setup):
         return Ending("oom", Cause.OUT_OF_MEMORY, f"ran out of memory.\n  {advice}")
 
     def has_saved(self, attempt: Attempt) -> bool:
-        trial, span, saved = attempt.trial, attempt.trial.spans[-1], attempt.folder.trial.script_checkpoint
+        trial = attempt.trial
+        span = trial.spans[-1]
         if span.leaving is None or trial.progress >= NEARLY_DONE or crash.exit_status(attempt.worker) != 0:
             return False
+        saved = attempt.folder.trial.script_checkpoint
         checkpoint = Checkpoint(saved.name, trial.progress, cost=max(0, span.end - span.leaving))
         attempt.on_checkpoint(checkpoint, size=disk.size_of([saved]))
         return True
@@ -90,7 +94,7 @@ class ScriptSetup(Setup):
         return self.spec.resumable and (attempt.trial.spans[-1].leaving is not None or waited < NEXT_REPORT_SECONDS)
 
     def clean_exit(self, attempt: Attempt) -> Ending | None:
-        trial, metric = attempt.trial, self.spec.sweep.metric
+        trial = attempt.trial
         if crash.exit_status(attempt.worker) != 0:
             return None
         is_done = trial.progress >= NEARLY_DONE or (attempt.is_completing and attempt.has_heard_its_end)
@@ -98,9 +102,17 @@ class ScriptSetup(Setup):
             return Ending("paused", Cause.INTERRUPTED)
         if selected(self.spec, trial) is not None:
             return attempt.completion()
-        names = sorted({name for point in trial.history for name in point.scores})
-        said = f"It reported: {', '.join(names)}." if names else f"Call sweeper.report_metrics(1.0, {metric}=...)."
-        sentence = f"the script exited without reporting {metric}. {said}\n  Log: {attempt.folder.trial.log()}"
+        return self.without_objective(attempt)
+
+    def without_objective(self, attempt: Attempt) -> Ending:
+        """Returns the ending of a script that exited in order, but never reported the study's metric."""
+        metric = self.spec.sweep.metric
+        names = sorted({name for point in attempt.trial.history for name in point.scores})
+        if names:
+            hint = f"It reported: {', '.join(names)}."
+        else:
+            hint = f"Call sweeper.report_metrics(1.0, {metric}=...)."
+        sentence = f"the script exited without reporting {metric}. {hint}\n  Log: {attempt.folder.trial.log()}"
         return Ending("failed", Cause.NO_OBJECTIVE, sentence)
 
 
@@ -114,6 +126,8 @@ def lacked_only_the_objective(attempt: Attempt) -> bool:
 
 
 def _filled(argument: str, params: dict[str, Any]) -> str:
+    """Returns an argument of the command with each `{name}` replaced by its value, and each `{{name}}` by `{name}`."""
+
     def replace(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[2]
