@@ -47,20 +47,23 @@ for progress in (0.25, 0.5, 1):
 
 
 def each_worker_has_its_launcher():
-    launchers, attempts = victims("launcher"), {process: own["SWEEPER_ATTEMPT"] for process, own in workers().items()}
+    launchers = victims("launcher")
+    attempts = {process: variables["SWEEPER_ATTEMPT"] for process, variables in workers().items()}
     return set(attempts.values()) <= {attempts.get(process) for process in launchers}
 
 
 def run_with_faults(spec, storage, request):
-    """On two drivers. Returns the count of each fault, and each complete trial as it was first seen."""
-    rng, done = random.Random(7), Counter()
+    """Strikes two drivers. Returns the count of each fault, and each complete trial as it was first seen."""
+    rng = random.Random(7)
+    done = Counter()
     server = request.getfixturevalue("postgres_server") if storage.startswith("postgres") else None
     with contextlib.ExitStack() as stack:
 
         def start(*more):
             return stack.enter_context(background("run", spec, "--storage", storage, *more))
 
-        drivers, stored = [start(), start()], {}
+        drivers = [start(), start()]
+        stored = {}
         while done.total() < FAULTS:
             time.sleep(rng.uniform(0, 0.8))
             if not (kind := strike(rng, drivers, server)):
@@ -83,16 +86,16 @@ def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, 
     with background("run", spec, "--storage", storage, "--trials", total) as last:
         assert last.wait(120) == 0
 
-    found = trials(storage=storage)
-    print(f"{dict(done)}: {total} trials, {sum(trial.attempts for trial in found)} attempts")
-    assert [(trial.number, trial.state) for trial in found] == [(number, "complete") for number in range(total)]
-    assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in found)
-    assert all(found[number] == trial for number, trial in stored.items())
-    assert len({trial.params["x"] for trial in found}) == total and any(trial.attempts > 1 for trial in found)
+    all_trials = trials(storage=storage)
+    print(f"{dict(done)}: {total} trials, {sum(trial.attempts for trial in all_trials)} attempts")
+    assert [(trial.number, trial.state) for trial in all_trials] == [(number, "complete") for number in range(total)]
+    assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in all_trials)
+    assert all(all_trials[number] == trial for number, trial in stored.items())
+    assert len({trial.params["x"] for trial in all_trials}) == total and any(trial.attempts > 1 for trial in all_trials)
     finished = [path.parent for path in Path("sweeps").glob("*/trials/*/*/exit-status") if path.read_text() == "0"]
-    assert sorted(finished) == sorted(Path(f"sweeps/demo/trials/{t.number}/attempt-{t.attempts}") for t in found)
+    assert sorted(finished) == sorted(Path(f"sweeps/demo/trials/{t.number}/attempt-{t.attempts}") for t in all_trials)
     theirs = optuna.load_study(study_name="demo", storage=storage.replace("postgresql:", "postgresql+psycopg:"))
-    assert [trial.value for trial in theirs.trials] == [trial.value for trial in found]
+    assert [trial.value for trial in theirs.trials] == [trial.value for trial in all_trials]
     assert not workers() and "Traceback" not in Path("driver.log").read_text()
 
 
@@ -105,12 +108,13 @@ def test_no_fault_spoils_a_parked_trial_or_the_budgets_count(storage, request, m
         assert last.wait(120) == 0
 
     study = sweeper.open_study("demo", storage)
-    found, status = study.trials(), study.status()
+    all_trials = study.trials()
+    status = study.status()
     assert status["state"] == "finished" and trials_worth() <= status["spent"] <= budget
-    assert {trial.state for trial in found} == {"complete", "pruned"}
-    assert all(scores_of(trial) == resumable_history(trial) for trial in found)
-    assert all(found[number] == trial for number, trial in stored.items())
-    assert any("parked" in study.logs(trial.number) for trial in found if trial.progress > 0.125)
+    assert {trial.state for trial in all_trials} == {"complete", "pruned"}
+    assert all(scores_of(trial) == resumable_history(trial) for trial in all_trials)
+    assert all(all_trials[number] == trial for number, trial in stored.items())
+    assert any("parked" in study.logs(trial.number) for trial in all_trials if trial.progress > 0.125)
     assert not workers() and "Traceback" not in Path("driver.log").read_text()
 
 
@@ -128,7 +132,9 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_script_that_is_killed_under_its_own_launcher_ends_with_its_exact_score(wrapper):
-    rng, kills, seen = random.Random(3), 4, set()
+    rng = random.Random(3)
+    kills = 4
+    seen = set()
     with background("run", script_spec(WRAPPED, command=WRAPPERS[wrapper], sweep={"trials": 2})) as driver:
         for attempt in range(1, kills + 1):
             ranks = 2 if wrapper == "torchrun" else 1
@@ -138,9 +144,9 @@ def test_a_script_that_is_killed_under_its_own_launcher_ends_with_its_exact_scor
             time.sleep(rng.uniform(0, 0.25))
             os.kill(int(rng.choice(fresh).name[4:]), (signal.SIGKILL, signal.SIGTERM)[attempt % 2])
         assert driver.wait(120) == 0
-    found = trials()
-    assert [(trial.state, trial.attempts) for trial in found] == [("complete", kills + 1), ("complete", 1)]
-    assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in found)
+    all_trials = trials()
+    assert [(trial.state, trial.attempts) for trial in all_trials] == [("complete", kills + 1), ("complete", 1)]
+    assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in all_trials)
 
 
 def flip_a_bit(path):
@@ -153,7 +159,8 @@ def test_a_trial_whose_checkpoint_is_damaged_ends_with_its_exact_score(models):
     from sweeper.training.failures import DamagedCheckpoint
     from sweeper.training.state import check_checkpoint
 
-    rows, folder = tiny.write_jsonl("rows.jsonl", tiny.pairs(42)), Path("sweeps/tiny/trials/0")
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))
+    folder = Path("sweeps/tiny/trials/0")
     spec = write_spec(tiny.spec_for(models("mistral"), rows, train={"epochs": 12, "learning_rate": 1e-3}))
     with background("run", spec) as driver:
         wait_for(lambda: sum(event["type"] == "step" for event in events(folder)) > 2)

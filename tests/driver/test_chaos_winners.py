@@ -158,7 +158,8 @@ def drawn_studies(seed, faults, draw, await_moment, postgres_server):
         if done.total() >= faults:
             print(f"{done.total()} faults in {number} studies: {dict(done)}")
             return
-        rng, name = random.Random(f"{seed} {number}"), f"study{number}"
+        rng = random.Random(f"{seed} {number}")
+        name = f"study{number}"
         spec = draw(rng, name)
         server = rng.choice([None, postgres_server])
         storage = server.new_database() if server else f"sqlite:///{Path.cwd()}/store.db"

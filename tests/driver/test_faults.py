@@ -73,7 +73,7 @@ def test_after_a_killed_launcher_its_orphans_are_gone_before_the_trial_goes_on()
         halfway()
         keepers()[0].kill()
         wait_for(lambda: trials()[0].attempts == 2)
-        assert not [found for found in workers().values() if found["SWEEPER_ATTEMPT"].endswith("attempt-1")]
+        assert not any(variables["SWEEPER_ATTEMPT"].endswith("attempt-1") for variables in workers().values())
         Path("go").touch()
         assert driver.wait(60) == 0
     assert (states(), workers()) == (["complete"], {})
@@ -100,7 +100,8 @@ def test_under_nohup_a_closed_terminal_stops_nothing():
 
 @pytest.mark.parametrize("failures", [0, 1], ids=["at once", "after a failed takeover"])
 def test_a_result_that_was_finished_but_not_stored_is_picked_up(monkeypatch, failures):
-    save, errors = StudyChange.save, [StoreUnavailable("down")] * failures
+    save = StudyChange.save
+    errors = [StoreUnavailable("down")] * failures
 
     def save_or_fail(*arguments):
         if errors:
@@ -170,10 +171,8 @@ def test_a_30_second_sqlite_lock_stops_no_training_and_loses_no_result():
 
 
 def test_a_postgres_outage_longer_than_the_lease_costs_no_work_and_the_password_appears_nowhere(postgres_server):
-    url, spec = (
-        postgres_server.new_database(),
-        script_spec("print(os.environ)\n" + GATED, sweep={"trials": 2}, wandb={}),
-    )
+    url = postgres_server.new_database()
+    spec = script_spec("print(os.environ)\n" + GATED, sweep={"trials": 2}, wandb={})
     with contextlib.ExitStack() as stack:
         drivers = [
             stack.enter_context(background("run", spec, SWEEPER_STORAGE=url, SWEEPER_LEASE_SECONDS="6"))
@@ -203,11 +202,11 @@ def test_eight_drivers_on_an_empty_database_finish_exactly_200_distinct_trials(s
     with contextlib.ExitStack() as stack:
         drivers = [stack.enter_context(background("run", spec, "--storage", storage)) for _ in range(8)]
         assert [driver.wait(400) for driver in drivers] == [0] * 8, Path("driver.log").read_text()
-    found = trials(storage=storage)
-    assert [(trial.number, trial.state, trial.value) for trial in found] == [
-        (n, "complete", found[n].params["x"]) for n in range(200)
+    stored = trials(storage=storage)
+    assert [(trial.number, trial.state, trial.value) for trial in stored] == [
+        (n, "complete", stored[n].params["x"]) for n in range(200)
     ]
-    assert sorted(map(float, Path("ran").read_text().split())) == sorted({trial.value for trial in found})
+    assert sorted(map(float, Path("ran").read_text().split())) == sorted({trial.value for trial in stored})
     assert len({trial.owner for trial in sweeper.open_study("demo", storage).snapshot().trials}) > 1
 
 

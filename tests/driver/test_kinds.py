@@ -52,7 +52,8 @@ def test_the_first_micro_batch_suits_the_card(gib, longest, size, checkpointing)
 
 def test_a_trial_that_ran_out_of_memory_takes_the_size_that_a_running_one_has_found_to_work():
     setup = setup_on(80)
-    ahead, behind = fitted(setup), fitted(setup)
+    ahead = fitted(setup)
+    behind = fitted(setup)
     for trial, times in ((ahead, 3), (behind, 1)):
         trial.started = messages.Started(1, "none", False, MISTRAL_7B.trainable, "ddp")
         assert [setup.out_of_memory(trial).state for _ in range(times)] == ["paused"] * times

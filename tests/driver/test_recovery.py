@@ -31,8 +31,8 @@ def heard(kind, attempt):
 
 
 def rank(number):
-    found = (process for process, variables in workers().items() if variables.get("RANK") == str(number))
-    return warm.behind(next(process for process in found if supervisor.__file__ not in process.cmdline()))
+    of_rank = (process for process, variables in workers().items() if variables.get("RANK") == str(number))
+    return warm.behind(next(process for process in of_rank if supervisor.__file__ not in process.cmdline()))
 
 
 def result(study):
@@ -42,7 +42,8 @@ def result(study):
 
 def kill_during_a_save(attempt):
     """Freezes rank 0 as soon as a checkpoint is begun, and kills it if that one is still unfinished."""
-    writer, partial = rank(0), TRIAL / f"attempt-{attempt}/partial"
+    writer = rank(0)
+    partial = TRIAL / f"attempt-{attempt}/partial"
     while True:
         if any(partial.glob("checkpoint-*/*")):
             writer.suspend()
@@ -169,9 +170,9 @@ def test_under_max_memory_a_trial_shrinks_to_the_uncapped_score_and_the_next_sta
 def memory_cgroup(limit):
     """Yields the file that a process writes its id into, to join."""
     old = Path("/sys/fs/cgroup/memory")
-    own = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    # Inside our own group, so that its limits go on applying.
-    group = Path(f"{old}{own['memory']}" if old.is_dir() else f"{old.parent}{own['']}") / f"sweeper-test-{os.getpid()}"
+    groups = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    ours = f"{old}{groups['memory']}" if old.is_dir() else f"{old.parent}{groups['']}"
+    group = Path(ours) / f"sweeper-test-{os.getpid()}"  # inside our own group, so that its limits go on applying
     try:
         group.mkdir()
         (group / ("memory.limit_in_bytes" if old.is_dir() else "memory.max")).write_text(str(limit))

@@ -57,13 +57,14 @@ def counting_spec(models, mischief, **resources):
 
 
 def steps_trained(attempts):
-    found = [event for attempt in range(1, attempts + 1) for event in events("sweeps/tiny/trials/0", attempt)]
-    return [event["examples"] for event in found if event["type"] == "step"]
+    heard = [event for attempt in range(1, attempts + 1) for event in events("sweeps/tiny/trials/0", attempt)]
+    return [event["examples"] for event in heard if event["type"] == "step"]
 
 
 def assert_is_whole(study, attempts, factor=1):
     """No step was trained twice, and the result is that of an unbroken run."""
-    trial, shown = study.best(), study.samples()
+    trial = study.best()
+    shown = study.samples()
     assert trial.attempts == attempts and steps_trained(attempts) == list(range(7, 127, 7))
     assert [point["progress"] for point in trial.history] == [0.5, 1.0]
     assert trial.history[-1]["eval_loss"] == approx(reference.trained_score(study, {}), abs=1e-4)
@@ -94,7 +95,7 @@ def test_a_kill_during_generation_or_scoring_loses_nothing(models, tmp_path_fact
     assert Path("calls").read_text() == "xxxx"
 
 
-def test_a_scorer_that_raises_on_two_ranks_halts_the_study_until_it_is_mended(models):
+def test_a_scorer_that_raises_on_two_ranks_halts_the_study_until_it_is_fixed(models):
     spec = counting_spec(models, "if count == 3: raise MemoryError('the judge is away')", **tiny.on_ranks(2))
     said = cli("run", spec, code=1).stderr
     assert "in share" in said and "the judge is away" in said and "No training is lost" in said

@@ -37,8 +37,12 @@ def test_the_study_ends_when_no_variant_can_run():
 @pytest.mark.integration
 def test_the_driver_goes_on_listening_while_a_slots_old_worker_ends(models, monkeypatch):
     """A worker here ends only at the driver's next look at its trials, so waiting for it would be in vain."""
-    stopping, started, alive_at_start = set(), [], []
-    stop, begin, listen = Worker.stop, Worker.__init__, Driver.listen
+    stopping = set()
+    started = []
+    alive_at_start = []
+    stop = Worker.stop
+    begin = Worker.__init__
+    listen = Driver.listen
 
     def listening(driver):
         while stopping:

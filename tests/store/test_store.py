@@ -73,8 +73,12 @@ def test_a_mistyped_url_is_neither_shown_nor_taken_for_a_file(text):
 @pytest.mark.parametrize("emptied", [False, True])
 def test_a_deleted_file_is_no_outage_and_is_not_made_again(emptied):
     cli("run", script_spec(sweep=ONE))
-    study, file = sweeper.open_study("demo"), Path("sweeps/sweeper.db")
-    file.write_bytes(b"") if emptied else file.unlink()
+    study = sweeper.open_study("demo")
+    file = Path("sweeps/sweeper.db")
+    if emptied:
+        file.write_bytes(b"")
+    else:
+        file.unlink()
     for use in (study.trials, lambda: study.enqueue(x=0.5)):
         with pytest.raises(RunError, match="deleted or moved") as error:
             use()
@@ -114,7 +118,8 @@ def test_a_driver_ends_when_its_mysql_database_is_dropped(mysql):
 @pytest.mark.faults
 def test_first_drivers_on_mysql_take_turns_to_create_the_tables(mysql):
     forks = multiprocessing.get_context("fork")  # threads would take turns by themselves, at a cached property
-    url, together = choose_url(mysql.new_database()), forks.Barrier(6)
+    url = choose_url(mysql.new_database())
+    together = forks.Barrier(6)
 
     def create():
         together.wait()
@@ -140,7 +145,8 @@ def as_format_1_was_first_made(url):
 @pytest.mark.faults
 @pytest.mark.parametrize("older", [False, True], ids=["new store", "older store"])
 def test_mysql_keeps_apart_names_that_differ_in_case_or_accent(mysql, older):
-    url, names = mysql.new_database(), ["demo", "Demo", "démo", "試験"]
+    url = mysql.new_database()
+    names = ["demo", "Demo", "démo", "試験"]
     if older:
         as_format_1_was_first_made(url)
     for name in names:
