@@ -24,7 +24,7 @@ _STEPS = {2: to_format_2}  # by the format that each leads to
 
 
 def migrate_store(database: Database) -> None:
-    """In one transaction."""
+    """Brings the store into today's format, in one transaction."""
     if database.stored_format() in (None, schema.FORMAT):
         return
     with database.setting_up(), database.writing() as connection:
@@ -37,7 +37,7 @@ def migrate_store(database: Database) -> None:
 
 
 def _refuse_if_running(database: Database, connection: sql.Connection) -> None:
-    """The earlier release's driver would go on writing records in its own format."""
+    """Refuses while an earlier release's driver runs, since it would go on writing records in its own format."""
     drivers = [DriverRecord.loads(body) for body in connection.scalars(sql.select(schema.drivers.c.body))]
     for driver in leases.living(drivers, database.now(connection)):
         if not (launchers.has_ended(driver.job) or places.works_on_another_copy(driver, database.file)):
@@ -49,7 +49,10 @@ def _refuse_if_running(database: Database, connection: sql.Connection) -> None:
 
 
 def migrate_folder(store: StudyStore, path: Path | None = None) -> None:
-    """The study's folder, and those of its child studies. `path` is where it lies, if not where the store says."""
+    """Migrates the study's folder, and those of its child studies.
+
+    `path` is where the folder lies, if not where the store says.
+    """
     with store.read() as reader:
         study = reader.study
     folder = StudyFolder(path) if path else study.folder

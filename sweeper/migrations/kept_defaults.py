@@ -1,4 +1,4 @@
-"""A study goes on with the defaults that it began with, also where a later release has others.
+"""Lets a study go on with the defaults that it began with, also where a later release has others.
 
 Its migration notes those in the `defaults` of the study and of each variant. Any other study has none.
 """
@@ -11,7 +11,7 @@ from sweeper.wording import Say, params_text
 
 
 def with_kept_defaults(spec: Spec, stored: StudyRecord | VariantRecord) -> Spec:
-    """Returns the spec with them in place of what it leaves out, or leaves at `auto`."""
+    """Returns the spec with the study's defaults in place of what it leaves out, or leaves at `auto`."""
     if not _applies(spec, stored):
         return spec
     return spec.with_settings({name: value for name, value in stored.defaults.items() if _is_left_open(spec, name)})
@@ -19,21 +19,23 @@ def with_kept_defaults(spec: Spec, stored: StudyRecord | VariantRecord) -> Spec:
 
 def written_out(spec: Spec, stored: StudyRecord | VariantRecord) -> Spec:
     """Marks the values of a spec that was made from the stored one as given, also those that equal today's default."""
-    names = stored.defaults if _applies(spec, stored) else ()
-    return spec.with_settings({name: getattr(*_place_of(spec, name)) for name in names})
+    if not _applies(spec, stored):
+        return spec
+    return spec.with_settings({name: _value_of(spec, name) for name in stored.defaults})
 
 
 def tell(spec: Spec, stored: StudyRecord, say: Say) -> None:
+    """Names the old defaults that the study runs on, if there are any."""
     if not _applies(spec, stored):
         return
-    used = {name: value for name, value in stored.defaults.items() if getattr(*_place_of(spec, name)) == value}
+    used = {name: value for name, value in stored.defaults.items() if _value_of(spec, name) == value}
     if used:
         say(f"This study keeps the defaults that it began with: {params_text(used)}")
         say("  For today's, start another study: sweeper run SPEC --set study=NAME")
 
 
 def _applies(spec: Spec, stored: StudyRecord | VariantRecord) -> bool:
-    """A study with no score yet may still become another kind of study."""
+    """Tells whether the stored defaults hold. A study with no score yet may still become another kind of study."""
     return bool(stored.defaults) and spec.kind.knows_training and spec.train.objective == stored.spec.train.objective
 
 
@@ -46,7 +48,13 @@ def _is_left_open(spec: Spec, name: str) -> bool:
     return setting not in section.model_fields_set or getattr(section, setting) == "auto"
 
 
+def _value_of(spec: Spec, name: str) -> Any:
+    section, setting = _place_of(spec, name)
+    return getattr(section, setting)
+
+
 def _place_of(spec: Spec, name: str) -> tuple[Any, str]:
+    """Returns the section that holds the setting with this dotted name, and its name there."""
     *path, setting = name.split(".")
     section = spec
     for part in path:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 
 def is_half_changed(folder: Path) -> bool:
+    """Tells whether files were staged for the folder, and a kill came before all were moved in."""
     return _staged(folder).exists()
 
 
 def stage(folder: Path, write: Callable[[Path], None]) -> None:
-    """`write` is given an empty folder for the new files. They count once all are there."""
+    """Has `write` put the new files in an empty folder. They count once all are there."""
     partial = folder.with_name(f"{folder.name}.staging")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()

@@ -1,4 +1,4 @@
-"""From format 1 to format 2.
+"""Migrates from format 1 to format 2.
 
 Two releases marked what they stored as format 1: 8cf63ad, and 6199cb7, which stores more ("format 1b"). The second may
 also have continued a study of the first, so each record and file is judged by what it holds.

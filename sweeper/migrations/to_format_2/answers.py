@@ -1,4 +1,4 @@
-"""Stored answers whose reasoning never closed. Format 1 scored such reasoning as if it were the answer."""
+"""Marks stored answers whose reasoning never closed. Format 1 scored such reasoning as if it were the answer."""
 
 import json
 from typing import Any
@@ -15,13 +15,14 @@ _OUTDATED = "format 1"  # equals no fingerprint, so the answers are scored again
 
 
 def migrate(connection: Connection) -> None:
-    """The studies' and the trials' own rows must be in format 2 already."""
+    """Has each study with such answers scored again. The studies' and trials' rows must be in format 2 already."""
     studies = [StudyRecord.loads(body) for body in connection.scalars(select(schema.studies.c.body)).all()]
     for study in studies:
         if study.parent is not None:
             continue
         family = [study.uid, *(child.uid for child in studies if child.parent == study.uid)]
-        if sum(_mark_answers(connection, study, uid) for uid in family):
+        changed_counts = [_mark_answers(connection, study, uid) for uid in family]
+        if any(changed_counts):
             study.scored_with |= dict.fromkeys(study.spec.measures_of("answers"), _OUTDATED)
             row = update(schema.studies).where(schema.studies.c.uid == study.uid)
             connection.execute(row.values(body=study.dumps()))
@@ -30,10 +31,7 @@ def migrate(connection: Connection) -> None:
 def _mark_answers(connection: Connection, study: StudyRecord, uid: str) -> int:
     """Goes through `study` or its child, as `uid` says. Returns how many answers would now score otherwise."""
     points = schema.points
-    variants = {variant.baseline_number: variant for variant in study.variants}
-    for body in connection.scalars(select(schema.trials.c.body).where(schema.trials.c.study == uid)).all():
-        trial = TrialRecord.loads(body)
-        variants[trial.number] = study.variant(trial.variant)
+    variants = _variants_by_number(connection, study, uid)
     distinct = {variant.key: variant for variant in variants.values()}
     questions = {key: _questions(connection, variant) for key, variant in distinct.items()}
     count = 0
@@ -45,9 +43,22 @@ def _mark_answers(connection: Connection, study: StudyRecord, uid: str) -> int:
             if _add_openers(examples, questions[variant.key]):
                 row = update(points).where(*of_trial, points.c.sequence == sequence)
                 connection.execute(row.values(example_losses=json.dumps(examples)))
-            for answer, question in zip(examples.get("answers", ()), questions[variant.key], strict=False):
-                count += reasoning.answer_in(answer, question["reference"]) != answer
+            count += _count_with_reasoning(examples, questions[variant.key])
     return count
+
+
+def _variants_by_number(connection: Connection, study: StudyRecord, uid: str) -> dict[int, VariantRecord]:
+    """Returns the variant of each trial and untuned model, by the number under which its points are stored."""
+    variants = {variant.baseline_number: variant for variant in study.variants}
+    for body in connection.scalars(select(schema.trials.c.body).where(schema.trials.c.study == uid)).all():
+        trial = TrialRecord.loads(body)
+        variants[trial.number] = study.variant(trial.variant)
+    return variants
+
+
+def _count_with_reasoning(examples: Body, questions: list[Body]) -> int:
+    pairs = zip(examples.get("answers", ()), questions, strict=False)
+    return sum(reasoning.answer_in(answer, question["reference"]) != answer for answer, question in pairs)
 
 
 def _questions(connection: Connection, variant: VariantRecord) -> list[Body]:
@@ -58,13 +69,17 @@ def _questions(connection: Connection, variant: VariantRecord) -> list[Body]:
 
 
 def _add_openers(examples: Body, questions: list[Body]) -> bool:
-    """Where the prompt opened the reasoning, format 1 kept only what followed the closer, or all if none came.
+    """Puts the opener before each answer that is unclosed reasoning, and returns whether there was any.
 
+    Where the prompt opened the reasoning, format 1 kept only what followed the closer, or all if none came.
     An answer that was cut off is taken for reasoning, unless it begins with the white space that follows a closer.
     """
     has_changed = False
     for index in examples.get("cut", ()):
-        if index >= len(questions) or not (block := reasoning.opened_by(questions[index]["prompt"])):
+        if index >= len(questions):
+            continue
+        block = reasoning.opened_by(questions[index]["prompt"])
+        if not block:
             continue
         answer = examples["answers"][index]
         reference = questions[index]["reference"]

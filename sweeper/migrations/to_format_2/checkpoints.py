@@ -1,4 +1,4 @@
-"""The checkpoints of trials that will go on, and what the store and the event logs say of them."""
+"""Migrates the checkpoints of trials that will go on, and what the store and the event logs say of them."""
 
 import contextlib
 import json
@@ -70,7 +70,10 @@ def _is_whole(checkpoint: Path) -> bool:
 
 
 def _unannounced(trial: TrialFolder, checkpoint: str) -> dict[str, Any]:
-    """Format 1 named the best weights so far only inside the checkpoint. They would be cleared away as leftovers."""
+    """Returns the keys that a checkpoint's event lacks.
+
+    Format 1 named the best weights so far only inside the checkpoint. They would be cleared away as leftovers.
+    """
     weights = None
     with contextlib.suppress(OSError, ValueError):
         weights = json.loads((trial.path / checkpoint / _STATE_FILE).read_bytes())["best_weights"]
@@ -78,14 +81,14 @@ def _unannounced(trial: TrialFolder, checkpoint: str) -> dict[str, Any]:
 
 
 def _migrate_unread_events(folder: TrialFolder, trial: TrialRecord) -> None:
-    """Those that a killed driver never stored. The ones before them keep their bytes, and so their offsets."""
+    """Migrates the events that a killed driver never stored. Those before them keep their bytes and offsets."""
     log = folder.attempt(trial.attempts).events
     if not log.exists():
         return
     content = log.read_text(encoding="ascii", errors="replace")
     lines = content[trial.events_read :].split("\n")
     for number, line in enumerate(lines):
-        with contextlib.suppress(ValueError):  # a torn line is passed over when it is read
+        with contextlib.suppress(ValueError):  # a torn line is skipped when it is read
             event = json.loads(line)
             if event["type"] == "checkpoint" and "cost" not in event:
                 lines[number] = json.dumps(event | _unannounced(folder, event["path"]))

@@ -1,11 +1,11 @@
-"""What a folder of tokens was made from.
+"""Recovers what a folder of tokens was made from.
 
 Earlier releases kept only a digest of it, so it cannot be read back: it can only be recognised, once a run brings the
 spec and the files. They may have moved since.
 """
 
-import contextlib
 import dataclasses
+import enum
 import hashlib
 import json
 from typing import TYPE_CHECKING, Any
@@ -42,30 +42,47 @@ _SINCE_FORMAT_1 = {"chat_template_args", "system", "encoding", "overlap"}
 _UNKNOWN_TEST = "unknown"  # equal to no digest, so the test set is read again
 
 
-def recover_origin(own: "Prepared", inputs: "Inputs", stored: Spec) -> None:
-    """Writes the origin of `own`, if an earlier release made it from these inputs. `stored` is the study's spec."""
-    if own.origin() is not None:
+class _Match(enum.Enum):
+    """Says how far a run's inputs are those that a folder of tokens was made from."""
+
+    NONE = enum.auto()  # the train or eval inputs differ
+    ALL_BUT_THE_TEST_SET = enum.auto()
+    ALL = enum.auto()
+
+
+def recover_origin(tokens: "Prepared", inputs: "Inputs", stored: Spec) -> None:
+    """Writes the tokens' origin, if an earlier release made them from these inputs. `stored` is the study's spec."""
+    if tokens.origin() is not None:
         return
     origin = inputs.origin()
-    if own.path.name == f"loss-{_folder_name_1b(inputs)}":
-        own.save_origin(origin)
-        return
-    is_same_test = _compare_1b(own, inputs) if (own.path / "origin.json").exists() else _compare_1(own, inputs, stored)
-    if is_same_test is not None:
-        own.save_origin(origin if is_same_test else dataclasses.replace(origin, test=_UNKNOWN_TEST))
+    if tokens.path.name == f"loss-{_folder_name_1b(inputs)}":
+        match = _Match.ALL
+    elif (tokens.path / "origin.json").exists():
+        match = _compare_1b(tokens, inputs)
+    else:
+        match = _compare_1(tokens, inputs, stored)
+    if match is _Match.ALL:
+        tokens.save_origin(origin)
+    elif match is _Match.ALL_BUT_THE_TEST_SET:
+        tokens.save_origin(dataclasses.replace(origin, test=_UNKNOWN_TEST))
 
 
-def _compare_1b(own: "Prepared", inputs: "Inputs") -> bool | None:
-    """None if the train and eval inputs differ. Else whether the test set is the same too."""
+def _compare_1b(tokens: "Prepared", inputs: "Inputs") -> _Match:
+    """Compares the inputs with the two digests that format 1b noted."""
     try:
-        noted = json.loads((own.path / "origin.json").read_bytes())
+        noted = json.loads((tokens.path / "origin.json").read_bytes())
     except ValueError:
-        return None
+        return _Match.NONE
     scores, test = _origin_1b(inputs)
-    return noted["test"] == test if noted["scores"] == scores else None
+    if noted["scores"] != scores:
+        return _Match.NONE
+    if noted["test"] != test:
+        return _Match.ALL_BUT_THE_TEST_SET
+    return _Match.ALL
 
 
 def _origin_1b(inputs: "Inputs") -> tuple[str, str | None]:
+    """Returns the digest of all that shapes the scores, and that of the test set's own source."""
     model = _changed(_old_model(inputs), _MODEL)
     data = _changed(_old_data(inputs), _DATA)
     for split in filter(inputs.data.sources, SPLITS):
@@ -73,7 +90,10 @@ def _origin_1b(inputs: "Inputs") -> tuple[str, str | None]:
     parts = [inputs.seed, inputs.commit, model, data, inputs.content("train"), inputs.content("eval")]
     if inputs.task.name != "sft" or inputs.adapter:
         parts += [inputs.task.rows, inputs.task.has_head, inputs.adapter_digest]
-    return _digest(parts), _digest(inputs.content("test")) if inputs.data.sources("test") else None
+    test = None
+    if inputs.data.sources("test"):
+        test = _digest(inputs.content("test"))
+    return _digest(parts), test
 
 
 def _folder_name_1b(inputs: "Inputs") -> str:
@@ -81,29 +101,51 @@ def _folder_name_1b(inputs: "Inputs") -> str:
     return _digest([2, *_origin_1b(inputs), _old_data(inputs), paths])
 
 
-def _compare_1(own: "Prepared", inputs: "Inputs", stored: Spec) -> bool | None:
-    """As `_compare_1b`. Format 1 left only the folder's name, which holds the data's paths of then."""
+def _compare_1(tokens: "Prepared", inputs: "Inputs", stored: Spec) -> _Match:
+    """Compares the inputs with the folder's name. Format 1 left nothing else, and it holds the data's paths of then."""
     from sweeper.data.fingerprints import Inputs
 
-    model, data = _old_model(inputs), _old_data(inputs)
-    uses_newer_settings = _SINCE_FORMAT_1 & {*_changed(model, _MODEL), *_changed(data, _DATA)}
-    if inputs.task.name != "sft" or inputs.adapter or uses_newer_settings:
-        return None
-    then = stored.built_in()[1].model_dump() | own.summary_json().get("named_after", {})
-    before = Inputs(stored.with_settings({"data": Data.model_validate(then)}), inputs.commit)
+    if not _is_possible_in_format_1(inputs):
+        return _Match.NONE
+    data_then = stored.built_in()[1].model_dump() | tokens.summary_json().get("named_after", {})
+    before = Inputs(stored.with_settings({"data": Data.model_validate(data_then)}), inputs.commit)
+    settings = _settings_1(inputs, before)
+    if _has_name_1(tokens, settings, inputs, test_of=inputs):
+        is_local = bool(inputs.files("test"))
+        if is_local or inputs.data.test == before.data.test:
+            return _Match.ALL
+        return _Match.ALL_BUT_THE_TEST_SET
+    if _has_name_1(tokens, settings, inputs, test_of=before):
+        return _Match.ALL_BUT_THE_TEST_SET
+    return _Match.NONE
+
+
+def _is_possible_in_format_1(inputs: "Inputs") -> bool:
+    changed = _changed(_old_model(inputs), _MODEL) | _changed(_old_data(inputs), _DATA)
+    return inputs.task.name == "sft" and not inputs.adapter and _SINCE_FORMAT_1.isdisjoint(changed)
+
+
+def _settings_1(inputs: "Inputs", before: "Inputs") -> list[Any]:
+    """Returns the settings as format 1 digested them, with the sources of `before` where those may have changed."""
+    data = _old_data(inputs)
     for split in SPLITS:
-        kinds = {type(getattr(each.data, split)) for each in (before, inputs)}
+        kinds = {type(getattr(before.data, split)), type(getattr(inputs.data, split))}
         if kinds == {str} or (split == "test" and float not in kinds):
             data[split] = _old_data(before)[split]
-    sections = [{name: each[name] for name in each if name not in _SINCE_FORMAT_1} for each in (model, data)]
-    settings = [1, inputs.seed, inputs.commit, *sections]
-    for tested in (inputs, before):
-        with contextlib.suppress(InputError):  # the test file of then may be gone
-            files = inputs.hashes("train") + inputs.hashes("eval") + tested.hashes("test")
-            if _digest(settings, files) == own.path.name:
-                is_local = bool(inputs.files("test"))
-                return tested is inputs and (is_local or inputs.data.test == before.data.test)
-    return None
+    return [1, inputs.seed, inputs.commit, _only_format_1(_old_model(inputs)), _only_format_1(data)]
+
+
+def _only_format_1(section: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in section.items() if name not in _SINCE_FORMAT_1}
+
+
+def _has_name_1(tokens: "Prepared", settings: list[Any], inputs: "Inputs", *, test_of: "Inputs") -> bool:
+    """Tells whether format 1 gave this folder's name to these settings and files."""
+    try:
+        files = inputs.hashes("train") + inputs.hashes("eval") + test_of.hashes("test")
+    except InputError:  # the test file of then may be gone
+        return False
+    return _digest(settings, files) == tokens.path.name
 
 
 def _old_model(inputs: "Inputs") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The rows of a store: every key is written out, with the value that the study has been running on."""
+"""Migrates the rows of a store: every key is written out, with the value that the study has been running on."""
 
 import copy
 import json
@@ -79,22 +79,34 @@ _OLD_LEARNING_RATES = {("dpo", "lora"): 2e-5, ("dpo", "full"): 1e-6, ("orpo", "l
 
 
 def migrate_store(connection: Connection) -> None:
-    studies, trials, points = schema.studies, schema.trials, schema.points
+    studies = schema.studies
     for uid, text in connection.execute(select(studies.c.uid, studies.c.body)).all():
         study = _study(json.loads(text))
         connection.execute(update(studies).where(studies.c.uid == uid).values(body=json.dumps(study)))
         _claim_optuna_study(connection, study)
-        own = select(trials.c.number, trials.c.body).where(trials.c.study == uid)
-        for number, body in connection.execute(own).all():
-            row = update(trials).where(trials.c.study == uid, trials.c.number == number)
-            connection.execute(row.values(body=json.dumps(_trial(json.loads(body)))))
-    losses = points.c.example_losses  # a bare list, where an evaluation found nothing else
-    connection.execute(update(points).where(losses.startswith("[")).values(example_losses='{"losses": ' + losses + "}"))
+        _migrate_trials(connection, uid)
+    _name_bare_losses(connection)
     answers.migrate(connection)
 
 
+def _migrate_trials(connection: Connection, uid: str) -> None:
+    trials = schema.trials
+    query = select(trials.c.number, trials.c.body).where(trials.c.study == uid)
+    for number, text in connection.execute(query).all():
+        trial = _trial(json.loads(text))
+        row = update(trials).where(trials.c.study == uid, trials.c.number == number)
+        connection.execute(row.values(body=json.dumps(trial)))
+
+
+def _name_bare_losses(connection: Connection) -> None:
+    """Puts the examples' losses under their key. They were a bare list where an evaluation found nothing else."""
+    losses = schema.points.c.example_losses
+    rows = update(schema.points).where(losses.startswith("["))
+    connection.execute(rows.values(example_losses='{"losses": ' + losses + "}"))
+
+
 def _claim_optuna_study(connection: Connection, study: Body) -> None:
-    """Unless it was deleted through Optuna, and its id given to another."""
+    """Marks Optuna's study as ours, unless it was deleted through Optuna, and its id given to another."""
     studies = table("studies", column("study_id"), column("study_name"))
     attributes = table("study_system_attributes", column("study_id"), column("key"), column("value_json"))
     name = connection.scalar(select(studies.c.study_name).where(studies.c.study_id == study["optuna_id"]))
@@ -104,7 +116,7 @@ def _claim_optuna_study(connection: Connection, study: Body) -> None:
 
 
 def _fill(body: Body, missing: Body) -> None:
-    """A section that is null, such as a script's `model`, stays so."""
+    """Adds the keys that `body` lacks, at any depth. A section that is null, such as a script's `model`, stays so."""
     for key, value in missing.items():
         if key not in body:
             body[key] = copy.deepcopy(value)
@@ -131,8 +143,9 @@ def _study(study: Body) -> Body:
 
 
 def _keep_old_defaults(settings: Body) -> Body:
-    """Returns those that hold for such a study, by dotted name."""
-    data, train = settings["data"], settings["train"]
+    """Returns the old defaults that hold for such a study, by dotted name."""
+    data = settings["data"]
+    train = settings["train"]
     if data is None:
         return {}
     defaults = dict(_OLD_DEFAULTS)
@@ -153,7 +166,7 @@ def _fill_identity(identity: Body) -> None:
 
 
 def _fill_fingerprints(study: Body) -> None:
-    """Format 1 noted none, and had only built-in metrics without options."""
+    """Notes each metric's fingerprint. Format 1 had none, and only built-in metrics without options."""
     from sweeper.metrics.scoring import fingerprint
 
     for name in Spec.model_validate(study["settings"]).measures_of("answers"):

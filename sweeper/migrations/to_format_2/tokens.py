@@ -1,4 +1,7 @@
-"""A folder of tokens. The tokens stay as they are, and what earlier releases worked out on each use is written down."""
+"""Migrates a folder of tokens.
+
+The tokens stay as they are, and what earlier releases worked out on each use is written down.
+"""
 
 import json
 from pathlib import Path
@@ -18,7 +21,7 @@ from sweeper.spec.settings import SPLITS, Spec
 
 
 def migrate(path: Path, spec: Spec, sources: dict[str, Any]) -> None:
-    """A damaged folder is left so, to be made again from the data."""
+    """Migrates the folder at `path`. A damaged one is left so, to be made again from the data."""
     old = Prepared(path)
     if not staging.is_half_changed(path):
         if not _is_whole(old) or "stop_tokens" in old.summary_json():
@@ -42,9 +45,11 @@ def _is_whole(old: Prepared) -> bool:
 
 def _write_changes(old: Prepared, new: Prepared, spec: Spec, sources: dict[str, Any]) -> None:
     summary = old.summary_json()
-    if summary.pop("tokenising", None):
+    if summary.pop("tokenising", None):  # format 1b
         del summary["skips_template"]
-        summary["stop_tokens"] = summary["chat"].pop("stop_tokens") if "chat" in summary else []
+        summary["stop_tokens"] = []
+        if "chat" in summary:
+            summary["stop_tokens"] = summary["chat"].pop("stop_tokens")
     else:
         summary |= _facts_of_format_1(old, new, spec)
         summary["named_after"] = sources  # for `recover_origin`
@@ -72,7 +77,7 @@ def _facts_of_format_1(old: Prepared, new: Prepared, spec: Spec) -> dict[str, An
 
 
 def _write_missing_files(old: Prepared, new: Prepared, seed: int) -> None:
-    """The answers' sizes and the prompts were not kept. Marked as unknown, they are decoded from the tokens."""
+    """Marks the answers' sizes and the prompts, which were not kept, as unknown. They are then decoded from tokens."""
     for index in old.path.glob("*.index"):
         if not index.with_suffix(".extra").exists():
             unknown = np.full(len(token_files.read_index(index)), -1, "<i8")
