@@ -180,7 +180,8 @@ class _Preflight:
         """Returns the settings with the model's quantisation and dtype settled, and the model's files."""
         stored = wanted.stored
         if self.purpose == "train":
-            _check_machine(wanted.spec, self.slots)
+            _check_strategy(wanted.spec, self.slots)
+            _check_kernels(wanted.spec, self.slots)
         spec, files = located(wanted.spec, stored)
         spec = with_quantization(spec, stored, files, say)
         check_targets(spec, stored, files)
@@ -217,17 +218,21 @@ def _slots(spec: Spec, say: Say) -> list[Slot]:
     return list(slots)
 
 
-def _check_machine(spec: Spec, slots: list[devices.Slot]) -> None:
-    """Refuses a strategy, an attention kernel or a dtype that this machine cannot run."""
+def _check_strategy(spec: Spec, slots: list[Slot]) -> None:
+    """Refuses a strategy that this machine cannot run."""
     strategy = spec.resources.parallelism
-    on_gpus = bool(slots[0].gpus)
-    if strategy.needs_gpus and not on_gpus:
+    if strategy.needs_gpus and not slots[0].gpus:
         raise InputError(
             f"strategy: {strategy.name} needs GPUs; on the CPU it would silently be DDP. Use zero3 or ddp."
         )
     if strategy.zero_stage and find_spec("deepspeed") is None:
         raise InputError(f"strategy: {strategy.name} needs DeepSpeed. Install sweeper's deepspeed extra.")
-    model = spec.built_in()[0]
+
+
+def _check_kernels(spec: Spec, slots: list[Slot]) -> None:
+    """Refuses an attention kernel or a dtype that this machine cannot run."""
+    model, _ = spec.built_in()
+    on_gpus = bool(slots[0].gpus)
     if model.attention == "flash_attention_2" and not (on_gpus and find_spec("flash_attn")):
         raise InputError("attention: flash_attention_2 needs a GPU and the flash-attn package. Use auto.")
     if model.dtype == "bf16" and on_gpus and not devices.has_bf16(slots):

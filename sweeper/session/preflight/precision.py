@@ -21,14 +21,16 @@ def with_dtype(
     if model.dtype != "auto":
         return spec
     if stored and "model.dtype" in stored.identity:
-        dtype = stored.identity["model.dtype"]
-    elif devices.has_bf16(slots):
-        dtype = "bf16"
-    elif slots[0].gpus and not overflows:
-        dtype = "fp16"
-    else:
-        dtype = "fp32"
-    return spec.with_settings({"model.dtype": dtype})
+        return spec.with_settings({"model.dtype": stored.identity["model.dtype"]})
+    return spec.with_settings({"model.dtype": _fastest_dtype(slots, overflows_in_fp16=overflows)})
+
+
+def _fastest_dtype(slots: list[devices.Slot], *, overflows_in_fp16: bool) -> str:
+    if devices.has_bf16(slots):
+        return "bf16"
+    if slots[0].gpus and not overflows_in_fp16:
+        return "fp16"
+    return "fp32"
 
 
 def with_quantization(spec: Spec, stored: VariantRecord | None, files: model_files.ModelFiles, say: Say) -> Spec:
