@@ -5,19 +5,18 @@ import math
 import shutil
 import uuid
 from collections.abc import Mapping
-from typing import Any
 
 from sweeper.protocol import messages
 from sweeper.protocol.folders import TrialFolder, files_in
-from sweeper.protocol.messages import Evaluation, Kept
+from sweeper.protocol.messages import Evaluation, Kept, Selection
 from sweeper.spec.limits import Limit, breach
 from sweeper.spec.metrics import Objective
 
 
-def keep_if_best(trial: TrialFolder, report: Evaluation, metric: str, selection: Mapping[str, Any]) -> None:
+def keep_if_best(trial: TrialFolder, report: Evaluation, metric: str, selection: Selection) -> None:
     """Copies the trial's weights if this report is its best so far within the limits."""
-    objective = Objective(metric, selection["direction"])
-    limits = {name: Limit(**bounds) for name, bounds in selection["limits"].items()}
+    objective = Objective(metric, selection.direction)
+    limits = {name: Limit(**bounds) for name, bounds in selection.limits.items()}
     evaluation = _evaluation_of(report, metric)
     if metric not in evaluation:
         return

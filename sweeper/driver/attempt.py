@@ -11,6 +11,7 @@ from typing import Any
 from sweeper.driver.endings import Cause, Ending
 from sweeper.metrics.loss import perplexity
 from sweeper.protocol import messages
+from sweeper.protocol.checkpoints import SavedCheckpoint
 from sweeper.protocol.examples import Examples
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.history import HistoryPoint
@@ -31,7 +32,7 @@ from sweeper.protocol.stopping import divergence_reason
 from sweeper.search.trials import Stop
 from sweeper.spec.limits import Untuned
 from sweeper.spec.settings import Spec
-from sweeper.store.records import Point, SavedCheckpoint, TrialRecord
+from sweeper.store.records import Point, TrialRecord
 
 Judge = Callable[[TrialRecord, float | None], Stop | None]  # takes the trial, and its untuned model's loss
 

@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from sweeper import launchers
 from sweeper.data.prepared import Prepared
@@ -19,13 +18,22 @@ from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import devices
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder, StudyFolder, TrialFolder
-from sweeper.protocol.messages import Evaluation, Params
+from sweeper.protocol.messages import Evaluation, Params, ScoringTask
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
 
 
-def run_tool(setup: Setup, variant: str, task: dict[str, Any]) -> Evaluation:
+@dataclasses.dataclass(frozen=True)
+class InspectedModel:
+    """What building a model without its weights shows."""
+
+    adaptable: list[str]  # the names of the layers that can take an adapter
+    blocks: list[str]  # and those of the other modules
+    shapes: list[Shape]  # with each point's adapters
+
+
+def run_tool(setup: Setup, variant: str, task: ScoringTask) -> Evaluation:
     """Runs `task` on the model and the tokens of the variant with that key."""
     folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
@@ -40,7 +48,7 @@ def run_tool(setup: Setup, variant: str, task: dict[str, Any]) -> Evaluation:
     raise RunError(f"{cause.message}\n  Log: {cause.log}")
 
 
-def _run_worker(setup: Setup, variant: str, task: dict[str, Any], folder: AttemptFolder) -> None:
+def _run_worker(setup: Setup, variant: str, task: ScoringTask, folder: AttemptFolder) -> None:
     """Starts one rank on the first slot, and waits until it has ended."""
     slot = setup.slots[0].alone()
     blank_trial = TrialRecord(0, {}, variant=variant)
@@ -61,7 +69,7 @@ def _run_worker(setup: Setup, variant: str, task: dict[str, Any], folder: Attemp
 
 def inspect_model(
     spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None
-) -> dict[str, Any]:
+) -> InspectedModel:
     """Builds the model without weights, and puts each point's adapters on it."""
     model = spec.built_in()[0]
     head = None
@@ -77,11 +85,12 @@ def inspect_model(
         raise InputError(f"The adapter {model.adapter} cannot be used with {model.name}: {answer['unfit']}.")
     if "refused" in answer:
         raise InputError(f"PEFT cannot put these adapters on {model.name}: {answer['refused']}")
-    return answer
+    shapes = [Shape(**shape) for shape in answer["shapes"]]
+    return InspectedModel(adaptable=answer["adaptable"], blocks=answer["blocks"], shapes=shapes)
 
 
 def model_shapes(spec: Spec, folder: Path, points: Sequence[Params], prepared: Prepared | None = None) -> list[Shape]:
-    return [Shape(**shape) for shape in inspect_model(spec, folder, points, prepared)["shapes"]]
+    return inspect_model(spec, folder, points, prepared).shapes
 
 
 def torch_gpus() -> int:

@@ -1,8 +1,8 @@
 """Merges an adapter into its base model, in the narrowest type that keeps what the trial gained."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sweeper.driver.kinds import Setup
 from sweeper.driver.tools import run_tool
@@ -11,6 +11,7 @@ from sweeper.exporting.choice import Choice, Scored
 from sweeper.exporting.guard import MergeGuard
 from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Examples
+from sweeper.protocol.messages import ScoringTask
 from sweeper.results.card import Merged
 from sweeper.session.inputs import locate_model
 from sweeper.session.preflight import set_up_for_merging
@@ -26,7 +27,7 @@ def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
     variant = choice.variant
     setup = _set_up(variant, overrides)
     model = setup.spec.built_in()[0]
-    task = {"weights": str(choice.weights), "split": "eval"}
+    task = ScoringTask(weights=str(choice.weights), split="eval")
     adapter = choice.scored
     base = "original"
     is_stored_quantised = "quantization_config" in locate_model(setup.spec, variant).config
@@ -35,16 +36,16 @@ def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
     # A preference is measured against the quantised model, and a head should keep the very scores that it had.
     if base == "dequantised" and not is_stored_quantised and setup.spec.train.task is SFT:
         # The adapter learnt to make up for the rounding of its base, so it may do worse on the exact weights.
-        on_original = _run(setup, variant, task | {"quantization": "none"})
+        on_original = _run(setup, variant, replace(task, quantization="none"))
         if setup.spec.objective.rank(on_original.scores) < setup.spec.objective.rank(adapter.scores):
-            task["quantization"] = "none"
+            task = replace(task, quantization="none")
             adapter = on_original
             base = "original"
 
     with choice.store.read() as reader:
         targets = reader.eval_set(variant.key).targets
     guard = MergeGuard(variant.spec, variant.baseline or {}, targets, adapter)
-    task["into"] = str(folder)
+    task = replace(task, into=str(folder))
     merged = _run(setup, variant, task)
     dtype = model.dtype
     widened_because = None
@@ -54,7 +55,7 @@ def merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
         for file in [*folder.glob("model*.safetensors"), folder / INDEX_FILE]:
             file.unlink(missing_ok=True)
         dtype = "fp32"
-        merged = _run(setup, variant, task | {"dtype": dtype})
+        merged = _run(setup, variant, replace(task, dtype=dtype))
     if dtype == "fp32" and (loss := guard.clearly_lost(merged)):
         raise RunError(
             f"Even in fp32, merging would take {loss}, which is more than rounding or chance. Nothing was written.\n"
@@ -71,7 +72,7 @@ def _set_up(variant: VariantRecord, overrides: Overrides) -> Setup:
     return set_up_for_merging(spec, variant, _say)
 
 
-def _run(setup: Setup, variant: VariantRecord, task: dict[str, Any]) -> Scored:
+def _run(setup: Setup, variant: VariantRecord, task: ScoringTask) -> Scored:
     evaluation = run_tool(setup, variant.key, task)
     return Scored(evaluation.metrics, Examples.of(evaluation.example_losses, evaluation.details))
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 
 class Keyed:
@@ -25,3 +25,16 @@ class Keyed:
     def from_json(cls, body: Mapping[str, Any]) -> Self:
         """Reads the keys that it knows. A newer one is passed over, and a missing one takes its default."""
         return cls(**{name: body[key] for key, name in cls.fields_by_key.items() if key in body})
+
+
+K = TypeVar("K", bound=Keyed)
+
+
+def dump_part(part: Keyed | None) -> dict[str, Any] | None:
+    """Returns the JSON of a part that may be absent."""
+    return None if part is None else part.to_json()
+
+
+def load_part(kind: type[K], body: Mapping[str, Any] | None) -> K | None:
+    """Reads a part that may be absent."""
+    return None if body is None else kind.from_json(body)

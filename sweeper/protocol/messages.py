@@ -2,12 +2,15 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
+from sweeper.protocol.checkpoints import SavedCheckpoint
 from sweeper.protocol.folders import write_atomically
-from sweeper.protocol.keys import Keyed
+from sweeper.protocol.history import HistoryPoint
+from sweeper.protocol.keys import Keyed, dump_part, load_part
 
 VERSION = 1
 ATTEMPT_VARIABLE = "SWEEPER_ATTEMPT"
@@ -23,6 +26,28 @@ State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged"
 OPEN_STATES = ("waiting", "running", "paused")
 Params = dict[str, Any]
 FailureKind = Literal["error", "memory", "disk", "checkpoint", "scorer_failed", "scorer_changed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringTask(Keyed, keys="weights split quantization into dtype"):
+    """What a worker does in place of training: it scores saved weights, and may merge them first."""
+
+    split: str
+    weights: str | None = None  # without any, it scores the untuned model
+    quantization: str | None = None  # of the base model, in place of the spec's
+    into: str | None = None  # the folder to merge into
+    dtype: str | None = None  # in place of the spec's
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_json().items() if value is not None or key == "weights"}
+
+
+@dataclass(frozen=True)
+class Selection(Keyed, keys="direction limits"):
+    """The settings of `sweep` that choose a script's best evaluation within the limits."""
+
+    direction: Literal["minimize", "maximize"]
+    limits: dict[str, dict[str, Any]]  # by metric, its bounds
 
 
 @dataclass(frozen=True)
@@ -52,16 +77,33 @@ class Request(
     metric: str | None = None  # for a script: the objective,
     judged_at: list[float] | None = None  # and the fractions at which it may be pruned
     resumable: bool = False
-    # No training: score `weights`, or without any the untuned model, on `split`. Perhaps on a base of another
-    # `quantization` or `dtype`, or merged `into` a folder.
-    tool: dict[str, Any] | None = None
-    saved: dict[str, Any] | None = None  # the `Checkpoint` that announced `checkpoint`
-    history: list[dict[str, Any]] | None = None  # the evaluations until then, which may have been rescored since
+    tool: ScoringTask | None = None  # with one, nothing is trained
+    saved: SavedCheckpoint | None = None  # what is known of `checkpoint`
+    history: list[HistoryPoint] | None = None  # the evaluations until then, which may have been rescored since
     workdir: str | None = None  # where scorers run
     loss_sets: dict[str, str] | None = None  # by metric, the folder of its tokens
     fingerprints: dict[str, str] | None = None  # by metric, that of the stored scores
     untuned: dict[str, float] | None = None  # the untuned model's scores, for the limits that are a change from them
-    selection: dict[str, Any] | None = None  # for a script: `sweep.direction` and `limits`, if these choose its score
+    selection: Selection | None = None  # for a script, if limits choose its score
+
+    def to_json(self) -> dict[str, Any]:
+        body = super().to_json()
+        body["errand"] = dump_part(self.tool)
+        body["saved"] = dump_part(self.saved)
+        body["selection"] = dump_part(self.selection)
+        if self.history is not None:
+            body["history"] = [point.to_json() for point in self.history]
+        return body
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> Self:
+        fields = dict(body)
+        fields["errand"] = load_part(ScoringTask, body.get("errand"))
+        fields["saved"] = load_part(SavedCheckpoint, body.get("saved"))
+        fields["selection"] = load_part(Selection, body.get("selection"))
+        if body.get("history") is not None:
+            fields["history"] = [HistoryPoint.from_json(point) for point in body["history"]]
+        return super().from_json(fields)
 
 
 @dataclass(frozen=True)

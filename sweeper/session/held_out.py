@@ -9,7 +9,7 @@ from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
 from sweeper.driver.tools import run_tool
 from sweeper.protocol.examples import Examples
-from sweeper.protocol.messages import Evaluation
+from sweeper.protocol.messages import Evaluation, ScoringTask
 from sweeper.results import pairing
 from sweeper.results.held_out import objective_on_test
 from sweeper.spec.settings import Spec
@@ -36,8 +36,8 @@ def score_on_test(store: StudyStore, setup: Setup, trial: TrialRecord, weights: 
             return stored
         _save(store, None)  # they may be of another test set, and the new ones may never come
         say(f"Scoring trial {trial.number} and the untuned model on {test.examples:,} test examples.")
-        tuned = run_tool(setup, trial.variant, {"weights": str(weights), "split": "test"})
-        untuned = run_tool(setup, trial.variant, {"weights": None, "split": "test"})
+        tuned = run_tool(setup, trial.variant, ScoringTask(weights=str(weights), split="test"))
+        untuned = run_tool(setup, trial.variant, ScoringTask(weights=None, split="test"))
         groups = _groups(setup.spec, prepared)
         scores = HeldOutScores(
             trial=trial.number,

@@ -19,7 +19,7 @@ def starting_state(request: Request, folder: AttemptFolder, ranks: Ranks) -> Tri
     if not request.checkpoint:
         return TrialState()
     checkpoint = folder.trial.path / request.checkpoint
-    best_weights = (request.saved or {}).get("weights")
+    best_weights = request.saved.weights if request.saved else None
     with ranks.first_alone() as is_first:
         if is_first:
             check_checkpoint(checkpoint, folder.trial.path, best_weights)
@@ -42,9 +42,11 @@ class Checkpoints:
         self.trial = trial
         self.channel = channel
         self.best = best
-        announced = trial.request.saved or {}
-        self.resumed_unevaluated = bool(announced.get("unevaluated"))
-        self.cost_seconds = announced.get("cost") or 0.0
+        self.resumed_unevaluated = False
+        self.cost_seconds = 0.0
+        if saved := trial.request.saved:
+            self.resumed_unevaluated = saved.unevaluated
+            self.cost_seconds = saved.cost or 0.0
         self.interval_seconds = trial.settings.sweep.checkpoint_every
         self.saved_at = time.monotonic()
         self.latest = trial.request.checkpoint  # relative to the trial's folder

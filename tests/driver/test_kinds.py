@@ -11,12 +11,13 @@ from sweeper.driver.kinds import ReadyVariant
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.launchers.devices import Gpu, Slot
 from sweeper.protocol import messages
+from sweeper.protocol.checkpoints import SavedCheckpoint
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.spans import Span
 from sweeper.sizing.estimate import Shape
 from sweeper.spec import load_spec
 from sweeper.spec.variants import PLAIN_KEY
-from sweeper.store.records import SavedCheckpoint, TrialRecord
+from sweeper.store.records import TrialRecord
 
 MISTRAL_7B = Shape(
     parameters=7_241_732_096, trainable=41_943_040, quantizable=6_979_321_856, experts=0, adapts_experts=False,

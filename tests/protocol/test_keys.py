@@ -45,15 +45,30 @@ RECORDS = {
 }
 
 
+def named(keys):
+    return {key: f"the {key}" for key in keys.split()}
+
+
+REQUEST_PARTS = {
+    "errand": named("weights split quantization into dtype"),
+    "saved": named("path progress cost weights unevaluated points layout seconds"),
+    "history": [{"progress": 0.5, "eval_loss": None}],
+    "selection": named("direction limits"),
+}
+
+
 @pytest.mark.parametrize(("kind", "name", "keys"), MESSAGES)
 def test_a_message_is_read_and_written_under_its_released_names(kind, name, keys):
-    body = {"version": 1, "type": name} | {key: f"the {key}" for key in keys.split()}
+    body = {"version": 1, "type": name} | named(keys)
+    if kind is messages.Request:
+        body |= REQUEST_PARTS
     Path("message.json").write_text(json.dumps(body))
     assert json.loads(messages.encode(messages.read(Path("message.json"), kind))) == body
 
 
-def named(keys):
-    return {key: f"the {key}" for key in keys.split()}
+def test_a_request_to_score_the_untuned_model_names_no_weights_and_no_other_settings():
+    request = messages.Request(0, {}, tool=messages.ScoringTask(split="test"))
+    assert json.loads(messages.encode(request))["errand"] == {"weights": None, "split": "test"}
 
 
 def stored(kind):

@@ -21,6 +21,7 @@ from sweeper.protocol.messages import (
     TRIAL_VARIABLE,
     Checkpoint,
     Request,
+    Selection,
 )
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search import scheduler
@@ -43,12 +44,12 @@ class ScriptSetup(Setup):
             selection=self.selection(),
         )
 
-    def selection(self) -> dict[str, Any] | None:
+    def selection(self) -> Selection | None:
         """Returns what a script's end of the protocol needs to keep a copy of its best weights within the limits."""
         sweep = self.spec.sweep
         if not sweep.limits or sweep.select != "best":
             return None
-        return sweep.model_dump(mode="json", include={"direction", "limits"})
+        return Selection.from_json(sweep.model_dump(mode="json", include={"direction", "limits"}))
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:
         folder.trial.weights.mkdir(exist_ok=True)

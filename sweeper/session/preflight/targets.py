@@ -25,9 +25,9 @@ def check_targets(spec: Spec, stored: VariantRecord | None, files: model_files.M
         return
     modules = inspect_model(spec, files.path, [])
     for name in saved_modules:
-        _check_saved_module(name, layers=modules["adaptable"], blocks=modules["blocks"])
+        _check_saved_module(name, layers=modules.adaptable, blocks=modules.blocks)
     for name, pattern in targets:
-        _check_target(name, pattern, layers=modules["adaptable"], blocks=modules["blocks"])
+        _check_target(name, pattern, layers=modules.adaptable, blocks=modules.blocks)
 
 
 def _searched_targets(spec: Spec) -> set[tuple[str, str]]:

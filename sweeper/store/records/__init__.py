@@ -3,9 +3,8 @@
 from sweeper.store.records.driver import DriverRecord
 from sweeper.store.records.results import Confirmation, Finalist, HeldOutScores
 from sweeper.store.records.study import StudyRecord, VariantRecord
-from sweeper.store.records.trial import Point, SavedCheckpoint, TrialRecord
+from sweeper.store.records.trial import Point, TrialRecord
 
 __all__ = [
-    "Confirmation", "DriverRecord", "Finalist", "HeldOutScores", "Point", "SavedCheckpoint", "StudyRecord",
-    "TrialRecord", "VariantRecord",
+    "Confirmation", "DriverRecord", "Finalist", "HeldOutScores", "Point", "StudyRecord", "TrialRecord", "VariantRecord",
 ]  # fmt: skip

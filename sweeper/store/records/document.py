@@ -1,13 +1,10 @@
 """What all stored documents share."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from sweeper.protocol.keys import Keyed
 from sweeper.spec.variants import PLAIN_KEY
-
-K = TypeVar("K", bound=Keyed)
 
 
 class Document(Keyed):
@@ -17,14 +14,6 @@ class Document(Keyed):
     @classmethod
     def loads(cls, text: str) -> Self:
         return cls.from_json(json.loads(text))
-
-
-def dump_part(part: Keyed | None) -> dict[str, Any] | None:
-    return None if part is None else part.to_json()
-
-
-def load_part(kind: type[K], body: Mapping[str, Any] | None) -> K | None:
-    return None if body is None else kind.from_json(body)
 
 
 def dump_variant_key(key: str) -> str:

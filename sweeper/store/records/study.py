@@ -14,10 +14,11 @@ from typing import Any, Literal, Self
 
 from sweeper.protocol.data_warnings import DataWarning
 from sweeper.protocol.folders import StudyFolder
+from sweeper.protocol.keys import dump_part, load_part
 from sweeper.spec.settings import Spec, Sweep
 from sweeper.spec.space import space_size
 from sweeper.spec.variants import PLAIN_KEY, VARIANT_SECTIONS, Variant, variant_spec
-from sweeper.store.records.document import dump_part, dump_variant_key, load_part, load_variant_key
+from sweeper.store.records.document import dump_variant_key, load_variant_key
 from sweeper.store.records.results import Confirmation, HeldOutScores
 from sweeper.store.schema import BASELINE, VARIANTS
 

@@ -4,34 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from sweeper.protocol.checkpoints import SavedCheckpoint
 from sweeper.protocol.examples import Examples
 from sweeper.protocol.history import HistoryPoint
-from sweeper.protocol.keys import Keyed
+from sweeper.protocol.keys import dump_part, load_part
 from sweeper.protocol.messages import OPEN_STATES, Finished, Params, Started, State
 from sweeper.protocol.spans import Span
 from sweeper.spec.variants import PLAIN_KEY
-from sweeper.store.records.document import Document, dump_part, dump_variant_key, load_part, load_variant_key
-
-
-@dataclass(frozen=True, kw_only=True)
-class SavedCheckpoint(Keyed, keys="path progress cost weights unevaluated points layout seconds bytes:size"):
-    """A trial's last `Checkpoint` message, with what the driver needs to take the trial back to it."""
-
-    path: str  # relative to the trial's folder
-    progress: float
-    cost: float | None = None  # the seconds that saving took
-    weights: str | None = None  # the best so far, which it refers to
-    unevaluated: bool = False  # its step's evaluation is still to come
-    points: int  # the length of the trial's curve until then
-    layout: str  # only the same layout can load it
-    seconds: float  # of the work that it holds
-    size: int | None = None  # in bytes; measured, and stored, only for a script
-
-    def to_json(self) -> dict[str, Any]:
-        body = super().to_json()
-        if self.size is None:
-            del body["bytes"]
-        return body
+from sweeper.store.records.document import Document, dump_variant_key, load_variant_key
 
 
 @dataclass

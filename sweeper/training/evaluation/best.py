@@ -41,8 +41,8 @@ class BestWeights:
         """Goes by the stored history, since a scorer or a limit may have changed while the trial waited."""
         progress = self.trial.schedule.progress(step)
         for point in self.trial.request.history or ():
-            if point["progress"] == progress:
-                return self._rank(point)
+            if point.progress == progress:
+                return self._rank(point.scores)
         return False, self.trial.state.best_cost or 0.0, math.inf
 
     def consider(self, scores: Mapping[str, float]) -> None:

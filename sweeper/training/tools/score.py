@@ -45,12 +45,12 @@ class ScoringTool:
         self.request = request
         self.folder = folder
         spec = Spec.model_validate(request.spec)
-        if dtype := request.tool.get("dtype"):  # the untuned model is then measured in that type too
+        if dtype := request.tool.dtype:  # the untuned model is then measured in that type too
             spec = spec.with_settings({"model.dtype": dtype})
         self.settings = TrialSettings.of(spec, {})
-        self.weights = request.tool["weights"]  # None for the untuned model
-        self.merge_into = request.tool.get("into")
-        self.quantization = request.tool.get("quantization", self.settings.model.quantization)
+        self.weights = request.tool.weights  # None for the untuned model
+        self.merge_into = request.tool.into
+        self.quantization = request.tool.quantization or self.settings.model.quantization
         self.base_path = Path(request.model_path)
         self.ranks = Ranks(request.device, 1)
         self.prepared = Prepared(Path(request.data_path))
@@ -58,7 +58,7 @@ class ScoringTool:
         self.tokenizer = AutoTokenizer.from_pretrained(
             self.prepared.tokenizer, trust_remote_code=self.settings.model.trust_remote_code
         )
-        self.data = EvalData.of(request, request.tool["split"], spec.most_answers)
+        self.data = EvalData.of(request, request.tool.split, spec.most_answers)
         self.reference = Reference(self.prepared, self.settings, self.ranks)
 
     def complete_reference(self) -> None:
@@ -103,6 +103,7 @@ class ScoringTool:
         return untuned
 
     def _merge(self, folder: Path) -> None:
+        assert self.weights is not None
         base = self._load(self.base_path, on_host=True, quantization=self.quantization, attention="eager")
         merged = merge.merged(merge.dequantised(base), self.weights)
         merge.save(merged, folder, self.base_path, self.settings.task.has_head)
