@@ -42,7 +42,8 @@ def tuned(models, tmp_path_factory):
 
 
 def test_best_gives_the_gain_with_its_interval_and_the_trials_that_are_worse(tuned):
-    best, study = cli_json("best", write_spec(tuned)), sweeper.open_study(tuned)
+    best = cli_json("best", write_spec(tuned))
+    study = sweeper.open_study(tuned)
     low, high = best["loss_gain_interval"]
     assert 0 < low < best["gain"] < high and best["gain"] == approx(best["baseline"]["eval_loss"] - best["eval_loss"])
     slowest = min(study.trials(), key=lambda trial: trial.params["learning_rate"])
@@ -79,7 +80,7 @@ def test_confirm_overturns_a_lucky_winner_resumes_and_says_what_cannot_be_told_a
     assert (best["number"], best["tied"]) == (numbers[2], [numbers[3]])
     half = 4.303 * 0.01 / 3**0.5  # Student's t for two degrees of freedom
     assert best["confirmation"]["finalists"][0]["interval"] == approx([1.11 - half, 1.11 + half], abs=1e-4)
-    assert [(each["study"], each["done"]) for each in cli_json("studies")] == [("demo", 5)]
+    assert [(status["study"], status["done"]) for status in cli_json("studies")] == [("demo", 5)]
     assert "child study" in cli("resume", "demo/confirm", code=2).stderr
     cli("delete", "demo", "--yes")
     assert not Path("sweeps/demo").exists() and "No study" in cli("status", "demo/confirm", code=2).stderr
@@ -93,8 +94,8 @@ def test_confirm_refuses_a_script_that_ignores_the_seed():
 @pytest.mark.integration
 def test_confirm_retrains_on_new_seeds_and_scores_the_choice_on_the_test_set(tuned):
     study = sweeper.confirm(tuned, top=2, seeds=2)
-    found = study.verdict()["confirmation"]
-    for finalist in found["finalists"]:
+    confirmed = study.verdict()["confirmation"]
+    for finalist in confirmed["finalists"]:
         params = study.trial(finalist["number"]).params
         expected = [reference.trained_score(study, params, seed) for seed in finalist["seeds"]]
         assert finalist["scores"] == approx(expected, abs=1e-4) and finalist["mean"] == approx(
@@ -104,15 +105,18 @@ def test_confirm_retrains_on_new_seeds_and_scores_the_choice_on_the_test_set(tun
     assert len(test) == 14 and not [
         row for name in ("train", "eval") for row in reference.examples_of(study, name) if row in test
     ]
-    assert found["test"]["eval_loss"] == approx(reference.score(reference.reload(study, study.best()), test), abs=1e-4)
-    assert sweeper.export(tuned, "out")["trial"] == found["choice"]
+    assert confirmed["test"]["eval_loss"] == approx(
+        reference.score(reference.reload(study, study.best()), test), abs=1e-4
+    )
+    assert sweeper.export(tuned, "out")["trial"] == confirmed["choice"]
 
 
 @pytest.mark.integration
 def test_a_merged_export_has_the_reported_loss_in_plain_transformers(tuned):
     import transformers
 
-    done, study = cli_json("export", write_spec(tuned), "out", "--merge"), sweeper.open_study(tuned)
+    done = cli_json("export", write_spec(tuned), "out", "--merge")
+    study = sweeper.open_study(tuned)
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     assert done["merged_eval_loss"] == approx(reference.score(merged, reference.examples_of(study, "eval")), abs=1e-5)
     assert done["eval_loss"] == study.best().eval_loss == approx(done["merged_eval_loss"], abs=0.1)

@@ -24,7 +24,9 @@ CHATML = chat_templates.named("chatml")
 def run_card(folder, question=None, until=None):
     """Runs the card's code, with `question(tokenizer)` for its stand-in. Returns its variables, and what it printed."""
     (code,) = re.findall(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)
-    code, printed = code.partition(until)[0] if until else code, []
+    if until:
+        code = code.partition(until)[0]
+    printed = []
     names = {"ask": question, "print": printed.append}
     with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: False):  # that CPU kernel rounds fp32 to bf16
         exec(re.sub(r"question = '.*'", "question = ask(tokenizer)", code) if question else code, names)
@@ -47,7 +49,8 @@ def assert_is_the_winner(study, merge, said="It is open.", loss=1e-4):
     options = ["--merge"] if merge else []
     done = cli_json("export", "spec.yaml", folder, *options)
     ran = run_card(folder, lambda tokenizer: "Is gate 7 open?")
-    asked, examples = ran["inputs"]["input_ids"][0].tolist(), reference.examples_of(study, "eval")
+    asked = ran["inputs"]["input_ids"][0].tolist()
+    examples = reference.examples_of(study, "eval")
     prompts = [
         example["input_ids"][: next(at for at, label in enumerate(example["labels"]) if label != -100)]
         for example in examples + reference.examples_of(study, "train")
@@ -95,8 +98,8 @@ def test_every_kind_of_template_gives_an_export_that_stops(models, setup):
     if setup.startswith("untrained"):
         study = tuned(with_untrained_markers("base", tie_word_embeddings="tied" in setup), model=EXACT)
     else:
-        own = {"chat_template": CHATML, "added_tokens": MARKERS} if setup == "added" else {}
-        study = tuned(models("mistral"), model=EXACT | own)
+        added = {"chat_template": CHATML, "added_tokens": MARKERS} if setup == "added" else {}
+        study = tuned(models("mistral"), model=EXACT | added)
     assert_is_the_winner(study, merge=False)
     assert is_adapter("unasked") == (setup == "no template")  # the others train the embeddings of some tokens
 
@@ -129,8 +132,8 @@ def test_adapters_on_the_embeddings_train_and_merge(layers, tied):
 def test_an_adapter_that_servers_refuse_is_exported_merged(models, kind, train):
     study = tuned(models(kind), model=EXACT, train=train, data={"format": "completion"})
     assert "not all servers load" in cli("export", "spec.yaml", "out").stdout and not is_adapter("out")
-    found = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
-    assert found == approx(study.best().eval_loss, abs=1e-4)
+    loss = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
+    assert loss == approx(study.best().eval_loss, abs=1e-4)
 
 
 @pytest.mark.exports
@@ -222,5 +225,5 @@ def test_the_card_gives_the_score_of_the_weights_that_confirm_retrained(models):
     shutil.rmtree(study.best().weights)
     sweeper.confirm("spec.yaml", top=1, seeds=2)
     done = cli_json("export", "spec.yaml", "out")
-    found = reference.score(run_card("out")["model"], reference.examples_of(study, "eval"))
-    assert done["eval_loss"] == approx(found, abs=1e-4) != study.best().eval_loss
+    loss = reference.score(run_card("out")["model"], reference.examples_of(study, "eval"))
+    assert done["eval_loss"] == approx(loss, abs=1e-4) != study.best().eval_loss

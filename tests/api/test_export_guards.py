@@ -91,8 +91,8 @@ def test_a_rank_stabilised_adapter_has_its_scale_in_alpha_over_rank(study):
     sweeper.export(study, "out")
     config = json.loads(Path("out/adapter_config.json").read_text())
     assert config["lora_alpha"] / config["r"] == 8 / math.sqrt(4)
-    found = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
-    assert found == approx(study.best().eval_loss, abs=1e-4)
+    loss = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
+    assert loss == approx(study.best().eval_loss, abs=1e-4)
 
 
 def test_the_template_and_pad_token_are_those_of_the_tokens_and_not_of_the_weights(study):

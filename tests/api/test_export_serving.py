@@ -27,14 +27,14 @@ def read(folder, name):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """By architecture: the study, and the folder of its merged export."""
-    found = {}
+    exports = {}
     for kind, model in MODELS.items():
         folder = tmp_path_factory.mktemp(kind)
         rows = tiny.write_jsonl(folder / "rows.jsonl", GATES)
         sections = {"model": EXACT | model, "data": {"format": "chat"}, "output_dir": str(folder)}
         study = sweeper.run(tiny.spec_for(published.build(kind, folder / "base"), rows, **sections))
-        found[kind] = study, sweeper.export(study, folder / "out", merge=True)["folder"]
-    return found
+        exports[kind] = study, sweeper.export(study, folder / "out", merge=True)["folder"]
+    return exports
 
 
 def test_a_merged_export_has_the_same_tokens_and_loss_under_transformers_4_and_5(exported):
@@ -124,5 +124,5 @@ def test_a_full_fine_tune_is_built_from_the_files_of_its_base_wherever_that_has_
     cli("export", "tiny", "out", "--set", f"model.name={Path('moved').absolute()}")
     assert read("out", "config.json")["rope_theta"] == 5e5
     assert read("out", "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
-    found = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
-    assert found == approx(study.best().eval_loss, abs=1e-4)
+    loss = reference.score(run_card("out", until="output = ")["model"], reference.examples_of(study, "eval"))
+    assert loss == approx(study.best().eval_loss, abs=1e-4)

@@ -37,10 +37,12 @@ def test_an_exported_classifier_has_its_labels_and_its_accuracy_in_pipeline(mode
     sections = {"model": {"quantization": quantization}, "train": TRAIN | {"method": method}}
     study = sweeper.run(objectives.spec_for(models(kind), "classification", rows, **sections))
     assert_has_its_scores(study, study.best())
-    scorer, shown, by_text = exported_pipeline(study), study.samples(), {row["text"]: row for row in rows}
+    scorer = exported_pipeline(study)
+    shown = study.samples()
+    by_text = {row["text"]: row for row in rows}
     asked = [by_text[row["prompt"].split("\n")[0]] for row in shown]
     given = [{"text": row["text"], "text_pair": row["text_pair"]} for row in asked]
-    said = [each["label"] for each in scorer(given, batch_size=4, truncation=True)]
+    said = [answer["label"] for answer in scorer(given, batch_size=4, truncation=True)]
     assert (
         said == [row["outputs"]["0"] for row in shown]
         and list(scorer.model.config.id2label.values()) == objectives.LABELS
@@ -59,10 +61,13 @@ def test_a_reused_worker_starts_each_trial_from_the_seeded_head_and_the_report_h
     assert_has_its_scores(study, first)
     saved = load_file(Path(first.weights, "adapter_model.safetensors"))
     assert {name.split(".")[2] for name in saved if "lora_" not in name} == {"pre_classifier", "classifier"}
-    assert cli_json("plan", spec)["extremes"][0]["trainable_parameters"] == sum(each.numel() for each in saved.values())
+    assert cli_json("plan", spec)["extremes"][0]["trainable_parameters"] == sum(
+        tensor.numel() for tensor in saved.values()
+    )
     verdict = study.verdict()
     assert verdict["tied"] == [1] and verdict["gain_interval"][0] < verdict["gain"] < verdict["gain_interval"][1]
-    shown, labels = study.samples(), [MARKUP, "fox", "owl"]
+    shown = study.samples()
+    labels = [MARKUP, "fox", "owl"]
     assert all(row["scores"]["0"]["accuracy"] == (row["outputs"]["0"] == row["reference"]) for row in shown)
     counts = Counter((row["reference"], row["outputs"]["0"]) for row in shown)
     with opened("tiny") as page:
@@ -81,11 +86,13 @@ def test_an_exported_reward_model_scores_at_the_last_token_also_when_pad_is_eos(
     sections = {"data": {"format": row_format}, "train": TRAIN}
     study = sweeper.run(objectives.spec_for(base if " " in kind else models(kind), "reward", **sections))
     assert study.verdict()["gain"] > 0 and "no answers" in cli("samples", "tiny", code=2).stderr
-    scorer, rows, margins = exported_pipeline(study), tiny.preferences(42), []
+    scorer = exported_pipeline(study)
+    rows = tiny.preferences(42)
+    margins = []
     code = Path("model/README.md").read_text().split("answer = ")[1].split("```")[0].split("\n", 1)[1]
     record = study.record()
     for number in np.load(record.folder.data / record.plain_variant.data / "eval.rows.npy"):
-        found = []
+        printed = []
         for side in ("chosen", "rejected"):
             exec(
                 code,
@@ -93,11 +100,11 @@ def test_an_exported_reward_model_scores_at_the_last_token_also_when_pad_is_eos(
                     "scorer": scorer,
                     "question": rows[number]["prompt"],
                     "answer": rows[number][side],
-                    "print": found.append,
+                    "print": printed.append,
                 },
             )
-        margins.append(found[0] - found[1])
-    assert study.best().eval_loss == approx(sum(math.log1p(math.exp(-each)) for each in margins) / 13, abs=1e-4)
+        margins.append(printed[0] - printed[1])
+    assert study.best().eval_loss == approx(sum(math.log1p(math.exp(-margin)) for margin in margins) / 13, abs=1e-4)
     assert (scorer.model.config.pad_token_id is None) == (" " in kind) and run_card("model")["printed"]
     if kind != "bert":
         assert_has_its_scores(study, study.best())

@@ -33,8 +33,10 @@ def test_a_run_ends_with_the_winners_score_on_the_test_set(models, monkeypatch):
     assert cli_json("best", spec)["test"] is None
 
     assert "Scoring trial" in cli("run", spec).stdout
-    study, best = sweeper.open_study(spec), cli_json("best", spec)
-    test, examples = best["test"], reference.examples_of(sweeper.open_study(spec), "test")
+    study = sweeper.open_study(spec)
+    best = cli_json("best", spec)
+    test = best["test"]
+    examples = reference.examples_of(sweeper.open_study(spec), "test")
     tuned = reference.score(reference.reload(study, study.best()), examples)
     untuned = reference.score(reference.load_base(study.spec), examples)
     assert test.keys() == {"examples", "metrics", "baseline", "gain_interval"}

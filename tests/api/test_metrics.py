@@ -59,11 +59,12 @@ def answers_of(model, shown, most=6):
 
 def share_of(shown, texts):
     wanted = [row["reference"].split() for row in shown]
-    return [sum(word in text for word in own) / len(own) for text, own in zip(texts, wanted, strict=True)]
+    return [sum(word in text for word in words) / len(words) for text, words in zip(texts, wanted, strict=True)]
 
 
 def test_each_stored_score_is_what_plain_generate_and_the_library_or_function_give(study):
-    shown, tokenizer = cli_json("samples", "tiny", 0, 1), tiny.build_tokenizer("mistral")
+    shown = cli_json("samples", "tiny", 0, 1)
+    tokenizer = tiny.build_tokenizer("mistral")
     references = [row["reference"] for row in shown]
     assert len(shown) == 18 and list(shown[0]) == ["prompt", "reference", "untuned", "outputs", "scores"]
     texts = [[*tokenizer(text)["input_ids"], 1] for text in ("the old barn", "under a hill")]
@@ -79,9 +80,9 @@ def test_each_stored_score_is_what_plain_generate_and_the_library_or_function_gi
     best = cli_json("best", "tiny")
     assert best["value"] > 0 and best["gain_interval"][0] < best["gain"] < best["gain_interval"][1]
     assert all({"chrf", "share", "kept"} <= set(point) for point in best["history"]) and best["examples"] == 18
-    own = str(best["number"])
-    worst = [row["scores"][own]["share"] for row in cli_json("samples", "tiny", "--worst", 3)]
-    assert worst == sorted(row["scores"][own]["share"] for row in shown)[:3]
+    winner = str(best["number"])
+    worst = [row["scores"][winner]["share"] for row in cli_json("samples", "tiny", "--worst", 3)]
+    assert worst == sorted(row["scores"][winner]["share"] for row in shown)[:3]
 
 
 def test_score_adds_a_metric_to_every_evaluation_without_a_model(study):
@@ -97,7 +98,8 @@ def test_score_adds_a_metric_to_every_evaluation_without_a_model(study):
 
 
 def test_a_changed_scorer_rescores_all_before_the_study_goes_on_and_a_broken_one_changes_nothing(study):
-    before, winner = study.trials(), study.best().number
+    before = study.trials()
+    winner = study.best().number
     Path("checks.py").write_text(SCORER.replace("    return", "    assert len(words) < 9\n    return"))
     assert "AssertionError" in cli("run", "spec.yaml", code=1).stderr and study.trials() == before
 
@@ -123,7 +125,8 @@ def test_the_verdict_says_when_the_loss_disagrees_answers_are_cut_and_examples_a
                 point.examples.cut[:] = [0, 1, 2]
                 change.save_point(trial.number, place, point)
             change.save(trial)
-    said, verdict = cli("best", "tiny").stdout, study.verdict()
+    said = cli("best", "tiny").stdout
+    verdict = study.verdict()
     assert verdict["loss_winner"] == by_loss and f"The loss would pick a different winner: trial {by_loss}" in said
     assert verdict["tied"] == [by_loss] and 30 < verdict["examples_needed"] < 90
     assert f"18 eval examples are too few to tell trials apart: about {verdict['examples_needed']} would" in said
@@ -167,9 +170,10 @@ def test_answers_stay_text_in_the_terminal_and_the_report_with_the_most_changed_
 def test_confirm_export_and_wandb_follow_the_metric_and_its_rescoring(study):
     cli("sync", "tiny", "--set", "wandb.mode=offline", "--set", "wandb.answers=true")
     (file,) = Path("sweeps/tiny/wandb").glob("offline-run-*summary/files/media/table/answers*")
-    table, own = json.loads(file.read_text()), str(study.best().number)
+    table = json.loads(file.read_text())
+    winner = str(study.best().number)
     assert sorted(row[:4] for row in table["data"]) == sorted(
-        [row["prompt"], row["reference"], row["untuned"], row["outputs"][own]] for row in study.samples()
+        [row["prompt"], row["reference"], row["untuned"], row["outputs"][winner]] for row in study.samples()
     )
     before = cli_json("confirm", "tiny", "--top", 1, "--seeds", 2)["confirmation"]["finalists"][0]["scores"]
     Path("checks.py").write_text(SCORER.replace("[sum", "[2 * sum"))
@@ -180,7 +184,7 @@ def test_confirm_export_and_wandb_follow_the_metric_and_its_rescoring(study):
     assert "started" not in again and study.verdict()["confirmation"]["finalists"][0]["scores"] == [
         2 * n for n in before
     ]
-    assert printable(study.samples()[0]["outputs"][own].strip()) in cli("export", "tiny", "out").stdout
+    assert printable(study.samples()[0]["outputs"][winner].strip()) in cli("export", "tiny", "out").stdout
     cli("check", "out/sweep.yaml")
 
 
@@ -193,7 +197,8 @@ def test_a_study_by_loss_keeps_a_few_answers_of_the_chosen_weights_and_can_take_
         "search": {"lora_r": [8, 9]},
     }
     study = sweeper.run(write_spec(spec))
-    shown, best = study.samples(), study.best()
+    shown = study.samples()
+    best = study.best()
     assert best.selected_at < 1 and len(shown) == 8 and list(best.metrics) == ["bits_per_byte"]
     assert [row["outputs"]["0"] for row in shown] == answers_of(reference.reload(study, best), shown)
     assert [row["untuned"] for row in shown] == answers_of(reference.load_base(study.spec), shown)

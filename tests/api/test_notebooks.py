@@ -49,7 +49,8 @@ def test_a_kernel_sweeps_a_dataframe_shows_progress_and_goes_on_after_an_interru
         manager = KernelManager(transport="ipc", ip=f"{sockets}/kernel")
         manager.kernel_spec.argv[0] = sys.executable
         manager.start_kernel()
-        client, heard = manager.blocking_client(), []
+        client = manager.blocking_client()
+        heard = []
 
         def run(code, interrupt_at=None):
             def hear(message):

@@ -34,14 +34,14 @@ micro_batch_size attempts retry_of seconds tokens_per_second peak_memory_bytes w
 
 def test_a_study_is_stored_and_optuna_opens_it(storage):
     cli("run", script_spec(sweep={"trials": 4}), "--storage", storage)
-    found = cli_json("trials", "demo", "--storage", storage)
-    assert [trial["value"] for trial in found] == approx([(trial["params"]["x"] - 0.3) ** 2 + 1 for trial in found])
-    assert set(FIELDS.split()) <= set(found[0])
+    trials = cli_json("trials", "demo", "--storage", storage)
+    assert [trial["value"] for trial in trials] == approx([(trial["params"]["x"] - 0.3) ** 2 + 1 for trial in trials])
+    assert set(FIELDS.split()) <= set(trials[0])
     best = cli_json("best", "demo.yaml", "--storage", storage)
-    assert best["value"] == min(trial["value"] for trial in found)
+    assert best["value"] == min(trial["value"] for trial in trials)
     theirs = optuna.load_study(study_name="demo", storage=storage.replace("postgresql:", "postgresql+psycopg:"))
     assert [(trial.number, trial.params, trial.value) for trial in theirs.trials] == [
-        (t["number"], t["params"], t["value"]) for t in found
+        (t["number"], t["params"], t["value"]) for t in trials
     ]
     assert (theirs.best_trial.number, list(theirs.best_trial.intermediate_values)) == (
         best["number"],

@@ -36,8 +36,10 @@ def having_learnt(folder, text):
     import torch
     import transformers
 
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder), tiny.build_tokenizer("mistral")
-    ids, optimizer = torch.tensor([tokenizer(text).input_ids]), torch.optim.SGD(model.parameters(), 0.02)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = tiny.build_tokenizer("mistral")
+    ids = torch.tensor([tokenizer(text).input_ids])
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
     for _ in range(15):
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()
@@ -56,14 +58,13 @@ def spec_of(models, search, **sections):
 def bits_per_byte(study, trial, rows):
     import transformers
 
-    own = SimpleNamespace(spec=study.record().variant(study.snapshot().trials[trial.number].variant).spec)
-    model, tokenizer = reference.reload(own, trial), transformers.AutoTokenizer.from_pretrained(trial.weights)
+    as_its_variant = SimpleNamespace(spec=study.record().variant(study.snapshot().trials[trial.number].variant).spec)
+    model = reference.reload(as_its_variant, trial)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trial.weights)
     total = 0.0
     for row in rows:
-        start, ids = (
-            len(tokenizer(row["prompt"]).input_ids),
-            [*tokenizer(row["prompt"] + row["reference"]).input_ids, 1],
-        )
+        start = len(tokenizer(row["prompt"]).input_ids)
+        ids = [*tokenizer(row["prompt"] + row["reference"]).input_ids, 1]
         total += float(
             reference.summed_loss(model.eval(), {"input_ids": ids, "labels": [-100] * start + ids[start:]})[0].detach()
         )
@@ -78,15 +79,16 @@ def test_variants_share_whole_eval_rows_that_none_trains_on(models):
         "letters": {"model.name": letters, "data.max_length": 60, "data.too_long": "truncate"},
         "chat": {"data.format": "chat", "data.train": more},
     }
-    said, spec = [], spec_of(models, {"recipe": {"one_of": recipes}, "model.quantization": ["nf4", "none"]})
-    found = prepare_variants(spec, (), None, said.append).by_label
-    assert len(found) == 6 and len({each.path for each in found.values()}) == 3
-    asked = [[question.columns for question in each.questions("eval", 99)] for each in found.values()]
+    said = []
+    spec = spec_of(models, {"recipe": {"one_of": recipes}, "model.quantization": ["nf4", "none"]})
+    by_label = prepare_variants(spec, (), None, said.append).by_label
+    assert len(by_label) == 6 and len({prepared.path for prepared in by_label.values()}) == 3
+    asked = [[question.columns for question in prepared.questions("eval", 99)] for prepared in by_label.values()]
     assert all(rows == asked[0] for rows in asked) and 2 < len(asked[0]) < 18
     assert f"same {len(asked[0])} eval rows. {18 - len(asked[0])} more are left out for all" in said[0]
     assert max(len((row["prompt"] + row["completion"]).encode()) for row in asked[0]) < 60
-    for label, each in found.items():
-        summary = each.summary_json()
+    for label, prepared in by_label.items():
+        summary = prepared.summary_json()
         assert summary["overlap"] == 0 and summary["train"]["examples"] == 60 + 9 * ("chat" in label) - len(asked[0])
     assert cli("data", write_spec(spec)).stdout.count("\n== ") == 6
     assert (
@@ -117,7 +119,8 @@ def test_a_study_over_two_tokenizers_takes_more_variants_and_exports_the_right_b
         ("full", "complete"),
         *[("lora", "complete")] * 2,
     ]
-    rows, done = study.samples(), [trial for trial in study.trials() if trial.state == "complete"]
+    rows = study.samples()
+    done = [trial for trial in study.trials() if trial.state == "complete"]
     for trial in done:
         assert trial.value == trial.metrics["bits_per_byte"] == approx(bits_per_byte(study, trial, rows), abs=1e-4)
     full = next(trial for trial in done if trial.params["recipe"] == "full")
@@ -127,7 +130,7 @@ def test_a_study_over_two_tokenizers_takes_more_variants_and_exports_the_right_b
         "method": "full",
         "learning_rate": 1e-3,
     }
-    assert [each.params for each in study.to_optuna().trials] == [trial.params for trial in study.trials()]
+    assert [mirrored.params for mirrored in study.to_optuna().trials] == [trial.params for trial in study.trials()]
     configs = {
         run["config"]["recipe"]: run["config"] for run in offline_runs("sweeps/tiny") if "recipe" in run["config"]
     }
@@ -137,9 +140,12 @@ def test_a_study_over_two_tokenizers_takes_more_variants_and_exports_the_right_b
         and configs["lora"]["quantization"] == "nf4"
     )
     verdict = study.verdict()
-    own = {each["variant"]: each for each in verdict["variants"]}
-    assert own["recipe=full"]["baseline"] != own["recipe=lora"]["baseline"] and own["recipe=broken"]["fault"]
-    assert [each["tied"] for each in verdict["variants"]] == [True, False, None] and "clearly behind" in said
+    by_label = {variant["variant"]: variant for variant in verdict["variants"]}
+    assert (
+        by_label["recipe=full"]["baseline"] != by_label["recipe=lora"]["baseline"]
+        and by_label["recipe=broken"]["fault"]
+    )
+    assert [variant["tied"] for variant in verdict["variants"]] == [True, False, None] and "clearly behind" in said
     with opened("tiny") as page:
         assert page.locator("#variants tbody td:last-child").all_text_contents()[:2] == ["the winner", "clearly behind"]
     cli("export", "tiny", "full", "--trial", full.number)
@@ -169,16 +175,16 @@ def test_plan_smoke_and_confirm_cover_each_variant_and_two_studies_compare(model
         "mistral",
         "letters",
     ]
-    sizes = [each["parameters"] for each in cli_json("plan", spec)["variants"]]
+    sizes = [plan["parameters"] for plan in cli_json("plan", spec)["variants"]]
     study = sweeper.run(spec, budget=2)
     assert [variant.parameters for variant in study.record().variants] == sizes
     assert 1 < study.status()["spent"] < 2 and max(trial.weight for trial in study.snapshot().trials) == 1
     assert len(sweeper.confirm(spec, top=1, seeds=2).verdict()["confirmation"]["finalists"][0]["scores"]) == 2
     (rows,) = Path("sweeps/tiny/tokens").glob("eval-*/eval")
     other = sweeper.run(spec_of(models, {}, study="other", model={"name": "./letters"}, data={"eval": str(rows)}))
-    found = cli_json("compare", "tiny", "other")[1]["against_first"]
-    assert found["metric"] == "bits_per_byte" and found["interval"][0] < found["gain"] < found["interval"][1]
-    assert found["gain"] == approx(study.best().value - other.best().metrics["bits_per_byte"])
+    paired = cli_json("compare", "tiny", "other")[1]["against_first"]
+    assert paired["metric"] == "bits_per_byte" and paired["interval"][0] < paired["gain"] < paired["interval"][1]
+    assert paired["gain"] == approx(study.best().value - other.best().metrics["bits_per_byte"])
     assert "a gain of" in cli("compare", "tiny", "other").stdout and "mistral, letters" in cli("studies").stdout
 
 
@@ -211,7 +217,7 @@ def test_a_learning_rate_that_forgets_does_not_win_and_best_says_why(models):
     assert (
         best["reference"]["gain"] == approx(gentle[0].value - best["value"]) and "that you began with, trial 0" in said
     )
-    assert [each.values for each in study.to_optuna().trials] == [
+    assert [mirrored.values for mirrored in study.to_optuna().trials] == [
         [trial.value, trial.metrics["general"]] for trial in study.trials()
     ]
     assert cli_json("best", "tiny", "--prefer", "trainable_parameters")["number"] == (
@@ -236,12 +242,13 @@ def test_a_scripts_variants_objectives_and_limits():
         "limits": {"eval_loss": {"min": 1.2}},
     }
     said = cli("run", script_spec(body, search=search, sweep=sweep)).stdout
-    study, best = sweeper.open_study("demo"), cli_json("best", "demo")
+    study = sweeper.open_study("demo")
+    best = cli_json("best", "demo")
     assert [trial.state for trial in study.trials()].count("failed") == 2 and said.count("gets no more trials") == 1
     assert best["params"] == {"x": 1, "kind": "more", "extra": 0.5}
     assert [study.trial(number).value for number in best["pareto"]] == [1.5, 2]
     theirs = optuna.load_study(study_name="demo", storage="sqlite:///sweeps/sweeper.db")
-    assert sorted(each.values for each in theirs.best_trials) == [[1.5, 1], [2, 0.5]]
+    assert sorted(mirrored.values for mirrored in theirs.best_trials) == [[1.5, 1], [2, 0.5]]
     assert theirs.metric_names == ["eval_loss", "size"]
     assert study.trial(study.enqueue(kind="more", x=2)).params["extra"] == 0.5
     with opened("demo") as page:
