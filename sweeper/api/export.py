@@ -56,7 +56,7 @@ def export(
     if push_to_hub:
         return _export_and_push(choice, folder, merge=merge, overrides=overrides, name=push_to_hub, public=public)
     _refuse_used(folder)
-    written = _write_whole(choice, folder, merge, overrides, folder.name)
+    written = _write_whole(choice, folder, name=folder.name, merge=merge, overrides=overrides)
     return _result(choice, folder, written) | {"pushed_to": None}
 
 
@@ -85,7 +85,7 @@ def _export_and_push(
         _refuse_used(folder)
     repository = hub.open_repository(name, public)  # before any work: it may be refused
     if unsent is None:
-        written = _write_whole(choice, folder, merge, overrides, repository)
+        written = _write_whole(choice, folder, name=repository, merge=merge, overrides=overrides)
         result = _result(choice, folder, written)
         unsent = _Unsent(asked=asked, result=result, files=written.shared_files, card=written.shared_card)
         marker.write_text(json.dumps(dataclasses.asdict(unsent)), encoding="utf-8")
@@ -108,12 +108,12 @@ def _refuse_used(folder: Path) -> None:
         raise InputError(f"{folder} already exists and is not an empty folder. Name a new one.")
 
 
-def _write_whole(choice: Choice, folder: Path, merge: bool, overrides: Overrides, name: str) -> Written:
+def _write_whole(choice: Choice, folder: Path, *, name: str, merge: bool, overrides: Overrides) -> Written:
     """Writes into a hidden folder beside `folder`, and moves the files over once all are there."""
     partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
     partial.mkdir(parents=True)
     try:
-        written = write_folder(choice, partial, merge, overrides, name)
+        written = write_folder(choice, partial, name=name, merge=merge, overrides=overrides)
         _refuse_used(folder)  # another export may have filled it meanwhile
         if folder.exists():  # it may be a mount, or someone's working directory
             for path in partial.iterdir():

@@ -15,6 +15,7 @@ from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params
+from sweeper.results.verdict import Verdict
 from sweeper.search.budget import is_finished, planned, seconds_left, spending
 from sweeper.session import control
 from sweeper.session.given_limits import limits_from_overrides, limits_from_spec
@@ -211,7 +212,7 @@ class Study:
         """Returns the numbers of the trials that `prefer` may choose over the winner."""
         if prefer is None:
             return []
-        tied: list[int] | None = self.verdict()["tied"]
+        tied = self.judge().tied
         if tied is None:
             raise InputError(
                 "--prefer chooses among tied trials, and ties are not known here: they take the built-in trainer and "
@@ -221,7 +222,11 @@ class Study:
 
     def verdict(self, prefer: str | None = None) -> dict[str, Any]:
         """Returns the winner's gain over the untuned model, the trials tied with it, and what to beware of."""
-        from sweeper.results.verdict import verdict_on
+        return self.judge(prefer).to_json()
+
+    def judge(self, prefer: str | None = None) -> Verdict:
+        """Returns the same as `verdict`, as a typed record."""
+        from sweeper.results.judging import verdict_on
 
         tied = self._tied(prefer)
         with self.store.read() as reader:
@@ -264,7 +269,7 @@ class Study:
         if snapshot.winner is None:
             return render(snapshot.study, snapshot.trials, None, None, [], None)
         best = self.best()
-        verdict = self.verdict()
+        verdict = self.judge()
         with self.store.read() as reader:
             samples = answers.most_changed_first(reader, snapshot.trials[best.number])
             confusion = answers.confusion(reader, snapshot.trials[best.number])

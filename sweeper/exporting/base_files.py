@@ -1,4 +1,4 @@
-"""The files of the base model that come along. They are chosen by name: a local folder may hold anything."""
+"""Copies the files of the base model that come along. They are chosen by name: a local folder may hold anything."""
 
 import json
 import re
@@ -26,9 +26,11 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)\s+import|\s+import\s+(\w+)
 
 
 def locate(variant: VariantRecord, overrides: Overrides) -> model_files.ModelFiles | None:
-    """None if the files that the study began with cannot be had. `overrides` may say where they have moved."""
-    spec = stored_variant_spec(variant, overrides) if overrides else variant.spec
-    model = spec.built_in()[0]
+    """Returns the files that the study began with, if they can be had. `overrides` may say where they have moved."""
+    spec = variant.spec
+    if overrides:
+        spec = stored_variant_spec(variant, overrides)
+    model, _ = spec.built_in()
     try:
         with quiet_libraries():
             base = locate_model(spec, variant)
@@ -38,11 +40,13 @@ def locate(variant: VariantRecord, overrides: Overrides) -> model_files.ModelFil
                 model_files.load_tokenizer(bare, base, generates=False)
     except InputError:
         return None
-    return base if base.commit == variant.model_commit else None
+    if base.commit != variant.model_commit:
+        return None
+    return base
 
 
 def copy_model_files(base: Path, folder: Path) -> None:
-    """The model's own code, and its processor."""
+    """Copies the model's own code, and its processor."""
     _copy_code(base, folder, base / "config.json")
     for file in _copy(base, folder, PROCESSOR_FILES):
         _copy_code(base, folder, file)
@@ -50,13 +54,15 @@ def copy_model_files(base: Path, folder: Path) -> None:
 
 def copy_tokenizer_files(base: Path, folder: Path, tokenizer: Any) -> None:
     _copy(base, folder, [*TOKENIZER_FILES, *tokenizer.vocab_files_names.values()])
-    if (config := folder / "tokenizer_config.json").exists():
+    config = folder / "tokenizer_config.json"
+    if config.exists():
         _copy_code(base, folder, config)
 
 
 def _copy(base: Path, folder: Path, patterns: Iterable[str]) -> list[Path]:
+    files = {file for pattern in patterns for file in base.glob(pattern) if file.is_file()}
     copies = []
-    for file in {file for pattern in patterns for file in base.glob(pattern) if file.is_file()}:
+    for file in files:
         copy = folder / file.relative_to(base)
         copy.parent.mkdir(exist_ok=True)
         copies.append(shutil.copyfile(file, copy))  # without its mode, so that the user's umask holds
@@ -64,14 +70,15 @@ def _copy(base: Path, folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _copy_code(base: Path, folder: Path, config: Path) -> None:
-    """The modules that the config's `auto_map` names, and those that they import."""
+    """Copies the modules that the config's `auto_map` names, and those that they import."""
     auto_map = json.loads(config.read_bytes()).get("auto_map")
     waiting = re.findall(r'"(\w+)\.\w+"', json.dumps(auto_map))  # an entry is "module.Class", or a list of such
     seen = set()
     while waiting:
         module = waiting.pop()
-        if module not in seen:
-            seen.add(module)
-            for copy in _copy(base, folder, [f"{module}.py"]):
-                imports = _RELATIVE_IMPORT.findall(copy.read_text(encoding="utf-8"))
-                waiting += ["".join(names) for names in imports]
+        if module in seen:
+            continue
+        seen.add(module)
+        for copy in _copy(base, folder, [f"{module}.py"]):
+            imports = _RELATIVE_IMPORT.findall(copy.read_text(encoding="utf-8"))
+            waiting += ["".join(names) for names in imports]

@@ -1,4 +1,4 @@
-"""Which trial is exported, and what its weights scored."""
+"""Finds the weights of the trial to export, and what they scored."""
 
 import json
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from sweeper.wording import score_text
 
 @dataclass(frozen=True)
 class Scored:
-    """A model's results on the eval set."""
+    """Holds a model's results on the eval set."""
 
     scores: dict[str, Any]
     examples: Examples
@@ -27,6 +27,8 @@ class Scored:
 
 @dataclass(frozen=True)
 class Choice:
+    """Holds the trial that is exported."""
+
     store: StudyStore
     variant: VariantRecord  # the trial's
     trial: Trial

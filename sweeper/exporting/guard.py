@@ -1,4 +1,4 @@
-"""Whether a merged model has kept its adapter's gain over the untuned model.
+"""Judges whether a merged model has kept its adapter's gain over the untuned model.
 
 Two scores are watched: the one that chose the winner, and a steady one. A metric such as accuracy jumps by whole
 examples, so it can miss a real loss, and can also drop by chance.
@@ -51,8 +51,10 @@ class MergeGuard:
         return None
 
     def _steady_metric(self) -> str:
-        """After DPO or ORPO the loss may not have moved at all, while the margin holds what was learnt."""
-        return "preference_margin" if self.spec.train.task.needs_reference else "eval_loss"
+        # After DPO or ORPO the loss may not have moved at all, while the margin holds what was learnt.
+        if self.spec.train.task.needs_reference:
+            return "preference_margin"
+        return "eval_loss"
 
     def _watched(self) -> list[Objective]:
         steady = Objective(self._steady_metric(), str(direction_of(self._steady_metric())))
@@ -62,6 +64,7 @@ class MergeGuard:
         return list(dict.fromkeys([steady, chosen_by]))
 
     def _spared(self, metric: str) -> float:
+        """Returns how much of the adapter's gain a merge may lose."""
         before = self.adapter.scores[metric]
         return float(SPARED_SHARE * abs(before - self.untuned.get(metric, before)))
 
@@ -72,7 +75,7 @@ class MergeGuard:
         return objective.cost(after - self.adapter.scores[objective.metric])
 
     def _standard_error(self, metric: str, merged: Scored) -> float:
-        """Of the drop, by a paired bootstrap. Zero where the examples' scores cannot be lined up."""
+        """Returns that of the drop, by a paired bootstrap, or zero where the examples cannot be lined up."""
         before = self._rows(metric, self.adapter)
         after = self._rows(metric, merged)
         if not len(before) or len(before) != len(after):
@@ -84,10 +87,12 @@ class MergeGuard:
         return float(np.std([total(old) - total(new) for old, new in zip(before_sums, after_sums, strict=True)]))
 
     def _kind(self, metric: str) -> str | None:
-        return metric if metric == "eval_loss" else self.spec.measures[metric].kind
+        if metric == "eval_loss":
+            return metric
+        return self.spec.measures[metric].kind
 
     def _rows(self, metric: str, scored: Scored) -> np.ndarray:
-        """For each example, the counts that are summed to give the score."""
+        """Returns, for each example, the counts that are summed to give the score."""
         if metric == "eval_loss":
             return np.array(list(zip(scored.examples.losses, self.targets, strict=False)), float)
         rows = scored.examples.rows(metric) or []

@@ -1,4 +1,4 @@
-"""`export --push-to-hub`."""
+"""Uploads an export to the Hugging Face Hub, for `export --push-to-hub`."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _MODEL_FILES = (
 
 
 def open_repository(name: str, public: bool) -> str:
-    """Creates it if need be. Returns its full id: a bare name is made in the user's own namespace."""
+    """Creates the repository if need be, and returns its full id: a bare name is made in the user's own namespace."""
     with _asking_about(name):
         repository = str(hub.HfApi().create_repo(name, private=not public, exist_ok=True).repo_id)
     _files_if_allowed(repository, public)
@@ -30,7 +30,7 @@ def open_repository(name: str, public: bool) -> str:
 
 
 def upload(repository: str, public: bool, folder: Path, files: Collection[str], card: str) -> None:
-    """In one commit, which also removes what is left of an earlier model."""
+    """Uploads the files and the card in one commit, which also removes what is left of an earlier model."""
     present = _files_if_allowed(repository, public)  # a merge may have taken an hour
     contents: dict[str, Path | bytes] = {name: folder / name for name in files}
     contents["README.md"] = card.encode()
@@ -43,7 +43,10 @@ def upload(repository: str, public: bool, folder: Path, files: Collection[str], 
 
 
 def _files_if_allowed(repository: str, public: bool) -> list[str]:
-    """`create_repo(private=True)` leaves a repository that exists as public as it was."""
+    """Returns the repository's files, and refuses a public one unless that was asked for.
+
+    `create_repo(private=True)` leaves a repository that exists as public as it was.
+    """
     with _asking_about(repository):
         info = hub.HfApi().model_info(repository)
     if not info.private and not public:
@@ -55,7 +58,7 @@ def _files_if_allowed(repository: str, public: bool) -> list[str]:
 
 
 def _is_loaded(name: str) -> bool:
-    """Files in other folders are the owner's."""
+    """Tells whether a loader may read that file. Those in other folders are the owner's."""
     return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in _MODEL_FILES)
 
 

@@ -1,4 +1,4 @@
-"""The spec that trains an exported trial's recipe once more."""
+"""Writes the spec that trains an exported trial's recipe once more."""
 
 from pathlib import Path
 
@@ -15,9 +15,10 @@ _FOR_ONE_TRIAL = {
 
 def final_spec(variant: VariantRecord, trial: Trial) -> str:
     spec = variant.spec
+    model, _ = spec.built_in()
     written = as_written(spec)
     values = {name: value for name, value in written.items() if name not in ("study", "output_dir", "search")}
-    if not spec.built_in()[0].name.startswith("/"):
+    if not model.name.startswith("/"):
         values["model"]["revision"] = variant.model_commit
     for name, measure in spec.metrics.items():
         if measure.scorer:

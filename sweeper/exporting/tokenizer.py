@@ -1,4 +1,4 @@
-"""An export's tokenizer: the base's own files, with the tokens and the template that training changed.
+"""Writes an export's tokenizer: the base's own files, with the tokens and the template that training changed.
 
 Version 4 of transformers cannot load most of the tokenizers that version 5 saves.
 """
@@ -24,18 +24,13 @@ _PATHS = ("name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_fi
 
 
 def write(folder: Path, prompting: Prompting, base: model_files.ModelFiles | None, model: Model) -> bool:
-    """Returns whether the chat template is another than the base's."""
+    """Writes the tokenizer, and returns whether its chat template is another than the base's."""
     trained = prompting.tokenizer
     original = model_files.read_tokenizer(base.path, model) if base else None
     # An adapter that the study went on from may have brought quite another tokenizer.
     if base and original is not None and original.get_vocab().items() <= trained.get_vocab().items():
         base_files.copy_tokenizer_files(base.path, folder, original)
-        _write_added_tokens(folder, trained, original)
-        _write_settings(folder, trained, original)
-        _write_pipeline(folder, prompting)
-        if not (folder / "config.json").exists():
-            _write_class(folder, trained)
-        _write_ends(folder, trained)
+        _write_changes(folder, prompting, original)
     else:
         _save_for_both_versions(folder, trained)
     with _edited(folder / "tokenizer_config.json") as config:
@@ -47,10 +42,23 @@ def write(folder: Path, prompting: Prompting, base: model_files.ModelFiles | Non
     return has_new_template
 
 
+def _write_changes(folder: Path, prompting: Prompting, original: Any) -> None:
+    """Edits the copies of the base's files, where training's tokenizer differs from `original`."""
+    trained = prompting.tokenizer
+    _write_added_tokens(folder, trained, original)
+    _write_settings(folder, trained, original)
+    _write_pipeline(folder, prompting)
+    if not (folder / "config.json").exists():
+        _write_class(folder, trained)
+    _write_ends(folder, trained)
+
+
 @contextlib.contextmanager
 def _edited(file: Path) -> Iterator[dict[str, Any]]:
-    """A JSON file's content, which is written back if it has changed."""
-    text = file.read_text(encoding="utf-8") if file.exists() else "{}"
+    """Yields a JSON file's content, and writes it back if it has changed."""
+    text = "{}"
+    if file.exists():
+        text = file.read_text(encoding="utf-8")
     content = json.loads(text)
     yield content
     if content != json.loads(text):
@@ -89,9 +97,9 @@ def _write_settings(folder: Path, trained: Any, original: Any) -> None:
 
 
 def _write_pipeline(folder: Path, prompting: Prompting) -> None:
-    """Version 5 cuts a text by rules of its own, and version 4 by those in tokenizer.json.
+    """Gives tokenizer.json the rules that the model was trained with, where its own cut the training texts otherwise.
 
-    Where the two disagree on the training texts, the file gets the rules that the model was trained with.
+    Version 5 cuts a text by rules of its own, and version 4 by those in the file.
     """
     backend = getattr(prompting.tokenizer, "backend_tokenizer", None)
     if backend is None:
@@ -106,7 +114,7 @@ def _write_pipeline(folder: Path, prompting: Prompting) -> None:
 
 
 def _write_class(folder: Path, trained: Any) -> None:
-    """transformers may choose a tokenizer's class by the model's config, which an adapter's folder lacks."""
+    """Names the tokenizer's class. transformers may choose it by the model's config, which an adapter lacks."""
     name = type(trained).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
     with _edited(folder / "tokenizer_config.json") as config:
         if (config.get("tokenizer_class") or "").removesuffix("Fast") != name.removesuffix("Fast"):
@@ -114,7 +122,10 @@ def _write_class(folder: Path, trained: Any) -> None:
 
 
 def _write_ends(folder: Path, trained: Any) -> None:
-    """Version 5 takes the tokens around a text from tokenizer.json. Version 4 and llama.cpp go by two switches."""
+    """Sets the two switches by which version 4 and llama.cpp put tokens around a text.
+
+    Version 5 takes those tokens from tokenizer.json.
+    """
     ids = trained("a")["input_ids"]
     with _edited(folder / "tokenizer_config.json") as config:
         switches = dict(config)
@@ -134,24 +145,32 @@ def _whole_texts(pipeline: Tokenizer) -> Tokenizer:
 
 
 def _write_template(folder: Path, template: str | dict[str, str]) -> None:
-    """Into every place where some program looks first."""
-    named = template if isinstance(template, dict) else {"default": template}
+    """Writes the chat template into every place where some program looks first."""
     with _edited(folder / "tokenizer_config.json") as config:
-        config["chat_template"] = template
         if isinstance(template, dict):
+            named = template
             config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
-    others = folder / "additional_chat_templates"
-    shutil.rmtree(others, ignore_errors=True)
-    for name, text in named.items():
-        file = folder / "chat_template.jinja" if name == "default" else others / f"{name}.jinja"
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(text, encoding="utf-8")
-    if others.exists():  # a processor refuses the two together
-        (folder / "chat_template.json").unlink(missing_ok=True)
+        else:
+            named = {"default": template}
+            config["chat_template"] = template
+    _write_template_files(folder, named)
     for name in ("chat_template.json", "processor_config.json"):
         with _edited(folder / name) as config:
             if "chat_template" in config:
                 config["chat_template"] = named.get("default")
+
+
+def _write_template_files(folder: Path, named: dict[str, str]) -> None:
+    others = folder / "additional_chat_templates"
+    shutil.rmtree(others, ignore_errors=True)
+    for name, text in named.items():
+        if name == "default":
+            (folder / "chat_template.jinja").write_text(text, encoding="utf-8")
+        else:
+            others.mkdir(exist_ok=True)
+            (others / f"{name}.jinja").write_text(text, encoding="utf-8")
+    if others.exists():  # a processor refuses the two together
+        (folder / "chat_template.json").unlink(missing_ok=True)
 
 
 def _save_for_both_versions(folder: Path, trained: Any) -> None:

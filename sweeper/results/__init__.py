@@ -1,1 +1,1 @@
-"""Ranking and presentation of what the store holds. Reads only."""
+"""Judges and presents what the store holds. Nothing here writes to it."""

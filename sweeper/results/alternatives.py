@@ -1,123 +1,123 @@
-"""What else a study shows beside its winner: each variant at its best, the Pareto front, and who broke a limit."""
+"""What a study has beside its winner: each variant at its best, trials past a limit, and a tied trial to prefer."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from sweeper.errors import InputError, suggest
 from sweeper.results.confirmation import trials_text
+from sweeper.results.verdict import VariantStanding
 from sweeper.spec.metrics import Objective, direction_of
+from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import best_of_variants, past_limit, scores_of
 from sweeper.wording import score_text
 
 SIZES = ("seconds", "parameters", "trainable_parameters")
+_MOST_EXPLAINED = 3  # of the better trials that are past a limit
 
 
-def of_variants(
-    study: StudyRecord, trials: Sequence[TrialRecord], equals: Sequence[int] | None
-) -> list[dict[str, Any]]:
-    """Best first. `equals` are the winner and those tied with it, if that is known."""
+def variant_standings(
+    study: StudyRecord, trials: Sequence[TrialRecord], leaders: Sequence[int] | None
+) -> list[VariantStanding]:
+    """Returns how each variant did, best first. `leaders` are the winner and those tied with it, if that is known."""
     spec = study.spec
     if spec.is_plain:  # there is nothing to tell apart
         return []
     labels = {key: record.label for key, record in study.variants_for(spec).items()}
     labels |= {variant.key: variant.label for variant in spec.variants}
-    best, found = best_of_variants(study, trials), []
+    best_trials = best_of_variants(study, trials)
+    standings = []
     for key, label in labels.items():
-        trial = best.get(key)
-        found.append(
-            {
-                "variant": label,
-                "trials": sum(each.variant == key for each in trials),
-                "best": trial and trial.number,
-                "value": trial and trial.value,
-                "past_limit": trial and past_limit(study, trial),
-                "tied": None if trial is None or equals is None else trial.number in equals,
-                "baseline": study.variant(key).baseline,
-                "parameters": study.variant(key).parameters,
-                "fault": study.faults.get(key),
-            }
+        standing = VariantStanding(
+            label=label,
+            trials=sum(trial.variant == key for trial in trials),
+            baseline=study.variant(key).baseline,
+            parameters=study.variant(key).parameters,
+            fault=study.faults.get(key),
         )
-    return sorted(
-        found,
-        key=lambda each: (each["best"] is None, bool(each["past_limit"]), spec.objective.cost(each["value"] or 0)),
-    )
+        if best := best_trials.get(key):
+            tied = None if leaders is None else best.number in leaders
+            why_barred = past_limit(study, best)
+            standing = replace(standing, best=best.number, value=best.value, past_limit=why_barred, tied=tied)
+        standings.append(standing)
+    return sorted(standings, key=lambda standing: _rank(spec.objective, standing))
 
 
-def variant_lines(verdict: dict[str, Any]) -> list[str]:
-    lines, metric = ["Each variant at its own best:"] * bool(verdict["variants"]), verdict["metric"]
-    for each in verdict["variants"]:
-        untuned = f" (untuned: {score_text(each['baseline'].get(metric))})" if each["baseline"] else ""
-        if each["best"] is None:
-            how = (
-                f"left out: {each['fault'].splitlines()[0]}"
-                if each["fault"]
-                else f"no complete trial among its {each['trials']}{untuned}"
-            )
-        else:
-            standing = {True: ", tied with the winner", False: ", clearly behind", None: ""}[each["tied"]]
-            standing = (
-                ", the winner"
-                if each["best"] == verdict["winner"]
-                else ", past a limit"
-                if each["past_limit"]
-                else standing
-            )
-            how = f"{metric} {score_text(each['value'])}{untuned} in trial {each['best']}{standing}"
-        lines.append(f"  {each['variant']}: {how}")
-    return lines
+def _rank(objective: Objective, standing: VariantStanding) -> tuple[bool, bool, float]:
+    """Puts variants without a complete trial last, and those past a limit just before them."""
+    return standing.best is None, bool(standing.past_limit), objective.cost(standing.value or 0)
 
 
-def front_lines(study: StudyRecord, front: Sequence[TrialRecord]) -> list[str]:
-    names = [each.metric for each in study.spec.objectives]
-    lines = [
-        f"No other trial is as good on all of {', '.join(names)} as {trials_text([each.number for each in front])}:"
-    ]
-    for trial in front[:12]:
-        scores = ", ".join(f"{name} {score_text(scores_of(trial).get(name))}" for name in names)
-        lines.append(f"  trial {trial.number}: {scores}")
-    return lines if names[1:] else []
+def limit_warnings(study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
+    """Returns what `sweep.limits` has cost: better trials that cannot win, and the weights of a script's winner."""
+    return _better_but_barred(study, trials, winner) + _weights_past_limit(study, winner)
 
 
-def limit_lines(study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
+def _better_but_barred(study: StudyRecord, trials: Sequence[TrialRecord], winner: TrialRecord) -> list[str]:
     objective = study.spec.objective
-    ahead = (trial for trial in trials if trial.value is not None and objective.better(trial.value, winner.value or 0))
-    barred = sorted(
-        ((trial, why) for trial in ahead if (why := past_limit(study, trial))),
-        key=lambda each: objective.cost(each[0].value or 0),
-    )
-    lines = [
-        f"Trial {trial.number} has a better {objective.metric}, {score_text(trial.value)}, but cannot win: {why}."
-        for trial, why in barred[:3]
-    ]
-    if barred[3:]:
-        lines.append(f"The same goes for {trials_text([trial.number for trial, _ in barred[3:]])}.")
-    folder = study.folder.trial(winner.number)
-    if folder.past_limit.exists() and not folder.weights.exists():
+    barred = []
+    for trial in trials:
+        is_better = trial.value is not None and objective.better(trial.value, winner.value or 0)
+        if is_better and past_limit(study, trial):
+            barred.append(trial)
+    barred.sort(key=lambda trial: objective.cost(trial.value or 0))
+
+    lines = []
+    for trial in barred[:_MOST_EXPLAINED]:
         lines.append(
-            f"Trial {winner.number} has no weights. Its script went on to a better {objective.metric} past a limit, "
-            f"and what it saved is in {folder.past_limit}. To keep the weights within the limits, a script must save "
-            "before each report_metrics."
+            f"Trial {trial.number} has a better {objective.metric}, {score_text(trial.value)}, but cannot win: "
+            f"{past_limit(study, trial)}."
         )
+    if others := [trial.number for trial in barred[_MOST_EXPLAINED:]]:
+        lines.append(f"The same goes for {trials_text(others)}.")
     return lines
 
 
-def preferred(study: StudyRecord, equals: Sequence[TrialRecord], name: str) -> TrialRecord:
-    """The best of them on `name`, or else the first."""
-    spec, known = study.spec, [*SIZES, *scores_of(equals[0])]
+def _weights_past_limit(study: StudyRecord, winner: TrialRecord) -> list[str]:
+    folder = study.folder.trial(winner.number)
+    if not folder.past_limit.exists() or folder.weights.exists():
+        return []
+    return [
+        f"Trial {winner.number} has no weights. Its script went on to a better {study.spec.sweep.metric} past a limit, "
+        f"and what it saved is in {folder.past_limit}. To keep the weights within the limits, a script must save "
+        "before each report_metrics."
+    ]
+
+
+def preferred(study: StudyRecord, leaders: Sequence[TrialRecord], name: str) -> TrialRecord:
+    """Returns the one of `leaders` that is best on `name`, which is a metric or a size. Of equals, it is the first."""
+    known = [*SIZES, *scores_of(leaders[0])]
     if name not in known:
         raise InputError(f"Cannot prefer {name}. {suggest(name, known)}")
-    directions = {each: own.direction or (own.kind and direction_of(own.kind)) for each, own in spec.measures.items()}
-    directions |= {each.metric: each.direction for each in spec.objectives} | dict.fromkeys(SIZES, "minimize")
-    if (direction := directions.get(name) or direction_of(name)) is None:
+    direction = _direction(study.spec, name)
+    if direction is None:
         raise InputError(f"Is a higher or a lower {name} better? Give it a direction in the spec.")
+    objective = Objective(name, direction)
 
     def cost(trial: TrialRecord) -> float:
-        sizes = {
-            "seconds": (trial.seconds - trial.lost_seconds) / (trial.progress or 1),
-            "parameters": study.variant(trial.variant).parameters,
-            "trainable_parameters": trial.started.trainable_parameters if trial.started else None,
-        }
-        return Objective(name, direction).rank(sizes | scores_of(trial))[0]
+        return objective.rank(_sizes(study, trial) | scores_of(trial))[0]
 
-    return min(equals, key=cost)
+    return min(leaders, key=cost)
+
+
+def _direction(spec: Spec, name: str) -> str | None:
+    """Returns which way `name` is better: as the spec says, or else as its kind or its name tells."""
+    if name in SIZES:
+        return "minimize"
+    directions = {objective.metric: objective.direction for objective in spec.objectives}
+    if name in directions:
+        return directions[name]
+    measure = spec.measures.get(name)
+    if measure and measure.direction:
+        return measure.direction
+    if measure and measure.kind:
+        return direction_of(measure.kind)
+    return direction_of(name)
+
+
+def _sizes(study: StudyRecord, trial: TrialRecord) -> dict[str, float | None]:
+    return {
+        "seconds": (trial.seconds - trial.lost_seconds) / (trial.progress or 1),
+        "parameters": study.variant(trial.variant).parameters,
+        "trainable_parameters": trial.started.trainable_parameters if trial.started else None,
+    }

@@ -20,14 +20,14 @@ class Bounds:
 
     @property
     def of_a_gain(self) -> "Bounds":
-        """Both of the scores that a gain compares are estimates, so either may truly lie at either end."""
+        """Returns the bounds of a gain. Both of its scores are estimates, so either may truly lie at either end."""
         return Bounds(-self.width, self.width)
 
     def hold(self, scores: Collection[float]) -> bool:
         return all(self.low <= score <= self.high for score in scores)
 
     def clipped(self, interval: Sequence[float]) -> tuple[float, float]:
-        """The truth is within the bounds, so the clipped interval covers it whenever the whole one does."""
+        """Cuts an interval to the bounds. The truth is within them, so this covers it whenever the whole one does."""
         low, high = (min(max(end, self.low), self.high) for end in interval)
         return low, high
 
@@ -66,13 +66,19 @@ _BY_NAME = {
 
 
 def of_built_in(spec: Spec, metric: str) -> Bounds:
-    """They are unknown for a metric that a script or a scorer computes."""
-    return BUILT_IN.get(_kind(spec, metric) or "", UNKNOWN)
+    """Returns a built-in metric's bounds. They are unknown for one that a script or a scorer computes."""
+    kind = _built_in_kind(spec, metric)
+    if kind is None:
+        return UNKNOWN
+    return BUILT_IN.get(kind, UNKNOWN)
 
 
 def of_metric(spec: Spec, metric: str, scores: Collection[float], example_scores: Collection[float] = ()) -> Bounds:
-    """A user's own metric is a share if each example scored 0 or 1. Else its name tells, unless a score belies it."""
-    if _kind(spec, metric):
+    """Returns any metric's bounds.
+
+    A user's own metric is a share if each example scored 0 or 1. Else its name tells, unless a score belies it.
+    """
+    if _built_in_kind(spec, metric):
         return of_built_in(spec, metric)
     if set(example_scores) == {0, 1} and SHARE.hold(scores):
         return SHARE
@@ -82,8 +88,9 @@ def of_metric(spec: Spec, metric: str, scores: Collection[float], example_scores
     return UNKNOWN
 
 
-def _kind(spec: Spec, metric: str) -> str | None:
+def _built_in_kind(spec: Spec, metric: str) -> str | None:
     if spec.kind.knows_training and metric in LOSS_METRICS:
         return metric
-    measure = spec.measures.get(metric)
-    return measure.kind if measure else None
+    if metric in spec.measures:
+        return spec.measures[metric].kind
+    return None

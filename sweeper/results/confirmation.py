@@ -1,4 +1,4 @@
-"""The choice among finalists that were retrained on new seeds."""
+"""Chooses among finalists that were retrained on new seeds, and says how sure the choice is."""
 
 import math
 import statistics
@@ -14,10 +14,11 @@ from sweeper.wording import score_text
 
 # Equal scores show no spread. The least and the greatest of six are a 95% interval for the median, whatever it is.
 FEWEST_EQUAL_SCORES = 6
+_MOST_LISTED = 12  # trials in a sentence
 
 
 def seed_for(spec: Spec, trial: int, repeat: int) -> int:
-    """No two runs share a seed, so that their scores are independent, as the test of differences assumes."""
+    """Returns a seed that no other run has, so that the scores are independent, as the test of differences assumes."""
     return (spec.seed + 1000 * (trial + 1) + repeat) % 2**32
 
 
@@ -54,12 +55,17 @@ def supported(confirmation: Confirmation, bounds: Bounds) -> Confirmation:
     """
     steady = confirmation.steady_finalists
     tied = confirmation.tied
-    is_spread_unknown = all(_hides_its_spread(finalist) for finalist in steady)
-    intervals = [finalist.interval for finalist in steady if finalist.interval]
-    if is_spread_unknown or any(_is_too_wide(interval, bounds) for interval in intervals):
+    if not _can_be_ranked(steady, bounds):
         tied = [finalist.number for finalist in steady if finalist.number != confirmation.choice]
     finalists = [replace(finalist, interval=_interval(finalist, bounds)) for finalist in confirmation.finalists]
     return replace(confirmation, tied=tied, finalists=finalists)
+
+
+def _can_be_ranked(finalists: Sequence[Finalist], bounds: Bounds) -> bool:
+    if all(_hides_its_spread(finalist) for finalist in finalists):
+        return False
+    intervals = [finalist.interval for finalist in finalists if finalist.interval]
+    return not any(_is_too_wide(interval, bounds) for interval in intervals)
 
 
 def _interval(finalist: Finalist, bounds: Bounds) -> list[float] | None:
@@ -73,7 +79,7 @@ def _hides_its_spread(finalist: Finalist) -> bool:
 
 
 def _is_too_wide(interval: Sequence[float], bounds: Bounds) -> bool:
-    """That is as wide as all that the metric can be. With no upper bound, it is one that passes the lower."""
+    """Tells whether it is as wide as all that the metric can be, or with no upper bound, passes the lower."""
     low, high = interval
     if bounds.high == math.inf:
         return low < bounds.low
@@ -95,27 +101,37 @@ def _finalist_line(finalist: Finalist, metric: str) -> str:
 
 
 def sentences(confirmation: Confirmation, metric: str, is_test_shown: bool) -> list[str]:
-    """`confirmation` is as `supported` returns it."""
+    """Puts a confirmation in words. It must be as `supported` returns it."""
     lines = [_finalist_line(finalist, metric) for finalist in confirmation.finalists]
-    choice = confirmation.choice
-    tied = confirmation.tied
-    sound = confirmation.steady_finalists
-    seeds = min(len(finalist.seeds) for finalist in sound)
-    if tied and (seeds == 2 or not all(finalist.interval for finalist in sound)):
-        lines.append(
-            f"Trial {choice} has the best mean, but {seeds} seeds are too few to tell it from {trials_text(tied)}. "
-            "With more --seeds, sweeper confirm trains only the new ones."
-        )
-    elif tied:
-        lines.append(f"Trial {choice} has the best mean, but cannot be told apart from {trials_text(tied)}.")
-    elif len(confirmation.finalists) > 1:
-        lines.append(f"Trial {choice} is better than the other finalists.")
-    if (test := confirmation.test) and not is_test_shown:
-        scores = ", ".join(f"{name} {score_text(value)}" for name, value in test.items())
-        lines.append(f"On data.test, trial {choice} has {scores}.")
+    lines += _choice_lines(confirmation)
+    if confirmation.test and not is_test_shown:
+        scores = ", ".join(f"{name} {score_text(value)}" for name, value in confirmation.test.items())
+        lines.append(f"On data.test, trial {confirmation.choice} has {scores}.")
     return lines
 
 
+def _choice_lines(confirmation: Confirmation) -> list[str]:
+    choice = confirmation.choice
+    tied = confirmation.tied
+    steady = confirmation.steady_finalists
+    seeds = min(len(finalist.seeds) for finalist in steady)
+    has_few_seeds = seeds == 2 or not all(finalist.interval for finalist in steady)
+    if tied and has_few_seeds:
+        return [
+            f"Trial {choice} has the best mean, but {seeds} seeds are too few to tell it from {trials_text(tied)}. "
+            "With more --seeds, sweeper confirm trains only the new ones."
+        ]
+    if tied:
+        return [f"Trial {choice} has the best mean, but cannot be told apart from {trials_text(tied)}."]
+    if len(confirmation.finalists) > 1:
+        return [f"Trial {choice} is better than the other finalists."]
+    return []
+
+
 def trials_text(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - 12} more" if len(numbers) > 12 else ""
-    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:12]))}{more}"
+    """Returns a text such as "trial 3" or "trials 3, 5", and shortens a long one."""
+    noun = "trials" if len(numbers) > 1 else "trial"
+    text = f"{noun} {', '.join(map(str, numbers[:_MOST_LISTED]))}"
+    if len(numbers) > _MOST_LISTED:
+        text += f" and {len(numbers) - _MOST_LISTED} more"
+    return text

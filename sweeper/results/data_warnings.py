@@ -4,18 +4,20 @@ from sweeper.store.records import StudyRecord, VariantRecord
 
 
 def lines(study: StudyRecord) -> list[str]:
-    """Returns them for this machine. One that holds for only some variants names each of those."""
+    """Returns the warnings in full, for this machine. One that holds for only some variants names each of those."""
     texts = {variant.key: [warning.text for warning in variant.data_warnings] for variant in study.variants}
     shown = []
     for variant in study.variants:
         for text in texts[variant.key]:
-            holds_for_all = all(text in others for others in texts.values())
-            shown.append(text if holds_for_all else f"{variant.label}: {text}")
+            if all(text in others for others in texts.values()):
+                shown.append(text)
+            else:
+                shown.append(f"{variant.label}: {text}")
     return list(dict.fromkeys(shown))
 
 
 def public_lines(variant: VariantRecord) -> list[str]:
-    """Returns those of one variant, with nothing of a row and no path, for what may be published."""
+    """Returns one variant's warnings with nothing of a row and no path, for what may be published."""
     warnings = variant.data_warnings
     shown = list(dict.fromkeys(warning.public for warning in warnings if warning.public))
     if withheld := sum(warning.public is None for warning in warnings):

@@ -3,18 +3,20 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence, Sized
+from typing import TYPE_CHECKING, Any
 
 from sweeper.protocol.examples import Examples
 from sweeper.results import bounds
 from sweeper.spec.metrics import LOSS_METRICS, Objective
 from sweeper.spec.settings import Spec
 from sweeper.store.answers import examples_of
-from sweeper.store.records import TrialRecord
+from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyReader
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # NumPy loads on first use, since commands that compare nothing import this module too
+    import numpy as np
+
     from sweeper.results.statistics import Comparison
 
 FEWEST_PROMPTS = 10
@@ -34,7 +36,15 @@ class StoredModel:
         return cls(reader, trial.variant, trial)
 
     def examples(self) -> Examples:
-        return examples_of(self.reader, self.trial) if self.trial else self.reader.untuned(self.variant)
+        if self.trial is None:
+            return self.reader.untuned(self.variant)
+        return examples_of(self.reader, self.trial)
+
+
+def untuned_score(study: StudyRecord, trial: TrialRecord) -> float | None:
+    """Returns what the trial's untuned model scored in the study's metric, if that was measured."""
+    baseline = study.variant(trial.variant).baseline or {}
+    return baseline.get(study.spec.sweep.metric)
 
 
 def groups_of(reader: StudyReader, variant: str, metric: str) -> list[int]:
@@ -45,7 +55,8 @@ def groups_of(reader: StudyReader, variant: str, metric: str) -> list[int]:
     untuned = reader.untuned(variant)
     if measure.needs == "data":
         return untuned.groups.get(metric, [])
-    return [question.group for question in reader.questions(variant)[: len(untuned.rows(metric) or ())]]
+    answered = len(untuned.rows(metric) or ())
+    return [question.group for question in reader.questions(variant)[:answered]]
 
 
 def resampled(objective: Objective, spec: Spec, models: Sequence[StoredModel]) -> "Comparison | None":
@@ -60,36 +71,68 @@ def resampled(objective: Objective, spec: Spec, models: Sequence[StoredModel]) -
 
 
 def paired(
-    objective: Objective, spec: Spec, found: Sequence[Examples], targets: Sequence[list[int]], groups: list[int]
+    objective: Objective, spec: Spec, results: Sequence[Examples], targets: Sequence[list[int]], groups: list[int]
 ) -> "Comparison | None":
-    """As `resampled`, from what each model found and the counts of targets that its losses are summed over."""
-    metric = objective.metric
-    rows = [each.losses if metric in LOSS_METRICS else each.rows(metric) for each in found]
-    is_missing = any(len(each or ()) != len(groups) for each in rows)  # also where a template has split a chat
-    if is_missing or len(set(groups)) < FEWEST_PROMPTS:
+    """Does as `resampled`, from each model's results and the counts of targets that its losses are summed over."""
+    if len(set(groups)) < FEWEST_PROMPTS:
+        return None
+    if objective.metric in LOSS_METRICS:
+        return _paired_losses([examples.losses for examples in results], targets, groups)
+    return _paired_scores(objective, spec, [examples.rows(objective.metric) for examples in results], groups)
+
+
+def _paired_losses(
+    losses: Sequence[list[float]], targets: Sequence[list[int]], groups: list[int]
+) -> "Comparison | None":
+    if not _line_up([*losses, *targets], groups):
+        return None
+    import numpy as np
+
+    from sweeper.metrics.scoring import total_of
+    from sweeper.results.statistics import compare, compare_scores
+
+    summed = np.array(losses)
+    counts = np.array(targets)
+    if (counts == counts[0]).all():
+        return compare(losses=summed[1:], untuned=summed[0], targets=counts[0], groups=_numbered(groups))
+    rows = np.stack([summed, counts], -1)
+    return compare_scores(rows, _numbered(groups), total=total_of("eval_loss"), sign=-1)
+
+
+def _paired_scores(
+    objective: Objective, spec: Spec, rows: list[list[Any] | None], groups: list[int]
+) -> "Comparison | None":
+    if not _line_up(rows, groups):
         return None
     import numpy as np
 
     from sweeper.metrics.scoring import tallied, total_of
-    from sweeper.results.statistics import compare, compare_scores
+    from sweeper.results.statistics import compare_scores
 
-    numbered = np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
-    if metric not in LOSS_METRICS:
-        kind = spec.measures[metric].kind
-        comparison = compare_scores(np.array(tallied(kind, rows), float), numbered, total_of(kind), -objective.cost(1))
-        possible = bounds.of_built_in(spec, metric).of_a_gain
-        return dataclasses.replace(comparison, gain_interval=possible.clipped(comparison.gain_interval))
-    if any(len(each) != len(groups) for each in targets):
-        return None
-    losses = np.array(rows)
-    counts = np.array(targets)
-    if (counts == counts[0]).all():
-        return compare(losses[1:], losses[0], counts[0], numbered)
-    return compare_scores(np.stack([losses, counts], -1), numbered, total_of("eval_loss"), -1)
+    kind = spec.measures[objective.metric].kind
+    tallies = np.array(tallied(kind, rows), float)
+    comparison = compare_scores(tallies, _numbered(groups), total=total_of(kind), sign=-objective.cost(1))
+    possible = bounds.of_built_in(spec, objective.metric).of_a_gain
+    return dataclasses.replace(comparison, gain_interval=possible.clipped(comparison.gain_interval))
+
+
+def _line_up(rows: Sequence[Sized | None], groups: list[int]) -> bool:
+    """Tells whether each row has one entry for each example. It has not where a template has split a chat."""
+    return all(row is not None and len(row) == len(groups) for row in rows)
+
+
+def _numbered(groups: list[int]) -> "np.ndarray":
+    """Returns the same groups, numbered from 0."""
+    import numpy as np
+
+    return np.unique(np.array(groups, np.uint64), return_inverse=True)[1]
 
 
 def in_its_unit(interval: Sequence[float], metric: str, untuned: float | None) -> list[float]:
-    """A gain in perplexity is resampled as one in the loss. It leads to no perplexity below 1, or beyond any number."""
+    """Returns a resampled interval in the metric's own unit.
+
+    A gain in perplexity is resampled as one in the loss. It leads to no perplexity below 1, or beyond any number.
+    """
     if metric != "perplexity" or not untuned:
         return list(interval)
     loss = math.log(untuned)

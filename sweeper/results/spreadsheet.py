@@ -1,4 +1,4 @@
-"""Trials as CSV that a spreadsheet opens without running any of it."""
+"""Writes trials as CSV that a spreadsheet opens without running any of it."""
 
 import csv
 import io
@@ -10,27 +10,36 @@ from sweeper.store.views import Trial
 
 
 def flat_rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Returns a row for each trial, with a column for each hyperparameter and each metric."""
     rows = []
     for trial in trials:
         row = {name: value for name, value in trial.to_dict().items() if name not in ("params", "metrics", "history")}
-        for section in ("params", "metrics"):
-            row |= {f"{section}.{name}": value for name, value in getattr(trial, section).items()}
+        row |= {f"params.{name}": value for name, value in trial.params.items()}
+        row |= {f"metrics.{name}": value for name, value in trial.metrics.items()}
         rows.append(row)
     return rows
 
 
 def trials_csv(trials: Sequence[Trial]) -> str:
     rows = flat_rows(trials)
-    titles, text = list(dict.fromkeys(["number", *(name for row in rows for name in row)])), io.StringIO()
+    names = [name for row in rows for name in row]
+    titles = list(dict.fromkeys(["number", *names]))
+    text = io.StringIO()
     # Text is always quoted, so that a spreadsheet that splits at semicolons cannot start a cell inside it.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([titles, *([_cell(row.get(name)) for name in titles] for row in rows)])
+    writer.writerow(titles)
+    for row in rows:
+        writer.writerow([_cell(row.get(name)) for name in titles])
     return text.getvalue()
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict | bool):
         value = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+    if isinstance(value, str) and _may_be_formula(value):
         return f"'{value}"
     return value
+
+
+def _may_be_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))

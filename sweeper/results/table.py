@@ -1,4 +1,4 @@
-"""A study as a small HTML table, for notebooks."""
+"""Shows a study as a small HTML table, for notebooks."""
 
 from collections.abc import Sequence
 
@@ -19,23 +19,39 @@ _TABLE = """<table class="tex2jax_ignore mathjax_ignore"><caption>{{ caption }}<
 
 
 def study_table(study: StudyRecord, trials: Sequence[TrialRecord]) -> str:
-    """Running trials first, and then the best."""
-    metric, winner = study.spec.sweep.metric, winner_of(study, trials)
-    order = [*(trial for trial in trials if trial.state == "running"), *contenders(study, trials), *trials]
-    shown = list({trial.number: trial for trial in order}.values())[:MOST_ROWS]
+    """Returns a table with the running trials first, and then the best."""
+    winner = winner_of(study, trials)
+    shown = _in_order(study, trials)[:MOST_ROWS]
     names = list(dict.fromkeys(name for trial in shown for name in trial.params))
-    rows = [
-        [
-            str(trial.number),
-            "winner" if trial is winner else "parked" if trial.parked else trial.state,
-            score_text(trial.history[-1].scores.get(metric) if trial.value is None and trial.history else trial.value),
-            f"{trial.progress:.0%}",
-            *(value_text(trial.params.get(name, "")) for name in names),
-            (past_limit(study, trial) or trial.reason or "").partition("\n")[0],
-        ]
-        for trial in shown
-    ]
-    caption = f"{study.name}: {len(trials)} trials" + f", of which {len(shown)} are shown" * (len(shown) < len(trials))
+    titles = ["trial", "state", study.spec.sweep.metric, "progress", *names, "note"]
+    rows = [_row(study, trial, names, is_winner=trial is winner) for trial in shown]
+    caption = f"{study.name}: {len(trials)} trials"
+    if len(shown) < len(trials):
+        caption += f", of which {len(shown)} are shown"
     page = jinja2.Environment(autoescape=True, finalize=printable).from_string(_TABLE)
-    titles = ["trial", "state", metric, "progress", *names, "note"]
     return page.render(caption=caption, titles=titles, rows=rows, warnings=data_warnings.lines(study))
+
+
+def note_on(study: StudyRecord, trial: TrialRecord) -> str:
+    """Returns one line on why the trial cannot win, or else on why it is in its state."""
+    note = past_limit(study, trial) or trial.reason or ""
+    return note.partition("\n")[0]
+
+
+def _in_order(study: StudyRecord, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
+    running = [trial for trial in trials if trial.state == "running"]
+    by_number = {trial.number: trial for trial in (*running, *contenders(study, trials), *trials)}
+    return list(by_number.values())
+
+
+def _row(study: StudyRecord, trial: TrialRecord, names: Sequence[str], is_winner: bool) -> list[str]:
+    state: str = trial.state
+    if is_winner:
+        state = "winner"
+    elif trial.parked:
+        state = "parked"
+    score = trial.value
+    if score is None and trial.history:
+        score = trial.history[-1].scores.get(study.spec.sweep.metric)
+    values = [value_text(trial.params.get(name, "")) for name in names]
+    return [str(trial.number), state, score_text(score), f"{trial.progress:.0%}", *values, note_on(study, trial)]

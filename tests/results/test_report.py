@@ -18,9 +18,11 @@ MARKUP = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>x</a
 
 
 def find_chromium():
-    return shutil.which("chromium") or (pytest.fail if os.environ.get("CI") else pytest.skip)(
-        "Chromium is not installed"
-    )
+    if chromium := shutil.which("chromium"):
+        return chromium
+    if os.environ.get("CI"):
+        pytest.fail("Chromium is not installed")
+    pytest.skip("Chromium is not installed")
 
 
 @contextlib.contextmanager
@@ -29,7 +31,8 @@ def opened(study):
 
     chromium = find_chromium()
     cli("report", study, "--output", "report.html")
-    address, complaints = Path("report.html").absolute().as_uri(), []
+    address = Path("report.html").absolute().as_uri()
+    complaints = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
         page = browser.new_page()
@@ -72,11 +75,17 @@ def test_any_number_of_trials_is_shown_and_users_text_stays_text(count):
     with study.store.change() as change:
         first = change.trial(0)
         for number in range(1, count):
-            trial = change.add({"x": (x := rng.random()), "<b>kind</b>": rng.choice([MARKUP, None])})
+            x = rng.random()
+            trial = change.add({"x": x, "<b>kind</b>": rng.choice([MARKUP, None])})
             trial.history = [HistoryPoint(at, {"eval_loss": 1 + x + 1 / at}) for at in (0.5, 1.0)]
             trial.spans = [replace(span, start=span.start + number, end=span.end + number) for span in first.spans]
-            trial.state, trial.error = ("complete", None) if number % 50 else ("failed", MARKUP)
-            trial.value, trial.selected_at = None if trial.error else 2 + x, 1.0
+            trial.selected_at = 1.0
+            if number % 50:
+                trial.state = "complete"
+                trial.value = 2 + x
+            else:
+                trial.state = "failed"
+                trial.error = MARKUP
             change.save(trial)
     with opened("demo") as page:
         assert len(column(page, 1)) == count and MARKUP in column(page, 6)

@@ -16,17 +16,18 @@ def eval_set(random, trials, prompts):
     targets = random.randint(5, 60, len(groups))
     untuned = targets * random.gamma(20, 0.15, len(groups))
     shared = random.gamma(9, 0.5 / 9, prompts)[groups]
-    own = random.normal(0, 0.05, (trials, prompts))[:, groups] + random.normal(0, 0.05, (trials, len(groups)))
-    return untuned - targets * (shared + own), untuned, targets, groups
+    luck = random.normal(0, 0.05, (trials, prompts))[:, groups] + random.normal(0, 0.05, (trials, len(groups)))
+    return untuned - targets * (shared + luck), untuned, targets, groups
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize(("trials", "prompts"), [(1, 50), (3, 20), (24, 50)])
 def test_the_gain_is_covered_and_equal_trials_are_seldom_called_different(trials, prompts):
     random = np.random.RandomState(0)
-    found = [compare(*eval_set(random, trials, prompts), resamples=300) for _ in range(REPEATS)]
-    covered = np.mean([low <= 0.5 <= high for low, high in (each.gain_interval for each in found)])
-    called_different = np.mean([len(each.tied) < trials - 1 for each in found])
+    comparisons = [compare(*eval_set(random, trials, prompts), resamples=300) for _ in range(REPEATS)]
+    intervals = [comparison.gain_interval for comparison in comparisons]
+    covered = np.mean([low <= 0.5 <= high for low, high in intervals])
+    called_different = np.mean([len(comparison.tied) < trials - 1 for comparison in comparisons])
     print(f"covered {covered:.1%}, called different {called_different:.1%}")
     assert 0.93 <= covered <= 0.97 and called_different <= 0.06
 
@@ -61,10 +62,10 @@ def right_or_wrong(random, untuned, tuned, trials, examples=100):
 def test_the_gain_in_a_right_or_wrong_metric_is_covered_on_100_examples(untuned, tuned, trials):
     random = np.random.RandomState(0)
     studies = (right_or_wrong(random, untuned, tuned, trials) for _ in range(REPEATS))
-    found = [compare_scores(rows, np.arange(100), resamples=300) for rows in studies]
-    lows, highs = np.array([each.gain_interval for each in found]).T
+    comparisons = [compare_scores(rows, np.arange(100), resamples=300) for rows in studies]
+    lows, highs = np.array([comparison.gain_interval for comparison in comparisons]).T
     covered = np.mean((lows <= tuned - untuned) & (tuned - untuned <= highs))
-    called_different = np.mean([len(each.tied) < trials - 1 for each in found])
+    called_different = np.mean([len(comparison.tied) < trials - 1 for comparison in comparisons])
     print(f"covered {covered:.1%}, width {np.mean(highs - lows):.3f}, called different {called_different:.1%}")
     assert covered >= 0.93 and called_different <= 0.06 and np.mean(highs - lows) < 0.28
 
@@ -73,9 +74,10 @@ def test_the_examples_that_a_tie_asks_for_do_tell_the_trials_apart():
     wins = [1.0] * 12 + [0.0] * 8 + [1.0, 0.0] * 40
     loses = [0.0] * 12 + [1.0] * 8 + [1.0, 0.0] * 40
     rows = np.array([[0.0] * 100, wins, loses])
-    found = compare_scores(rows, np.arange(100))
-    assert found.tied == [1] and found.growth == pytest.approx(1.96**2 * 0.2 / 0.04**2 / 100, rel=0.25)  # McNemar's
-    for copies, tied in ((int(found.growth / 2), [1]), (int(found.growth) + 1, [])):
+    comparison = compare_scores(rows, np.arange(100))
+    assert comparison.tied == [1]
+    assert comparison.growth == pytest.approx(1.96**2 * 0.2 / 0.04**2 / 100, rel=0.25)  # McNemar's
+    for copies, tied in ((int(comparison.growth / 2), [1]), (int(comparison.growth) + 1, [])):
         assert compare_scores(np.tile(rows, copies), np.arange(100 * copies)).tied == tied
 
 
@@ -100,9 +102,10 @@ def test_a_corpus_metric_is_resampled_as_sacrebleu_scores_each_resampled_corpus(
 def test_means_over_seeds_are_covered_and_equal_recipes_are_seldom_called_different(recipes, seeds, critical):
     studies = np.random.RandomState(0).normal(1.5, 0.0075, (4 * REPEATS, recipes, seeds))
     winners = studies.mean(2).argmin(1)
-    intervals = [mean_interval(scores[winner]) for scores, winner in zip(studies, winners, strict=True)]
-    everyone = [mean_interval(scores[0]) for scores in studies]
-    covered, picked = (np.mean([low <= 1.5 <= high for low, high in found]) for found in (everyone, intervals))
+    of_winners = [mean_interval(scores[winner]) for scores, winner in zip(studies, winners, strict=True)]
+    of_any = [mean_interval(scores[0]) for scores in studies]
+    covered = np.mean([low <= 1.5 <= high for low, high in of_any])
+    picked = np.mean([low <= 1.5 <= high for low, high in of_winners])
     # SciPy's test is too slow for them all, so they are judged by the textbook's table, and the close calls by both.
     gaps = np.ptp(studies.mean(2), axis=1) / np.sqrt(studies.var(2, ddof=1).mean(1) / seeds)
     different = np.mean(gaps > critical)

@@ -6,17 +6,16 @@ from sweeper.api.study import Study
 from sweeper.cli.printing.output import print_json, say
 from sweeper.cli.printing.trials import other_metrics
 from sweeper.results import held_out
-from sweeper.results.alternatives import front_lines
-from sweeper.results.verdict import sentences
+from sweeper.results.sentences import front_lines, sentences
 from sweeper.spec.settings import Spec
 from sweeper.wording import params_text, score_text
 
 
 def print_best(study: Study, as_json: bool = False, prefer: str | None = None) -> None:
     best = study.best(prefer)
-    verdict = study.verdict(prefer)
+    verdict = study.judge(prefer)
     if as_json:
-        print_json(best.to_dict() | verdict)
+        print_json(best.to_dict() | verdict.to_json())
         return
     snapshot = study.snapshot()
     spec = snapshot.study.spec
@@ -24,21 +23,21 @@ def print_best(study: Study, as_json: bool = False, prefer: str | None = None) -
     width = max(11, *map(len, metrics))
 
     say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
-    if test := verdict["test"]:
+    if test := verdict.test:
         say(f"{held_out.heading(test)}:")
-        _print_scores(metrics, test["metrics"], test["baseline"], width)
+        _print_scores(metrics, test.metrics, test.baseline, width)
         for line in held_out.gain_lines(spec, test):
             say(line)
         say("On the eval set, which was used for choosing:")
     scores = best.metrics | {"eval_loss": best.eval_loss, "perplexity": best.perplexity, spec.sweep.metric: best.value}
-    _print_scores(metrics, scores, verdict["baseline"] or {}, width)
+    _print_scores(metrics, scores, verdict.baseline or {}, width)
     if best.weights:
         say(f"  {'weights':<{width}} {best.weights}")
     if prefer:
         say(f"It is the best on {prefer} among the trials that are tied for the lead.")
 
-    front = front_lines(snapshot.study, [snapshot.trials[number] for number in verdict["pareto"]])
-    for line in [*sentences(spec, verdict, best.eval_loss), *front, *verdict["warnings"]]:
+    front = front_lines(snapshot.study, [snapshot.trials[number] for number in verdict.pareto])
+    for line in [*sentences(spec, verdict, best.eval_loss), *front, *verdict.warnings]:
         say(line)
 
 

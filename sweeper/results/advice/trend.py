@@ -1,8 +1,11 @@
-"""Whether the trials show that scores are still improving at an end of a searched range."""
+"""Tests whether the trials show that scores are still improving at an end of a searched range."""
 
 import math
 import statistics
 from collections.abc import Sequence
+
+import numpy as np
+import scipy  # its parts load on first use
 
 from sweeper.search.trials import curve
 from sweeper.spec.settings import Spec
@@ -24,11 +27,9 @@ def improves_towards(spec: Spec, trials: Sequence[TrialRecord], name: str, dimen
     near = [trial for trial in _independent(spec, trials, name) if outwards * (trial.params[name] - middle) >= 0]
     if len(near) < FEWEST_TRIALS:
         return False
-    from scipy import stats
-
-    places = stats.rankdata([outwards * trial.params[name] for trial in near])
-    merits = stats.rankdata(_net_wins(spec, near))
-    test = stats.permutation_test(
+    places = scipy.stats.rankdata([outwards * trial.params[name] for trial in near])
+    merits = scipy.stats.rankdata(_net_wins(spec, near))
+    test = scipy.stats.permutation_test(
         (places,),
         lambda shuffled, axis: (shuffled * merits).sum(axis),
         permutation_type="pairings",
@@ -49,7 +50,7 @@ def _middle(dimension: Dimension) -> float:
 
 
 def _independent(spec: Spec, trials: Sequence[TrialRecord], name: str) -> list[TrialRecord]:
-    """All trials share a seed, so a repeated point is no new evidence. Its furthest run stands for it."""
+    """Returns the furthest run of each point. All trials share a seed, so a repeated point is no new evidence."""
     by_point = {}
     for trial in sorted(trials, key=lambda trial: trial.progress):
         has_result = trial.state == "diverged" or curve(spec, trial)
@@ -60,8 +61,6 @@ def _independent(spec: Spec, trials: Sequence[TrialRecord], name: str) -> list[T
 
 def _net_wins(spec: Spec, trials: Sequence[TrialRecord]) -> list[float]:
     """Counts each trial's wins less its defeats. Two trials meet at the last evaluation that both reached."""
-    import numpy as np
-
     outcomes = np.zeros((len(trials), len(trials)))
     for fraction in spec.sweep.evaluate_at:
         costs = np.array([_cost_at(spec, trial, fraction) for trial in trials])
@@ -72,10 +71,12 @@ def _net_wins(spec: Spec, trials: Sequence[TrialRecord]) -> list[float]:
 
 
 def _cost_at(spec: Spec, trial: TrialRecord, fraction: float) -> float:
-    """It is NaN for a trial that was ended before, unless that trial diverged."""
+    """Returns the trial's cost at that progress. It is NaN if the trial was ended before, unless it diverged."""
     later = [cost for progress, cost in curve(spec, trial) if progress >= fraction - 1e-9]
     if trial.state == "complete" and trial.value is not None and (fraction == 1 or not later):
         return spec.objective.cost(trial.value)
     if later:
         return later[0]
-    return math.inf if trial.state == "diverged" else math.nan
+    if trial.state == "diverged":
+        return math.inf
+    return math.nan

@@ -1,0 +1,222 @@
+"""Writes the model card of an export. It may be published, so it names local files without their folders."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sweeper.data.chat.facts import QUESTION
+from sweeper.exporting.formats.interface import Exported, Merged
+from sweeper.exporting.snippet import snippet
+from sweeper.exporting.usage import Usage
+from sweeper.results import data_warnings, held_out
+from sweeper.results.sentences import sentences
+from sweeper.results.verdict import Verdict
+from sweeper.spec.loading.document import to_yaml
+from sweeper.spec.settings import HubSource
+from sweeper.spec.trial import TrialSettings
+from sweeper.store.records import VariantRecord
+from sweeper.store.views import Trial, held_out_scores
+from sweeper.wording import score_text
+
+_SYSTEM_STAND_IN = "The system prompt of the training rows"
+
+
+@dataclass(frozen=True)
+class Card:
+    variant: VariantRecord  # the trial's
+    trial: Trial
+    scores: dict[str, Any]  # of the trial's weights, on the eval set
+    verdict: Verdict | None  # if the trial is the winner
+    exported: Exported
+
+    @property
+    def usage(self) -> Usage:
+        return self.exported.usage
+
+    @property
+    def merged(self) -> Merged | None:
+        return self.exported.merged
+
+
+def model_card(card: Card) -> str:
+    """Returns the card in Markdown. A section with nothing to say is left out."""
+    sections = [
+        _header(card),
+        _introduction(card),
+        _test_scores(card),
+        _eval_scores(card),
+        _verdict(card),
+        _data_warnings(card),
+        _use(card),
+        *_advice_on_loading(card),
+        *_advice_on_asking(card.usage),
+        _recipe(card),
+    ]
+    return "\n\n".join(section for section in sections if section) + "\n"
+
+
+def shared_card(card: Card) -> str:
+    """Returns the card to upload. A system prompt that came from the rows, not the spec, gives way to a stand-in."""
+    chat = card.usage.chat
+    if chat is None:
+        return model_card(card)
+    _, data = card.variant.spec.built_in()
+    chat = replace(chat, messages=_without_row_text(chat.messages, data.system or ""))
+    exported = replace(card.exported, usage=replace(card.usage, chat=chat))
+    return model_card(replace(card, exported=exported))
+
+
+def _without_row_text(value: Any, given_system: str) -> Any:
+    """Replaces the system prompt in some messages.
+
+    A template without a system role has that prompt before the question, and some take their text in parts.
+    """
+    if isinstance(value, list):
+        return [_without_row_text(item, given_system) for item in value]
+    if isinstance(value, dict):
+        texts = {name: _without_row_text(value[name], given_system) for name in ("content", "text") if name in value}
+        return value | texts
+    system = (value or "").removesuffix(QUESTION).strip()
+    if system in ("", given_system.strip()):
+        return value
+    return value.replace(system, _SYSTEM_STAND_IN, 1)
+
+
+def _header(card: Card) -> str:
+    spec = card.variant.spec
+    model, _ = spec.built_in()
+    header: dict[str, Any] = {"library_name": card.exported.library, "tags": ["sweeper", spec.train.method]}
+    if card.usage.head:
+        header["pipeline_tag"] = "text-classification"
+    if not model.name.startswith("/"):
+        header["base_model"] = model.name
+    return f"---\n{to_yaml(header)}---"
+
+
+def _introduction(card: Card) -> str:
+    model, data = card.variant.spec.built_in()
+    title = _escaped(card.variant.study.name)
+    base = _escaped(_without_folders(model.name))
+    sources = _escaped(", ".join(map(_source_name, data.sources("train"))))
+    return (
+        f"# {title}\n\n{card.exported.description} {base}, trained on {sources}. "
+        f"It is trial {card.trial.number} of a sweeper study."
+    )
+
+
+def _source_name(source: str | HubSource) -> str:
+    if isinstance(source, HubSource):
+        return _without_folders(source.hub)
+    return Path(source).name
+
+
+def _test_scores(card: Card) -> str:
+    test = held_out_scores(card.variant.study, card.trial.number)
+    if test is None:
+        return ""
+    scored = "its adapter before merging" if card.merged else "this model"
+    rows = [[name, score_text(score), score_text(test.baseline.get(name))] for name, score in test.metrics.items()]
+    table = _table([held_out.heading(test), scored, "untuned"], rows)
+    return "\n\n".join([table, *held_out.gain_lines(card.variant.spec, test)])
+
+
+def _eval_scores(card: Card) -> str:
+    columns: dict[str, dict[str, Any]] = {"this model": card.scores, "untuned": card.variant.baseline or {}}
+    if card.merged:
+        columns |= {"this model": card.merged.scores, "its adapter before merging": card.scores}
+    rows = []
+    for name in card.scores:
+        cells = [score_text(scores.get(name)) for scores in columns.values()]
+        rows.append([name, *cells])
+    return _table(["On the eval set, which was used for choosing", *columns], rows)
+
+
+def _verdict(card: Card) -> str:
+    if card.verdict is None:
+        return ""
+    lines = sentences(card.variant.spec, card.verdict, card.trial.eval_loss, with_variants=False)
+    if not lines:
+        return ""
+    listed = "\n".join(f"- {line}" for line in lines)
+    return f"On that eval set, of trial {card.trial.number} as it was trained:\n\n{listed}"
+
+
+def _data_warnings(card: Card) -> str:
+    """Lists them only in the form that may be published, since the local card may be uploaded by hand."""
+    listed = "\n".join(f"- {_escaped(line)}" for line in data_warnings.public_lines(card.variant))
+    if not listed:
+        return ""
+    return f"## Warnings about the data\n\n{listed}"
+
+
+def _use(card: Card) -> str:
+    spec = card.variant.spec
+    if card.merged:
+        spec = spec.with_settings({"model.dtype": card.merged.dtype})
+    return f"## Use\n\n```python\n{snippet(spec, card.usage)}\n```"
+
+
+def _advice_on_loading(card: Card) -> list[str]:
+    """Returns a paragraph for each thing that whoever loads the model must do."""
+    usage = card.usage
+    model, _ = card.variant.spec.built_in()
+    lines = []
+    if card.merged and card.merged.widened_because:
+        lines.append(
+            f"The weights are in fp32, since {card.merged.widened_because}. Serve them in fp32: vLLM rounds them "
+            "to 16 bits unless it is given `--dtype float32`."
+        )
+    if usage.is_adapter and model.quantization != "none":
+        lines.append(f"The scores above hold with the base model in {model.quantization}, as it is loaded here.")
+    if usage.is_adapter and usage.chat and usage.has_new_template:
+        lines.append("Give a server this folder's `chat_template.jinja`. It would otherwise use the base model's.")
+    return lines
+
+
+def _advice_on_asking(usage: Usage) -> list[str]:
+    """Returns a paragraph for each thing that whoever asks the model must do."""
+    lines = []
+    if usage.head and usage.head.pad_id is None:
+        lines.append("Score one text at a time. Its only pad token also ends a text, so a batch would be misread.")
+    if not usage.chat and not usage.head:
+        lines.append("Write the question as the training rows have it, up to its last space or line break.")
+    if usage.chat and usage.chat.systems_vary:
+        lines.append("Some training rows had a system prompt of their own. Put one like it first in `messages`.")
+    if usage.chat and usage.chat.has_tools:
+        lines.append("It was trained with tools. Pass their definitions to `apply_chat_template` as `tools`.")
+    return lines
+
+
+def _recipe(card: Card) -> str:
+    model, data = card.variant.spec.built_in()
+    settings = TrialSettings.of(card.variant.spec, card.trial.params).train.in_effect()
+    settings |= {"quantization": model.quantization, "dtype": model.dtype, "max_length": data.max_length}
+    optional = {
+        "adapter": _without_folders(model.adapter or ""),
+        "template": data.template,
+        "system": data.system,
+        "chat_template_args": model.chat_template_args,
+    }
+    settings |= {name: value for name, value in optional.items() if value}
+    rows = [[name, _escaped(json.dumps(value, ensure_ascii=False))] for name, value in settings.items()]
+    return f"## Recipe\n\n{_table(['Setting', 'Value'], rows)}"
+
+
+def _table(titles: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (titles, *rows)]
+    lines.insert(1, "|" + "---|" * len(titles))
+    return "\n".join(lines)
+
+
+def _without_folders(name: str) -> str:
+    """Returns the last part of a path. A Hub id stays whole."""
+    if name.startswith(("/", ".", "~")):
+        return Path(name).name
+    return name
+
+
+def _escaped(text: str) -> str:
+    """Escapes a user's text, so that it stays text in Markdown."""
+    return re.sub(r"([\\`*_\[\]<>|#!&])", r"\\\1", " ".join(text.split()))

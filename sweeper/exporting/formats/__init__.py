@@ -1,0 +1,13 @@
+"""The formats in which a trial's model is exported.
+
+To add one, write a module with a `write` function (see `interface.py`), and list it in `FORMATS`.
+"""
+
+from sweeper.exporting.formats import adapter, full, merged
+from sweeper.exporting.formats.interface import Format
+
+FORMATS: dict[str, Format] = {
+    "adapter": adapter.write,
+    "merged": merged.write,
+    "full": full.write,
+}
