@@ -34,19 +34,25 @@ STOCK = {
     "optuna tpe+halving": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
 }
 EARLIER_BUDGET = 8
+USUAL_TRIALS = 24
 
 
 class Task:
+    """The recorded runs of one task, and the search space that they span."""
+
     def __init__(self, task: dict, ranges: bool = False) -> None:
         self.sizes = {PLAIN_KEY: Size(hidden_size=task.get("hidden_size"))}
         self.runs = task["runs"]
-        values = {name: [run["params"][name] for run in self.runs] for name in self.runs[0]["params"]}
-        self.ranges = {
-            name: {"low": min(all_), "high": max(all_), "log": min(all_) > 0, "integer": isinstance(all_[0], int)}
-            for name, all_ in values.items()
-        }
-        listed = [name for name, span in self.ranges.items() if span["integer"] and not ranges]
-        self.space = self.ranges | {name: sorted(set(values[name])) for name in listed}
+        self.ranges = {}
+        self.space = {}
+        for name in self.runs[0]["params"]:
+            values = [run["params"][name] for run in self.runs]
+            is_integer = isinstance(values[0], int)
+            self.ranges[name] = {"low": min(values), "high": max(values), "log": min(values) > 0, "integer": is_integer}
+            if is_integer and not ranges:
+                self.space[name] = sorted(set(values))
+            else:
+                self.space[name] = self.ranges[name]
         self.best = min(min(self.losses(run)) for run in self.runs)
         self.places = np.array([self.place(run["params"]) for run in self.runs])
 
@@ -58,7 +64,9 @@ class Task:
         return [math.log(params[name]) if span["log"] else params[name] for name, span in self.ranges.items()]
 
     def curve(self, params: dict) -> list[float]:
-        return self.losses(self.runs[((self.places - self.place(params)) ** 2).sum(1).argmin()])
+        """Returns the losses of the recorded run that is nearest to these values."""
+        distances = ((self.places - self.place(params)) ** 2).sum(1)
+        return self.losses(self.runs[distances.argmin()])
 
 
 def spec_for(task: Task, policy: str, seed: int, count: float, budget: float | None) -> Spec:
@@ -71,21 +79,20 @@ def spec_for(task: Task, policy: str, seed: int, count: float, budget: float | N
 def replay(
     task: Task, spec: Spec, slots: int = 1, earlier: Sequence[Earlier] = (), parks: bool = True, until: float = math.inf
 ) -> list[TrialRecord]:
-    """The study's trials, at its end or once it has cost `until`. They take time in proportion to their progress."""
+    """Returns the study's trials at its end, or once it has cost `until`. Time goes in proportion to progress."""
     context = Context(sizes=task.sizes, earlier=earlier, parks=parks)
     trials: list[TrialRecord] = []
-    due: list[tuple[float, int]] = []
+    due: list[tuple[float, int]] = []  # a heap: when each running trial is next evaluated, and its number
     now = 0.0
 
     def train(trial: TrialRecord) -> None:
-        trial.state, trial.parked = "running", False
+        trial.state = "running"
+        trial.parked = False
         heapq.heappush(due, (now + FRACTIONS[len(trial.history)] - trial.progress, trial.number))
 
     while True:
-        while len(due) < slots and (chosen := scheduler.next_trial(spec, trials, context)) is not None:
-            if not isinstance(chosen, int):
-                trials.append(TrialRecord(len(trials), chosen.params, optuna_attrs=chosen.optuna_attrs))
-            train(trials[chosen if isinstance(chosen, int) else -1])
+        while len(due) < slots and (trial := claim(spec, trials, context)):
+            train(trial)
         if not due:
             return trials
         now, number = heapq.heappop(due)
@@ -95,14 +102,40 @@ def replay(
             return trials
         trial.progress = FRACTIONS[step]
         trial.history.append(HistoryPoint(trial.progress, {"eval_loss": task.curve(trial.params)[step]}))
-        stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
-        if stop or trial.progress == 1:
-            trial.state = stop.state if stop else "complete"
-            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
-            for other in scheduler.crowded_out(spec, trials, context):
-                other.state, other.parked = "pruned", False
-        else:
+        judge(spec, trial, trials, context)
+        if trial.state == "running":
             train(trial)
+            continue
+        for other in scheduler.crowded_out(spec, trials, context):
+            other.state = "pruned"
+            other.parked = False
+
+
+def claim(spec: Spec, trials: list[TrialRecord], context: Context) -> TrialRecord | None:
+    """Returns the trial that a free slot runs next. A new one is added to `trials`."""
+    chosen = scheduler.next_trial(spec, trials, context)
+    if chosen is None:
+        return None
+    if isinstance(chosen, int):
+        return trials[chosen]
+    variant = spec.variant_key(chosen.params)
+    weight = context.size_of(variant).weight
+    trial = TrialRecord(len(trials), chosen.params, variant=variant, weight=weight, optuna_attrs=chosen.optuna_attrs)
+    trials.append(trial)
+    return trial
+
+
+def judge(spec: Spec, trial: TrialRecord, trials: Sequence[TrialRecord], context: Context) -> None:
+    """Ends or parks a trial that has just been evaluated, unless it goes on."""
+    stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
+    if stop:
+        trial.state = stop.state
+    elif trial.progress == 1:
+        trial.state = "complete"
+    else:
+        return
+    trial.parked = trial.state == "paused"
+    trial.parked_at = trial.progress
 
 
 def cost_of(trials: Sequence[TrialRecord]) -> float:
@@ -114,29 +147,35 @@ def winner_of(trials: Sequence[TrialRecord]) -> float:
 
 
 def earlier_study(task: Task, seed: int, misleads: bool) -> Earlier:
-    """What `auto` left of a study of `task`. One that misleads ranks the same trials the other way round."""
+    """Returns what `auto` left of a study of `task`. One that misleads ranks the same trials the other way round."""
     spec = spec_for(task, "auto", seed + 1000, math.inf, EARLIER_BUDGET)
     trials = replay(task, spec)
-    for step in range(len(FRACTIONS) if misleads else 0):
-        points = sorted(
-            (t.history[step] for t in trials if len(t.history) > step), key=lambda point: point.scores["eval_loss"]
-        )
-        for point, loss in zip(points, [point.scores["eval_loss"] for point in reversed(points)], strict=True):
-            point.scores["eval_loss"] = loss
+    if misleads:
+        for step in range(len(FRACTIONS)):
+            reverse_ranks([trial.history[step] for trial in trials if len(trial.history) > step])
     return Earlier(spec, trials)
+
+
+def reverse_ranks(points: Sequence[HistoryPoint]) -> None:
+    """Gives the best of these evaluations the worst one's loss, and so on."""
+    best_first = sorted(points, key=lambda point: point.scores["eval_loss"])
+    losses = [point.scores["eval_loss"] for point in best_first]
+    for point, loss in zip(best_first, reversed(losses), strict=True):
+        point.scores["eval_loss"] = loss
 
 
 def suggest(trial: optuna.Trial, name: str, span: dict | list) -> float:
     if isinstance(span, list):
         return trial.suggest_categorical(name, span)
-    return (trial.suggest_int if span["integer"] else trial.suggest_float)(
-        name, span["low"], span["high"], log=span["log"]
-    )
+    if span["integer"]:
+        return trial.suggest_int(name, span["low"], span["high"], log=span["log"])
+    return trial.suggest_float(name, span["low"], span["high"], log=span["log"])
 
 
 def replay_stock(
     task: Task, pruner: optuna.pruners.BasePruner, seed: int, count: float, budget: float
 ) -> tuple[float, float]:
+    """Runs a plain Optuna study, and returns its cost and its best loss."""
     cost = 0.0
 
     def objective(trial: optuna.Trial) -> float:
@@ -157,47 +196,57 @@ def replay_stock(
 
 
 def measure(tasks: list[Task], index: int, policy: str, seed: int, options: argparse.Namespace) -> tuple[float, float]:
-    """The cost, and the regret in percent."""
-    task, count = tasks[index], options.trials or (math.inf if options.budget else 24)
+    """Returns one study's cost, and its regret in percent."""
+    task = tasks[index]
+    count = options.trials
+    if not count:
+        count = math.inf if options.budget else USUAL_TRIALS
     if policy in OURS:
-        source = {"sibling": tasks[index - 1], "misleading": task}.get(options.learn_from)
-        earlier = [earlier_study(source, seed, options.learn_from == "misleading")] if source else []
+        earlier = []
+        if options.learn_from == "sibling":
+            earlier.append(earlier_study(tasks[index - 1], seed, misleads=False))
+        elif options.learn_from == "misleading":
+            earlier.append(earlier_study(task, seed, misleads=True))
         spec = spec_for(task, policy, seed, count, options.budget)
-        trials = replay(task, spec, options.slots, earlier, not options.no_parking, options.until)
-        cost, winner = cost_of(trials), winner_of(trials)
+        trials = replay(
+            task, spec, slots=options.slots, earlier=earlier, parks=not options.no_parking, until=options.until
+        )
+        cost = cost_of(trials)
+        winner = winner_of(trials)
     else:
         cost, winner = replay_stock(task, STOCK[policy](), seed, count, options.budget or math.inf)
     return cost, 100 * (winner / task.best - 1)
 
 
-def parser() -> argparse.ArgumentParser:
-    found = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    found.add_argument("table", type=Path)
-    found.add_argument("--json", action="store_true")
-    found.add_argument("--budget", type=float, help="in full trials")
-    found.add_argument("--trials", type=int, help="24, unless there is a budget")
-    found.add_argument("--seeds", type=int, default=20)
-    found.add_argument("--first-seed", type=int, default=0)
-    found.add_argument("--slots", type=int, default=1, help="trials in flight; the stock policies run one at a time")
-    found.add_argument("--ranges", action="store_true", help="search an integer's range, not its recorded values")
-    found.add_argument("--no-parking", action="store_true", help="as for a script that is not resumable")
-    found.add_argument("--until", type=float, default=math.inf, help="stop sweeper's study once it has cost this much")
-    found.add_argument(
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--budget", type=float, help="in full trials")
+    parser.add_argument("--trials", type=int, help=f"{USUAL_TRIALS}, unless there is a budget")
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--slots", type=int, default=1, help="trials in flight; the stock policies run one at a time")
+    parser.add_argument("--ranges", action="store_true", help="search an integer's range, not its recorded values")
+    parser.add_argument("--no-parking", action="store_true", help="as for a script that is not resumable")
+    parser.add_argument("--until", type=float, default=math.inf, help="stop sweeper's study once it has cost this much")
+    parser.add_argument(
         "--learn-from",
         choices=["sibling", "misleading"],
         help=f"a study with budget {EARLIER_BUDGET}: of the task before, or of this one with its ranks reversed",
     )
-    found.add_argument("--policies", nargs="+", default=[*OURS, *STOCK], choices=[*OURS, *STOCK])
-    return found
+    parser.add_argument("--policies", nargs="+", default=[*OURS, *STOCK], choices=[*OURS, *STOCK])
+    return parser.parse_args()
 
 
 def main() -> None:
-    options = parser().parse_args()
+    options = parse_arguments()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     tasks = [Task(task, options.ranges) for task in json.loads(options.table.read_text())]
     if options.learn_from == "sibling" and len(tasks) < 2:
         raise SystemExit(f"{options.table} has one task, which has no sibling.")
-    results, seeds = {}, range(options.first_seed, options.first_seed + options.seeds)
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    results = {}
     for policy in options.policies:
         runs = [measure(tasks, index, policy, seed, options) for index in range(len(tasks)) for seed in seeds]
         cost, regret = (round(statistics.fmean(values), 3) for values in zip(*runs, strict=True))

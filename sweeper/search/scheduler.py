@@ -101,17 +101,22 @@ def _decide_at(
     if budget.runs_out_for(trial):
         return _end_for_lack_of_budget(trial, budget)
     if spec.sweep.pruner != "auto":
-        return None if is_untuned else _ask_pruner(at, spec, trial, others, context)
+        if is_untuned:
+            return None
+        return _ask_pruner(at, spec, trial, others, context)
     if not is_rationed(spec):
         return None
-    is_spared = (
-        is_untuned
-        or is_owed_a_look(spec, trial, budget.trials, context)
-        or (is_on_front(spec, trial, others, at) and budget.ration_allows(trial))
-    )
+    is_spared = is_untuned or _deserves_more(at, trial, others, budget)
     if is_spared and budget.affords(trial):
         return None
     return policy.judge(spec, trial, budget, context)
+
+
+def _deserves_more(at: float, trial: RankedTrial, others: Sequence[RankedTrial], budget: RemainingBudget) -> bool:
+    """Tells whether `auto` lets a trial go on whatever its rank: for its variant's sake, or another objective's."""
+    if is_owed_a_look(budget.spec, trial, budget.trials, budget.context):
+        return True
+    return is_on_front(budget.spec, trial, others, at) and budget.ration_allows(trial)
 
 
 def _end_for_lack_of_budget(trial: RankedTrial, budget: RemainingBudget) -> Stop:

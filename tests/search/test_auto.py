@@ -24,14 +24,14 @@ def study_of(task, seed, budget, count=math.inf, **more):
 
 
 def regret(overfits, budget, count=math.inf, learns_from=None, **more):
-    found = []
+    regrets = []
     for seed in range(3):
         task = made_up_task(seed, overfits)
         earlier = [learns_from(task, seed)] if learns_from else []
         trials = study_of(task, seed, budget, count, earlier=earlier, **more)
         assert replay.cost_of(trials) <= (budget or 10) and (budget or len(trials) == count)
-        found.append(replay.winner_of(trials) / task.best - 1)
-    return statistics.fmean(found)
+        regrets.append(replay.winner_of(trials) / task.best - 1)
+    return statistics.fmean(regrets)
 
 
 @pytest.mark.integration
@@ -107,10 +107,8 @@ def test_evidence_overrules_a_prior_that_is_far_off_or_a_little(best, within):
 
 
 def test_the_fits_gradient_is_that_of_its_value():
-    space, random = (
-        spec_of({"lr": {"low": 0.1, "high": 9.0, "log": True}, "b": ["p", "q"]}).search,
-        np.random.RandomState(0),
-    )
+    space = spec_of({"lr": {"low": 0.1, "high": 9.0, "log": True}, "b": ["p", "q"]}).search
+    random = np.random.RandomState(0)
     seen = [
         ({"lr": lr, "b": b}, rung, random.rand()) for lr, b in ((0.2, "p"), (1, "q"), (7, "p")) for rung in range(3)
     ]
@@ -132,10 +130,8 @@ def test_a_poor_trial_is_parked_where_that_works_and_a_good_one_goes_on(metric, 
     def trial(number, *costs, **more):
         return with_curve(*(sign * cost for cost in costs), metric=metric, number=number, **more)
 
-    spec, others = (
-        spec_of(metric=metric, budget=8),
-        [trial(n, 4 + n, 3 + n, 2 + n, 1 + n, state="complete") for n in (3, 4)],
-    )
+    spec = spec_of(metric=metric, budget=8)
+    others = [trial(n, 4 + n, 3 + n, 2 + n, 1 + n, state="complete") for n in (3, 4)]
     assert decide(spec, trial(8, 30), others, strict(parks=parks)).state == state
     assert decide(spec, trial(1, 5), others, strict(parks=parks)) is None
 

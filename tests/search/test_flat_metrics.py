@@ -7,15 +7,14 @@ import pytest
 
 from benchmarks import replay
 from sweeper.protocol.history import HistoryPoint
-from sweeper.search import scheduler
 from sweeper.search.trials import selected
 from sweeper.store.records import TrialRecord
-from tests.support.search import AT, made_up_task, prune_reason, spec_of, strict
+from tests.support.search import AT, made_up_task, prune_reason, spec_of, study_of
 
 
 def solving(*points, number=0, state="complete"):
     history = [
-        HistoryPoint(at, {"solved": own, "eval_loss": loss}) for at, (own, loss) in zip(AT, points, strict=False)
+        HistoryPoint(at, {"solved": solved, "eval_loss": loss}) for at, (solved, loss) in zip(AT, points, strict=False)
     ]
     return TrialRecord(number, {"x": number / 9}, state, history=history, progress=history[-1].progress)
 
@@ -35,21 +34,18 @@ def test_at_zero_a_pruner_goes_by_the_loss_and_any_real_score_beats_a_flat_one(p
 
 
 def regret(seed, gives_loss):
-    """How far the winner's loss is above the best. Nothing is solved until that is under a tenth."""
-    task, trials, context = made_up_task(seed, overfits=False), [], strict(parks=True)
+    """Returns how far the winner's loss is above the best. Nothing is solved until that is under a tenth."""
+    task = made_up_task(seed, overfits=False)
+
+    def scores(params, at):
+        loss = task.curve(params)[AT.index(at)]
+        solved = math.ceil(max(0, 1.1 - loss / task.best) * 100) / 25
+        if gives_loss:
+            return {"solved": solved, "eval_loss": loss}
+        return {"solved": solved}
+
     spec = spec_of(task.space, seed, metric="solved", direction="maximize", budget=8)
-    while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
-        if not isinstance(chosen, int):
-            trials.append(TrialRecord(len(trials), chosen.params, optuna_attrs=chosen.optuna_attrs))
-        trial = trials[chosen if isinstance(chosen, int) else -1]
-        trial.state, trial.parked = "running", False
-        while trial.state == "running":
-            trial.progress, loss = AT[len(trial.history)], task.curve(trial.params)[len(trial.history)]
-            scores = {"solved": math.ceil(max(0, 1.1 - loss / task.best) * 100) / 25}
-            trial.history.append(HistoryPoint(trial.progress, scores | ({"eval_loss": loss} if gives_loss else {})))
-            stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
-            trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
-            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
+    trials = study_of(spec, scores)
     assert replay.cost_of(trials) <= 8
     complete = (trial for trial in trials if trial.state == "complete")
     winner = max(complete, key=lambda trial: selected(spec, trial).scores["solved"])

@@ -40,10 +40,9 @@ def by_class(name, **args):
 
 def test_a_users_own_classes_run_from_the_specs_folder_and_repeat_no_point_after_a_resume(monkeypatch):
     Path("own_search.py").write_text(OWN)
-    sampler, pruner = {"class": "own_search.Counting", "args": {"stride": 0.125}}, {"class": "own_search.py:Above"}
-    spec = Path(
-        script_spec(sweep={"trials": 2, "sampler": sampler, "pruner": pruner | {"args": {"limit": 0.3}}})
-    ).absolute()
+    sampler = {"class": "own_search.Counting", "args": {"stride": 0.125}}
+    pruner = {"class": "own_search.py:Above", "args": {"limit": 0.3}}
+    spec = Path(script_spec(sweep={"trials": 2, "sampler": sampler, "pruner": pruner})).absolute()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     cli("run", spec)
@@ -126,9 +125,9 @@ def test_optunas_grid_sampler_sees_the_values_as_written_and_reaches_its_last_po
 @pytest.mark.parametrize(("metric", "sign"), [("eval_loss", 1), ("accuracy", -1)])
 def test_a_gaussian_process_sampler_avoids_where_trials_die_in_either_direction(metric, sign):
     spec = spec_of(sampler=by_class("GPSampler", n_startup_trials=5), metric=metric)
-    found = simulate(spec, 12, lambda params: "failed" if params["x"] > 0.6 else sign * abs(params["x"] - 0.2))
-    assert sum(trial.state == "failed" for trial in found[5:]) <= 2
-    assert min(abs(trial.params["x"] - 0.2) for trial in found) < 0.03
+    tried = simulate(spec, 12, lambda params: "failed" if params["x"] > 0.6 else sign * abs(params["x"] - 0.2))
+    assert sum(trial.state == "failed" for trial in tried[5:]) <= 2
+    assert min(abs(trial.params["x"] - 0.2) for trial in tried) < 0.03
 
 
 def test_steps_are_lined_up_by_progress():
@@ -165,14 +164,18 @@ def test_a_pruner_decides_as_in_a_plain_optuna_study(pruner):
     }[pruner if isinstance(pruner, str) else pruner["class"]]
     body = BOWL.replace("(x - 0.3) ** 2 + 1 / progress", "x + progress")
     cli("run", script_spec(body, sweep={"trials": 10, "sampler": "random", "pruner": pruner}))
-    plain, reached = optuna.create_study(study_name="demo", pruner=theirs), []
+    plain = optuna.create_study(study_name="demo", pruner=theirs)
+    reached = []
     for x in (trial.params["x"] for trial in trials()):
         asked = plain.ask()
         for step in (1, 2, 4, 8):
             asked.report(x + step / 8, step)
             if step < 8 and asked.should_prune():
                 break
-        plain.tell(asked, x + 1 / 8) if step == 8 else plain.tell(asked, state=optuna.trial.TrialState.PRUNED)
+        if step == 8:
+            plain.tell(asked, x + 1 / 8)
+        else:
+            plain.tell(asked, state=optuna.trial.TrialState.PRUNED)
         reached.append(step / 8)
     assert [trial.progress for trial in trials()] == reached and min(reached) < 1
 

@@ -117,7 +117,8 @@ SCORES = st.one_of(
     ),
 )
 def test_no_history_stops_the_search(search, sampler, pruner, budget, pasts):
-    spec, trials = spec_of(search, sampler=sampler, pruner=pruner, budget=budget), []
+    spec = spec_of(search, sampler=sampler, pruner=pruner, budget=budget)
+    trials = []
     context = Context(parks=True, warn=print)
     for state, scores in pasts:
         chosen = next_trial(spec, trials, context)
@@ -139,9 +140,11 @@ def test_nearly_equal_scores_need_no_fallback():
 
 
 def test_a_sampler_or_pruner_that_fails_is_reported_and_decides_safely(monkeypatch):
-    trials, warned = simulate(spec_of(), 3), []
+    trials = simulate(spec_of(), 3)
+    warned = []
     monkeypatch.setattr(Acquisition, "__init__", lambda *_, **__: 1 / 0)
-    context, poor = Context(warn=warned.append), with_curve(9.0, number=3)
+    context = Context(warn=warned.append)
+    poor = with_curve(9.0, number=3)
     assert 0 <= propose(spec_of(), trials, context).params["x"] <= 1
     assert decide(spec_of(), poor, trials, context) is None
     assert (

@@ -37,7 +37,7 @@ def complete(trials):
 )
 def test_a_variant_that_starts_behind_still_wins_and_draws_only_its_own_names(sweep):
     trials = study_of(spec_of(MODELS, **sweep), late_bloomer)
-    assert complete(trials)[0].params["model"] == "large" and len({each.variant for each in complete(trials)}) == 2
+    assert complete(trials)[0].params["model"] == "large" and len({trial.variant for trial in complete(trials)}) == 2
     assert all(("rank" in trial.params) == (trial.params["model"] == "small") for trial in trials)
 
 
@@ -59,8 +59,8 @@ def test_the_variant_that_a_worker_holds_goes_first_among_equals():
     spec = spec_of(MODELS, sampler="random", pruner="none")
     for held in spec.variants:
         done = [
-            TrialRecord(n, {"x": 0.5} | each.values, "complete", variant=each.key)
-            for n, each in enumerate(spec.variants)
+            TrialRecord(n, {"x": 0.5} | variant.values, "complete", variant=variant.key)
+            for n, variant in enumerate(spec.variants)
         ]
         assert scheduler.next_trial(spec, done, strict(loaded=[held.key])).params["model"] == held.values["model"]
 

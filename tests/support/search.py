@@ -22,7 +22,7 @@ def spec_of(search=UNIT, seed=42, **sweep):
 
 
 def strict(**more):
-    """A sampler or pruner that fails would otherwise be passed over."""
+    """Returns a context in which a sampler or pruner that fails is an error, instead of being passed over."""
 
     def warn(line):
         raise SystemExit(line)
@@ -35,41 +35,34 @@ def propose(spec, trials, context):
 
 
 def simulate(spec, count, objective=lambda params: 1.0):
+    """Returns up to `count` trials that no pruner saw. `objective` gives a score, or the state in which one dies."""
     trials = []
     while len(trials) < count and (proposal := propose(spec, trials, strict())) is not None:
-        value = objective(proposal.params)
-        history = [] if isinstance(value, str) else [HistoryPoint(1.0, {spec.sweep.metric: value})]
-        trials.append(
-            TrialRecord(
-                len(trials),
-                proposal.params,
-                "complete" if history else value,
-                history=history,
-                optuna_attrs=proposal.optuna_attrs,
-            )
-        )
+        trial = TrialRecord(len(trials), proposal.params, "complete", optuna_attrs=proposal.optuna_attrs)
+        outcome = objective(proposal.params)
+        if isinstance(outcome, str):
+            trial.state = outcome
+        else:
+            trial.history.append(HistoryPoint(1.0, {spec.sweep.metric: outcome}))
+        trials.append(trial)
     return trials
 
 
 def study_of(spec, scores, weights=None, parks=True, **more):
-    """The trials of a whole study on one slot. `scores` gives the metrics for some params at some progress."""
+    """Returns the trials of a whole study on one slot. `scores` gives the metrics for some params at some progress."""
     sizes = {}
     if weights:
         sizes = {variant.key: Size(weight=weights[variant.values["model"]]) for variant in spec.variants}
-    trials, context = [], strict(parks=parks, sizes=sizes, **more)
+    context = strict(parks=parks, sizes=sizes, **more)
     spec = spec.with_settings({"sweep.trials": spec.most_trials})
-    while (chosen := scheduler.next_trial(spec, trials, context)) is not None:
-        if not isinstance(chosen, int):
-            key = spec.variant_key(chosen.params)
-            trials.append(TrialRecord(len(trials), chosen.params, variant=key, weight=context.size_of(key).weight))
-        trial = trials[chosen if isinstance(chosen, int) else -1]
-        trial.state, trial.parked = "running", False
+    trials = []
+    while trial := replay.claim(spec, trials, context):
+        trial.state = "running"
+        trial.parked = False
         while trial.state == "running":
             trial.progress = AT[len(trial.history)]
             trial.history.append(HistoryPoint(trial.progress, scores(trial.params, trial.progress)))
-            stop = scheduler.decide(spec, trial, [other for other in trials if other is not trial], context)
-            trial.state = stop.state if stop else "complete" if trial.progress == 1 else "running"
-            trial.parked, trial.parked_at = trial.state == "paused", trial.progress
+            replay.judge(spec, trial, trials, context)
     return trials
 
 
@@ -101,11 +94,13 @@ def park_at_every_evaluation(monkeypatch):
 
 
 def made_up_task(seed, overfits):
-    """Curves of another family than the recorded ones, under names that the search knows nothing about."""
+    """Returns curves of another family than the recorded ones, under names that the search knows nothing about."""
     rng = random.Random(seed)
-    peak, runs = rng.uniform(-1, 1), []
+    peak = rng.uniform(-1, 1)
+    runs = []
     for a, b in itertools.product(range(-8, 9), (1, 2, 4)):
-        speed, floor = math.exp(a / 8) * b**0.3 * (6 if overfits else 2), 1 + 0.1 * (a / 4 - peak) ** 2
+        speed = math.exp(a / 8) * b**0.3 * (6 if overfits else 2)
+        floor = 1 + 0.1 * (a / 4 - peak) ** 2
         curve = [[at, floor + math.exp(-speed * at) + overfits * 0.02 * speed * at + rng.gauss(0, 0.002)] for at in AT]
         runs.append({"params": {"a": math.exp(a / 4), "b": b}, "curve": curve})
     return replay.Task({"runs": runs}, ranges=True)

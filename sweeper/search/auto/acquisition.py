@@ -55,7 +55,7 @@ class Acquisition:
         self.trials = trials
         self.context = context
         self.rungs = rungs_of(spec)
-        self.counts = np.array([spec.sweep.select == "best" or at == 1 for at in self.rungs])  # whether a rung can win
+        self.can_win = np.array([spec.sweep.select == "best" or at == 1 for at in self.rungs])  # by rung
         self.loaded = {judged.variant} if judged else set(context.loaded)
         running = [trial for trial in trials if trial.state == "running" and trial is not judged]
         self.pending = [(trial.params, self._next_rung(self._passed(trial))) for trial in running]
@@ -102,7 +102,7 @@ class Acquisition:
         held = self._best_held_cost()
         if held is not None:
             scores.append(float(self.forecast.warp(held)))
-        due = [(point, rung) for point, rung in self.pending if self.counts[rung]]
+        due = [(point, rung) for point, rung in self.pending if self.can_win[rung]]
         if due:
             means, _ = self.forecast.predict([point for point, _ in due])
             scores += [means[index, rung] for index, (_, rung) in enumerate(due)]
@@ -122,7 +122,7 @@ class Acquisition:
     def _best_expected(self, points: Sequence[Params]) -> np.ndarray:
         """Returns the best score that each point is expected to have at a rung that can win."""
         means, _ = self.forecast.predict(points)
-        return means[:, self.counts].min(1)
+        return means[:, self.can_win].min(1)
 
     def _spaces(self, fixed: Params) -> list[Space]:
         """Returns the spaces of the variants that a new trial may be of."""
@@ -141,9 +141,7 @@ class Acquisition:
         return points
 
     def _new_points(self, fixed: Params) -> list[Candidate]:
-        tried = {point_id(trial.params) for trial in self.trials}
-        drawn = {point_id(point): point for point in self._draw(fixed)}
-        points = [point for key, point in drawn.items() if key not in tried]
+        points = self._untried(self._draw(fixed))
         if not points:
             return []
         keys = {self.spec.variant_key(point) for point in points}
@@ -151,12 +149,22 @@ class Acquisition:
             space = self.spec.variant(keys.pop()).space
             (middle,) = coordinates.points_at(space, np.full((1, len(space)), 0.49))
             points.insert(0, middle | fixed)
-            off_centre = sum(((place - 0.5) ** 2).sum(1) for place in coordinates.positions(space, points))
-            worths = -self._best_expected(points) - CENTRE * off_centre
+            worths = self._worths_as_first(points, space)
         else:
             worths, _ = self._worths(points, rung=0)
             worths = worths * self._novelty(points, self.trials[-MOST_NEIGHBOURS:])
         return [Candidate(points[index], worths[index]) for index in np.argsort(-worths, kind="stable")]
+
+    def _untried(self, points: Sequence[Params]) -> list[Params]:
+        """Returns the points that no trial has, each once."""
+        tried = {point_id(trial.params) for trial in self.trials}
+        distinct = {point_id(point): point for point in points}
+        return [point for key, point in distinct.items() if key not in tried]
+
+    def _worths_as_first(self, points: Sequence[Params], space: Space) -> np.ndarray:
+        """Returns each point's worth as a variant's first: a good expected score, near the middle of its space."""
+        off_centre = sum(((place - 0.5) ** 2).sum(1) for place in coordinates.positions(space, points))
+        return -self._best_expected(points) - CENTRE * off_centre
 
     def _novelty(self, points: Sequence[Params], further: Sequence[RankedTrial]) -> np.ndarray:
         """Returns from 0 to 1 how new each point is. All trials share a seed, so one beside a trial only repeats it."""
@@ -182,9 +190,9 @@ class Acquisition:
             ends = np.array(self.rungs[rung:])[:, None]
             costs = ends[0] - done + _EDGES[1:] * (ends - ends[0])
             worths = (gains * outcome_chances).cumsum(-1) / costs
-        counts = self.counts[rung:]
-        worth = worths[:, counts].max((1, 2)) * self._cheapness(points)
-        return worth, (chances @ outcome_chances)[:, counts].max(1)
+        can_win = self.can_win[rung:]
+        worth = worths[:, can_win].max((1, 2)) * self._cheapness(points)
+        return worth, (chances @ outcome_chances)[:, can_win].max(1)
 
     def _improvements(self, points: Sequence[Params], rung: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the expected improvement and its chance, by point, by rung from `rung` on, and by outcome there."""

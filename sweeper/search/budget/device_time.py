@@ -41,12 +41,18 @@ def _stop_for(trial: RankedTrial, budget: RemainingBudget, kept: RankedTrial | N
             return Stop("complete", f"ended early: {SPENT}")
         if budget.has_complete and trial.is_barred:
             return Stop("pruned", SPENT)
-    if trial is kept or budget.holds_best_score(trial):
-        return None
-    needed = (1 - kept.progress) * kept.weight if kept else 0
-    if budget.left <= needed:
+    if _must_yield(trial, budget, kept):
         return Stop("pruned", SPENT)
     return None
+
+
+def _must_yield(trial: RankedTrial, budget: RemainingBudget, kept: RankedTrial | None) -> bool:
+    """Tells whether no time is left for this trial, beyond what the one that is kept needs."""
+    if trial is kept or budget.holds_best_score(trial):
+        return False
+    if kept is None:
+        return budget.left <= 0
+    return budget.left <= (1 - kept.progress) * kept.weight
 
 
 def _may_complete_now(trial: RankedTrial, budget: RemainingBudget, *, is_kept: bool) -> bool:

@@ -16,24 +16,25 @@ def rank_flat_points_by_loss(spec: Spec, trials: list[RankedTrial]) -> list[Rank
     """Returns the trials, with each flat point ranked behind all others, and among the flat ones by its loss."""
     if spec.sweep.metric in LOSS_METRICS:
         return trials
-    points: list[RankedPoint] = []
-    for trial in trials:
-        points += [point for point in trial.curve if point.reported.scores.get("eval_loss") is not None]
+    scored = [point for trial in trials for point in trial.curve]
+    points = [point for point in scored if point.reported.scores.get("eval_loss") is not None]
     flat = _flat_points(points)
     if not flat:
         return trials
+    reranked = dict(zip(map(id, flat), _ranked_by_loss(flat, points), strict=True))
+    return [trial.with_points([reranked.get(id(point), point) for point in trial.points]) for trial in trials]
 
+
+def _ranked_by_loss(flat: Sequence[RankedPoint], points: Sequence[RankedPoint]) -> list[RankedPoint]:
+    """Returns the flat points with costs that follow their losses, from the worst cost of all `points` upwards."""
     worst_cost = max(point.cost for point in points)
     cost_spread = worst_cost - min(point.cost for point in points)
     losses = [point.reported.scores["eval_loss"] for point in flat]
     lowest_loss = min(losses)
     loss_spread = statistics.median(losses) - lowest_loss
     scale = (cost_spread or 1) / (loss_spread or 1) / 2
-    reranked = {
-        id(point): replace(point, cost=worst_cost + scale * (loss - lowest_loss), is_flat=True)
-        for point, loss in zip(flat, losses, strict=True)
-    }
-    return [trial.with_points([reranked.get(id(point), point) for point in trial.points]) for trial in trials]
+    costs = [worst_cost + scale * (loss - lowest_loss) for loss in losses]
+    return [replace(point, cost=cost, is_flat=True) for point, cost in zip(flat, costs, strict=True)]
 
 
 def _flat_points(points: Sequence[RankedPoint]) -> list[RankedPoint]:

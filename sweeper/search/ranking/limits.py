@@ -41,8 +41,7 @@ class _Ranker:
         for name in self.limits:
             courses = [by_name[name] for by_name in self.courses.values()]
             self.largest_excess[name] = max((max(course) for course in courses if course), default=0.0)
-            is_too_early = all(len(course) < 2 for course in courses) or _has_shown_nothing(name, trials, context)
-            if is_too_early or any(map(_came_closer, courses)):
+            if _may_be_reachable(courses) or _has_shown_nothing(name, trials, context):
                 self.reachable.add(name)
 
     def untuned(self, trial: RankedTrial) -> Untuned:
@@ -113,6 +112,12 @@ class _Ranker:
             return point
         cost = self.worst_cost + self.cost_spread * (0.5 + why.excess)
         return replace(point, cost=cost, can_win=False, breach=why)
+
+
+def _may_be_reachable(courses: Sequence[Course]) -> bool:
+    """Tells whether it is too early to say how training moves a metric, or some trial has come closer to its limit."""
+    is_too_early = all(len(course) < 2 for course in courses)
+    return is_too_early or any(map(_came_closer, courses))
 
 
 def _has_shown_nothing(name: str, trials: Sequence[RankedTrial], context: Context) -> bool:

@@ -20,7 +20,8 @@ import threadpoolctl
 from sweeper.search.auto import acquisition
 from tests.support.search import forgetful, spec_of, study_of
 
-seen, begin = [], acquisition.Acquisition.__init__
+seen = []
+begin = acquisition.Acquisition.__init__
 def noting(*arguments, **named):
     seen.extend(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
     begin(*arguments, **named)
@@ -72,7 +73,8 @@ def test_what_a_script_may_have_to_repeat_after_a_kill_must_fit_in_the_budget_to
 
 
 def test_the_budget_that_a_diverged_trial_leaves_buys_a_winner():
-    spec, context = spec_of(budget=1), strict(parks=True)
+    spec = spec_of(budget=1)
+    context = strict(parks=True)
     trials = [with_curve(99.0, state="diverged")]
     trial = TrialRecord(1, scheduler.next_trial(spec, trials, context).params, "running")
     for at in AT:
@@ -100,7 +102,8 @@ def test_a_trial_that_is_nearly_done_is_not_cut_off_when_device_time_runs_out():
 
 
 def test_when_device_time_runs_out_the_trial_within_the_limits_is_the_one_that_completes():
-    within, past = timed(with_curve(5, 4), 5), timed(with_curve(3, 2, 1, number=1), 5)
+    within = timed(with_curve(5, 4), 5)
+    past = timed(with_curve(3, 2, 1, number=1), 5)
     for trial, size in ((within, 1), (past, 9)):
         trial.history = [point.with_scores({"size": size}) for point in trial.history]
     ended = scheduler.out_of_time(spec_of(budget="9s", limits={"size": {"max": 2}}), [within, past], strict())
