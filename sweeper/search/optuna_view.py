@@ -85,7 +85,7 @@ def frozen(
         params=params,
         distributions={name: coding.distributions[name] for name in params},
         intermediate_values=steps,
-        system_attrs=trial.optuna_attrs.get("trial"),
+        system_attrs=dict(trial.optuna_attrs.get("trial", {})),  # a copy, since Optuna keeps constraints in it
     )
 
 

@@ -5,7 +5,9 @@ import math
 import pytest
 
 from sweeper.protocol.history import HistoryPoint
+from sweeper.search import samplers
 from sweeper.search.ranking import rank_trials
+from sweeper.search.sampler_history import history_for
 from sweeper.store.records import TrialRecord
 from tests.support.search import forgetful, propose, spec_of, strict, study_of
 
@@ -79,3 +81,20 @@ def test_tpe_turns_to_the_side_of_the_limit_where_a_trial_can_win():
         spec = spec_of(seed=seed, sampler="tpe", limits=SMALL)
         drawn.append(propose(spec, trials, strict()).params["x"])
     assert sorted(drawn)[1] > 0.6
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_sampler_is_told_of_a_breach_that_a_trial_shows_only_later():
+    spec = spec_of(sampler="tpe", limits=SMALL)
+    trial = TrialRecord(0, {"x": 0.1}, "running", optuna_attrs={"trial": {"noted": 1}})
+
+    def constraints():
+        trials = rank_trials(spec, [trial], strict())
+        choice = samplers.choose("tpe", spec, trials, strict(), space=spec.space, fixed={})
+        return history_for(choice, spec, trials)[0].constraints
+
+    assert constraints() == {"limits": 0}
+    trial.state = "complete"
+    trial.history.append(HistoryPoint(1, shrinking(trial.params, 1)))
+    assert constraints()["limits"] > 0
+    assert trial.optuna_attrs == {"trial": {"noted": 1}}
