@@ -111,6 +111,12 @@ def reseed():
         sys.modules["torch"].default_generator.seed()
 
 
+def renew_media_folder():
+    """W&B makes a temporary folder as it is imported, and removes it at exit. So each fork needs its own."""
+    if media := sys.modules.get("wandb.sdk.data_types._private"):
+        media.MEDIA_TMP.__init__("wandb-media")  # in place, since other modules have imported the object
+
+
 def run(request):
     """Runs the module or the script as Python's command line does."""
     arguments = request["arguments"]
@@ -136,6 +142,7 @@ def main():
         take_stubs_place(request, set_by_libraries)
         stub.sendall(f"{os.getpid()}\n".encode())
     reseed()
+    renew_media_folder()
     run(request)
 
 
