@@ -1,4 +1,4 @@
-"""The live table in a Jupyter cell, redrawn in place."""
+"""Shows the live table in a Jupyter cell, and redraws it in place."""
 
 import importlib
 import io
@@ -11,8 +11,10 @@ _FORMAT = '<pre class="tex2jax_ignore mathjax_ignore" style="line-height: 1.3">{
 
 
 def is_kernel() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    """Tells whether this process runs a notebook's cells."""
+    if "IPython" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 class CellDisplay:

@@ -1,4 +1,4 @@
-"""A live table on a terminal or in a notebook, plain lines anywhere else."""
+"""Shows a live table on a terminal or in a notebook, and plain lines anywhere else."""
 
 import contextlib
 import queue
@@ -32,13 +32,17 @@ class Screen:
         """`noun` is what the driver's lines call a trial: a child study's are not trials."""
         self.stream = stream
         self.noun = noun
-        console = Console(file=stream)
-        is_live = stream is not None and stream.isatty() and not console.is_dumb_terminal
-        self.live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
-        self.cell = notebook.CellDisplay() if stream is not None and notebook.is_kernel() else None
+        self.live: Live | None = None
+        self.cell: notebook.CellDisplay | None = None
+        if stream is not None:
+            console = Console(file=stream)
+            if stream.isatty() and not console.is_dumb_terminal:
+                self.live = Live(console=console, auto_refresh=False, transient=True)
+            if notebook.is_kernel():
+                self.cell = notebook.CellDisplay()
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.picture: Group | None = None
-        self.drawn = 0.0
+        self.drawn_at = 0.0
         self.thread = threading.Thread(target=self._write, daemon=True)
 
     def __enter__(self) -> Self:
@@ -49,12 +53,18 @@ class Screen:
         self.lines.put(None)
         self.thread.join(timeout=5)
 
+    @property
+    def has_table(self) -> bool:
+        return self.live is not None or self.cell is not None
+
     def say(self, line: str, routine: bool = False) -> None:
-        """A `routine` line is left out where the table shows the same."""
-        if not (routine and (self.live or self.cell)):
-            self.lines.put(printable(re.sub(r"^Trial(?= \d)", self.noun, line)))
+        """Writes a line. A `routine` one is left out where the table shows the same."""
+        if routine and self.has_table:
+            return
+        self.lines.put(printable(re.sub(r"^Trial(?= \d)", self.noun, line)))
 
     def evaluated(self, spec: Spec, trial: TrialRecord, known: int) -> None:
+        """Tells of the trial's evaluations after the first `known`, except for the one at its end."""
         metric = spec.sweep.metric
         for point in trial.history[known:]:
             if metric in point.scores and point.progress < 1:
@@ -62,10 +72,13 @@ class Screen:
                 self.say(f"Trial {trial.number} at {point.progress:.0%}: {metric} {score}", routine=True)
 
     def show(self, study: StudyRecord, trials: Callable[[], list[TrialRecord]], slots: int) -> None:
-        if (self.live or self.cell) and time.monotonic() - self.drawn > _REDRAW_SECONDS:
-            self.drawn, self.picture = time.monotonic(), picture(study, trials(), slots)
-            if self.cell:
-                self.cell.show(self.picture)
+        """Redraws the table if it is time to. Only then are the trials read."""
+        if not self.has_table or time.monotonic() - self.drawn_at <= _REDRAW_SECONDS:
+            return
+        self.drawn_at = time.monotonic()
+        self.picture = picture(study, trials(), slots)
+        if self.cell:
+            self.cell.show(self.picture)
 
     def clear(self) -> None:
         if self.cell:
@@ -84,6 +97,7 @@ class Screen:
                 return
 
     def _draw(self, line: str | None) -> None:
+        """Writes the line, if there is one, and redraws the table. None ends the table."""
         if self.live is None:
             if line and self.stream:
                 print(line, file=self.stream, flush=True)
@@ -98,28 +112,43 @@ class Screen:
 
 
 def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
-    spec = study.spec
-    metric = spec.sweep.metric
+    """Returns the table of running trials, with a line on the whole study below it."""
+    table = _running_table(study.spec.sweep.metric, trials)
+    return Group(table, Text(_progress_line(study, trials, slots), style="bold"))
+
+
+def _running_table(metric: str, trials: list[TrialRecord]) -> Table:
     table = Table(box=None, header_style="bold", pad_edge=False)
     for title in ("trial", "devices", "progress", "", "loss", metric, "time"):
         table.add_column(Text(title), no_wrap=True, min_width=len(title))
     table.add_column("values", overflow="fold")
-    for trial in [trial for trial in trials if trial.state == "running"][:_MOST_ROWS]:
+    running = [trial for trial in trials if trial.state == "running"]
+    for trial in running[:_MOST_ROWS]:
         score = trial.history[-1].scores.get(metric) if trial.history else None
-        cells = (f"{trial.progress:.0%}", score_text(trial.latest.get("train_loss")), score_text(score))
-        texts = map(Text, (*cells, duration_text(trial.seconds), printable(params_text(trial.params))))
         table.add_row(
-            str(trial.number), Text(trial.spans[-1].devices), ProgressBar(1, trial.progress, width=10), *texts
+            str(trial.number),
+            Text(trial.spans[-1].devices),
+            ProgressBar(1, trial.progress, width=10),
+            Text(f"{trial.progress:.0%}"),
+            Text(score_text(trial.latest.get("train_loss"))),
+            Text(score_text(score)),
+            Text(duration_text(trial.seconds)),
+            Text(printable(params_text(trial.params))),
         )
-    parts = [f"{sum(not trial.is_open for trial in trials)} of {planned(study, trials)} trials done"]
+    return table
+
+
+def _progress_line(study: StudyRecord, trials: list[TrialRecord], slots: int) -> str:
+    done = sum(not trial.is_open for trial in trials)
+    parts = [f"{done} of {planned(study, trials)} trials done"]
     if parked := sum(trial.parked for trial in trials):
         parts.append(f"{parked} parked")
     if study.budget is not None:
         parts.append(spending_text(spending(study, trials)))
-    if best := contenders(study, trials)[:1]:
-        parts.append(f"best {score_text(best[0].value)} (trial {best[0].number})")
+    if order := contenders(study, trials):
+        parts.append(f"best {score_text(order[0].value)} (trial {order[0].number})")
     if untuned := shown_variant(study, None).baseline:
-        parts.append(f"untuned {score_text(untuned.get(metric))}")
+        parts.append(f"untuned {score_text(untuned.get(study.spec.sweep.metric))}")
     if (left := seconds_left(study, trials, slots)) is not None:
         parts.append(f"about {duration_text(left)} left")
-    return Group(table, Text(", ".join(parts), style="bold"))
+    return ", ".join(parts)

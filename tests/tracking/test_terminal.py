@@ -5,28 +5,16 @@ import pty
 import subprocess
 from pathlib import Path
 
-from tests.support.commands import (
-    GATED,
-    SWEEPER,
-    cli,
-    script_spec,
-    states,
-)
+from tests.support.commands import GATED, SWEEPER, cli, script_spec, states
 
 
 def test_a_terminal_gets_a_live_table_and_a_pipe_gets_plain_lines():
-    spec, (ours, theirs), seen = (
-        script_spec(
-            GATED.replace('not Path("go")', 'x > 1 and not Path("go")'),
-            search={"x": [1, 2, 3]},
-            sweep={"start_from": [{"x": 1}]},
-        ),
-        pty.openpty(),
-        b"",
-    )
-    with subprocess.Popen(
-        [*SWEEPER, "run", spec], stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    ) as driver:
+    body = GATED.replace('not Path("go")', 'x > 1 and not Path("go")')
+    spec = script_spec(body, search={"x": [1, 2, 3]}, sweep={"start_from": [{"x": 1}]})
+    variables = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    ours, theirs = pty.openpty()
+    seen = b""
+    with subprocess.Popen([*SWEEPER, "run", spec], stdout=theirs, env=variables) as driver:
         os.close(theirs)
         while not all(words in seen for words in (b"50%", b"1 of 3 trials done, best 1.0000 (trial 0), about")):
             seen += os.read(ours, 4096)

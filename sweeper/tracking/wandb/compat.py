@@ -32,9 +32,15 @@ def release_id(id: str) -> None:
 
 
 def finish(run: Any, exit_code: int) -> str | None:
-    """Why the server refused the run's data. The client drops it, returns as usual, and says so only in its log."""
+    """Finishes the run, and returns why the server refused its data, if it did.
+
+    The client drops such data, returns as usual, and says so only in its log.
+    """
     log = Path(run.settings.log_internal)
     run.finish(exit_code=exit_code)
-    lines = log.read_text(errors="replace").splitlines() if log.exists() else ()
-    fatal = (json.loads(line)["msg"] for line in lines if "filestream: fatal error" in line)
-    return next((message.partition("fatal error: ")[2] for message in fatal), None)
+    if not log.exists():
+        return None
+    for line in log.read_text(errors="replace").splitlines():
+        if "filestream: fatal error" in line:
+            return json.loads(line)["msg"].partition("fatal error: ")[2]
+    return None

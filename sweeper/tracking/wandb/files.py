@@ -12,8 +12,7 @@ from sweeper.protocol.keys import Keyed
 @dataclass(frozen=True)
 class Destination(Keyed, keys="server entity project"):
     server: str
-    entity: str | None
-    """None stands for the account's default, which only the server knows."""
+    entity: str | None  # None stands for the account's default, which only the server knows
     project: str
 
 
@@ -25,7 +24,7 @@ class WandbFolder(Folder):
     view: Path = entry("view")  # holds the saved view's link
 
     def uploaded(self, run_id: str) -> Path:
-        """Exists once the server has the whole run."""
+        """Returns the file that exists once the server has the whole run."""
         return self.uploads / run_id
 
     def _destination(self, online: bool) -> Path:
@@ -41,36 +40,42 @@ class WandbFolder(Folder):
     def upload_to(self, place: Destination) -> None:
         """Forgets what was sent anywhere else."""
         if not self.uploads_went_to(place):
-            for note in (*self.uploads.iterdir(), self.view, self.summarised(True)):
+            for note in (*self.uploads.iterdir(), self.view, self.summarised(online=True)):
                 note.unlink(missing_ok=True)
-        write_atomically(self._destination(True), json.dumps(place.to_json()))
+        write_atomically(self._destination(online=True), json.dumps(place.to_json()))
 
     def write_for(self, place: Destination) -> None:
-        """An offline run names its entity and project, so those that name others go, to be written again."""
-        note, text = self._destination(False), json.dumps([place.entity, place.project])
+        """Removes the offline runs that name another entity or project, so that they are written again."""
+        note = self._destination(online=False)
+        text = json.dumps([place.entity, place.project])
         if note.exists() and note.read_text() != text:
             self.remove_offline("*")
-            self.summarised(False).unlink(missing_ok=True)
+            self.summarised(online=False).unlink(missing_ok=True)
         write_atomically(note, text)
 
     def forget(self) -> None:
-        """Every run is then published again, with the scores that it now has."""
+        """Forgets all that was published, so that every run is published again with the scores that it now has."""
         self.remove_offline("*")
-        for note in (*self.uploads.glob("*"), self.summarised(True), self.summarised(False)):
+        for note in (*self.uploads.glob("*"), self.summarised(online=True), self.summarised(online=False)):
             note.unlink(missing_ok=True)
 
     def scratch(self) -> Path:
-        """Where W&B works. An offline run moves out of here when it is whole."""
+        """Returns the folder where W&B works. An offline run moves out of here when it is whole."""
         (self.path / "partial").mkdir(exist_ok=True)
         return self.path / "partial"
 
     def offline_ids(self) -> set[str]:
         return {folder.name.rpartition("-")[2] for folder in self.path.glob("offline-run-*")}
 
+    def keep_offline(self, run_id: str, written: Path) -> None:
+        """Moves a whole offline run out of the scratch folder, in place of any earlier one with its id."""
+        self.remove_offline(run_id)
+        written.rename(self.path / written.name)
+
     def remove_offline(self, run_id: str) -> None:
         for folder in self.path.glob(f"offline-run-*-{run_id}"):
             shutil.rmtree(folder)
 
     def summarised(self, online: bool) -> Path:
-        """Holds what the summary run shows: the winner, the trials' count, and 0 or 1 for answers and a test score."""
+        """Returns the file that notes what the summary run shows, as numbers of which the first is the winner's."""
         return self.path / f"summary-{'online' if online else 'offline'}"

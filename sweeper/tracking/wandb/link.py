@@ -1,6 +1,7 @@
 """Starts the W&B publisher and hears from it. However it fares, the study is not affected."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -8,11 +9,11 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 from sweeper.store.database import STORAGE_VARIABLE, Database
 from sweeper.store.records import StudyRecord
+from sweeper.wording import Say
 
 _NOT_INHERITED = (
     # These would override each run's id or project, or tie it to another program's W&B service.
@@ -20,6 +21,7 @@ _NOT_INHERITED = (
     # These would add another program's config, notes or paths to each run.
     "WANDB_CONFIG_PATHS", "WANDB_SWEEP_PARAM_PATH", "WANDB_NOTES", "WANDB_PROGRAM", "WANDB_GIT_REMOTE_URL",
 )  # fmt: skip
+_LAST_WORDS = ("done", "busy", "disabled")
 _PUBLISHER = (sys.executable, "-P", "-m", "sweeper.tracking.wandb.publisher")
 
 
@@ -39,20 +41,20 @@ def probe(mode: str, project_folder: Path) -> tuple[str, str]:
 
 
 def is_disabled(study: StudyRecord) -> bool:
-    """Whether there is no need to start a publisher. W&B's settings files are for the publisher to read."""
+    """Tells whether there is no need to start a publisher. W&B's settings files are for the publisher to read."""
     return "disabled" in (study.spec.wandb.mode, os.environ.get("WANDB_MODE"))
 
 
 class WandbLink:
-    def __init__(
-        self, database: Database, study: StudyRecord, say: Callable[[str], None], task: str = "follow"
-    ) -> None:
+    """Runs a publisher, and passes on to the user what it says. Each of its lines is a word and perhaps a text."""
+
+    def __init__(self, database: Database, study: StudyRecord, say: Say, task: str = "follow") -> None:
         self.study = study
         self.say = say
         self.task = task
         self.sync_command = f"sweeper sync {study.name}{database.option}"
-        self.heard: Counter[str] = Counter()
-        self.told: set[str] = set()
+        self.heard: Counter[str] = Counter()  # by word
+        self.told: set[str] = set()  # what is not to be said again
         self.last_heard = time.monotonic()
         variables = _environment()
         variables[STORAGE_VARIABLE] = database.url.render_as_string(hide_password=False)  # never on a command line
@@ -74,48 +76,53 @@ class WandbLink:
         assert self.process.stdout is not None
         with self.process.stdout as lines:
             for line in lines:
-                word, _, reason = line.strip().partition(" ")
+                word, _, text = line.strip().partition(" ")
                 self.heard[word] += 1
                 self.last_heard = time.monotonic()
-                if word == "offline":
-                    self.say(
-                        f"W&B is offline ({reason}). Runs go to {self.study.folder.wandb}\n"
-                        f"  To upload them: {self.sync_command}"
-                    )
-                elif word == "online":
-                    self.say(f"W&B: project {self.study.spec.wandb.project}, group {self.study.name}.")
-                elif word == "view":
-                    self.say(f"W&B view of the study: {reason}")
-                elif word == "resent" and line not in self.told:
-                    self.told.add(line)
-                    self.say(f"W&B: {reason} was deleted there, so it goes by a new id.")
-                elif word == "failed":
-                    what, _, cause = reason.partition(": ")
-                    if cause not in self.told:  # a wrong key fails every trial alike
-                        self.told.add(cause)
-                        self.say(f"W&B did not get {what}: {cause}")
-                elif word == "disabled":
-                    if self.task == "sync":
-                        self.say(f"W&B is disabled ({reason}), so nothing was sent or written.")
-                    return
-                elif word in ("done", "busy"):
+                self._tell(word, text)
+                if word in _LAST_WORDS:
                     return
 
+    def _tell(self, word: str, text: str) -> None:
+        if word == "offline":
+            self.say(
+                f"W&B is offline ({text}). Runs go to {self.study.folder.wandb}\n  To upload them: {self.sync_command}"
+            )
+        elif word == "online":
+            self.say(f"W&B: project {self.study.spec.wandb.project}, group {self.study.name}.")
+        elif word == "view":
+            self.say(f"W&B view of the study: {text}")
+        elif word == "resent":
+            self._say_once(f"W&B: {text} was deleted there, so it goes by a new id.", about=f"resent {text}")
+        elif word == "failed":
+            what, _, cause = text.partition(": ")
+            self._say_once(f"W&B did not get {what}: {cause}", about=cause)  # a wrong key fails every trial alike
+        elif word == "disabled" and self.task == "sync":
+            self.say(f"W&B is disabled ({text}), so nothing was sent or written.")
+
+    def _say_once(self, line: str, about: str) -> None:
+        if about not in self.told:
+            self.told.add(about)
+            self.say(line)
+
     def close(self, patience: float, in_all: float | None = None) -> bool:
-        """Waits while it makes progress at least every `patience` seconds. True if it caught up."""
+        """Lets the publisher catch up, ends it, and tells whether it did catch up.
+
+        It waits while there is progress at least every `patience` seconds, and at most `in_all` seconds.
+        """
         assert self.process.stdin is not None
-        began = self.last_heard = time.monotonic()
+        self.last_heard = time.monotonic()
+        deadline = self.last_heard + (in_all or math.inf)
         try:
             self.process.stdin.close()
-            while self.listener.is_alive() and time.monotonic() < min(
-                self.last_heard + patience, began + (in_all or 1e9)
-            ):
+            while self.listener.is_alive() and time.monotonic() < min(self.last_heard + patience, deadline):
                 self.listener.join(0.05)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        caught_up = bool(self.heard["done"]) and not self.heard["failed"]
-        if not (caught_up or self.heard["busy"] or self.heard["disabled"]):
+        if self.heard["done"] and not self.heard["failed"]:
+            return True
+        if not self.heard["busy"] and not self.heard["disabled"]:
             self.say(f"W&B is behind the store (see {self.study.folder.wandb_log}). Run: {self.sync_command}")
-        return caught_up
+        return False

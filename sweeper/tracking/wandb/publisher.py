@@ -6,6 +6,7 @@ that it finishes, and the libraries' chatter goes to standard error.
 
 import contextlib
 import dataclasses
+import functools
 import os
 import select
 import shutil
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from sweeper.errors import StoreUnavailable, redact
 from sweeper.search.budget import is_finished
@@ -28,11 +29,19 @@ from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.studies import StudyStore, require_study
 from sweeper.store.views import held_out_scores, winner_of
 from sweeper.tracking.wandb import access, runs, summary
-from sweeper.tracking.wandb.access import Offline, Switch, own_switch, why_offline
-from sweeper.tracking.wandb.files import WandbFolder
+from sweeper.tracking.wandb.access import Offline, Switch, read_switch, why_offline
+from sweeper.tracking.wandb.files import Destination, WandbFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class _OpenRun:
+    run: Any
+    sent: int  # how many points of its trial's curve it has
 
 
 class Publisher:
+    """Publishes each trial as a run, and the finished study as a summary run. Offline, it writes them to files."""
+
     def __init__(self, store: StudyStore, study: StudyRecord, switch: Switch | None, syncing: bool) -> None:
         self.store = store
         self.study = study
@@ -40,15 +49,15 @@ class Publisher:
         self.files = WandbFolder(self.study.folder.wandb)
         self.files.uploads.mkdir(parents=True, exist_ok=True)
         self.syncing = syncing
-        self.revision = -1
-        self.pending: dict[int, TrialRecord] = {}
-        self.live: dict[int, tuple[Any, int]] = {}  # open runs, and how many points each has
+        self.revision = -1  # the store's, when its trials were last read
+        self.pending: dict[int, TrialRecord] = {}  # trials that have changed, and are yet to be published
+        self.live: dict[int, _OpenRun] = {}  # by the trial's number
         self.refused: set[int] = set()  # trials that are not tried again until they end
         self.online = False
         self.uploads_count = True  # false if they went to another project, entity or server
 
     def prepare_client(self) -> None:
-        """Call before the client starts. By default it leaves its logs and copies of tables in ~ and /tmp."""
+        """Keeps the client's logs and copies of tables out of ~ and /tmp. Call it before the client starts."""
         os.environ["WANDB_DATA_DIR"] = str(self.files.staging)
         os.environ["WANDB_CACHE_DIR"] = str(self.files.scratch())
         tempfile.tempdir = str(self.files.scratch())  # not $TMPDIR, where its socket needs a short path
@@ -58,8 +67,13 @@ class Publisher:
         place = access.destination(self.study.spec.wandb)
         if offline := why_offline(self.study.spec.wandb.mode, self.switch, self.syncing):
             self.uploads_count = self.files.uploads_went_to(place)
-            return self.go_offline(offline)
-        self.online = self.uploads_count = True
+            self.go_offline(offline)
+        else:
+            self.go_online(place)
+
+    def go_online(self, place: Destination) -> None:
+        self.online = True
+        self.uploads_count = True
         say("online")
         try:
             entity = place.entity or wandb.Api(timeout=runs.WAIT_SECONDS).default_entity
@@ -83,7 +97,10 @@ class Publisher:
 
     @contextlib.contextmanager
     def sending(self, what: str) -> Iterator[None]:
-        """Whatever W&B raises, the store still has it all. A refusal concerns one run; silence concerns them all."""
+        """Catches whatever W&B raises, since the store still has it all.
+
+        A refusal concerns one run, and is reported. Silence concerns them all, so the publisher goes offline.
+        """
         began = time.monotonic()
         try:
             yield
@@ -99,44 +116,65 @@ class Publisher:
         return self.uploads_count and self.files.uploaded(runs.run_id(self.study, trial.number)).exists()
 
     def summarise(self) -> None:
-        """Once no trial runs: tags the winner, and publishes the table of trials."""
+        """Tags the winner and publishes the table of trials, if the study is finished."""
         with self.store.read() as reader:
             trials = reader.trials()
-        winner, online = winner_of(self.study, trials), self.online
+        winner = winner_of(self.study, trials)
         if winner is None or not is_finished(self.study, trials):
             return
-        if not online:
+        if not self.online:
             self.files.write_for(access.destination(self.study.spec.wandb))
-        note = self.files.summarised(online)
-        before = [int(word) for word in note.read_text().split()] if note.exists() else []
+
+        note = self.files.summarised(self.online)
+        noted = []
+        if note.exists():
+            noted = [int(word) for word in note.read_text().split()]
         is_tested = held_out_scores(self.study, winner.number) is not None
         shown = [winner.number, len(trials), int(self.study.spec.wandb.answers), int(is_tested)]
-        if before == shown:
+        if noted == shown:
             return
-        changed = [trials[number] for number in {winner.number, *before[:1]}]
-        if online:
-            done = [self.online and self.retag(trial, wins=trial is winner) for trial in changed]
-            done.append(self.online and self.upload_summary(trials, winner))
-            if not all(done):
-                return
-        else:
-            for trial in changed:
-                if not self.is_uploaded(trial):
-                    self.write_offline(trial, wins=trial is winner)
-            shutil.rmtree(self.files.staging, ignore_errors=True)  # the tables of the summary that this one replaces
-            run = self.open_summary(runs.summary_id(self.study))
-            written = Path(run.dir).parent
-            summary.write_summary(run, self.study, trials, winner, self.answers_of(winner))
-            self.files.remove_offline(runs.summary_id(self.study))
-            written.rename(self.files.path / written.name)
+
+        retagged = [trials[number] for number in {winner.number, *noted[:1]}]  # the winner, and the one before it
+        if not self.online:
+            self.summarise_offline(trials, winner, retagged)
+        elif not self.summarise_online(trials, winner, retagged):
+            return
         note.write_text(" ".join(map(str, shown)))
 
+    def summarise_online(
+        self, trials: Sequence[TrialRecord], winner: TrialRecord, retagged: Sequence[TrialRecord]
+    ) -> bool:
+        """Tells whether the server took it all. After a refusal the rest is still sent, but not after an outage."""
+        taken = []
+        for trial in retagged:
+            taken.append(self.retag(trial, wins=trial is winner))
+            if not self.online:
+                return False
+        taken.append(self.upload_summary(trials, winner))
+        return all(taken)
+
+    def summarise_offline(
+        self, trials: Sequence[TrialRecord], winner: TrialRecord, retagged: Sequence[TrialRecord]
+    ) -> None:
+        for trial in retagged:
+            if not self.is_uploaded(trial):
+                self.write_offline(trial, wins=trial is winner)
+        shutil.rmtree(self.files.staging, ignore_errors=True)  # the tables of the summary that this one replaces
+        id = runs.summary_id(self.study)
+        run = self.open_summary(id)
+        written = Path(run.dir).parent
+        summary.write_summary(run, self.study, trials, winner, self.answers_of(winner))
+        self.files.keep_offline(id, written)
+
     def answers_of(self, winner: TrialRecord) -> list[answers.Row]:
+        if not self.study.spec.wandb.answers:
+            return []
         with self.store.read() as reader:
-            return answers.most_changed_first(reader, winner) if self.study.spec.wandb.answers else []
+            return answers.most_changed_first(reader, winner)
 
     def open_summary(self, id: str) -> Any:
-        return runs.start(self.study, id, f"{self.study.name} summary", "summary", self.files.scratch(), self.online)
+        name = f"{self.study.name} summary"
+        return runs.start(self.study, id, name=name, kind="summary", folder=self.files.scratch(), online=self.online)
 
     def upload_summary(self, trials: Sequence[TrialRecord], winner: TrialRecord) -> bool:
         with self.sending("the summary"):
@@ -162,70 +200,92 @@ class Publisher:
         return False
 
     def catch_up(self) -> None:
-        with self.store.read() as reader:
-            study = reader.study
-        if access.destination(study.spec.wandb) != access.destination(self.study.spec.wandb):
-            self.leave()  # another driver has joined with another project or entity
-            self.study, self.revision, self.refused = study, -1, set()
-            self.choose_mode()
-        self.study = study
+        """Publishes the trials that have changed since it last did."""
+        self.reread_study()
         with self.store.read() as reader:
             self.pending |= {trial.number: trial for trial in reader.trials(changed_after=self.revision)}
             self.revision = reader.revision
-        written: set[str] | None = None
+        offline_ids = functools.cache(self.prepare_offline)  # at most once a round, and only if it is needed
         for trial in list(self.pending.values()):
             if trial.attempts and not self.is_uploaded(trial):
-                if self.online and not (trial.is_open and trial.number in self.refused):
-                    self.upload(trial)
-                # Offline, a run is written once, when its trial ends: resuming one would start a second folder.
-                if not trial.is_open and not self.is_uploaded(trial):
-                    if written is None:
-                        self.files.write_for(access.destination(self.study.spec.wandb))
-                        written = self.files.offline_ids()
-                    if runs.run_id(self.study, trial.number) not in written:
-                        self.write_offline(trial)
-                        say("written")
+                self.publish_trial(trial, offline_ids)
             del self.pending[trial.number]
+
+    def reread_study(self) -> None:
+        """Starts afresh if another driver has joined with another project or entity."""
+        with self.store.read() as reader:
+            study = reader.study
+        if access.destination(study.spec.wandb) == access.destination(self.study.spec.wandb):
+            self.study = study
+            return
+        self.leave()
+        self.study = study
+        self.revision = -1
+        self.refused = set()
+        self.choose_mode()
+
+    def prepare_offline(self) -> set[str]:
+        """Returns the ids of the offline runs, after removing any that name another destination."""
+        self.files.write_for(access.destination(self.study.spec.wandb))
+        return self.files.offline_ids()
+
+    def publish_trial(self, trial: TrialRecord, offline_ids: Callable[[], set[str]]) -> None:
+        waits_for_its_end = trial.is_open and trial.number in self.refused
+        if self.online and not waits_for_its_end:
+            self.upload(trial)
+        # Offline, a run is written once, when its trial ends: resuming one would start a second folder.
+        if trial.is_open or self.is_uploaded(trial):
+            return
+        if runs.run_id(self.study, trial.number) not in offline_ids():
+            self.write_offline(trial)
+            say("written")
 
     def curve(self, trial: TrialRecord, start: int) -> list[dict[str, Any]]:
         with self.store.read() as reader:
             return reader.curve(trial.number, start)
 
     def upload(self, trial: TrialRecord, last: bool = False) -> None:
-        """The run stays open while its trial is, unless this is the `last` that we send."""
-        run, sent = self.live.get(trial.number, (None, 0))
-        points, was_open, lost = self.curve(trial, sent), run is not None, False
+        """Sends the trial's new points. Its run stays open while it is, unless this is the `last` that we send."""
+        opened = self.live.get(trial.number)
+        sent = opened.sent if opened else 0
+        points = self.curve(trial, sent)
         self.live.pop(trial.number, None)
-        self.refused.add(trial.number)
+        self.refused.add(trial.number)  # until all has gone well
+        is_lost = False
         with self.sending(f"trial {trial.number}"):
-            run = run or self.open_trial(trial)
+            run = opened.run if opened else self.open_trial(trial)
             runs.log_points(run, points, sent)
             if trial.is_open and not last:
-                self.live[trial.number] = (run, sent + len(points))
+                self.live[trial.number] = _OpenRun(run, sent + len(points))
             else:
                 try:
-                    runs.close_run(run, self.study, trial)
+                    self.close_online(run, trial)
                 except runs.DataRefused:
-                    if not was_open:
+                    if not opened:
                         raise
-                    lost = True  # it may have been deleted since we opened it
-                if not trial.is_open and not lost:
-                    self.files.uploaded(runs.run_id(self.study, trial.number)).touch()
-                    say("uploaded")
+                    is_lost = True  # it may have been deleted since we opened it
             self.refused.remove(trial.number)
-        if lost:
+        if is_lost:
             self.upload(trial, last)
 
+    def close_online(self, run: Any, trial: TrialRecord) -> None:
+        """Closes the run, and notes that the server has all of it if its trial has ended."""
+        runs.close_run(run, self.study, trial)
+        if not trial.is_open:
+            self.files.uploaded(runs.run_id(self.study, trial.number)).touch()
+            say("uploaded")
+
     def write_offline(self, trial: TrialRecord, wins: bool = False) -> None:
-        points, id = self.curve(trial, 0), runs.run_id(self.study, trial.number)
+        points = self.curve(trial, 0)
+        id = runs.run_id(self.study, trial.number)
         run = runs.open_run(self.study, trial, id, self.files.scratch(), online=False, wins=wins)
         written = Path(run.dir).parent
         runs.log_points(run, points, 0)
         runs.close_run(run, self.study, trial)
-        self.files.remove_offline(id)
-        written.rename(self.files.path / written.name)
+        self.files.keep_offline(id, written)
 
     def leave(self) -> None:
+        """Closes the runs that are still open."""
         with self.store.read() as reader:
             paused = [reader.trial(number) for number in self.live]
         for trial in paused:
@@ -234,25 +294,42 @@ class Publisher:
         self.live.clear()
 
     def publish(self) -> None:
-        """One publisher at a time serves a study, however many drivers it has."""
-        lock, last_round = FileLock(self.files.lock), self.syncing
+        """Follows the study until standard input closes, unless it only syncs. Then it publishes what is left."""
+        lock = FileLock(self.files.lock)
+        if not self.syncing:
+            self.follow(lock)
+        if not self.take_over(lock):
+            say("busy")
+            return
+        self.catch_up()
+        self.leave()
+        self.summarise()
+        say("done")
+
+    def follow(self, lock: BaseFileLock) -> None:
         while True:
-            if not lock.is_locked:
-                with contextlib.suppress(Timeout):
-                    lock.acquire(timeout=5 if self.syncing else 0)
-                    shutil.rmtree(self.files.scratch(), ignore_errors=True)
-                    self.prepare_client()
-                    self.choose_mode()
-            if lock.is_locked:
-                with contextlib.suppress(*(() if last_round else (StoreUnavailable,))):
+            if self.take_over(lock):
+                with contextlib.suppress(StoreUnavailable):  # the next round tries again
                     self.catch_up()
-            if last_round:
-                break
-            last_round = bool(select.select([sys.stdin], [], [], 1.0)[0])
+            closed, _, _ = select.select([sys.stdin], [], [], 1.0)
+            if closed:
+                return
+
+    def take_over(self, lock: BaseFileLock) -> bool:
+        """Tells whether this publisher serves the study, and begins to if it can.
+
+        Only one does at a time, however many drivers the study has.
+        """
         if lock.is_locked:
-            self.leave()
-            self.summarise()
-        say("done" if lock.is_locked else "busy")
+            return True
+        try:
+            lock.acquire(timeout=5 if self.syncing else 0)
+        except Timeout:
+            return False
+        shutil.rmtree(self.files.scratch(), ignore_errors=True)
+        self.prepare_client()
+        self.choose_mode()
+        return True
 
 
 def open_online(what: str, id: str, start_as: Callable[[str], Any]) -> Any:
@@ -261,7 +338,8 @@ def open_online(what: str, id: str, start_as: Callable[[str], Any]) -> Any:
 
 
 def cause_of(error: Exception) -> str:
-    return redact(str(error)).strip().partition("\n")[0][:300] or type(error).__name__
+    first_line = redact(str(error)).strip().partition("\n")[0]
+    return first_line[:300] or type(error).__name__
 
 
 def log_error() -> None:
@@ -273,7 +351,7 @@ def say(line: str) -> None:
 
 
 def probe(mode: str, project_folder: Path) -> None:
-    switch = own_switch(project_folder)
+    switch = read_switch(project_folder)
     if switch and switch.disabled:
         say(f"disabled {switch.reason}")
     elif offline := why_offline(mode, switch, syncing=False):
@@ -286,7 +364,7 @@ def publish(name: str, syncing: bool) -> None:
     store = require_study(Database(choose_url(None)), name)
     with store.read() as reader:
         study = reader.study
-    switch = own_switch(Path(study.workdir))
+    switch = read_switch(Path(study.workdir))
     if switch and switch.disabled:
         say(f"disabled {switch.reason}")
     else:

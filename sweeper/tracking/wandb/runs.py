@@ -1,4 +1,4 @@
-"""What a trial looks like in W&B."""
+"""Opens, fills and closes a trial's run in W&B."""
 
 import hashlib
 import itertools
@@ -31,7 +31,7 @@ class DataRefused(RunError):
 
 
 def run_id(study: StudyRecord, number: int) -> str:
-    """Always the same for one trial, so that sending it again never makes a second run."""
+    """Returns an id that is always the same for one trial, so that sending it again never makes a second run."""
     return f"{hashlib.sha256(study.uid.encode()).hexdigest()[:10]}t{number}"
 
 
@@ -40,27 +40,36 @@ def summary_id(study: StudyRecord) -> str:
 
 
 def _config(study: StudyRecord, trial: TrialRecord) -> dict[str, Any]:
-    """Flat, as the parallel-coordinates and importance panels need. A script's arguments may hold secrets."""
+    """Returns a flat config, as the parallel-coordinates and importance panels need.
+
+    Of a script it has only the searched values, since its arguments may hold secrets.
+    """
     spec = study.variant(trial.variant).spec
     params = public_params(study, trial)
     if not spec.kind.knows_training:
         return params
-    model = spec.built_in()[0]
+    model, _ = spec.built_in()
+    searched = {config_name(name): value for name, value in params.items()}
     about = {"model": names_text([model.name]), "quantization": model.quantization, "seed": spec.seed}
-    return spec.train.in_effect() | {config_name(name): value for name, value in params.items()} | about
+    return spec.train.in_effect() | searched | about
 
 
 def config_name(name: str) -> str:
-    """W&B reads a dot as nesting, and `model` is taken."""
+    """Returns a searched name without its dots: W&B reads a dot as nesting, and `model` is taken."""
     return name.replace(".", "_")
 
 
 def x_axis(study: StudyRecord) -> str:
-    return "examples_seen" if study.spec.kind.knows_training else "progress"
+    if study.spec.kind.knows_training:
+        return "examples_seen"
+    return "progress"
 
 
 def first_not_deleted(id: str, start_as: Callable[[str], Any], on_deleted: Callable[[], None]) -> Any:
-    """W&B refuses the id of a deleted run for good. Its successors come in a fixed order, so none is made twice."""
+    """Starts a run under its id, or else under a successor of it: W&B refuses the id of a deleted run for good.
+
+    The successors come in a fixed order, so none is made twice.
+    """
     for count in itertools.count():
         try:
             return start_as(f"{id}r{count}" if count else id)
@@ -74,7 +83,7 @@ def open_run(study: StudyRecord, trial: TrialRecord, id: str, folder: Path, onli
     params = public_params(study, trial)
     values = " ".join(f"{_SHORT.get(name, name)}={value_text(value)}" for name, value in params.items())
     name = f"trial-{trial.number} {values}".strip()
-    run = start(study, id, name, "trial", folder, online, _config(study, trial))
+    run = start(study, id, name=name, kind="trial", folder=folder, online=online, config=_config(study, trial))
     tags = list(study.spec.wandb.tags)
     if wins:
         tags.append("winner")
@@ -84,7 +93,14 @@ def open_run(study: StudyRecord, trial: TrialRecord, id: str, folder: Path, onli
 
 
 def start(
-    study: StudyRecord, id: str, name: str, kind: str, folder: Path, online: bool, config: dict[str, Any] | None = None
+    study: StudyRecord,
+    id: str,
+    *,
+    name: str,
+    kind: str,
+    folder: Path,
+    online: bool,
+    config: dict[str, Any] | None = None,
 ) -> Any:
     spec = study.spec
     # This process only copies from the store: its console, machine and code say nothing about the trial.
@@ -122,7 +138,10 @@ def start(
 
 
 def _init(id: str, **options: Any) -> Any:
-    """The client holds on to the id of a run that failed to start, and lets go of any id a moment after it is told."""
+    """Starts a run, and waits a little if its id is still in use.
+
+    The client holds on to the id of a run that failed to start, and lets go of any id a moment after it is told.
+    """
     deadline = time.monotonic() + 3
     while True:
         try:
@@ -136,7 +155,7 @@ def _init(id: str, **options: Any) -> Any:
 
 
 def log_points(run: Any, points: list[dict[str, Any]], start: int) -> None:
-    """A point's place in the curve is its step, and W&B drops steps that it already has."""
+    """Logs each point with its place in the curve as its step. W&B drops steps that it already has."""
     for step, point in enumerate(points, start):
         known = {_CURVES.get(name, name): value for name, value in point.items() if value is not None}
         run.log(known, step=step, commit=True)
@@ -149,9 +168,11 @@ def close_run(run: Any, study: StudyRecord, trial: TrialRecord) -> None:
         del summary[name]
     # A score of None replaces the last one logged, so that a diverged trial cannot look good in a panel.
     run.summary.update(summary | {study.spec.sweep.metric: view.value})
-    finish(run, exit_code=1 if trial.state in ("failed", "oom") else 0)
+    has_failed = trial.state in ("failed", "oom")
+    finish(run, exit_code=1 if has_failed else 0)
 
 
 def finish(run: Any, exit_code: int = 0) -> None:
-    if (why := compat.finish(run, exit_code)) is not None:
-        raise DataRefused(why)
+    refusal = compat.finish(run, exit_code)
+    if refusal is not None:
+        raise DataRefused(refusal)

@@ -1,4 +1,4 @@
-"""What a whole study looks like in W&B: a saved view, and a run that holds the tables of trials and of answers."""
+"""Shows a whole study in W&B: a saved view, and a run that holds the tables of trials and of answers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,17 +15,19 @@ from sweeper.wording import value_text
 
 
 def save_view(study: StudyRecord, entity: str | None) -> str:
-    """Returns its link."""
+    """Saves a view with the usual panels over the study's trials, and returns its link."""
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as views
 
-    spec, api = study.spec, wandb.Api(timeout=runs.WAIT_SECONDS)
-    metric, entity = spec.sweep.metric, entity or api.default_entity
+    spec = study.spec
+    metric = spec.sweep.metric
+    api = wandb.Api(timeout=runs.WAIT_SECONDS)
+    entity = entity or api.default_entity
     api.create_project(spec.wandb.project, entity)
-    axes = [
-        *map(panels.Config, map(runs.config_name, spec.space) if spec.model else spec.space),
-        panels.SummaryMetric(metric),
-    ]
+    names = list(spec.space)
+    if spec.model:
+        names = [runs.config_name(name) for name in names]
+    axes = [*map(panels.Config, names), panels.SummaryMetric(metric)]
     shown = [
         panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
         panels.ParameterImportancePlot(with_respect_to=metric),
@@ -67,14 +69,24 @@ def _trials(study: StudyRecord, trials: Sequence[TrialRecord]) -> Any:
     for trial in trials:
         view = view_of(trial, study)
         params = public_params(study, trial)
-        cells = [params.get(name) if name in numeric else value_text(params.get(name, "")) for name in names]
-        rows.append([view.number, view.state, view.value, view.progress, view.seconds, *cells])
+        row: list[Any] = [view.number, view.state, view.value, view.progress, view.seconds]
+        for name in names:
+            if name in numeric:
+                row.append(params.get(name))
+            else:
+                row.append(value_text(params.get(name, "")))
+        rows.append(row)
     columns = ["trial", "state", "value", "progress", "seconds", *(f"params.{name}" for name in names)]
     return wandb.Table(columns=columns, data=rows)
 
 
 def _answers(rows: Sequence[Row]) -> Any:
-    """Cells of plain text, which W&B does not render as markup."""
-    texts, scores = ["prompt", "reference", "untuned", "output"], list(rows[0]["scores"])
-    cells = [[*(redact(row[name] or "") for name in texts), *map(row["scores"].get, scores)] for row in rows]
-    return wandb.Table(columns=[*texts, *(f"scores.{name}" for name in scores)], data=cells)
+    """Returns a table of plain text, which W&B does not render as markup."""
+    text_columns = ["prompt", "reference", "untuned", "output"]
+    metrics = list(rows[0]["scores"])
+    cells = []
+    for row in rows:
+        texts = [redact(row[name] or "") for name in text_columns]
+        scores = [row["scores"].get(name) for name in metrics]
+        cells.append(texts + scores)
+    return wandb.Table(columns=text_columns + [f"scores.{name}" for name in metrics], data=cells)

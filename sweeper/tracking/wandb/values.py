@@ -1,4 +1,4 @@
-"""What W&B may see of a hyperparameter's value: no prompt, no template and no local path."""
+"""Decides what W&B may see of a hyperparameter's value: no prompt, no template and no local path."""
 
 import hashlib
 import json
@@ -41,10 +41,15 @@ def _public(value: Any, salt: str, keep_words: bool) -> Any:
         return value
     if keep_words and _is_word(value):
         return value
+    return _stand_in(value, salt, keep_words)
+
+
+def _stand_in(text: str, salt: str, keep_words: bool) -> str:
+    """Returns a digest, after the last part of a path where that may be shown."""
     # The digest keeps choices apart in the panels. The study's uid is never sent, so a guess cannot be checked.
-    digest = hashlib.sha256(json.dumps([salt, value]).encode()).hexdigest()[:6]
-    is_path = value.startswith(("/", "./", "../", "~/")) or len(value.split()) == 1
-    last_part = value.rstrip("/").rpartition("/")[2]
+    digest = hashlib.sha256(json.dumps([salt, text]).encode()).hexdigest()[:6]
+    is_path = text.startswith(("/", "./", "../", "~/")) or len(text.split()) == 1
+    last_part = text.rstrip("/").rpartition("/")[2]
     if keep_words and is_path and _is_word(last_part):
         return f"{last_part}#{digest}"
     return f"text#{digest}"
