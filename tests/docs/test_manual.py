@@ -58,6 +58,12 @@ def test_every_relative_link_and_anchor_resolves():
     assert [f"{page.name}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
 
 
+def test_every_path_on_the_development_page_exists():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", prose(ROOT / "docs/development.md"))
+    assert paths
+    assert [path for path in paths if not ((ROOT / "sweeper" / path).exists() or (ROOT / path).exists())] == []
+
+
 def test_the_readmes_index_lists_every_page_once():
     _, index = prose(ROOT / "README.md").split("\n## Manual\n")
     expected = ["CHANGELOG.md", *(f"docs/{page.name}" for page in PAGES)]
