@@ -39,7 +39,8 @@ class Stepper:
 
     def step(self, micro_batches: list[np.ndarray]) -> Step:
         trial = self.trial
-        if not self.engine.wrapped.training:  # `train` walks every module, which a fast GPU would wait for
+        # `train` walks every module, which a fast GPU would wait for. DeepSpeed's wrapper always says that it trains.
+        if not self.engine.model.training:
             self.engine.wrapped.train()
         if self.steps_taken == 1:  # not before the first step: the optimiser's state exists only after it
             self._make_sure_that_all_steps_fit()

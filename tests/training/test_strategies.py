@@ -76,6 +76,23 @@ def test_a_sharded_adapter_with_added_tokens_generates_and_reloads(models, monke
     assert json.loads(Path(trial.weights, "adapter_config.json").read_text())["trainable_token_indices"]
 
 
+@pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
+def test_dropout_and_activation_checkpointing_stay_on_between_evaluations(models, monkeypatch, strategy):
+    """Both work only in training mode. Ranks with the same micro-batches draw the same masks under any strategy."""
+
+    def losses(strategy):
+        resources = {"micro_batch_size": 2, "packing": False, "activation_checkpointing": True}
+        spec = spec_for(models, strategy, method="lora", study=strategy, resources=resources)
+        spec["train"]["lora_dropout"] = 0.5
+        return [point["eval_loss"] for point in sweeper.run(spec).best().history]
+
+    expected = losses("ddp")
+    if strategy == "fsdp":
+        allow_cpu_fsdp(monkeypatch)
+    assert len(expected) > 1
+    assert losses(strategy) == approx(expected, abs=1e-5)
+
+
 def test_fsdp_that_falls_back_to_ddp_fails_the_trial(models, monkeypatch):
     monkeypatch.setattr(Strategy, "needs_gpus", False)  # past the driver's refusal, but with accelerate as it is
     with pytest.raises(sweeper.RunError):
@@ -84,7 +101,7 @@ def test_fsdp_that_falls_back_to_ddp_fails_the_trial(models, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "method"), [("ddp", "full"), ("fsdp", "full"), ("zero3", "full"), ("layers", "qlora")]
+    ("strategy", "method"), [("ddp", "full"), ("fsdp", "full"), ("zero3", "full"), ("layers", "lora")]
 )
 def test_a_loss_in_chunks_gives_the_same_score_under_each_strategy(monkeypatch, strategy, method):
     if strategy == "fsdp":

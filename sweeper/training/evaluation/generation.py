@@ -62,12 +62,11 @@ class AnswerDecoder:
 def batch_size_for(model: Any, width: int, tokens: int, spare_bytes: int) -> int:
     """Returns how many rows of so many tokens fit, by their keys and values and the activations of their prompts."""
     config = model.config.get_text_config()
-    weight = model.get_input_embeddings().weight
     heads = getattr(config, "num_attention_heads", None) or 1
     key_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     layers = getattr(config, "num_hidden_layers", 32)
-    row_bytes = tokens * width * (2 * layers * key_share + 24) * weight.element_size()
-    return min(int(spare_bytes // row_bytes), _MOST_ON_CPU if weight.is_cpu else _MOST_ON_GPU)
+    row_bytes = tokens * width * (2 * layers * key_share + 24) * model.dtype.itemsize
+    return min(int(spare_bytes // row_bytes), _MOST_ON_CPU if model.device.type == "cpu" else _MOST_ON_GPU)
 
 
 class _EnoughRowsFinished(StoppingCriteria):
