@@ -1,6 +1,9 @@
 """Every use of another library's private names, and every patch of one. `tests/training/test_compat.py` pins them."""
 
 import contextlib
+import functools
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,6 +68,27 @@ def forbid_repacking(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+@functools.cache  # it patches once, and the patch lasts as long as the returned library
+def dequantise_any_width_on_cpu() -> torch.library.Library:
+    """Hands bitsandbytes' CPU kernel each 4-bit weight as one long row.
+
+    With AVX-512, that kernel takes every row for a whole number of blocks. For any other width it scales the weights
+    by the wrong blocks' maxima, without a word.
+    """
+    kernel = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+
+    def dequantise(
+        keys: Any, packed: torch.Tensor, maxima: torch.Tensor, block_size: int, kind: str, shape: list[int], dtype: Any
+    ) -> torch.Tensor:
+        one_row = [1, math.prod(shape)]
+        return kernel.call_boxed(keys, packed, maxima, block_size, kind, one_row, dtype).view(shape)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # torch warns of any kernel that is replaced
+        library.impl("dequantize_4bit", dequantise, "CPU", with_keyset=True, allow_override=True)
+    return library
 
 
 def read_token_rows_with(read: Callable[[Any, list[int]], torch.Tensor]) -> None:

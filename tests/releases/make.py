@@ -3,6 +3,8 @@
     PYTHONPATH=RELEASE_CHECKOUT python tests/releases/make.py tests/releases/format-N.tar.xz
 
 The archive's `expected.json` is what that release said of each study, and how it ended the paused one.
+
+Run it on a CPU without AVX-512. With it, that release dequantises this narrow model wrongly.
 """
 
 import json

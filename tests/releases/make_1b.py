@@ -4,6 +4,8 @@
 
 Every study relies on defaults that have changed since. The archive's `expected.json` is what that release said of each
 study, and how it ended those that are half done.
+
+Run it on a CPU without AVX-512. With it, that release dequantises this narrow model wrongly.
 """
 
 import json

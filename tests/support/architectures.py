@@ -1,4 +1,8 @@
-"""Tiny models of current architectures, with random weights."""
+"""Tiny models of current architectures, with random weights.
+
+A text layer that is quantised takes a multiple of 64 inputs. With AVX-512, plain bitsandbytes, which gives the tests'
+expected scores, gets other widths wrong.
+"""
 
 import json
 from pathlib import Path
@@ -19,7 +23,7 @@ CONFIGS = {
     "phi3": TEXT | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 18},
     "gemma3": {"text_config": TEXT | WINDOW, "vision_config": VISION | {"image_size": 32, "patch_size": 8}},
     "gemma4": {
-        "text_config": TEXT | WINDOW | {"global_head_dim": 32, "hidden_size_per_layer_input": 16},
+        "text_config": TEXT | WINDOW | {"global_head_dim": 32, "hidden_size_per_layer_input": 64},
         "vision_config": VISION | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
     },
     "mistral3": {

@@ -45,6 +45,18 @@ def test_views_are_told_from_tensors(compat):
     assert compat.is_view(torch.ones(4).view(2, 2)) and not compat.is_view(torch.ones(4))
 
 
+@pytest.mark.parametrize("width", [16, 32, 64, 96])
+def test_a_4_bit_weight_of_any_width_gets_its_own_blocks_scales(compat, width):
+    """On a CPU with AVX-512, bitsandbytes alone gets only the width of 64 right."""
+    import torch
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    # Each block of 64 holds only its own maximum and the negative of that, which nf4 stores exactly.
+    weight = (torch.arange(1.0, 13.0)[:, None] * torch.tensor([1.0, -1.0]).repeat(32)).view(-1, width)
+    compat.dequantise_any_width_on_cpu()
+    assert torch.equal(dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4")), weight)
+
+
 def test_the_switches_that_we_set_in_bitsandbytes_peft_and_deepspeed_are_still_read(compat):
     from importlib.resources import files
 

@@ -116,8 +116,10 @@ def _unquantized_modules(trial: TrialSettings, path: Path, head: HeadFacts | Non
 
 def _set_up_quantized_layers(model: Any, dtype: torch.dtype) -> None:
     for module in model.modules():
-        if isinstance(module, Linear4bit):  # a checkpoint that is already quantised brings a type of its own
-            module.compute_dtype = dtype
+        if isinstance(module, Linear4bit):
+            module.compute_dtype = dtype  # a checkpoint that is already quantised brings a type of its own
+            if module.in_features % module.weight.blocksize:
+                compat.dequantise_any_width_on_cpu()
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # int8 would log each cast
     compat.forbid_repacking(model)
 
