@@ -26,6 +26,7 @@ from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.records.study import STUDY_KEYS
 from tests.support import architectures, reference, releases, tiny
 from tests.support.commands import cli, cli_json
+from tests.training.test_strategies import allow_cpu_fsdp
 
 STUDIES = {"format-1": ["finished", "confirmed", "paused"], "format-1b": ["finished", "variants", "preferences"]}
 
@@ -117,6 +118,17 @@ def test_a_half_done_study_ends_as_its_release_ended_it(unpack, release, name):
     assert "goes on from" in said and "starts over" not in said and "keeps the defaults that it began with" in said
     assert_same_scores(cli_json("trials", name), resumed.get(name, resumed)["trials"])
     assert all(trial.state.is_finished() for trial in sweeper.open_study(name).to_optuna().trials)
+
+
+@pytest.mark.recipes
+@pytest.mark.parametrize(("release", "strategy"), [("format-1", "fsdp"), ("format-1b", "fsdp"), ("format-1b", "zero3")])
+def test_a_sharded_trial_goes_on_from_its_releases_checkpoint(monkeypatch, release, strategy):
+    expected = releases.unpack(f"{release}-sharded")[strategy]
+    if strategy == "fsdp":
+        allow_cpu_fsdp(monkeypatch)
+    said = cli("run", f"{strategy}.yaml").stdout
+    assert "goes on from" in said and "starts over" not in said
+    assert_same_scores(cli_json("trials", strategy), expected)
 
 
 def test_a_study_gains_the_warnings_that_its_release_left_beside_the_tokens(unpack):
