@@ -17,7 +17,7 @@ from sweeper.models.architectures import check_objective
 from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.messages import Params
 from sweeper.search.budget import most_parked
-from sweeper.session.inputs import located, quiet_libraries
+from sweeper.session.inputs import located, quiet_libraries, require_eval_set
 from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.variants import Variants
 from sweeper.sizing.estimate import Estimator, Shape, checkpoint_bytes
@@ -45,6 +45,7 @@ def plan(
     if not spec.kind.knows_training:
         raise InputError("This spec runs your own script, so sweeper does not know its model.")
     slots = _slots(spec, gpus, gpu_memory)
+    require_eval_set(spec)
     variants = Variants(spec, None, lambda line: None)
     plans = {}
     for variant in variants.sound():

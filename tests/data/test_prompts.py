@@ -137,3 +137,4 @@ def test_an_earlier_releases_study_goes_on_with_the_tenth_that_null_held_out(nam
     assert sweeper.open_study(name).spec.data.eval == 0.1
     assert set(Path("sweeps", name, "tokens").glob("*/")) == began_with
     assert REFUSED in cli("run", file, "--set", "study=another", code=2).stderr
+    assert REFUSED in cli("plan", file, code=2).stderr  # it does not open the store

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from sweeper.errors import InputError
 from sweeper.spec import load_spec
 from tests.support.commands import ROOT, cli, cli_json
 
@@ -85,6 +86,11 @@ def test_a_mistake_exits_2_with_the_file_the_line_and_the_fix(extra, line, words
 def test_a_bad_override_is_named(override, words):
     Path("mine.yaml").write_text(BASE)
     assert words in cli("check", "mine.yaml", "--set", override, code=2).stderr
+
+
+def test_progress_takes_no_limit():
+    with pytest.raises(InputError, match="progress is not a metric"):
+        load("command: [python]\nsweep:\n  limits: {progress: {min: 0.5}}")
 
 
 def test_set_takes_yaml_values_and_null_removes_a_searched_name():

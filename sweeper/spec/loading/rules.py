@@ -170,6 +170,8 @@ def _check_script(spec: Spec, document: Document) -> None:
     """Refuses the settings that a user's own script cannot use."""
     if spec.metrics:
         raise document.error(("metrics",), "metrics is for the built-in trainer. A script reports its own. Remove it.")
+    if "progress" in spec.sweep.limits:
+        raise document.error(("sweep", "limits", "progress"), "progress is not a metric, so it takes no limit.")
     for name, limit in spec.sweep.limits.items():
         if limit.is_relative:
             reason = "a script has no untuned model to measure from. Give a number."
