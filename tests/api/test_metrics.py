@@ -190,8 +190,9 @@ def test_confirm_export_and_wandb_follow_the_metric_and_its_rescoring(study):
 
 @pytest.mark.integration
 def test_a_study_by_loss_keeps_a_few_answers_of_the_chosen_weights_and_can_take_a_metric_later(models):
-    train = {"learning_rate": 0.01, "epochs": 16, "lr_scheduler": "constant"}  # it overfits
-    spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", rows()), train=train)
+    train = {"learning_rate": 0.01, "epochs": 48}
+    data = {"max_train_examples": 7}  # so few that it overfits on any CPU
+    spec = tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", rows()), train=train, data=data)
     spec |= {
         "sweep": {"generation": {"max_new_tokens": 6}, "pruner": "none", "trials": 1},
         "search": {"lora_r": [8, 9]},

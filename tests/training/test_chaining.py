@@ -74,7 +74,7 @@ def test_a_sharded_or_full_trial_starts_from_the_adapter_too(supervised, monkeyp
     assert study.best().eval_loss == approx(reference.reloaded_score(study, study.best()), abs=1e-4)
 
 
-def test_a_foreign_adapter_with_its_own_ranks_and_a_whole_output_layer_is_kept_exactly(models):
+def test_another_tools_adapter_with_its_own_ranks_and_a_whole_output_layer_is_kept_exactly(models):
     import peft
     import torch
     import transformers

@@ -129,7 +129,8 @@ def test_a_study_that_began_from_such_an_adapter_trains_no_further(models):
     adapted(models("mistral"), True).save_pretrained("theirs")
     spec = load_spec(spec_for(models("mistral"), "./theirs"))
     _, setup = open_for_run(spec, Path.cwd(), Database(choose_url(None)), None, print, purpose="submit")
-    tokens = Prepared(setup.data_path)
+    (variant,) = setup.variants.values()
+    tokens = Prepared(variant.data_path)
     edit_config(tokens.adapter, init_lora_weights="pissa")
     tokens.save_manifest()
     said = cli("resume", "tiny", code=2).stderr
