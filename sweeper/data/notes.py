@@ -79,7 +79,10 @@ class Notes:
         self._notes[self.source, what] = replace(note, count=note.count + 1)
 
     def unread(self, thing: str, place: str, make_fix: Callable[[], str | None] = lambda: None) -> None:
-        """Counts a row with a column or key that is not read. `make_fix` is called for the first such row only."""
+        """Counts a row with a column or key that is not read. `make_fix` is called for the first such row only.
+
+        The note quotes a name. `migrations/note_kinds.py` must match its words, or the name is published.
+        """
         what = f"rows have {thing}, which is not read"
         if self.find(what):
             self.count(what, place)

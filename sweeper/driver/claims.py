@@ -122,7 +122,7 @@ class Claims:
         spec = self.setup.spec
         context = self.context
         context.parks = spec.kind.resumes and spec.sweep.pruner == "auto" and spec.sweep.keep_parked > 0
-        if context.parks and (why := parking.why_not(spec, self.study.folder, trials)):
+        if context.parks and (why := parking.why_not(self.study.folder, trials)):
             context.parks = False
             context.warn(f"Trials are pruned instead of parked while {why}.")
         return context

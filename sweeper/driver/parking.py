@@ -17,7 +17,7 @@ MOST_SHARE = 0.1
 SPARE_CHECKPOINTS = 4  # the disk must still hold this many, for the trials that run
 
 
-def why_not(spec: Spec, folder: StudyFolder, trials: Collection[TrialRecord]) -> str | None:
+def why_not(folder: StudyFolder, trials: Collection[TrialRecord]) -> str | None:
     """Returns why no trial should be parked now, by what this study's own checkpoints and starts have cost so far."""
     seconds = _seconds_to_park_and_promote(trials)
     trained = sum(trial.progress + trial.lost_progress for trial in trials)

@@ -34,11 +34,11 @@ def propose(spec: Spec, trials: Sequence[RankedTrial], context: Context) -> Prop
     """Returns the next point, or None once a finite space is used up or no variant is affordable."""
     for point in spec.sweep.start_from:
         if not _was_tried(spec, point, trials) and open_variants(spec, trials, context, point, within_budget=True):
-            return complete(spec, trials, point, context)
+            return fill_in(spec, trials, point, context)
     return _first_new(_proposals(spec, trials, {}, context, within_budget=True), trials)
 
 
-def complete(spec: Spec, trials: Sequence[RankedTrial], given: Params, context: Context) -> Proposal:
+def fill_in(spec: Spec, trials: Sequence[RankedTrial], given: Params, context: Context) -> Proposal:
     """Returns `given`, with the names that it leaves out sampled. It repeats a point only if no other is left."""
     new = _first_new(_proposals(spec, trials, given, context, within_budget=False), trials)
     return new or next(_proposals(spec, trials, given, context, within_budget=False))

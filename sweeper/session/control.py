@@ -42,7 +42,7 @@ def stop(change: StudyChange, number: int | None) -> bool:
 
 def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> int:
     """Adds a trial with the `given` values, samples the rest from `space`, and returns the trial's number."""
-    from sweeper.search.sampling import complete
+    from sweeper.search.sampling import fill_in
 
     stored = change.study.spec
     if space is None or not stored.is_plain:  # a new variant comes with `run`
@@ -55,7 +55,7 @@ def enqueue(change: StudyChange, given: Params, space: Search | None = None) -> 
     if fault := point_fault(spec, given):
         _, message = fault
         raise InputError(message)
-    proposal = complete(spec, as_reported(spec, change.trials()), given, Context(Path(change.study.workdir)))
+    proposal = fill_in(spec, as_reported(spec, change.trials()), given, Context(Path(change.study.workdir)))
     _widen_search(change, space, proposal.params)
     return _add(change, proposal.params, enqueued=True, optuna_attrs=proposal.optuna_attrs)
 

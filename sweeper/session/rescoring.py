@@ -80,7 +80,7 @@ def rescore(
         return {}
     stores = _with_confirming_runs(store)
     evaluations = _all_evaluations(stores, spec, workdir, stale)
-    scorer = _Rescorer(
+    rescorer = _Rescorer(
         study_name=study.name,
         spec=spec,
         workdir=workdir,
@@ -89,7 +89,7 @@ def rescore(
         answer_count=answers or _most_answers(evaluations),
         say=say,
     )
-    done = {name: scorer.update(name, fingerprints[name], is_stale=name in stale) for name in fingerprints}
+    done = {name: rescorer.update(name, fingerprints[name], is_stale=name in stale) for name in fingerprints}
     _store(stores, evaluations, fingerprints, say)
     return done
 

@@ -21,6 +21,7 @@ DIFFERENT_ANSWERS = (
 
 
 def remember_variants(study: StudyRecord, setup: Setup) -> None:
+    """Notes in the study what this run set up: each variant, those that were left out, and their shared eval rows."""
     study.faults = dict(setup.faults)
     study.eval_rows = setup.eval_rows or study.eval_rows
     _add_new_variants(study, setup)

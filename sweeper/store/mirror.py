@@ -231,7 +231,7 @@ def _objective_values(study: StudyRecord, trial: TrialRecord) -> list[float] | N
     if trial.value is None:
         return None
     values = [trial.value]
-    if study.settings["sweep"]["other_metrics"]:  # asking the spec would mean validating it
+    if study.settings["sweep"]["other_metrics"]:  # most studies have none, and need not validate their spec
         for objective in study.spec.objectives[1:]:
             cost = objective.rank(scores_of(trial))[0]
             values.append(objective.score(cost))

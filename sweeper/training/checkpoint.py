@@ -55,7 +55,7 @@ class Checkpoints:
     def load(self) -> None:
         trial = self.trial
         trial.engine.load_checkpoint(trial.folder.trial.path / str(self.latest), gathered=trial.state.gathered)
-        trial.state.gathered = False  # as the next one will be
+        trial.state.gathered = False  # the next checkpoint is written in shards
 
     def restart_clock(self) -> None:
         self.saved_at = time.monotonic()

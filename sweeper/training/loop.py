@@ -84,6 +84,7 @@ class TrainingLoop:
 
     def begin(self) -> Order:
         """Starts a new trial. Fresh adapters change nothing, so its model is still the untuned one."""
+        self.trial.worker.find_shortcuts(self.trial.engine)
         self.reporter.started()
         if not complete_reference(self.trial, self.orders.allow_going_on):
             return Order.PAUSE
@@ -97,6 +98,7 @@ class TrainingLoop:
         if not complete_reference(self.trial, self.orders.allow_going_on):
             return Order.PAUSE
         self.checkpoints.load()
+        self.trial.worker.find_shortcuts(self.trial.engine)
         self.reporter.started()
         self.checkpoints.restart_clock()
         if not self.checkpoints.resumed_unevaluated:

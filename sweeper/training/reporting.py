@@ -27,7 +27,6 @@ class Reporter:
 
     def started(self) -> None:
         trial = self.trial
-        trial.worker.find_shortcuts(trial.engine)  # they decide whether it packs
         started = Started(
             world_size=trial.ranks.size,
             wrapper=type(trial.engine.wrapped).__name__,

@@ -37,7 +37,7 @@ class Worker:
         self.ranks = _join_ranks(request, settings)
         _set_up_device(self.ranks.device, settings, fail)
         if settings.strategy.zero_stage:
-            self.zero_config = zero.join(settings, self.ranks)
+            self.zero_config = zero.join(settings, self.ranks)  # kept, since transformers refers to it only weakly
 
         prepared = Prepared(Path(request.data_path))
         summary = prepared.read_summary()

@@ -1,6 +1,7 @@
 """The formats in which a trial's model is exported.
 
 To add one, write a module with a `write` function (see `interface.py`), and list it in `FORMATS`.
+`exporting/folder.py` chooses among them.
 """
 
 from sweeper.exporting.formats import adapter, full, merged

@@ -39,14 +39,14 @@ def reason_to_merge(weights: Path, base: ModelFiles | None) -> str | None:
         if config.get(setting):
             return f"not all servers load an adapter with {what}"
     names = safe_open(weights / ADAPTER_WEIGHTS, "np").keys()
-    if any(map(_is_of_embeddings, names)):
+    if any(map(_is_beyond_plain_lora, names)):
         return "not all servers load an adapter on the embeddings or the output layer"
     if base and "text_config" in base.config and not any("language_model" in name for name in names):
         return "it names the layers of the text model alone, which a server would not find in the multimodal base"
     return None
 
 
-def _is_of_embeddings(tensor_name: str) -> bool:
+def _is_beyond_plain_lora(tensor_name: str) -> bool:
     """Tells whether it adapts the embeddings or the output layer, which PEFT saves whole beside the two matrices."""
     return ".lm_head." in tensor_name or not tensor_name.endswith((".lora_A.weight", ".lora_B.weight"))
 

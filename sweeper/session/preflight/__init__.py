@@ -59,7 +59,7 @@ def set_up(
         return ScriptSetup(spec, workdir, slots)
     variants = Variants(spec, stored, say, needed)
     with quiet_libraries():
-        return _Preflight(workdir, slots, purpose, trust_data).study(variants)
+        return _Preflight(workdir, slots, purpose, trust_data).set_up_study(variants)
 
 
 def set_up_for_merging(spec: Spec, stored: VariantRecord, say: Say) -> Setup:
@@ -68,7 +68,7 @@ def set_up_for_merging(spec: Spec, stored: VariantRecord, say: Say) -> Setup:
     rows = Prepared(stored.study.folder.data / stored.eval_rows) if stored.eval_rows else None
     wanted = WantedVariant(stored.key, stored.label, spec, stored)
     with quiet_libraries():
-        return preflight.alone(preflight.variant(wanted, rows, say, say_counts=say))
+        return preflight.setup_of_one(preflight.set_up_variant(wanted, rows, say, say_counts=say))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Preflight:
     purpose: Purpose
     trust_data: bool
 
-    def study(self, variants: Variants) -> Setup:
+    def set_up_study(self, variants: Variants) -> Setup:
         digest = self._checked_eval_digest(variants.spec, variants.stored)
         rows = variants.share_eval_rows()
         ready = {}
@@ -88,12 +88,12 @@ class _Preflight:
             say = functools.partial(variants.tell, wanted)
             say_counts = functools.partial(say, even_if_said=True)
             with variants.tolerated(wanted):
-                ready[wanted.key] = self.variant(wanted, rows, say, say_counts)
+                ready[wanted.key] = self.set_up_variant(wanted, rows, say, say_counts)
         if answers_differ(ready.values()):
             variants.say(DIFFERENT_ANSWERS)
         first = next(iter(ready.values()))
         if rows is None:
-            return self.alone(first)
+            return self.setup_of_one(first)
         fingerprints = dict(first.fingerprints)
         for name in first.loss_sets:
             fingerprints[name] = self._set_fingerprint(variants.spec, variants.stored, name)
@@ -108,7 +108,7 @@ class _Preflight:
             fingerprints=fingerprints,
         )
 
-    def alone(self, variant: ReadyVariant) -> Setup:
+    def setup_of_one(self, variant: ReadyVariant) -> Setup:
         """Returns the setup of a study that is its one variant, with that variant's settings and identity."""
         return BuiltInSetup(
             variant.spec,
@@ -139,7 +139,7 @@ class _Preflight:
         content = Inputs(spec.with_settings({"data.eval": spec.metrics[name].data}), "").content("eval")
         return fingerprint(spec.measures[name], repr(content))
 
-    def variant(self, wanted: WantedVariant, rows: Prepared | None, say: Say, say_counts: Say) -> ReadyVariant:
+    def set_up_variant(self, wanted: WantedVariant, rows: Prepared | None, say: Say, say_counts: Say) -> ReadyVariant:
         """Finds and checks one variant's model, tokens and metrics. `rows` are those that it shares with others."""
         stored = wanted.stored
         trust_data = self.trust_data or wanted.is_removed

@@ -22,7 +22,7 @@ from sweeper.spec.settings import Spec
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]  # as for `--set`, or by dotted name
 
-_SECTION_NAMES = (*Spec.model_fields, "sweep.generation", "resources.slurm")
+_MERGED_BY_KEY = (*Spec.model_fields, "sweep.generation", "resources.slurm")
 
 
 def load_spec(source: SpecSource, overrides: Overrides = ()) -> Spec:
@@ -92,7 +92,7 @@ def assignments(overrides: Overrides, output_dir: Any = None) -> list[str]:
     values = documents.plain(tables.on_disk(overrides, overrides.get("output_dir", output_dir)))
     texts = []
     for name, value in values.items():
-        if isinstance(value, dict) and name in _SECTION_NAMES:  # one by one, so that the rest of the section stays
+        if isinstance(value, dict) and name in _MERGED_BY_KEY:  # one by one, so that the rest of the section stays
             texts += assignments({f"{name}.{key}": item for key, item in value.items()})
         else:
             texts.append(f"{name}={json.dumps(value, ensure_ascii=False, default=str)}")
