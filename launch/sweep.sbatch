@@ -17,13 +17,18 @@
 
 sweeper run "$@" &
 driver=$!
+warned=no
+terminated=no
 
 # Slurm signals this script before the time limit, and the driver then has its trials checkpoint.
-trap 'kill -USR1 $driver' USR1
-trap 'kill -TERM $driver' TERM
+trap 'warned=yes; kill -USR1 $driver' USR1
+trap 'terminated=yes; kill -TERM $driver' TERM
 while kill -0 $driver 2>/dev/null; do wait $driver; done
 wait $driver
 status=$?
+
+# scancel signals the trials too, and the driver may take that for pre-emption. A cancelled job must stay so.
+if [ $terminated = yes ] && [ $warned = no ]; then exit $status; fi
 
 if [ $status -eq 138 ]; then  # paused by SIGUSR1, with work left
   job=$SLURM_JOB_ID

@@ -1,5 +1,6 @@
 """What sweeper asks of Slurm, and what it makes of versions that the test cluster is not."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -112,6 +113,29 @@ def test_the_batch_script_quotes_values_and_holds_no_password():
     assert script.endswith((ROOT / "launch/sweep.sbatch").read_text().partition("driver=$!")[2])
     assert not Path("sweeps").exists()
     assert "line break" in cli("check", spec, "--set", 'resources.slurm.account="a\\nb"', code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("signals", "requeues"),
+    [("", True), ("USR1", True), ("USR1 TERM", True), ("TERM", False)],
+    ids=["pre-empted", "warned of the time limit", "at the time limit", "cancelled"],
+)
+def test_a_job_whose_driver_paused_requeues_itself_unless_it_was_cancelled(monkeypatch, signals, requeues):
+    driver = f"""
+    trap 'touch heard' USR1 TERM
+    for name in {signals}; do
+      until grep -q 'SigCgt:.*4...$' /proc/$PPID/status; do sleep 0.01; done  # until the script traps SIGTERM
+      rm -f heard
+      kill -$name $PPID
+      until [ -e heard ]; do sleep 0.01; done
+    done
+    exit 138
+    """
+    stand_in(monkeypatch, "sweeper", driver)
+    stand_in(monkeypatch, "scontrol", "touch requeued")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    subprocess.run(["bash", ROOT / "launch/sweep.sbatch"], timeout=60, check=False)
+    assert Path("requeued").exists() == requeues
 
 
 def test_a_job_keeps_wandb_as_private_as_the_shell_that_submits_it(monkeypatch):
