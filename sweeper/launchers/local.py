@@ -169,8 +169,8 @@ def kill_marked(marker: str) -> bool:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.environ().get(ATTEMPT_VARIABLE) == marker and process.pid != os.getpid():
+                has_killed = True  # even if psutil refuses, as it does once when it knew another process by this id
                 process.kill()
-                has_killed = True
     return has_killed
 
 

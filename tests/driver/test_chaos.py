@@ -74,6 +74,7 @@ def run_with_faults(spec, storage, request):
                 if trial.state == "complete":
                     assert stored.setdefault(trial.number, trial) == trial
         # What a killed launcher leaves is for a driver to end, so the drivers must outlive the last fault.
+        time.sleep(1)  # a process shows no variables while it starts its program, and so would be missed
         wait_for(each_worker_has_its_launcher, seconds=30)
     wait_for(lambda: not workers(), seconds=30)
     return done, stored

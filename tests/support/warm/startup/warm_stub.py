@@ -11,12 +11,15 @@ import sys
 from pathlib import Path
 
 FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+SET_PARENT_DEATH_SIGNAL = 1  # an option of Linux's prctl
 LIMITS = [resource.RLIMIT_AS, resource.RLIMIT_CORE, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE]
 
 
 def stand_in(command):
     """Has a fork run the command, and ends as the fork ends. It never returns."""
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)  # until there is a fork to pass them to
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
     address = find_server(command)
     request = command | describe_process() | {"blocked": list(blocked)}
     lifeline, _held_until_death = os.pipe()
@@ -31,6 +34,13 @@ def stand_in(command):
         print(f"The warm server has ended. Try COLD_STARTS=1.\n{Path(f'{address}.log').read_text()}", file=sys.stderr)
         code = 1
     end_with(code)
+
+
+def die_with_parent():
+    """A warm torchrun's ranks are not under their supervisor, which would have ended them together with torchrun."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
 
 
 def find_server(command):
