@@ -20,7 +20,7 @@ from sweeper.search.budget import most_parked
 from sweeper.session.inputs import located, quiet_libraries, require_eval_set
 from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.variants import Variants
-from sweeper.sizing.estimate import Estimator, Shape, checkpoint_bytes
+from sweeper.sizing.estimate import Estimator, Shape, checkpoint_bytes, trials_that_fit
 from sweeper.spec.loading import Overrides, SpecSource, load_with_folder
 from sweeper.spec.settings import Spec
 from sweeper.spec.space import extremes
@@ -78,6 +78,19 @@ class _Planner:
     device_bytes: int
     lengths: _Lengths
 
+    @property
+    def planned_trials(self) -> int:
+        """The trials among which a GPU's memory is divided beforehand."""
+        return 1 if self.spec.resources.trials_per_device == "auto" else self.slot.seats
+
+    def trials_per_device(self, largest: dict[str, Any]) -> int:
+        """Returns how many trials share a GPU. For `auto`, that is the most that the `largest` estimate allows."""
+        if self.slot.seats == 1 or self.spec.resources.trials_per_device != "auto":
+            return self.slot.seats
+        allocated = largest["estimated_bytes"] - largest["estimated_parts"]["runtime"]
+        device_bytes = min(self.device_bytes, self.spec.resources.max_memory or self.device_bytes)
+        return min(self.slot.seats, trials_that_fit(allocated, device_bytes))
+
     def fit(self, point: Params, shape: Shape, strategy: str, offload: str) -> dict[str, Any]:
         """Returns the layout that a trial with these values would take, and its memory."""
         spec = self.spec.with_settings({"resources.strategy": strategy, "resources.offload": offload})
@@ -90,6 +103,7 @@ class _Planner:
             device_bytes=self.device_bytes,
             longest=self.lengths.longest,
             target_share=self.lengths.target_share,
+            planned_trials=self.planned_trials,
         )
         layout = estimator.first_fit()
         parts = estimator.peak(layout)
@@ -100,10 +114,12 @@ class _Planner:
             "strategy": strategy,
             "offload": offload,
             "ranks": layout.ranks,
-            "micro_batch_size": layout.micro_batch_size,
-            "activation_checkpointing": layout.activation_checkpointing,
+            "micro_batch_size": layout.rung.micro_batch_size,
+            "activation_checkpointing": layout.rung.checkpointed_share > 0,
+            "checkpointed_share": layout.rung.checkpointed_share,
+            "unpacked": layout.rung.unpacked,
             "batch_size": batch_size,
-            "accumulation": math.ceil(batch_size / (layout.ranks * layout.micro_batch_size)),
+            "accumulation": math.ceil(batch_size / (layout.ranks * layout.rung.micro_batch_size)),
             "estimated_bytes": total,
             "estimated_parts": parts,
             "fits": total <= estimator.usable_bytes,
@@ -146,6 +162,8 @@ def _plan_variant(spec: Spec, slots: list[Slot], longest: int | None) -> dict[st
     planner = _Planner(spec=spec, slot=slots[0], device_bytes=device_bytes, lengths=lengths)
     checkpoint = checkpoint_bytes(max(shape.trainable for shape in shapes))
     parked = most_parked(spec)
+    fitted = planner.fit_extremes(points, shapes)
+    trials_per_device = planner.trials_per_device(max(fitted, key=lambda fit: fit["estimated_bytes"]))
     return {
         "parameters": shapes[0].parameters,
         "expert_parameters": shapes[0].experts,
@@ -154,11 +172,13 @@ def _plan_variant(spec: Spec, slots: list[Slot], longest: int | None) -> dict[st
         "longest": lengths.longest,
         "longest_from": lengths.origin,
         "device_bytes": min(device_bytes, spec.resources.max_memory or device_bytes),
-        "trials_at_once": len(slots),
+        "trials_per_device": spec.resources.trials_per_device,
+        "most_trials_per_device": trials_per_device,
+        "trials_at_once": len(slots) * planner.planned_trials,
         "checkpoint_bytes": checkpoint,
         "parked": parked,
         "parked_bytes": parked * checkpoint,
-        "extremes": planner.fit_extremes(points, shapes),
+        "extremes": fitted,
         "strategies": planner.fit_strategies(points[-1], shapes[-1]),
     }
 

@@ -1,5 +1,6 @@
 """`run --smoke`: the space's extremes for a few steps, and what the whole study would cost."""
 
+import dataclasses
 import itertools
 import math
 import shutil
@@ -67,6 +68,8 @@ def _run_extremes(spec: Spec, setup: Setup, folder: Path, screen: Screen) -> lis
     shutil.rmtree(folder, ignore_errors=True)
     database = Database(choose_url(str(folder / "smoke.db")))
     child, child_setup = open_child(database, setup, purpose="smoke", parent="smoke", evaluate_at=[1.0], timeout=None)
+    unshared = [dataclasses.replace(slot, seats=1) for slot in setup.slots]  # a neighbour would spoil the timing
+    child_setup = dataclasses.replace(child_setup, slots=unshared)
     with child.change() as change:
         for variant in spec.variants:
             for point in reversed(extremes(variant.space)):

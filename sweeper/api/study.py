@@ -36,6 +36,7 @@ from sweeper.store.studies import (
 )
 from sweeper.store.views import (
     Trial,
+    busy_devices,
     count_states,
     data_names,
     model_names,
@@ -303,6 +304,7 @@ class Study:
             "data": data_names(study.variants),
             "best": view_of(winner, study).to_dict() if winner else None,
             "running": [view_of(trial, study).to_dict() for trial in trials if trial.state == "running"],
+            "devices": busy_devices(trials),
             "drivers": [{"host": driver.host, "pid": driver.pid} for driver in snapshot.drivers],
             "jobs": launchers.jobs_of(study.folder),
             "seconds_left": time_left,

@@ -1,6 +1,8 @@
 """Sends a script's reports. They wait for the driver only where it may stop the trial, and all ranks get one answer."""
 
 import contextlib
+import dataclasses
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -37,7 +39,8 @@ class ScriptChannel(Channel):
         is_decisive = self._may_be_stopped_by(report)
         if self.speaks:
             self._keep_weights(report)
-            goes_on = self.report(report, wait=is_decisive)
+            measured = dataclasses.replace(report, peak_memory_bytes=_peak_gpu_bytes())
+            goes_on = self.report(measured, wait=is_decisive)
         else:
             if is_decisive:
                 _wait_for(agreement)
@@ -97,6 +100,14 @@ class ScriptChannel(Channel):
         previous = self._last_scored_progress
         self._last_scored_progress = report.progress
         return diverges or judged_fraction(self.request.judged_at or (), previous, report.progress) is not None
+
+
+def _peak_gpu_bytes() -> int | None:
+    """Returns the most that torch has held on this process's GPU, or None if the script does not use one through it."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    return int(cuda.max_memory_allocated())
 
 
 def _wait_for(agreement: Path) -> None:

@@ -18,6 +18,7 @@ from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.messages import (
     Baseline,
     Checkpoint,
+    Compilation,
     Decision,
     Evaluation,
     Event,
@@ -58,6 +59,8 @@ class Attempt:
         self.unsaved: list[Point] = []  # the end of its curve, which the store does not have yet
         self.changed = False  # since it was last saved
         self.started_over = False  # though its script had saved
+        self.peak_bytes: int | None = None  # on one device, once that includes an evaluation
+        self.compile_refusal: str | None = None  # why its layers are not compiled, though they were meant to be
         self.ending: Ending | None = None  # once it is over
 
     @property
@@ -99,6 +102,9 @@ class Attempt:
             case Started():
                 trial.started = event
                 trial.spans[-1].ready = time.time()
+            case Compilation():
+                trial.compiled = event.compiled
+                self.compile_refusal = event.refusal
             case Baseline():
                 self.baseline = event
                 self.untuned = event.metrics
@@ -153,13 +159,18 @@ class Attempt:
         self.catch_up(step.progress)
         trial.progress = step.progress
         trial.latest = _finite(step.metrics)
-        if peak := step.metrics.get("peak_memory_bytes"):
-            trial.peak_memory_bytes = max(trial.peak_memory_bytes or 0, int(peak))
+        self.note_peak(step.metrics.get("peak_memory_bytes"))
         self.add_point(Point({**trial.latest, "progress": step.progress, "examples_seen": step.examples}))
+
+    def note_peak(self, peak_bytes: float | None) -> None:
+        if peak_bytes:
+            self.trial.peak_memory_bytes = max(self.trial.peak_memory_bytes or 0, int(peak_bytes))
 
     def on_evaluation(self, report: Evaluation, judge: Judge) -> None:
         """Records an evaluation, has it judged, and answers it."""
         metrics = self.metrics_of(report)
+        self.peak_bytes = report.peak_memory_bytes
+        self.note_peak(report.peak_memory_bytes)
         span = self.trial.spans[-1]
         span.reports += 1
         number = span.reports

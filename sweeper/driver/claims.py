@@ -323,6 +323,8 @@ class Claims:
         layout = self.layout_on(slot)
         now = time.time()
         span = Span(host=self.me.host, devices=slot.label, count=slot.device_count, layout=layout, start=now, end=now)
+        span.seat = slot.seat or 0
+        span.most_neighbours = manager.neighbours_present()
         trial.spans.append(span)
         self.setup.fit(trial, slot, self.trials.values())
 

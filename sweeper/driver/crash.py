@@ -18,6 +18,8 @@ LOW_DISK_BYTES = 4 * 2**20
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 _BY_TORCHRUN: dict[int, int] = {signal.SIGKILL: 1, signal.SIGTERM: 2}  # higher for what torchrun is likelier to send
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA out of memory|^MemoryError|can't allocate memory", re.MULTILINE)
+# On a full GPU its libraries fail in many words. So does a second process on one that is in exclusive mode.
+_OF_THE_GPU = re.compile(r"cuda|cublas|cudnn|out of memory|resource.?exhausted|unable to find an engine", re.IGNORECASE)
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 _LAUNCHERS_OWN = re.compile(r"ChildFailedError|CalledProcessError|SignalException|ProcessExitedException")
 _SIGNAL_NAMED = re.compile(r"got signal: (\d+)|died with <Signals\.\w+: (\d+)>|terminated with signal (SIG\w+)")
@@ -30,6 +32,11 @@ class Crash:
     kind: Literal["killed"] | FailureKind
     message: str
     log: Path
+
+    @property
+    def may_come_from_a_neighbour(self) -> bool:
+        """Tells whether another process on the same GPU could have caused it."""
+        return self.kind == "memory" or (self.kind == "error" and bool(_OF_THE_GPU.search(self.message)))
 
 
 def exit_status(worker: AttemptFolder) -> int | None:

@@ -16,7 +16,9 @@ class Cause(enum.Enum):
     STOP_REQUESTED = enum.auto()
     KILLED = enum.auto()
     CRASHED = enum.auto()
+    CRASHED_COMPILED = enum.auto()  # with compiled layers, which may be to blame
     OUT_OF_MEMORY = enum.auto()
+    CROWDED = enum.auto()  # it failed in a way that the other trials on its GPU may have caused
     NO_OBJECTIVE = enum.auto()  # a script exited in order without reporting the study's metric
     CHECKPOINT_LOST = enum.auto()
     WORKER_DID_NOT_START = enum.auto()

@@ -16,6 +16,11 @@ def may_blame_its_variant(trial: TrialRecord) -> bool:
     return trial.variant != PLAIN_KEY and trial.state in ("failed", "oom")
 
 
+def blames_the_compiler(trial: TrialRecord) -> bool:
+    """Tells whether a trial crashed with compiled layers, and has not failed without them too."""
+    return trial.crashed_compiled and trial.state != "failed"
+
+
 def shows_a_broken_variant(spec: Spec, trial: TrialRecord, trials: Iterable[TrialRecord]) -> bool:
     """Tells whether a trial that has just ended shows that its whole variant cannot run. `trials` includes it."""
     if not may_blame_its_variant(trial):

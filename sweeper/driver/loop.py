@@ -16,7 +16,9 @@ from sweeper.driver.claims import Claims
 from sweeper.driver.endings import ON_REQUEST, Cause, Ending, Halt, HaltCause
 from sweeper.driver.faults import MOST_FAILURES, Streaks, may_blame_its_variant
 from sweeper.driver.kinds import Setup
-from sweeper.driver.slots import SlotManager
+from sweeper.driver.requests import Requests
+from sweeper.driver.sharing import Sharing
+from sweeper.driver.slots import SlotManager, managers_for
 from sweeper.errors import StoreUnavailable
 from sweeper.search import scheduler
 from sweeper.search.trials import Stop
@@ -47,11 +49,12 @@ class Driver:
         self.spec = setup.spec
         self.screen = screen
         self.claims = Claims(store, setup, self.say_once)
-        self.managers = [SlotManager(setup, slot) for slot in setup.slots]
+        self.managers = managers_for(setup)
+        self.sharing = Sharing(setup, self.managers)
+        self.requests = Requests(setup)
         self.streaks = Streaks(setup.spec)
         self.halt: Halt | None = None
         self.at_once = False  # whether the run ends without waiting for anything, checkpoints included
-        self.baseline_attempts: dict[str, Attempt] = {}  # by variant, the attempt that measures its untuned model
         self.said: set[str] = set()
         self.began = time.monotonic()
         self.last_news = self.began
@@ -67,7 +70,7 @@ class Driver:
                 while not self.finished():
                     self.pause_if_needed(received)
                     self.step()
-                    self.screen.show(self.claims.study, self.all_trials, len(self.managers))
+                    self.screen.show(self.claims.study, self.all_trials, self.sharing.trials_at_once)
                     self.sleep()
             finally:
                 self.clean_up()
@@ -76,6 +79,7 @@ class Driver:
     def step(self) -> None:
         self.listen()  # which calls `decide` at each evaluation
         self.decide_on_device_time()
+        self.sharing.decide(self.claims.open)
         if time.monotonic() >= self.next_store:
             for manager, attempt in self.tell_and_ask():
                 self.launch(manager, attempt)
@@ -109,6 +113,8 @@ class Driver:
                 pruned = self.claims.prune_surplus(change)
         except StoreUnavailable as error:
             self.store_failed(error)
+            for manager in self.managers:
+                manager.is_claimed = False
             return []
         self.store_worked()
         self.settle(lost, adopted, pruned)
@@ -117,43 +123,45 @@ class Driver:
     def ask(self, change: StudyChange) -> list[tuple[SlotManager, Attempt]]:
         """Claims a trial for each free slot. With nothing to start, it lets the free slots' devices go."""
         claimed = []
+        for manager in self.sharing.emptiest_first():
+            if not self.wants_trials():
+                break
+            if manager.reserve(self.sharing.trials_per_device) and (attempt := self.claims.claim(change, manager)):
+                manager.is_claimed = True
+                claimed.append((manager, attempt))
+            elif manager.is_locked_out:
+                self.say_once(f"Waiting for {manager.slot.label}, which another sweeper is using.")
+        wants_trials = self.wants_trials()
         for manager in self.managers:
-            if self.halt is None and not self.claims.me.stop_requested and self.claims.has_work():
-                if manager.reserve() and (attempt := self.claims.claim(change, manager)):
-                    claimed.append((manager, attempt))
-                elif manager.is_locked_out:
-                    self.say_once(f"Waiting for {manager.slot.label}, which another sweeper is using.")
-            elif manager.attempt is None:
+            if manager.is_free and not (wants_trials and manager.seat < self.sharing.trials_per_device):
                 manager.retire()
                 manager.release()
         return claimed
+
+    def wants_trials(self) -> bool:
+        return self.halt is None and not self.claims.me.stop_requested and self.claims.has_work()
 
     # Launch
 
     def launch(self, manager: SlotManager, attempt: Attempt) -> None:
         trial = attempt.trial
-        measure_baseline = self.must_measure_baseline(trial)
-        if measure_baseline:
-            self.baseline_attempts[trial.variant] = attempt
+        request = self.requests.for_attempt(
+            attempt,
+            manager.slot,
+            study=self.claims.study,
+            trials=self.all_trials(),
+            running=self.attempts(),
+            trials_at_once=self.sharing.trials_at_once,
+        )
         how = f"goes on from {trial.progress:.0%}" if trial.attempts > 1 else "started"
         line = f"Trial {trial.number} {how} on {manager.slot.label}: {params_text(trial.params)}"
         self.screen.say(line.removesuffix(": "), routine=True)
         try:
-            manager.start(attempt, measure_baseline=measure_baseline)
+            manager.start(attempt, request)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             self.pause_for_full_disk()
-
-    def must_measure_baseline(self, trial: TrialRecord) -> bool:
-        """Tells whether a trial that is about to start should score its variant's untuned model first."""
-        study = self.claims.study
-        if study.parent is not None or trial.checkpoint or not study.variant(trial.variant).lacks_baseline(self.spec):
-            return False
-        # A trial chooses its weights by the limits, so it cannot wait for another to measure what they start from.
-        if any(limit.is_relative for limit in self.spec.sweep.limits.values()):
-            return True
-        return self.baseline_attempts.get(trial.variant) not in self.attempts()
 
     # Listen
 
@@ -162,7 +170,8 @@ class Driver:
             is_gone = manager.worker_is_gone()
             attempt = manager.attempt
             if attempt is None:
-                if self.halt is None and self.claims.has_work() and manager.reserve():
+                limit = self.sharing.trials_per_device
+                if manager.seat < limit and self.wants_trials() and manager.reserve(limit):
                     self.hurry()
             elif attempt.trial.state == "running":
                 self.listen_to(manager, attempt, is_gone)
@@ -178,7 +187,10 @@ class Driver:
             self.say_once(_STARTED_OVER)
         if attempt.is_often_cut:
             self.say_once(often_cut_text("Over a tenth of a trial's", self.spec.sweep.generation.max_new_tokens))
+        if attempt.compile_refusal:
+            self.say_once(f"Training goes on without compiled layers: {attempt.compile_refusal}")
         manager.watch(is_gone)
+        self.sharing.observe(manager, attempt)
         may_free_budget = len(trial.history) > known and self.claims.idle_at is not None
         if trial.state != "running" or may_free_budget:
             self.hurry()
@@ -313,7 +325,7 @@ class Driver:
         if any(manager.is_preempted for manager in self.managers):
             sentence = f"Paused: {launchers.active().NAME} is pre-empting this job."
             self.pause(Halt(HaltCause.SIGNAL, sentence, signal_number=signal.SIGUSR1))
-        if all(manager.failed_starts >= MOST_FAILURES for manager in self.managers):
+        if all(manager.failed_starts >= MOST_FAILURES for manager in self.managers if manager.seat == 0):
             self.pause(Halt(HaltCause.NO_WORKERS, f"Halted: {launchers.active().NAME} starts no worker on any node."))
 
     def pause_if_hopeless(self, trial: TrialRecord, ending: Ending) -> None:

@@ -121,7 +121,14 @@ def _by_what_it_left(setup: Setup, attempt: Attempt, kernel_killed: bool, orphan
         return Ending("paused", Cause.INTERRUPTED, "its driver was lost")
     if diagnosis.kind == "killed" and attempt.decision.pause:
         return _PAUSED
-    return _of_crash(setup, attempt.trial, diagnosis)
+    trial = attempt.trial
+    first_line = diagnosis.message.partition("\n")[0]
+    if trial.spans[-1].most_neighbours and diagnosis.may_come_from_a_neighbour:
+        return Ending("paused", Cause.CROWDED, f"goes on with fewer trials on its GPU, after: {first_line}")
+    if diagnosis.kind == "error" and attempt.folder.compiling.exists():
+        trial.crashed_compiled = True
+        return Ending("paused", Cause.CRASHED_COMPILED, f"goes on uncompiled, after: {first_line}")
+    return _of_crash(setup, trial, diagnosis)
 
 
 def _of_crash(setup: Setup, trial: TrialRecord, diagnosis: Crash) -> Ending:

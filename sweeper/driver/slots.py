@@ -1,7 +1,8 @@
-"""One slot's devices, the worker on them, and the attempt that it serves."""
+"""One seat on a slot's devices, the worker there, and the attempt that it serves."""
 
 import contextlib
 import dataclasses
+import os
 import time
 from pathlib import Path
 
@@ -13,9 +14,10 @@ from sweeper.launchers import devices, local
 from sweeper.launchers.devices import Slot
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder
-from sweeper.protocol.messages import Successor
+from sweeper.protocol.messages import Request, Successor
 from sweeper.protocol.stopping import NEARLY_DONE
 from sweeper.search.trials import Stop
+from sweeper.store.records import TrialRecord
 
 STOP_GRACE_SECONDS = 30.0  # for a trial that cannot win to stop by itself
 SIGNAL_SECONDS = 0.5  # how much later than a script the driver may hear of a shutdown
@@ -24,14 +26,19 @@ REST_SECONDS = 20.0  # before a node that did not answer is tried again
 
 
 class SlotManager:
-    def __init__(self, setup: Setup, slot: Slot) -> None:
+    def __init__(self, setup: Setup, whole_slot: Slot, seat: int) -> None:
         self.setup = setup
-        self.slot = slot
+        self.whole_slot = whole_slot
+        self.seat = seat
+        self.slot = whole_slot  # as its next worker gets it
+        self.neighbours: list[SlotManager] = []  # of the slot's other seats
         self.attempt: Attempt | None = None
+        self.is_claimed = False  # for an attempt that starts once the store has it
         self.worker: local.Worker | None = None
         self.waiting_at: AttemptFolder | None = None  # where a worker that stayed looks for its next trial
         self.last_variant: str | None = None  # that of the worker's last trial, once it has had one
         self.locks: list[int] | None = None
+        self.is_locked_out = False  # whether `reserve` last found that another driver on this host has the devices
         self.kernel_kills = 0  # the kernel's count of kills for memory when the attempt started
         self.is_preempted = False  # whether the cluster has warned of that
         self.counts_time = False  # then the store hears of a silent trial's time too
@@ -46,19 +53,47 @@ class SlotManager:
         self.rests_until = 0.0
 
     @property
-    def is_locked_out(self) -> bool:
-        """Tells, after `reserve`, whether another driver on this host has the slot's devices."""
-        return self.locks is None and not self.slot.nodes
+    def is_free(self) -> bool:
+        return self.attempt is None and not self.is_claimed
 
-    def reserve(self) -> bool:
-        """Takes the slot's devices, if a trial can start here now. Returns whether one can."""
+    def running_neighbours(self) -> list[Attempt]:
+        attempts = [other.attempt for other in self.neighbours if other.attempt]
+        return [attempt for attempt in attempts if attempt.trial.state == "running"]
+
+    def neighbours_present(self) -> int:
+        """Counts the other seats that hold memory, or are about to. A worker does while it waits or ends too."""
+        return sum(not other.is_free or other.worker is not None for other in self.neighbours)
+
+    def reserve(self, trials_per_device: int) -> bool:
+        """Takes this seat, if a trial can start here now. Returns whether one can."""
         if self.attempt is not None or (self.worker is not None and self.waiting_at is None):
             return False
         if time.monotonic() < self.rests_until:
             return False
+        if self.seat >= trials_per_device or self.neighbours_present() >= trials_per_device:
+            return False
         if self.locks is None:
-            self.locks = devices.lock(self.slot)
+            self.locks = self.take_locks()
+            self.is_locked_out = self.locks is None
+        self.slot = self.part_of_slot(trials_per_device)
         return self.locks is not None
+
+    def take_locks(self) -> list[int] | None:
+        """Locks the whole slot, so that no other driver's trial ever shares it. Its seats hold one lock together."""
+        for other in self.neighbours:
+            if other.locks is not None:
+                return [os.dup(descriptor) for descriptor in other.locks]
+        return devices.lock(self.whole_slot)
+
+    def part_of_slot(self, trials_per_device: int) -> Slot:
+        whole = self.whole_slot
+        if whole.seats == 1:
+            return whole
+        planned_trials = trials_per_device
+        if self.setup.spec.resources.trials_per_device == "auto":  # it shares only what a trial at full speed leaves
+            planned_trials = 1
+        threads = max(1, whole.threads // trials_per_device)
+        return dataclasses.replace(whole, seat=self.seat, threads=threads, planned_trials=planned_trials)
 
     def holds(self, variant: str) -> bool:
         """Tells whether a worker waits here that can run a trial of that variant."""
@@ -76,17 +111,17 @@ class SlotManager:
         """Tells whether a worker waits here with another model, whose memory must be free before this variant loads."""
         return self.waiting_at is not None and not self.holds(variant)
 
-    def start(self, attempt: Attempt, measure_baseline: bool) -> None:
+    def start(self, attempt: Attempt, request: Request) -> None:
         """Writes the attempt's request, and hands it to the waiting worker or to a new one."""
         self.attempt = attempt
+        self.is_claimed = False
         self.last_variant = attempt.trial.variant
         folder = attempt.folder
         self.last_tick = time.monotonic()
         self.last_output = self.last_tick
         self.kernel_kills = local.kernel_kills()
         folder.path.mkdir(parents=True, exist_ok=True)
-        request = self.setup.request(attempt.trial, self.slot, measure_baseline)
-        messages.write(folder.request, dataclasses.replace(request, untuned=dict(attempt.untuned or {})))
+        messages.write(folder.request, request)
         if self.waiting_at is not None:
             messages.write(self.waiting_at.successor, Successor(str(folder.path)))
             self.waiting_at = None
@@ -121,11 +156,17 @@ class SlotManager:
             self.enforce_timeouts(attempt, now)
 
     def count_time(self, attempt: Attempt, now: float) -> None:
-        attempt.trial.seconds += now - self.last_tick
+        """Adds the time since the last call. The trials that run on one GPU are charged equal parts of it."""
+        span = attempt.trial.spans[-1]
+        seconds = now - self.last_tick
         self.last_tick = now
-        attempt.trial.spans[-1].end = time.time()
-        if self.counts_time:
+        attempt.trial.seconds += seconds
+        span.end = time.time()
+        span.shared_seconds += seconds - seconds / (1 + len(self.running_neighbours()))
+        present = self.neighbours_present()
+        if self.counts_time or present > span.most_neighbours:
             attempt.changed = True
+        span.most_neighbours = max(span.most_neighbours, present)
 
     def on_worker_gone(self, attempt: Attempt, now: float) -> None:
         if self.failed_start_log and not attempt.decision.pause:
@@ -172,7 +213,7 @@ class SlotManager:
     def enforce_timeouts(self, attempt: Attempt, now: float) -> None:
         sweep = self.setup.spec.sweep
         trial = attempt.trial
-        if sweep.trial_timeout and trial.seconds - trial.lost_seconds > sweep.trial_timeout:
+        if sweep.trial_timeout and _counted_seconds(trial) > sweep.trial_timeout:
             attempt.end("stopped", f"ran past sweep.trial_timeout ({sweep.trial_timeout:g}s)")
             self.retire()
         elif sweep.stall_timeout and now - self.last_output > sweep.stall_timeout:
@@ -211,3 +252,22 @@ class SlotManager:
         if self.worker_is_gone() and self.attempt is None and self.locks is not None:
             devices.unlock(self.locks)
             self.locks = None
+
+
+def _counted_seconds(trial: TrialRecord) -> float:
+    """Returns the time of the work that a trial has kept. Of a shared GPU's time, only its share counts."""
+    kept_seconds = trial.seconds - trial.lost_seconds
+    if shared_seconds := sum(span.shared_seconds for span in trial.spans):
+        kept_seconds *= 1 - shared_seconds / sum(span.end - span.start for span in trial.spans)
+    return kept_seconds
+
+
+def managers_for(setup: Setup) -> list[SlotManager]:
+    """Returns a manager for each seat of each slot."""
+    managers = []
+    for slot in setup.slots:
+        seats = [SlotManager(setup, slot, seat) for seat in range(slot.seats)]
+        for manager in seats:
+            manager.neighbours = [other for other in seats if other is not manager]
+        managers += seats
+    return managers

@@ -41,13 +41,16 @@ class Node:
 
 @dataclass(frozen=True)
 class Slot:
-    """The devices that run one trial at a time."""
+    """The devices of a trial. A slot of one GPU may have several seats, with a trial on each."""
 
     label: str
     size: int  # its number of ranks
     gpus: tuple[Gpu, ...] = ()
     threads: int = 1  # for each rank
     nodes: tuple[Node, ...] = ()  # empty unless it is in a cluster
+    seats: int = 1  # the most trials that may share it
+    seat: int | None = None  # the one that is meant, or None for the whole slot
+    planned_trials: int = 1  # among so many, a trial plans for its part of the memory
 
     @property
     def device_count(self) -> int:
@@ -136,28 +139,38 @@ def has_bf16(slots: list[Slot]) -> bool:
 
 
 def lock(slot: Slot) -> list[int] | None:
-    """Claims the slot's GPUs against every other driver on this host, until the returned descriptors are closed.
+    """Claims the slot's GPUs against every other process on this host, until the returned descriptors are closed.
 
-    Returns None if any of them is taken.
+    A seat is claimed only against the same seat, and against a claim of the whole GPU. Returns None if any is taken.
     """
     if slot.nodes:  # A cluster's worker locks them on its own nodes.
         return []
-    # Not the temporary folder of the moment: drivers with different TMPDIRs must meet.
-    folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
-    held: list[int] = []
+    claims = {}
     for gpu in slot.gpus:
-        path = folder / f"sweeper-{gpu.uuid.replace('/', '-')}.lock"
-        flags = os.O_RDONLY
-        if not path.exists():  # Another user's file in /tmp may be opened, but not with O_CREAT.
-            flags |= os.O_CREAT
-        descriptor = os.open(path, flags, 0o644)
-        held.append(descriptor)
+        if slot.seat is None:
+            claims[gpu.uuid] = fcntl.LOCK_EX
+        else:
+            claims[gpu.uuid] = fcntl.LOCK_SH
+            claims[f"{gpu.uuid}-seat-{slot.seat}"] = fcntl.LOCK_EX
+    held: list[int] = []
+    for name, kind in claims.items():
+        held.append(_open_lock_file(name))
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(held[-1], kind | fcntl.LOCK_NB)
         except BlockingIOError:
             unlock(held)
             return None
     return held
+
+
+def _open_lock_file(name: str) -> int:
+    # Not the temporary folder of the moment: drivers with different TMPDIRs must meet.
+    folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
+    path = folder / f"sweeper-{name.replace('/', '-')}.lock"
+    flags = os.O_RDONLY
+    if not path.exists():  # Another user's file in /tmp may be opened, but not with O_CREAT.
+        flags |= os.O_CREAT
+    return os.open(path, flags, 0o644)
 
 
 def unlock(descriptors: list[int]) -> None:

@@ -39,7 +39,7 @@ def find_slots(resources: Resources, may_span: bool = False, gpus: Sequence[Gpu]
         gpus = visible_gpus()
     host = Node(name="localhost", address="127.0.0.1", gpus=tuple(gpus), ranks=0, cores=cores(), bf16=False)
     pool = placement.choose([host], resources, why_no_gpu=f"no NVIDIA GPU is visible here.\n  {QUICKSTART_HINT}")
-    return placement.into_slots(pool, placement.trial_size(pool, resources), in_cluster=False)
+    return placement.into_slots(pool, resources, in_cluster=False)
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,14 @@ class Worker:
     def arrived(self) -> bool:
         """Returns whether the worker reached all of its devices. If not, its trial is not to blame."""
         return True
+
+    def resident_bytes(self) -> int:
+        """Returns how much of this host's memory the worker's processes hold."""
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                total += process.memory_info().rss
+        return total
 
     def stop(self) -> None:
         """Has the supervisor end the whole process tree, and does not wait for that."""
@@ -135,6 +143,7 @@ def environment(job: Job, slot: Slot) -> dict[str, str]:
 
 def _trainer_defaults(slot: Slot) -> dict[str, str]:
     defaults = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+    defaults["TORCHINDUCTOR_COMPILE_THREADS"] = str(slot.threads)  # or each rank starts a process for every core
     if slot.gpus:
         return defaults
     defaults["DS_ACCELERATOR"] = "cpu"

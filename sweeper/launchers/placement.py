@@ -11,6 +11,7 @@ from sweeper.launchers.devices import Gpu, Node, Slot
 from sweeper.spec.settings import Resources
 
 _MOST_THREADS = 8
+_MOST_SEATS = 8  # under `trials_per_device: auto`
 
 
 class Device(NamedTuple):
@@ -69,15 +70,26 @@ def spans_nodes(pool: Sequence[Device], size: int) -> bool:
     return size > max(len(devices) for devices in _by_node(pool).values())
 
 
-def into_slots(pool: list[Device], size: int, in_cluster: bool) -> tuple[list[Slot], list[str]]:
-    """Returns slots of `size` devices, and a warning about any devices that would sit idle."""
+def into_slots(pool: list[Device], resources: Resources, in_cluster: bool) -> tuple[list[Slot], list[str]]:
+    """Returns a slot for each trial's devices, and warnings about what `resources` asks for in vain."""
+    size = trial_size(pool, resources)
     groups = _groups(pool, size)
     ranks_by_node = Counter(device.node for device in itertools.chain.from_iterable(groups))
     slots = [_slot(group, ranks_by_node, in_cluster) for group in groups]
     warnings = []
     if idle := len(pool) - ranks_by_node.total():
         warnings.append(f"{idle} of {len(pool)} devices will sit idle, since each trial takes {size}.")
+    if size == 1 and slots[0].gpus:
+        slots = [replace(slot, seats=_seats(slot, resources)) for slot in slots]
+    elif resources.trials_per_device not in ("auto", 1):
+        warnings.append("resources.trials_per_device has no effect here: only trials of one GPU each can share it.")
     return slots, warnings
+
+
+def _seats(slot: Slot, resources: Resources) -> int:
+    if resources.trials_per_device != "auto":
+        return resources.trials_per_device
+    return min(slot.threads, _MOST_SEATS)  # A GPU has time to spare only where each trial keeps a core busy.
 
 
 def _groups(pool: list[Device], size: int) -> list[list[Device]]:

@@ -26,6 +26,7 @@ class AttemptFolder(Folder):
     launcher_log: Path = entry("launcher.log")
     orders: Path = entry("nodes.json")  # what each node of a cluster runs
     notice: Path = entry("notice")  # exists once the cluster has warned the worker that it will be pre-empted
+    compiling: Path = entry("compiling")  # exists once the attempt may run compiled code
     scratch: Path = entry("partial")  # where checkpoints and weights are written before they are renamed into place
 
     @property
@@ -108,6 +109,7 @@ class StudyFolder(Folder):
     tools: Path = entry("errands")  # the attempts that score or merge saved weights
     jobs: Path = entry("slurm")  # the batch script, the ids of the jobs that were submitted, and their output
     scorer_imports: Path = entry("scorer-imports")  # which of the user's modules each scorer has imported when called
+    compiled: Path = entry("compiled")  # the compiler's cache
 
     def child(self, name: str) -> "StudyFolder":
         """Returns the folder of the child study called `name`."""
@@ -126,7 +128,7 @@ class StudyFolder(Folder):
 
     def own_paths(self) -> list[Path]:
         """Returns all that sweeper writes here. The folder may hold a user's own files too."""
-        others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports]
+        others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports, self.compiled]
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 
 

@@ -55,7 +55,8 @@ class Request(
     Keyed,
     keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
     "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool "
-    "saved history workdir loss_sets fingerprints untuned selection",
+    "saved history workdir loss_sets fingerprints untuned selection checkpointed_share unpacked planned_trials "
+    "trials_ahead most_seconds may_compile",
 ):
     """What to run. A user's script needs only `params`, `metric`, `judged_at`, `resumable` and `selection`."""
 
@@ -68,7 +69,7 @@ class Request(
     world_size: int = 1
     micro_batch_size: int = 1
     activation_checkpointing: bool = False
-    short_of_memory: bool = False  # then a new worker spends none on speed
+    short_of_memory: bool = False  # then a new worker evaluates in batches no larger than it trains in
     measure_peak: bool = False  # try the longest micro-batch even if it will clearly fit
     measure_baseline: bool = False
     checkpoint: str | None = None  # relative to the trial's folder, like every path in an event
@@ -85,6 +86,12 @@ class Request(
     fingerprints: dict[str, str] | None = None  # by metric, that of the stored scores
     untuned: dict[str, float] | None = None  # the untuned model's scores, for the limits that are a change from them
     selection: Selection | None = None  # for a script, if limits choose its score
+    checkpointed_share: float = 1.0  # of the layers, under `activation_checkpointing`
+    unpacked: bool = False  # keep 4-bit weights dequantised, if the memory for that is free
+    planned_trials: int = 1  # among so many, the device's spare memory is divided
+    trials_ahead: float = 0.0  # about how many more full trials this worker will train,
+    most_seconds: float | None = None  # and for how long a budget of device time lets it
+    may_compile: bool = True  # not once a trial of the study has crashed with compiled layers
 
     def to_json(self) -> dict[str, Any]:
         body = super().to_json()
@@ -133,12 +140,21 @@ class Kept(Keyed, keys="first_files copy evaluation"):
 
 
 @dataclass(frozen=True)
-class Started(Keyed, keys="world_size wrapper packing trainable_parameters strategy"):
+class Started(Keyed, keys="world_size wrapper packing trainable_parameters strategy unpacked"):
     world_size: int
     wrapper: str
     packing: bool
     trainable_parameters: int
     strategy: str
+    unpacked: bool = False
+
+
+@dataclass(frozen=True)
+class Compilation(Keyed, keys="compiled refusal"):
+    """Whether the trial trains with compiled layers."""
+
+    compiled: bool
+    refusal: str | None = None  # why not, if it was meant to
 
 
 @dataclass(frozen=True)
@@ -149,7 +165,7 @@ class TrainStep(Keyed, keys="progress metrics examples"):
 
 
 @dataclass(frozen=True)
-class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_losses seconds details"):
+class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_losses seconds details peak_memory_bytes"):
     """The driver answers each with a decision."""
 
     progress: float
@@ -159,6 +175,7 @@ class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_loss
     example_losses: list[float] | None = None  # each eval example's summed negative log-likelihood
     seconds: float | None = None
     details: dict[str, Any] | None = None  # the rest of `Examples`
+    peak_memory_bytes: int | None = None  # of the attempt so far, on one device
 
 
 @dataclass(frozen=True)
@@ -217,10 +234,11 @@ class Failure(Keyed, keys="rank kind message time"):
     time: float
 
 
-Event = Started | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
+Event = Started | Compilation | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
 Message = Event | Request | Decision | Successor | Failure | Kept
 _EVENTS: dict[str, type[Event]] = {
     "started": Started,
+    "compilation": Compilation,
     "step": TrainStep,
     "report": Evaluation,
     "samples": Samples,

@@ -24,7 +24,11 @@ class UnsavedEnd(Keyed, keys="progress evaluation"):
 
 
 @dataclass
-class Span(Keyed, keys="host devices count layout start end reports ready heard leaving ending:unsaved_end"):
+class Span(
+    Keyed,
+    keys="host devices count layout start end reports seat most_neighbours shared_seconds ready heard leaving "
+    "ending:unsaved_end",
+):
     """One attempt. Its times are seconds since the epoch."""
 
     host: str
@@ -34,11 +38,18 @@ class Span(Keyed, keys="host devices count layout start end reports ready heard 
     start: float
     end: float
     reports: int = 0  # how many evaluations it has sent
+    seat: int = 0  # on a GPU that trials share
+    most_neighbours: int = 0  # the other workers that were on that GPU at one time
+    shared_seconds: float = 0.0  # the part of its time that the trials beside it are charged for
     # Each of the rest is stored once it has happened.
     ready: float | None = None  # when it had loaded its model
     heard: bool = False  # whether a script has shown where it went on from
     leaving: float | None = None  # when a script was told to save and exit
     unsaved_end: UnsavedEnd | None = None
+
+    @property
+    def device_seconds(self) -> float:
+        return (self.end - self.start - self.shared_seconds) * self.count
 
     def to_json(self) -> dict[str, Any]:
         body = super().to_json()

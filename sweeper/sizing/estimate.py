@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sweeper.sizing import ladder
-from sweeper.sizing.ladder import BYTES
+from sweeper.sizing.ladder import BYTES, Rung
 from sweeper.spec.trial import TrialSettings
 
 Parts = dict[str, int]  # bytes, by what takes them
@@ -12,11 +12,19 @@ _RUNTIME_BYTES = {"gpu": 2**30, "cpu": 0.8 * 2**30}  # the CUDA context and work
 _OPTIMIZER_BYTES = {"adamw_8bit": 2, "paged_adamw_8bit": 2, "adafactor": 0, "sgd": 0}  # of state, for each parameter
 _ADAM_BYTES = 8
 USABLE = 0.9  # of a device's memory: the rest goes to fragmentation
+_ALLOCATOR_MARGIN = 1.2  # torch keeps more of a GPU than it has handed out, and no other process can have that
+_FEW_TOKENS = 1024  # In a pass of fewer, a GPU loses more time than dequantised weights save.
 
 
 def checkpoint_bytes(trainable: int) -> int:
     """Returns a checkpoint's size. It has what trains, Adam's two states and the best weights so far, in 32 bits."""
     return 16 * trainable
+
+
+def trials_that_fit(peak_bytes: int, device_bytes: int) -> int:
+    """Returns how many trials a GPU holds, if torch allocates up to `peak_bytes` for each. That is at least one."""
+    each = _ALLOCATOR_MARGIN * peak_bytes + _RUNTIME_BYTES["gpu"]
+    return max(1, int(USABLE * device_bytes // each))
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,7 @@ class Layout:
 
     device: str  # gpu or cpu
     ranks: int
-    micro_batch_size: int
-    activation_checkpointing: bool
+    rung: Rung
 
 
 @dataclass(frozen=True)
@@ -61,22 +68,41 @@ class Estimator:
     device_bytes: int
     longest: int  # Every example of a micro-batch is taken to have this many tokens.
     target_share: float  # the share of those tokens that are targets
+    planned_trials: int = 1  # on its device
 
     @property
     def usable_bytes(self) -> float:
-        return USABLE * min(self.device_bytes, self.settings.resources.max_memory or self.device_bytes)
+        own_bytes = self.device_bytes / self.planned_trials
+        return USABLE * min(own_bytes, self.settings.resources.max_memory or own_bytes)
 
     def first_fit(self) -> Layout:
-        """Steps down the ladder until the estimate fits, and returns that layout, or else the last one."""
-        device = "gpu" if self.on_gpu else "cpu"
-        ranks = 1 if self.settings.strategy.splits_layers else self.devices
-        rung = ladder.first_rung(self.settings, self.on_gpu, ranks, self.longest)
-        while True:
-            layout = Layout(device, ranks, rung.micro_batch_size, rung.activation_checkpointing)
-            lower = ladder.step_down(self.settings.resources, rung.micro_batch_size, rung.activation_checkpointing)
-            if lower is None or sum(self.training(layout).values()) <= self.usable_bytes:
-                return layout
-            rung = lower
+        """Returns the fastest layout that fits by the estimate, or else the one that takes the least memory."""
+        resources = self.settings.resources
+        fastest = ladder.first_rung(self.settings, self.on_gpu, self._ranks, self.longest)
+        sizes = ladder.micro_batch_sizes(resources, fastest.micro_batch_size)
+        shares = ladder.checkpointed_shares(resources)
+        share = next((share for share in shares if self._fits(Rung(sizes[-1], share))), shares[-1])
+        unpacked = fastest.unpacked and self._has_room_to_unpack(sizes, share)
+        size = next((size for size in sizes if self._fits(Rung(size, share, unpacked))), sizes[-1])
+        return self._layout(Rung(size, share, unpacked))
+
+    @property
+    def _ranks(self) -> int:
+        return 1 if self.settings.strategy.splits_layers else self.devices
+
+    def _layout(self, rung: Rung) -> Layout:
+        return Layout("gpu" if self.on_gpu else "cpu", self._ranks, rung)
+
+    def _fits(self, rung: Rung) -> bool:
+        return sum(self.training(self._layout(rung)).values()) <= self.usable_bytes
+
+    def _has_room_to_unpack(self, sizes: list[int], checkpointed_share: float) -> bool:
+        if not self.on_gpu:
+            spare = ladder.spare_bytes(self.settings.resources, self.device_bytes, on_gpu=False)
+            return ladder.unpacked_bytes(self.settings.model, self.shape.quantizable) <= spare
+        example_tokens = self.longest * self.settings.task.sequences
+        size = min((size for size in sizes if size * example_tokens >= _FEW_TOKENS), default=sizes[0])
+        return self._fits(Rung(size, checkpointed_share, unpacked=True))
 
     def peak(self, layout: Layout) -> Parts:
         """Returns the parts of training and, as `loading`, whatever loading the model takes beyond them."""
@@ -125,7 +151,6 @@ class Estimator:
         return self.shape.quantizable * quantized_bytes + others * unquantized_bytes
 
     def _weights(self, layout: Layout) -> float:
-        model = self.settings.model
         resources = self.settings.resources
         weights = self._whole_weights()
         if self.settings.strategy.shards_weights:
@@ -133,15 +158,14 @@ class Estimator:
             if resources.offload == "all":
                 return gathered
             return weights / layout.ranks + gathered
-        spare = ladder.spare_bytes(resources, self.device_bytes, self.on_gpu, layout.activation_checkpointing)
-        if model.quantization in ("nf4", "fp4") and ladder.stays_unpacked(model, self.shape.quantizable, spare):
-            weights += self.shape.quantizable * BYTES[model.dtype]
+        if layout.rung.unpacked:
+            weights += ladder.unpacked_bytes(self.settings.model, self.shape.quantizable)
         return weights
 
     def _gradient_copies(self, layout: Layout) -> float:
         if self.settings.strategy.is_sharded:
             return 1 / layout.ranks
-        if layout.ranks > 1:
+        if layout.ranks > 1 and self.settings.trains_base:
             return 2  # DDP copies gradients into buckets.
         return 1
 
@@ -157,7 +181,7 @@ class Estimator:
         return state
 
     def _activations(self, layout: Layout, share_of_layers: float) -> float:
-        tokens = layout.micro_batch_size * self.longest * self.settings.task.sequences
+        tokens = layout.rung.micro_batch_size * self.longest * self.settings.task.sequences
         per_token = self._kept_per_token(layout, share_of_layers) + self._layer_per_token()
         return tokens * per_token + self._logits(tokens) + self._expert_copies(layout, share_of_layers)
 
@@ -191,12 +215,11 @@ class Estimator:
     def _kept_per_token(self, layout: Layout, share_of_layers: float) -> float:
         """Returns what a device's layers keep of each token for the backward pass."""
         shape = self.shape
-        if layout.activation_checkpointing:
-            kept = shape.layers * shape.hidden * self._number_bytes
-            if self.settings.model.quantization == "int8":  # It holds each linear layer's input all the same.
-                kept += shape.linear_inputs * self._number_bytes
-        else:
-            kept = shape.layers * self._layer_per_token()
+        if_checkpointed = shape.layers * shape.hidden * self._number_bytes
+        if self.settings.model.quantization == "int8":  # It holds each linear layer's input all the same.
+            if_checkpointed += shape.linear_inputs * self._number_bytes
+        checkpointed = layout.rung.checkpointed_share
+        kept = checkpointed * if_checkpointed + (1 - checkpointed) * shape.layers * self._layer_per_token()
         if shape.encoder_decoder:  # A token passes through one of the two stacks.
             share_of_layers /= 2
         return kept * share_of_layers
@@ -215,6 +238,5 @@ class Estimator:
         if not self.shape.adapts_experts:
             return 0
         copied_share = 2 / self.shape.layers  # one layer's copy, and its gradient
-        if not layout.activation_checkpointing:  # The backward pass needs every layer's.
-            copied_share += share_of_layers
+        copied_share += (1 - layout.rung.checkpointed_share) * share_of_layers  # those kept for the backward pass
         return self.shape.experts * self._number_bytes * copied_share

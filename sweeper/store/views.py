@@ -1,6 +1,6 @@
 """Stored trials as every view shows them: their public fields and their ranking."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -40,6 +40,7 @@ class Trial:
     error: str | None
     parked: bool = False
     past_limit: str | None = None
+    compiled: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -113,6 +114,7 @@ def view_of(trial: TrialRecord, study: StudyRecord) -> Trial:
         error=trial.error,
         parked=trial.parked,
         past_limit=past_limit(study, trial),
+        compiled=trial.compiled,
     )
 
 
@@ -200,6 +202,15 @@ def data_names(variants: Iterable[VariantRecord]) -> list[str]:
         if data := variant.spec.data:
             names += [source if isinstance(source, str) else source.hub for source in data.sources("train")]
     return list(dict.fromkeys(names))
+
+
+def busy_devices(trials: Iterable[TrialRecord]) -> list[dict[str, Any]]:
+    """Returns the devices on which trials run, each with the numbers of those that share it."""
+    numbers = defaultdict(list)
+    for trial in trials:
+        if trial.state == "running":
+            numbers[trial.spans[-1].host, trial.spans[-1].devices].append(trial.number)
+    return [{"host": host, "devices": devices, "trials": shared} for (host, devices), shared in numbers.items()]
 
 
 def count_states(trials: Sequence[TrialRecord]) -> dict[str, int]:

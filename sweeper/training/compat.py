@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -57,6 +57,22 @@ def sdpa_masks_from(function: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def mark_dynamic(tensor: torch.Tensor, dimensions: Iterable[int]) -> None:
+    """Tells the compiler that these sizes will change."""
+    import torch._dynamo  # it takes seconds
+
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
+
+
+def compiler_settings() -> contextlib.AbstractContextManager[None]:
+    """Lets a parameter's size be dynamic too, and lets one function have code for all of a worker's kinds of input."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(
+        force_parameter_static_shapes=False, force_nn_module_property_static_shapes=False, recompile_limit=32
+    )
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -51,17 +51,19 @@ class TrainingLoop:
         trial = self.trial
         with profiled(trial) as profile_step:
             while True:
-                micro_batches = trial.next_micro_batches()
-                step = self.stepper.step(micro_batches)
+                self.reporter.add(self.stepper.step())
                 profile_step()
-                loss = self.reporter.step(step)
-                trial.check_divergence(loss)
+                if not (self.reporter.is_due() or trial.is_evaluation_due()):
+                    continue  # the host stays ahead of the device, and hears nothing from it until the next report
+                self.reporter.report_steps()
                 order = self.orders.next()
                 if trial.is_evaluation_due() and not order.is_final:
                     order = self.evaluate(order)
                 self.checkpoints.save_if_needed(order)
                 if not order.goes_on:
                     return order
+                self.stepper.make_sure_that_all_steps_fit()
+                self.stepper.compile_if_it_repays(self.reporter.step_seconds)
 
     def evaluate(self, order: Order) -> Order:
         """Scores the present weights and keeps them if they are the best. Returns the order that then holds."""

@@ -33,6 +33,20 @@ def device_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available  # other ranks share it
 
 
+def free_bytes(device: torch.device) -> int:
+    """Returns what this rank could still allocate on its GPU, beside whatever else runs there."""
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return int(free)
+
+
+def idle_bytes(device: torch.device) -> int:
+    """Returns how far this rank is below its peak on a GPU. Between steps, that is the room of the activations."""
+    if device.type != "cuda":
+        return 0
+    return int(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
+
+
 def _gpus(device: torch.device) -> list[torch.device]:
     """Returns this rank's GPUs. A lone rank has all that it sees."""
     if os.environ.get("WORLD_SIZE", "1") == "1":

@@ -52,6 +52,11 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
+    def broadcast(self, values: torch.Tensor) -> None:
+        """Overwrites them with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(values, 0)
+
     def gather(self, *values: float) -> list[list[float]]:
         """Returns each rank's values, in rank order."""
         if self.size == 1:

@@ -1,5 +1,6 @@
 """What one trial owns: its adapter, optimiser, schedules and state. The base model and the data are its worker's."""
 
+import functools
 import math
 import time
 from pathlib import Path
@@ -15,14 +16,15 @@ from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Evaluation, Request
 from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
-from sweeper.training import compat
+from sweeper.training import compat, memory
 from sweeper.training.batching.schedule import StepSchedule, deal
 from sweeper.training.evaluation.batch_sizes import BatchSizes
 from sweeper.training.evaluation.evaluator import Evaluator, Scores
-from sweeper.training.evaluation.generation import Generator
 from sweeper.training.failures import Diverged
+from sweeper.training.generation import Generator
 from sweeper.training.kernels import layers
 from sweeper.training.modeling import adapters
+from sweeper.training.modeling.recomputing import checkpoint_activations
 from sweeper.training.objectives import loss_class
 from sweeper.training.state import TrialState
 from sweeper.training.strategies import engine_class
@@ -48,10 +50,11 @@ class Trial:
             max_steps=train.max_steps,
         )
         self.loss = loss_class(train)(train, worker.head, worker.reference.values)
+        worker.keep_unpacked(request.unpacked)
         model = self._make_model()
         self.trainable_parameters = adapters.count_trainable(model)
         set_seed(self.settings.seed)
-        self.engine = engine_class(self.settings.strategy)(model, self.settings, self.schedule.steps, self.ranks)
+        self.engine = engine_class(self.settings)(model, self.settings, self.schedule.steps, self.ranks)
         self.evaluator = self._make_evaluator(channel)
 
     def _make_model(self) -> Any:
@@ -72,7 +75,7 @@ class Trial:
         if settings.strategy.is_whole:
             layers.fuse_adapters(model)
         if self.request.activation_checkpointing:
-            worker.base.gradient_checkpointing_enable({"use_reentrant": False})  # the re-entrant kind crashes under DDP
+            checkpoint_activations(worker.base, self.request.checkpointed_share)
         compat.ready_for_training(model, worker.tokenizer)
         if settings.train.neftune_noise_alpha:
             activate_neftune(model, settings.train.neftune_noise_alpha)
@@ -87,9 +90,10 @@ class Trial:
             self.ranks,
             worker.decoder,
             max_new_tokens=max_new_tokens,
-            batch_size=sizes.for_generation(max_new_tokens),
+            batch_size=functools.partial(sizes.for_generation, max_new_tokens),
             in_lockstep=self.settings.strategy.shards_weights and self.ranks.size > 1,
             pulse=channel.pulse,
+            abilities=worker.generation_abilities,
         )
         return Evaluator(
             self.settings,
@@ -112,10 +116,10 @@ class Trial:
     def is_evaluation_due(self) -> bool:
         return self.schedule.crosses(self.state.step, self.settings.sweep.evaluate_at)
 
-    def next_micro_batches(self) -> list[np.ndarray]:
-        """Returns the rows of each micro-batch that this rank runs in the next step."""
+    def micro_batch_rows(self, step_rows: np.ndarray) -> list[np.ndarray]:
+        """Returns the rows of each micro-batch that this rank runs in a step."""
         return deal(
-            self.schedule.rows(self.state.step),
+            step_rows,
             self.worker.train_split.lengths,
             rank=self.ranks.rank,
             world_size=self.ranks.size,
@@ -123,11 +127,11 @@ class Trial:
             border=self.worker.collator.rotary_border,
         )
 
-    def check_divergence(self, loss: float) -> None:
-        """Raises `Diverged` if the last step's loss is not finite, or has stayed far above the first step's."""
+    def check_divergence(self, loss: float, step: int) -> None:
+        """Raises `Diverged` if that step's loss is not finite, or has stayed far above the first step's."""
         state = self.state
         if not math.isfinite(loss):
-            raise Diverged(f"the training loss became {loss} at step {state.step}")
+            raise Diverged(f"the training loss became {loss} at step {step}")
         if state.first_loss is None:
             state.first_loss = loss
         if loss > self.loss.explosion_limit(state.first_loss, self.worker.vocabulary_size):
@@ -135,7 +139,7 @@ class Trial:
         else:
             state.exploded_steps = 0
         if state.exploded_steps >= EXPLODED_STEPS:
-            raise Diverged(f"the training loss exploded from {state.first_loss:.3g} to {loss:.3g} at step {state.step}")
+            raise Diverged(f"the training loss exploded from {state.first_loss:.3g} to {loss:.3g} at step {step}")
 
     def evaluate(self, saved_answers: Path | None) -> Evaluation:
         """Scores the present weights on the eval set. The file `saved_answers` spares generating again after a kill."""
@@ -151,6 +155,7 @@ class Trial:
             example_losses=examples.losses,
             seconds=time.monotonic() - began,
             details=examples.details(),
+            peak_memory_bytes=int(max(peak for (peak,) in self.ranks.gather(memory.peak_bytes(self.ranks.device)))),
         )
 
     def evaluate_untuned(self) -> tuple[Scores, Examples]:

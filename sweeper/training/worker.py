@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,17 +15,23 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat, memory
 from sweeper.training.batching.collator import Collator
+from sweeper.training.compiling.layers import CompiledLayers
 from sweeper.training.evaluation.evaluator import EvalData
-from sweeper.training.evaluation.generation import AnswerDecoder
 from sweeper.training.evaluation.reference import Reference
-from sweeper.training.kernels import cpu, layers, logits
+from sweeper.training.generation import Abilities
+from sweeper.training.generation.decoder import AnswerDecoder
+from sweeper.training.kernels import cpu, logits
+from sweeper.training.kernels.four_bit import FourBitLayers
 from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
+from sweeper.training.kernels.varlen_check import varlen_works
 from sweeper.training.modeling import loading
 from sweeper.training.modeling.chaining import EarlierAdapter
 from sweeper.training.objectives import loss_class
 from sweeper.training.ranks import Ranks
 from sweeper.training.strategies import zero
 from sweeper.training.strategies.engine import Engine
+
+_UNPACKED_SHARE = 0.8  # the most of a GPU's free memory that dequantised weights may take
 
 
 class Worker:
@@ -62,7 +69,9 @@ class Worker:
         if not loss_class(settings.train).keeps_dropout:
             loading.turn_off_dropout(self.base)
         self.collator = self._make_collator()
-        self.spare_bytes = self._spend_spare_memory(settings, request.short_of_memory)
+        self.spare_bytes = self._find_spare_bytes(request)
+        self.four_bit = FourBitLayers(self.base) if settings.strategy.is_whole else None
+        self.compiled_layers = CompiledLayers(self.base)
         self.earlier_adapter: EarlierAdapter | None = None
         if settings.model.adapter:
             self.earlier_adapter = EarlierAdapter(prepared.adapter, self.base)
@@ -71,6 +80,7 @@ class Worker:
         gc.collect()
 
         self.knows_shortcuts = settings.task.has_head  # a head has no logits to narrow, and is never packed
+        self.generation_abilities = Abilities()
         self.sizes_that_fit: list[memory.TrialSize] = []
 
     def _refuse_layers_in_host_memory(self) -> None:
@@ -90,15 +100,38 @@ class Worker:
             collator.decoder_start_id = self.base.generation_config.decoder_start_token_id
         return collator
 
-    def _spend_spare_memory(self, settings: TrialSettings, is_short_of_memory: bool) -> int:
-        """Trades memory for speed where there is some to spare, and returns how many bytes one such trade may take."""
+    def _find_spare_bytes(self, request: Request) -> int:
+        """Returns how much memory one trade of it for speed may take, where no estimate says more."""
         device = self.ranks.device
-        on_gpu = device.type != "cpu"
-        spare_bytes = ladder.spare_bytes(settings.resources, memory.device_bytes(device), on_gpu, is_short_of_memory)
-        layers.unpack_once(self.base, settings.model, spare_bytes)
-        if spare_bytes and not on_gpu:
+        if request.short_of_memory:
+            return 0
+        own_bytes = memory.device_bytes(device) // request.planned_trials
+        spare_bytes = ladder.spare_bytes(self.spec.resources, own_bytes, on_gpu=device.type != "cpu")
+        if spare_bytes and device.type == "cpu":
             cpu.keep_freed_memory()
         return spare_bytes
+
+    @property
+    def is_unpacked(self) -> bool:
+        return self.four_bit is not None and self.four_bit.is_unpacked
+
+    def keep_unpacked(self, is_allowed: bool) -> None:
+        """Dequantises the 4-bit weights for this trial and the next ones, if that is allowed and there is room."""
+        if self.four_bit is None:
+            return
+        if not is_allowed:
+            self.four_bit.drop_unpacked()
+        elif not self.is_unpacked and self._has_room_to_unpack(self.four_bit.parameters):
+            self.four_bit.unpack()
+            self.sizes_that_fit.clear()
+
+    def _has_room_to_unpack(self, parameters: int) -> bool:
+        device = self.ranks.device
+        needed = ladder.unpacked_bytes(self.spec.built_in()[0], parameters)
+        if device.type == "cpu":
+            return needed <= self.spare_bytes
+        free = memory.free_bytes(device)
+        return needed <= _UNPACKED_SHARE * min(free, self.spec.resources.max_memory or free)
 
     def find_shortcuts(self, engine: Engine) -> None:
         """Tries, once, whether the model allows narrowed logits and packing. A sharded model runs only in an engine."""
@@ -109,14 +142,23 @@ class Worker:
         partitioned = resources.parallelism.zero_stage == 3
         self.collator.logits = logits.probe(engine.wrapped, engine.model, self.collator, partitioned)
         if self.is_causal and resources.packing is not False:
-            output_layer = engine.model.get_output_embeddings()
-            can_pack = keeps_packed_examples_apart(
-                engine.wrapped, output_layer, self.collator, self.tokenizer.vocab_size
-            )
-            if self.ranks.least(can_pack):
-                self.collator.packing = resources.packing
+            self._choose_packing(engine)
         engine.reshard()
         self.knows_shortcuts = True
+
+    def _choose_packing(self, engine: Engine) -> None:
+        """Packs through the variable-length kernel if that works, and else without it if that does."""
+        config = self.base.config.get_text_config()
+        dtype = loading.DTYPES[engine.settings.model.dtype]
+        has_kernel = self.collator.attention == "sdpa" and varlen_works(config, dtype, self.ranks.device)
+        output_layer = engine.model.get_output_embeddings()
+        for varlen in (True, False) if self.ranks.least(has_kernel) else (False,):
+            collator = replace(self.collator, varlen=varlen)
+            can_pack = keeps_packed_examples_apart(engine.wrapped, output_layer, collator, self.tokenizer.vocab_size)
+            if self.ranks.least(can_pack):
+                self.collator.packing = self.spec.resources.packing
+                self.collator.varlen = varlen
+                return
 
     def restore_base(self, had_activation_checkpointing: bool) -> None:
         """Takes the last trial's adapters off the base model, and frees them."""

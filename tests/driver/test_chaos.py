@@ -22,8 +22,10 @@ from tests.support import reference, tiny
 from tests.support.chaos import FAULTS, strike, victims
 from tests.support.commands import (
     RESUMABLE,
+    SEATED,
     background,
     events,
+    pretend_gpus,
     resumable_history,
     scores_of,
     script_spec,
@@ -80,8 +82,9 @@ def run_with_faults(spec, storage, request):
     return done, stored
 
 
-def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, request):
-    spec = script_spec(TRIAL, resources={"devices": "cpu:2"}, sweep={"trials": 100_000})
+def test_no_fault_loses_a_result_leaves_an_orphan_changes_the_count_or_overfills_a_card(storage, request, monkeypatch):
+    pretend_gpus(monkeypatch, 1)
+    spec = script_spec(SEATED + TRIAL, resources={"devices": "gpu", "trials_per_device": 4}, sweep={"trials": 100_000})
     done, stored = run_with_faults(spec, storage, request)
     total = len(trials(storage=storage)) + 3
     with background("run", spec, "--storage", storage, "--trials", total) as last:
@@ -93,6 +96,7 @@ def test_no_fault_loses_a_result_leaves_an_orphan_or_changes_the_count(storage, 
     assert all(trial.value == pytest.approx(trial.params["x"]) and len(trial.history) == 3 for trial in all_trials)
     assert all(all_trials[number] == trial for number, trial in stored.items())
     assert len({trial.params["x"] for trial in all_trials}) == total and any(trial.attempts > 1 for trial in all_trials)
+    assert sorted(path.name for path in Path().glob("seat-*")) == [f"seat-0-{seat}" for seat in range(4)]
     finished = [path.parent for path in Path("sweeps").glob("*/trials/*/*/exit-status") if path.read_text() == "0"]
     assert sorted(finished) == sorted(Path(f"sweeps/demo/trials/{t.number}/attempt-{t.attempts}") for t in all_trials)
     theirs = optuna.load_study(study_name="demo", storage=storage.replace("postgresql:", "postgresql+psycopg:"))

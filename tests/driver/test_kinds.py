@@ -1,5 +1,6 @@
 """How the driver fits the built-in trainer into a GPU's memory, and reads its crashes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -43,12 +44,62 @@ def fitted(setup, trial=None, others=()):
 
 
 @pytest.mark.parametrize(
-    ("gib", "longest", "size", "checkpointing"), [(80, 1024, 8, False), (24, 1024, 2, False), (24, 4096, 1, True)]
+    ("gib", "longest", "trials", "size", "checkpointed", "unpacked"),
+    [
+        (80, 1024, 1, 8, 0, True),
+        (40, 1024, 1, 2, 0, True),  # dequantised weights take 13 GiB, and come before a larger micro-batch
+        (24, 256, 1, 8, 0, False),  # they would fit, but only beside passes too small to be fast
+        (24, 4096, 1, 1, 0.5, False),
+        (12, 6000, 1, 1, 1, False),
+        (80, 1024, 4, 1, 0, False),
+    ],
 )
-def test_the_first_micro_batch_suits_the_card(gib, longest, size, checkpointing):
+def test_memory_goes_to_kept_activations_then_unpacked_weights_then_the_micro_batch(
+    gib, longest, trials, size, checkpointed, unpacked
+):
     # 4 GiB of weights, and about 6.5 GiB of activations for each 1,024 tokens.
-    trial = fitted(setup_on(gib, longest))
-    assert (trial.micro_batch_size, trial.activation_checkpointing) == (size, checkpointing)
+    setup = setup_on(gib, longest)
+    slot = replace(setup.slots[0], planned_trials=trials)
+    trial = TrialRecord(0, {})
+    setup.fit(trial, slot, [])
+    request = setup.request(trial, slot, False)
+    assert (request.micro_batch_size, request.checkpointed_share, request.unpacked) == (size, checkpointed, unpacked)
+    assert request.activation_checkpointing == bool(checkpointed)
+
+
+def test_running_out_of_memory_gives_them_up_in_the_other_order():
+    setup = setup_on(40)
+    trial = fitted(setup)
+    endings = []
+    for _ in range(5):
+        trial.started = messages.Started(1, "none", False, MISTRAL_7B.trainable, "ddp", unpacked=trial.unpacked)
+        endings.append(setup.out_of_memory(trial))
+    assert [ending.sentence.rpartition("going on with ")[2] for ending in endings[:4]] == [
+        "micro-batch 1",
+        "its weights in 4 bits only",
+        "activation checkpointing in 50% of its layers",
+        "activation checkpointing in 100% of its layers",
+    ]
+    assert endings[4].state == "oom"
+
+
+@pytest.mark.parametrize("has_loaded", [False, True])
+def test_running_out_of_memory_beside_a_neighbour_costs_a_trial_neither_its_speed_nor_its_life(has_loaded):
+    setup = setup_on(80)
+    span = Span(host="here", devices="gpu:0", count=1, layout="ddp", start=0.0, end=1.0, most_neighbours=1)
+    trial = fitted(setup, TrialRecord(0, {}, "running", attempts=1, spans=[span]))
+    if has_loaded:
+        trial.started = messages.Started(1, "none", False, MISTRAL_7B.trainable, "ddp")
+    attempt = Attempt(setup.spec, StudyFolder(Path()), trial)
+    attempt.folder.path.mkdir(parents=True)
+    messages.write(attempt.folder.failure(0), messages.Failure(0, "memory", "CUDA out of memory", 0.0))
+    outcome.conclude(setup, attempt)
+    assert (trial.state, attempt.ending.cause, trial.micro_batch_size, trial.ran_out) == (
+        "paused",
+        Cause.CROWDED,
+        8,
+        False,
+    )
 
 
 def test_a_trial_that_ran_out_of_memory_takes_the_size_that_a_running_one_has_found_to_work():

@@ -212,6 +212,6 @@ def test_a_trial_is_oom_only_after_the_smallest_micro_batch_and_checkpointing(hu
     with pytest.raises(sweeper.RunError):
         sweeper.run(hungry, overrides=[*changes, "resources.max_memory=1400MiB"], trials=1)
     (trial,) = trials("tiny")
-    assert (trial.state, trial.attempts, trial.micro_batch_size, trial.activation_checkpointing) == ("oom", 3, 1, True)
+    assert (trial.state, trial.attempts, trial.micro_batch_size, trial.activation_checkpointing) == ("oom", 4, 1, True)
     assert "More GPUs will not help" in trial.error
-    assert all(heard("step", attempt) <= 1 for attempt in (1, 2, 3))  # the long example is tried early
+    assert all(heard("step", attempt) <= 1 for attempt in (1, 2, 3, 4))  # the long example is tried early

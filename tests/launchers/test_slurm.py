@@ -78,6 +78,16 @@ def test_trials_fill_both_nodes_and_the_login_node_steers_them_without_opening_t
     assert "Best: trial 4" in Path(storage).with_name("demo").joinpath(f"slurm/{job}.log").read_text()
 
 
+def test_two_trials_share_each_gpu_of_the_allocation(cluster):
+    resources = {"trials_per_device": 2, "slurm": {"nodes": 2, "gpus_per_node": 1}}
+    job = submit(script_spec(PLACED, resources=resources, sweep={"trials": 5, "sampler": "random"}))
+    halfway(4)
+    assert [node for node, _, _ in places()] == ["n1", "n1", "n2", "n2"] and len(set(places())) == 2
+    assert [len(place["trials"]) for place in cli_json("status", "demo")["devices"]] == [2, 2]
+    finish(job, cluster)
+    assert states() == ["complete"] * 5
+
+
 def test_a_qlora_trial_over_two_nodes_survives_a_requeue_and_a_pre_emption_with_the_one_process_score(cluster, models):
     resources = tiny.on_ranks(2, slurm={"nodes": 2, "gpus_per_node": 0})
     rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(42))

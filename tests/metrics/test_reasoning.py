@@ -24,7 +24,7 @@ def solved(answer, reference="#### 7"):
 
 
 def answer_of(tokenizer, generated, question, lead):
-    from sweeper.training.evaluation.generation import AnswerDecoder
+    from sweeper.training.generation.decoder import AnswerDecoder
 
     return AnswerDecoder(tokenizer, stops=[], lead=lead).text(
         tokenizer.encode(generated, add_special_tokens=False), question

@@ -12,9 +12,14 @@ from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import DriverRecord, StudyRecord, TrialRecord
 
 MESSAGES = [
-    (messages.Started, "started", "world_size wrapper packing trainable_parameters strategy"),
+    (messages.Started, "started", "world_size wrapper packing trainable_parameters strategy unpacked"),
+    (messages.Compilation, "compilation", "compiled refusal"),
     (messages.TrainStep, "step", "progress metrics examples"),
-    (messages.Evaluation, "report", "progress metrics examples eval_tokens example_losses seconds details"),
+    (
+        messages.Evaluation,
+        "report",
+        "progress metrics examples eval_tokens example_losses seconds details peak_memory_bytes",
+    ),
     (messages.Baseline, "baseline", "metrics example_losses example_targets example_groups details"),
     (messages.Samples, "samples", "progress details"),
     (messages.Checkpoint, "checkpoint", "path progress cost weights unevaluated"),
@@ -29,7 +34,8 @@ MESSAGES = [
         "request",
         "number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
         "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand "
-        "saved history workdir loss_sets fingerprints untuned selection",
+        "saved history workdir loss_sets fingerprints untuned selection checkpointed_share unpacked planned_trials "
+        "trials_ahead most_seconds may_compile",
     ),
 ]
 RECORDS = {
@@ -40,7 +46,7 @@ RECORDS = {
     "history eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts "
     "owner worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
     "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs "
-    "variant weight",
+    "variant weight checkpointed_share unpacked compiled crashed_compiled",
     DriverRecord: "id host machine pid born expires stop_requested job store_file folder",
 }
 
@@ -74,7 +80,7 @@ def test_a_request_to_score_the_untuned_model_names_no_weights_and_no_other_sett
 def stored(kind):
     """Returns a document of that kind with all of its parts."""
     point = {"progress": 0.5, "eval_loss": None}
-    span = named("host devices count layout start end reports")
+    span = named("host devices count layout start end reports seat most_neighbours shared_seconds")
     variant = named("place cost weight identity parameters loss_sets defaults model_commit settings label data")
     variant["data_warnings"] = [named("text public")]
     finalists = [named("number seeds scores diverged mean interval")]
@@ -88,7 +94,7 @@ def stored(kind):
         TrialRecord: {
             "history": [point],
             "spans": [span, span | named("ready heard leaving") | {"ending": {"progress": 1, "evaluation": point}}],
-            "started": named("world_size wrapper packing trainable_parameters strategy"),
+            "started": named("world_size wrapper packing trainable_parameters strategy unpacked"),
             "finished": named("outcome weights reason selected_at"),
             "checkpoint": named("path progress cost weights unevaluated points layout seconds bytes"),
         },

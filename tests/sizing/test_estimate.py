@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from sweeper.sizing.estimate import Estimator, Layout
+from sweeper.sizing.ladder import Rung
 from sweeper.spec import load_spec
 from sweeper.spec.trial import TrialSettings
 from tests.driver.test_kinds import MISTRAL_7B
@@ -25,10 +26,11 @@ def config_of(kind, sizes, **more):
     }
 
 
-def plan_for(config, *options, search=None):
+def plan_for(config, *options, search=None, resources=None):
     Path("model").mkdir(exist_ok=True)
     Path("model/config.json").write_text(json.dumps(config))
     spec = {"model": {"name": "model"}, "data": {"train": "none.jsonl"}, "resources": {"devices_per_trial": "all"}}
+    spec["resources"] = resources or spec["resources"]
     return cli_json("plan", write_spec(spec | {"search": search or {}}), "--longest", 2048, *options)
 
 
@@ -51,6 +53,19 @@ def test_llama_2_70b_fits_small_gpus_only_by_layers_since_sharding_first_loads_i
     assert [(row["strategy"], row["ranks"]) for row in plan["strategies"] if row["fits"]] == [("layers", 1)]
     fsdp = next(row for row in plan["strategies"] if row["strategy"] == "fsdp")
     assert fsdp["estimated_bytes"] > 68e9 / 2 and fsdp["estimated_parts"]["loading"]
+
+
+@pytest.mark.integration
+def test_plan_divides_a_shared_card_and_says_how_far_auto_may_go(monkeypatch):
+    monkeypatch.setattr("sweeper.launchers.local.cores", lambda: 64)
+    small = config_of("llama", (896, 4864, 24, 14, 2))
+    options = ("--gpus", 2, "--gpu-memory", "80GiB")
+    fixed = plan_for(small, *options, resources={"trials_per_device": 4})
+    assert (fixed["most_trials_per_device"], fixed["trials_at_once"]) == (4, 8)
+    assert fixed["extremes"][0]["estimated_bytes"] < 20 * 2**30
+    auto = plan_for(small, *options, resources={"micro_batch_size": 4})
+    each = auto["extremes"][0]["estimated_bytes"]
+    assert auto["trials_at_once"] == 2 and 40 * 2**30 < auto["most_trials_per_device"] * each < 72 * 2**30
 
 
 REAL = {
@@ -105,7 +120,7 @@ def activations(shape=MISTRAL_7B, longest=4096, **model):
         longest=longest,
         target_share=1.0,
     )
-    layout = Layout("gpu", ranks=1, micro_batch_size=1, activation_checkpointing=True)
+    layout = Layout("gpu", ranks=1, rung=Rung(1, checkpointed_share=1.0))
     return estimator.training(layout)["activations"]
 
 

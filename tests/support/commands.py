@@ -32,6 +32,17 @@ while not Path("go").exists():
     time.sleep(0.02)
 sweeper.report_metrics(1.0, eval_loss=x)
 """
+# Put before a script: it holds the first free `seat` of its GPU for as long as it lives, by a lock of its own.
+SEATED = """
+import fcntl, itertools
+for seat in itertools.count():
+    seat_file = open(f"seat-{os.environ['CUDA_VISIBLE_DEVICES']}-{seat}", "a")
+    try:
+        fcntl.flock(seat_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        break
+    except BlockingIOError:
+        pass
+"""
 # It saves at each report, and notes each sixteenth that it trains. Scores add up, so a lost or repeated step shows.
 RESUMABLE = """
 saved, own = sweeper.checkpoint_dir() / "state", Path(os.environ["SWEEPER_TRIAL_DIR"])
@@ -157,6 +168,10 @@ def workers():
 def events(trial_folder, attempt=1):
     path = Path(trial_folder) / f"attempt-{attempt}" / "events.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def request_of(trial_folder):
+    return json.loads(Path(trial_folder, "attempt-1", "request.json").read_text())
 
 
 def pretend_gpus(monkeypatch, count):

@@ -106,6 +106,41 @@ def test_full_tuning_goes_on_from_all_of_its_checkpoints_weights(engine_for, kin
     assert largest_difference(straight.model, resumed.model) == 0
 
 
+@pytest.mark.parametrize("optimizer", choices_of("optimizer"))
+def test_flat_adapters_train_as_separate_ones_do_and_each_goes_on_from_the_others_checkpoint(
+    models, engine_for, optimizer
+):
+    import peft
+    import torch
+
+    from sweeper.training.strategies.flat import FlatEngine
+    from sweeper.training.strategies.unsharded import UnshardedEngine
+
+    train = {"optimizer": optimizer, "weight_decay": 2.0, "max_grad_norm": 0.5, "warmup_ratio": 0.0}
+    settings = TrialSettings.of(load_spec(tiny.spec_for(models("mistral"), __file__, train=train)), {})
+    ranks = SimpleNamespace(device=torch.device("cpu"), size=1, is_first=True, broadcast=lambda values: None)
+    config = peft.LoraConfig(r=3, target_modules="all-linear", modules_to_save=["norm", "lm_head"])
+    untuned = peft.get_peft_model(tiny.in_memory("llama"), config)
+    kinds = (FlatEngine, UnshardedEngine)
+    flat, separate = (kind(copy.deepcopy(untuned), settings, STEPS, ranks) for kind in kinds)
+    for step in range(2):
+        assert float(take_step(flat, step)) == pytest.approx(float(take_step(separate, step)), rel=1e-5)
+    flat.save_checkpoint(Path("flat"))
+    separate.save_checkpoint(Path("separate"))
+    crossed = [kind(copy.deepcopy(untuned), settings, STEPS, ranks) for kind in kinds]
+    crossed[0].load_checkpoint(Path("separate"))
+    crossed[1].load_checkpoint(Path("flat"))
+    for engine in (flat, separate, *crossed):
+        take_step(engine, 2)
+    assert largest_difference(separate.model, untuned) > 1e-4
+    assert all(largest_difference(engine.model, separate.model) < 2e-5 for engine in (flat, *crossed))
+    trained = [weight for weight in crossed[0].model.parameters() if weight.requires_grad]
+    assert (
+        len({(weight.untyped_storage().data_ptr(), weight.grad.untyped_storage().data_ptr()) for weight in trained})
+        == 1
+    )
+
+
 def test_in_fp16_an_overflow_skips_its_step_and_the_loss_scale_outlives_a_checkpoint(engine_for, monkeypatch):
     import accelerate
     import torch

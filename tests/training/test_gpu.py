@@ -134,6 +134,24 @@ def test_a_loss_in_chunks_gives_the_score_of_a_bare_loop_in_a_fraction_of_the_lo
     assert_right(study)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["qwen3", "olmo3"])
+def test_compiled_layers_pass_their_proof_and_give_the_scores_of_a_bare_loop(monkeypatch, kind, dtype):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    sections = {"model": {"dtype": dtype}, "search": {"lora_r": [4, 8]}}
+    study = sweeper.run(spec_on(architectures.build(kind, "model"), resources={"compile": True}, **sections))
+    assert all(trial.compiled for trial in study.trials())
+    assert ("Variable-length attention" in study.logs(0)) == (dtype == "fp32")  # it is named only if it is not used
+    assert_right(study)
+
+
+def test_trials_that_share_a_card_give_the_scores_of_a_bare_loop(models):
+    search = {"lora_r": [2, 4, 8, 16]}
+    study = sweeper.run(spec_on(models("mistral"), resources={"trials_per_device": 3}, search=search))
+    assert max(trial.spans[0].most_neighbours for trial in study.snapshot().trials) == 2
+    assert_right(study)
+
+
 def test_paged_optimisers_train_one_after_another(models):
     study = sweeper.run(spec_on(models("mistral"), train={"optimizer": "paged_adamw_32bit"}, search={"lora_r": [4, 8]}))
     assert_right(study)

@@ -43,6 +43,7 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
     from sweeper.training.batching.collator import Collator
     from sweeper.training.kernels.layers import fuse_adapters
     from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
+    from sweeper.training.modeling.recomputing import checkpoint_activations
     from sweeper.training.objectives import sft
 
     folder = tiny.build_model(kind, tmp_path, **changes)
@@ -57,7 +58,8 @@ def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, kind, ch
 
     fuse_adapters(model)
     if checkpointing:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        checkpoint_activations(base, share=0.5)
+        assert [layer.gradient_checkpointing for layer in base.model.layers] == [True, False]
     collator, head = Collator(0, torch.device("cpu"), packing=True, attention=attention), base.get_output_embeddings()
     assert keeps_packed_examples_apart(model, head, collator, 100)
     batch = collator([Tokens(np.array(ids), np.arange(len(ids)) > 0, 1) for ids in SEQUENCES])

@@ -110,7 +110,6 @@ def test_the_score_is_the_same_for_any_ranks_micro_batch_and_evaluations(models,
     assert (trial.world_size, trial.packing) == (ranks, resources["packing"])
     padded = not resources["packing"] and resources.get("micro_batch_size") != 1
     assert (trial.raw_tokens_per_second > 1.02 * trial.tokens_per_second) == padded
-    assert ranks == 1 or events("sweeps/tiny/trials/0")[0]["wrapper"] == "DistributedDataParallel"
 
 
 def test_trials_are_evaluated_at_the_first_step_at_or_past_each_fraction(study):

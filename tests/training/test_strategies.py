@@ -61,6 +61,8 @@ def test_every_strategy_gives_the_single_process_score_and_whole_weights(
     assert trial.eval_loss == approx(reference.trained_score(study, {}), abs=tolerance)
     assert trial.eval_loss == approx(reference.reloaded_score(study, trial), abs=tolerance)
     wrapper = {"ddp": "DistributedDataParallel", "fsdp": "FSDP"}.get(strategy, "DeepSpeedEngine")
+    if (strategy, method) == ("ddp", "lora"):  # adapters are all-reduced in one buffer
+        wrapper = "PeftModel"
     assert events("sweeps/tiny/trials/0")[0]["wrapper"].startswith(wrapper)
 
 

@@ -24,6 +24,8 @@ def _print_variant_plan(plan: dict[str, Any]) -> None:
         say(f"{plan['expert_parameters']:,} of them are experts, which bitsandbytes leaves in {plan['dtype']}.")
     say(f"Longest example: {plan['longest']:,} tokens ({plan['longest_from']}).")
     say(f"Each device has {size_text(plan['device_bytes'])}. Trials at once: {plan['trials_at_once']}.")
+    if plan["most_trials_per_device"] > 1:
+        say(_sharing_line(plan))
     for estimate in plan["extremes"]:
         _print_extreme(estimate)
     if plan["parked"]:
@@ -35,12 +37,26 @@ def _print_variant_plan(plan: dict[str, Any]) -> None:
     print_table(titles, map(_strategy_row, plan["strategies"]))
 
 
+def _sharing_line(plan: dict[str, Any]) -> str:
+    count = plan["most_trials_per_device"]
+    if plan["trials_per_device"] == "auto":
+        return f"Up to {count} trials may come to share each GPU, as long as its throughput rises."
+    return f"{count} trials share each GPU, so each must fit in its part of that memory."
+
+
+def _checkpointing_text(estimate: dict[str, Any]) -> str:
+    share = estimate["checkpointed_share"]
+    return {0: "no", 1: "yes"}.get(share, f"{share:.0%} of layers")
+
+
 def _print_extreme(estimate: dict[str, Any]) -> None:
     say(f"\n{params_text(estimate['params']) or 'The one trial'}")
     split = (
         f"{estimate['ranks']} ranks x micro-batch {estimate['micro_batch_size']} x {estimate['accumulation']} passes"
     )
     say(f"  {estimate['trainable_parameters']:,} parameters train. A batch of {estimate['batch_size']}: {split}.")
+    if estimate["unpacked"]:
+        say("  There is room to keep the 4-bit weights dequantised too, which is faster.")
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in estimate["estimated_parts"].items() if size)
     fits = "fits" if estimate["fits"] else "does not fit"
     say(f"  Estimated {size_text(estimate['estimated_bytes'])} a device, which {fits}: {parts}.")
@@ -51,7 +67,7 @@ def _strategy_row(estimate: dict[str, Any]) -> list[Any]:
         estimate["strategy"],
         estimate["offload"],
         estimate["micro_batch_size"],
-        "yes" if estimate["activation_checkpointing"] else "no",
+        _checkpointing_text(estimate),
         size_text(estimate["estimated_bytes"]),
         "yes" if estimate["fits"] else "no",
     ]

@@ -57,6 +57,9 @@ def _print_activity(status: dict[str, Any]) -> None:
     """Prints the trials that run, their drivers, and the study's jobs."""
     for trial in status["running"]:
         say(f"  Running: trial {trial['number']} at {trial['progress']:.0%}  {params_text(trial['params'])}")
+    for place in status["devices"]:
+        if len(place["trials"]) > 1:
+            say(f"  Sharing {place['devices']} on {place['host']}: trials {', '.join(map(str, place['trials']))}")
     for driver in status["drivers"]:
         say(f"  Driver: process {driver['pid']} on {driver['host']}")
     for job in status["jobs"]:

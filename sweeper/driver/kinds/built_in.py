@@ -10,15 +10,17 @@ from sweeper.driver.endings import Cause, Ending
 from sweeper.driver.kinds import ReadyVariant, Setup
 from sweeper.launchers.devices import Slot
 from sweeper.launchers.local import Job
-from sweeper.protocol.folders import AttemptFolder
+from sweeper.protocol.folders import AttemptFolder, StudyFolder
 from sweeper.protocol.messages import HUB_OFFLINE_VARIABLE, Request
 from sweeper.sizing import ladder
 from sweeper.sizing.estimate import Estimator, Shape
+from sweeper.sizing.ladder import Rung
 from sweeper.spec.settings import Resources, Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import TrialRecord
 
 STEPS_TO_PEAK = 2  # the second step tries the longest micro-batch
+_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class BuiltInSetup(Setup):
@@ -44,6 +46,9 @@ class BuiltInSetup(Setup):
             world_size=slot.size,
             micro_batch_size=trial.micro_batch_size or 1,
             activation_checkpointing=trial.activation_checkpointing,
+            checkpointed_share=trial.checkpointed_share,
+            unpacked=trial.unpacked,
+            planned_trials=slot.planned_trials,
             short_of_memory=trial.ran_out or trial.activation_checkpointing,
             measure_peak=bool(trial.overrides),  # a shortened trial stands for a whole one
             measure_baseline=measure_baseline,
@@ -64,6 +69,8 @@ class BuiltInSetup(Setup):
         if not model.trust_remote_code:
             variables["HF_HUB_OFFLINE"] = "1"
         variables[HUB_OFFLINE_VARIABLE] = os.environ.get("HF_HUB_OFFLINE", "0")
+        if _COMPILER_CACHE not in os.environ:  # torch's own choice is in /tmp, which a requeued job does not find again
+            variables[_COMPILER_CACHE] = str(StudyFolder(self.spec.folder).compiled)
         return Job(folder, variables=variables, sharded=self.spec.resources.parallelism.is_sharded)
 
     def diagnose(self, attempt: Attempt, kernel_killed: bool) -> Crash:
@@ -79,16 +86,14 @@ class BuiltInSetup(Setup):
     def fit(self, trial: TrialRecord, slot: Slot, others: Iterable[TrialRecord]) -> None:
         hardware = _hardware_of(self.spec, slot)
         if trial.hardware != hardware:
-            variant = self.variants[trial.variant]
-            trial.micro_batch_size, trial.activation_checkpointing = _first_rung(variant, trial, slot)
+            _put_on(_first_rung(self.variants[trial.variant], trial, slot), trial)
             trial.hardware = hardware
             trial.ran_out = False
         elif trial.checkpoint or not trial.ran_out:
             return  # a trial that goes on where it was keeps its layout, and so its exact numbers
         for other in others:
             if _has_a_lesson_for(other, trial):
-                trial.micro_batch_size = min(trial.micro_batch_size or 1, other.micro_batch_size or 1)
-                trial.activation_checkpointing |= other.activation_checkpointing
+                _put_on(_rung_of(trial).at_most(_rung_of(other)), trial)
 
     def out_of_memory(self, trial: TrialRecord) -> Ending:
         variant = self.variants.get(trial.variant)  # another driver's trial may be of one that is not set up here
@@ -99,14 +104,13 @@ class BuiltInSetup(Setup):
                 advice = _loading_advice(self.spec, None)
             return Ending("oom", Cause.OUT_OF_MEMORY, f"ran out of memory while loading the model.\n  {advice}")
         resources = self.spec.resources
-        size = trial.micro_batch_size or 1
+        rung = _rung_of(trial)._replace(unpacked=trial.started.unpacked)  # the worker may have found no room for it
         trial.ran_out = True
-        if lower := ladder.step_down(resources, size, trial.activation_checkpointing):
-            trial.micro_batch_size, trial.activation_checkpointing = lower
-            how = f"micro-batch {lower[0]}" if lower[0] < size else "activation checkpointing"
-            return Ending("paused", Cause.OUT_OF_MEMORY, f"ran out of memory; going on with {how}")
+        if lower := ladder.step_down(resources, rung):
+            _put_on(lower, trial)
+            return Ending("paused", Cause.OUT_OF_MEMORY, f"ran out of memory; going on with {_change(rung, lower)}")
         longest = variant.longest if variant else 0
-        sentence = f"ran out of memory at micro-batch {size} (longest example: {longest:,} tokens)."
+        sentence = f"ran out of memory at micro-batch {rung.micro_batch_size} (longest example: {longest:,} tokens)."
         return Ending("oom", Cause.OUT_OF_MEMORY, f"{sentence}\n  {_training_advice(resources)}")
 
 
@@ -128,15 +132,42 @@ def _has_a_lesson_for(other: TrialRecord, trial: TrialRecord) -> bool:
     return bool(other.history) or other.points > STEPS_TO_PEAK
 
 
-def _first_rung(variant: ReadyVariant, trial: TrialRecord, slot: Slot) -> tuple[int, bool]:
-    """Returns the micro-batch size to start with, and whether to checkpoint activations."""
+def _rung_of(trial: TrialRecord) -> Rung:
+    share = trial.checkpointed_share if trial.activation_checkpointing else 0.0
+    return Rung(trial.micro_batch_size or 1, share, trial.unpacked)
+
+
+def _put_on(rung: Rung, trial: TrialRecord) -> None:
+    trial.micro_batch_size = rung.micro_batch_size
+    trial.activation_checkpointing = rung.checkpointed_share > 0
+    trial.checkpointed_share = rung.checkpointed_share
+    trial.unpacked = rung.unpacked
+
+
+def _first_rung(variant: ReadyVariant, trial: TrialRecord, slot: Slot) -> Rung:
     settings = TrialSettings.of(variant.spec, trial.params)
     memory = min((gpu.memory_bytes for gpu in slot.gpus), default=0)
     if not (variant.shape and memory):
         return ladder.first_rung(settings, bool(slot.gpus), slot.size, variant.longest)
-    estimator = Estimator(variant.shape, settings, True, len(slot.gpus), memory, variant.longest, variant.target_share)
-    layout = estimator.first_fit()
-    return layout.micro_batch_size, layout.activation_checkpointing
+    estimator = Estimator(
+        shape=variant.shape,
+        settings=settings,
+        on_gpu=True,
+        devices=len(slot.gpus),
+        device_bytes=memory,
+        longest=variant.longest,
+        target_share=variant.target_share,
+        planned_trials=slot.planned_trials,
+    )
+    return estimator.first_fit().rung
+
+
+def _change(rung: Rung, lower: Rung) -> str:
+    if lower.micro_batch_size < rung.micro_batch_size:
+        return f"micro-batch {lower.micro_batch_size}"
+    if rung.unpacked:
+        return "its weights in 4 bits only"
+    return f"activation checkpointing in {lower.checkpointed_share:.0%} of its layers"
 
 
 def _loading_advice(spec: Spec, shape: Shape | None) -> str:

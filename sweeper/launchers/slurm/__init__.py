@@ -41,10 +41,9 @@ def find_slots(resources: Resources, may_span: bool) -> tuple[list[Slot], list[s
             )
         if not held.is_even:
             pool, unused_warnings = _evened_out(pool, held, resources)
-            size = placement.trial_size(pool, resources)
             warnings += unused_warnings
-    slots, idle_warnings = placement.into_slots(pool, size, in_cluster=True)
-    return slots, warnings + idle_warnings
+    slots, slot_warnings = placement.into_slots(pool, resources, in_cluster=True)
+    return slots, warnings + slot_warnings
 
 
 def _unseen_gpu_warnings(nodes: list[Node], held: Allocation) -> list[str]:

@@ -42,7 +42,7 @@ def become_supervisor(name: str, folder: AttemptFolder) -> None:
     nodes = tuple(node_from_json(fields) for fields in orders["slot"]["nodes"])
     node_rank = [node.name for node in nodes].index(name)
     node = nodes[node_rank]
-    slot_here = Slot(label=name, size=node.ranks, gpus=node.gpus, threads=orders["slot"]["threads"])
+    slot_here = Slot(name, node.ranks, node.gpus, threads=orders["slot"]["threads"], seat=orders["slot"]["seat"])
     _lock_for_good(slot_here)
     write_atomically(folder.arrival(node_rank), str(local.free_port()))
     rendezvous = _rendezvous(folder, nodes, node_rank)

@@ -26,6 +26,7 @@ _SETTINGS: Body = {
         "beta": 0.1,
         "dpo_loss": "sigmoid",
     },
+    "resources": {"trials_per_device": "auto", "compile": "auto"},
     "sweep": {
         "budget": None,
         "other_metrics": {},
@@ -63,6 +64,11 @@ _TRIAL: Body = {
     "cut_at": [],
     "parked": False,
     "parked_at": 0.0,
+    "checkpointed_share": 1.0,
+    "unpacked": False,
+    "compiled": False,
+    "crashed_compiled": False,
+    "started": {"unpacked": False},
     "finished": {"selected_at": None},
     "checkpoint": {"cost": None, "weights": None, "unevaluated": False},
 }
@@ -176,7 +182,7 @@ def _fill_fingerprints(study: Body) -> None:
 def _trial(trial: Body) -> Body:
     _fill(trial, _TRIAL)
     for span in trial["spans"]:
-        span.setdefault("count", trial["world_size"] or 1)
+        _fill(span, {"count": trial["world_size"] or 1, "seat": 0, "most_neighbours": 0, "shared_seconds": 0.0})
     if trial["checkpoint"]:
         trial["checkpoint"].setdefault("seconds", trial["seconds"] - trial["lost_seconds"])
     return trial

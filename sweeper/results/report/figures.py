@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from sweeper.protocol.spans import Span
 from sweeper.search.importance import importances
 from sweeper.search.trials import curve
 from sweeper.spec.settings import Spec
@@ -229,6 +230,11 @@ def _points_by_metric(metric: str, trials: Sequence[TrialRecord]) -> list[_Line]
     return [_Line(trial, x=[scores_of(trial).get(metric)], y=[trial.value]) for trial in scored]
 
 
+def _lane(span: Span) -> str:
+    lane = f"{span.host} {span.devices}"
+    return f"{lane}, seat {span.seat + 1}" if span.seat else lane
+
+
 def _attempt_bars(kind: str, trials: Sequence[TrialRecord], outline: int) -> Figure:
     attempts = [(trial, span) for trial in trials for span in trial.spans]
     return {
@@ -237,7 +243,7 @@ def _attempt_bars(kind: str, trials: Sequence[TrialRecord], outline: int) -> Fig
         "name": kind,
         "base": [datetime.fromtimestamp(span.start, UTC).strftime("%F %T.%f") for _, span in attempts],
         "x": [1000 * (span.end - span.start) for _, span in attempts],
-        "y": [_label(f"{span.host} {span.devices}") for _, span in attempts],
+        "y": [_label(_lane(span)) for _, span in attempts],
         "text": [f"trial {trial.number}: {trial.state}" for trial, _ in attempts],
         "textposition": "none",
         "hoverinfo": "text",

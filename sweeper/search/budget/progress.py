@@ -10,6 +10,8 @@ from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import past_limit
 from sweeper.wording import Spending
 
+_PRUNED_SHARE = 0.3  # about how much of a full trial the average one trains under a pruner
+
 
 def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
     """Tells whether the count of trials and the budget both hold another trial."""
@@ -60,6 +62,18 @@ def seconds_left(study: StudyRecord, trials: Sequence[TrialRecord], slots: int) 
         most = unstarted + sum(1 - trial.progress for trial in trials if trial.is_open)
         work = max(0, min(ledger.left(), most))
     return pace * work / max(1, min(slots, work))
+
+
+def work_ahead(study: StudyRecord, trials: Sequence[TrialRecord]) -> tuple[float, float | None]:
+    """Returns about how many full trials are yet to start, and the seconds that are left of a budget of device time."""
+    ledger = Ledger(study.budget, trials)
+    unstarted = float(max(0, study.target - len(trials)))
+    if study.spec.sweep.pruner != "none":
+        unstarted *= _PRUNED_SHARE
+    seconds = None
+    if ledger.counts_time and ledger.total is not None:
+        seconds = 3600 * (ledger.total - ledger.spent)
+    return max(0.0, min(unstarted, ledger.left() - 1)), seconds
 
 
 def _seconds_per_trial(trials: Sequence[TrialRecord]) -> float | None:

@@ -38,6 +38,16 @@ def check(spec: Spec, document: Document) -> None:
     if spec.sweep.learn_from and "auto" not in (spec.sweep.sampler, spec.sweep.pruner):
         raise document.error(("sweep", "learn_from"), "learn_from guides only auto. Set sampler or pruner to auto.")
     _check_device_count(spec.resources, document)
+    _check_sharing(spec.resources, document)
+
+
+def _check_sharing(resources: Resources, document: Document) -> None:
+    if resources.trials_per_device not in ("auto", 1) and resources.devices_per_trial not in ("all", 1):
+        raise document.error(
+            ("resources", "trials_per_device"),
+            f"only one-device trials share a GPU, but resources.devices_per_trial is {resources.devices_per_trial}. "
+            "Remove one.",
+        )
 
 
 def _check_device_count(resources: Resources, document: Document) -> None:
@@ -179,7 +189,9 @@ def _check_script(spec: Spec, document: Document) -> None:
     for name in ("model", "data", "train"):
         if document.get(name):
             raise document.error((name,), f"{name} cannot stand beside command, which replaces it. Remove one.")
-    for name in sorted(spec.resources.model_fields_set - {"devices", "devices_per_trial", "slurm"}):
+    for name in sorted(
+        spec.resources.model_fields_set - {"devices", "devices_per_trial", "trials_per_device", "slurm"}
+    ):
         if getattr(spec.resources, name) != Resources.model_fields[name].default:
             raise document.error(("resources", name), f"resources.{name} has no effect on your own script. Remove it.")
     _check_placeholders(spec, document)

@@ -65,6 +65,11 @@ class Resources(Section):
     `cpu:2` is two CPU ranks."""
     devices_per_trial: Annotated[Count | Literal["all"], either("a number of devices, or all")] = 1
     """How many devices a trial gets, or `all`. Trials run side by side on disjoint devices."""
+    trials_per_device: Annotated[
+        Literal["auto"] | Annotated[Count, Field(le=64)], either("auto or a number of trials, up to 64")
+    ] = "auto"
+    """How many one-device trials run on each GPU at once. `auto` adds one at a time, while their measured memory fits
+    and their throughput still rises."""
     strategy: Literal[tuple(STRATEGIES)] = "ddp"  # type: ignore[valid-type]
     """How a multi-GPU trial shares the model: by data parallelism, by layers, or sharded by FSDP or DeepSpeed ZeRO."""
     offload: Literal["none", "optimizer", "all"] = "none"
@@ -76,14 +81,17 @@ class Resources(Section):
     memory runs out."""
     activation_checkpointing: AutoSwitch = "auto"
     """Gradient checkpointing. `auto` turns it on only when a micro-batch of one does not fit, or by the estimate would
-    not."""
+    not, and then only in as many layers as that takes."""
     packing: AutoSwitch = "auto"
     """Lay a micro-batch's examples end to end instead of padding them, with a beginning that they share only once.
     Changes speed, never the score. `auto` packs the batches that gain."""
+    compile: AutoSwitch = "auto"
+    """Train with compiled layers, once they have given the plain ones' loss and gradients. `auto` compiles when the
+    study is long enough to repay it."""
     reuse_workers: AutoSwitch = "auto"
     """Keep the base model loaded between trials. `auto` does so for LoRA under `ddp` or `layers`."""
     max_memory: Size | None = None
-    """The memory limit of each device, such as `40GiB`. On the CPU, each rank's resident memory."""
+    """A trial's memory limit on each device, such as `40GiB`. On the CPU, each rank's resident memory."""
     profiler: bool = False
     """Write a torch profiler trace of a few steps into each trial's folder."""
     slurm: Slurm | None = None

@@ -82,6 +82,7 @@ class Sweep(Section):
     timeout: Duration | None = None
     """Pause the study after this long in one run."""
     trial_timeout: Duration | None = None
-    """Stop a trial after this long. Work that a kill or a pause made it do again is counted once."""
+    """Stop a trial after this long. Work that a kill or a pause made it do again is counted once, and of a shared
+    GPU's time only the trial's share."""
     stall_timeout: Duration | None = Field(default=1800.0, examples=["30m"])
     """Fail a trial that neither reports nor prints for this long."""

@@ -21,7 +21,7 @@ class TrialRecord(
     "eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts owner "
     "worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "
     "activation_checkpointing hardware ran_out enqueued parked parked_at lost_progress may_redo cut_at optuna_attrs "
-    "variant weight",
+    "variant weight checkpointed_share unpacked compiled crashed_compiled",
 ):
     number: int
     params: Params
@@ -70,8 +70,12 @@ class TrialRecord(
     world_size: int | None = None
     micro_batch_size: int | None = None
     activation_checkpointing: bool = False
-    hardware: str | None = None  # what the two settings above were fitted to
+    checkpointed_share: float = 1.0  # of the layers, under `activation_checkpointing`
+    unpacked: bool = False  # whether its 4-bit weights may stay dequantised
+    hardware: str | None = None  # what the four settings above were fitted to
     ran_out: bool = False  # of memory on that hardware, with larger settings
+    compiled: bool = False  # whether it last trained with compiled layers
+    crashed_compiled: bool = False  # whether an attempt crashed that had them on
 
     @property
     def is_open(self) -> bool:
@@ -79,7 +83,7 @@ class TrialRecord(
 
     @property
     def device_seconds(self) -> float:
-        return float(sum((span.end - span.start) * span.count for span in self.spans))
+        return float(sum(span.device_seconds for span in self.spans))
 
     @property
     def saved_progress(self) -> float:

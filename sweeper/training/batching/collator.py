@@ -9,7 +9,9 @@ import torch
 
 from sweeper.data.tokens.token_files import IGNORED, Tokens
 from sweeper.training.batching.packing import Row, pack
-from sweeper.training.kernels.attention import Blocks
+from sweeper.training.batching.transfer import to_device
+from sweeper.training.kernels.blocks import Blocks
+from sweeper.training.kernels.varlen import Borders
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Collator:
     decoder_start_id: int | None = None  # set for an encoder-decoder
     packing: bool | Literal["auto"] = False  # `auto` packs only the batches that gain from it
     sharing: bool = True  # of beginnings, which only sdpa's packed rows can do
+    varlen: bool = False  # whether those go through the variable-length kernel. Then every batch gains from packing
     attention: str = "sdpa"
     hidden_size: int = 0
     rotary_border: int | None = None
@@ -93,24 +96,31 @@ class Collator:
         lengths = [len(row.ids) for row in rows]
         packed = self._packed(sequences)
         if packed is None:
-            inputs = self.padded(sequences)
-            if self.attention == "sdpa":
-                del inputs["attention_mask"]  # no target sees the padding after it, and the fastest kernel takes none
-            return _Layout(inputs, next_tokens, raw_tokens=len(rows) * max(lengths))
-        # Packed examples stay apart only with their own positions, no attention mask and no cache.
-        inputs = {"input_ids": self.tensor(packed.ids[None]), "position_ids": self.tensor(packed.positions[None])}
+            return _Layout(self.padded(sequences), next_tokens, raw_tokens=len(rows) * max(lengths))
+        inputs = self.row_inputs(packed.ids, packed.positions)
         blocks = None
         if self.attention == "sdpa":
-            blocks = Blocks(self.tensor(packed.sources), self.tensor(packed.places))
+            borders = Borders.of(packed, self.device) if self.varlen else None
+            blocks = Blocks(self.tensor(packed.sources), self.tensor(packed.places), borders)
         return _Layout(inputs, next_tokens, raw_tokens=sum(lengths), packed=packed, blocks=blocks)
+
+    def row_inputs(self, ids: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
+        """Returns a model's inputs for a packed row.
+
+        Any attention but `sdpa` keeps its examples apart only with their own positions, no mask and no cache.
+        """
+        inputs = {"input_ids": self.tensor(ids[None]), "position_ids": self.tensor(positions[None])}
+        if self.attention == "sdpa":
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        return inputs
 
     def _packed(self, sequences: list[np.ndarray]) -> Row | None:
         """Returns the sequences in one row, or None if they are to be padded."""
-        if not self.packing or len(sequences) == 1:
+        if not self.packing or (len(sequences) == 1 and not self.varlen):
             return None
         row = pack(sequences, share=self.sharing and self.attention == "sdpa")
         assert len(sequences[0]) == row.sources.shape[1], "the longest example must come first"
-        if self.packing == "auto" and not self._is_faster_than_padding(row):
+        if self.packing == "auto" and not self.varlen and not self._is_faster_than_padding(row):
             return None
         return row
 
@@ -142,7 +152,7 @@ class Collator:
         return self.tensor(_pad(sequences, fill))
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array.astype(np.int64)).to(self.device)
+        return to_device(array.astype(np.int64), self.device)
 
 
 def _labels(row: Tokens) -> np.ndarray:

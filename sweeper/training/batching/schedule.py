@@ -54,7 +54,7 @@ class StepSchedule:
         return any(self.progress(steps - 1) < fraction - 1e-9 <= self.progress(steps) for fraction in fractions)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)  # steps are reported after the next epoch may have begun
 def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from sweeper.data.tokens.token_files import Split
 from sweeper.spec.trial import TrialSettings
-from sweeper.training.evaluation import generation
+from sweeper.training import generation, memory
 from sweeper.training.worker import Worker
+
+_OF_IDLE_MEMORY = 0.7  # the share of the room of training's activations that generation takes
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class BatchSizes:
         data = worker.eval_data
         longest_prompt = max((data.split[question.row].prompt_length for question in data.questions), default=0)
         tokens = longest_prompt + max_new_tokens
-        fitting = generation.batch_size_for(worker.base, worker.collator.hidden_size, tokens, worker.spare_bytes)
+        room = max(worker.spare_bytes, int(_OF_IDLE_MEMORY * memory.idle_bytes(worker.ranks.device)))
+        fitting = generation.batch_size_for(worker.base, worker.collator.hidden_size, tokens, room)
         return self._settled(fitting)
 
     def _settled(self, fitting: int) -> int:

@@ -25,8 +25,8 @@ from sweeper.spec.metrics import LOSS_METRICS
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import failures
 from sweeper.training.batching.schedule import deal
-from sweeper.training.evaluation.generation import Generator
 from sweeper.training.evaluation.scoring import AnswerScorer
+from sweeper.training.generation import Generator
 from sweeper.training.objectives import Loss
 from sweeper.training.objectives.sft import Sft
 
@@ -156,7 +156,7 @@ class Evaluator:
         )
         for places in batches:
             batch = loss.batch(self.collator, split, rows[places], training=False)
-            outputs[places] = loss.outputs(wrapped, model, batch).to(outputs.device)
+            outputs[self.collator.tensor(places)] = loss.outputs(wrapped, model, batch).to(outputs.device)
             self.pulse()
         return np.asarray(self.ranks.total(outputs).cpu().numpy())
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sweeper.data.tokens.token_files import Tokens
+from sweeper.training import failures
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.objectives import sft
 
@@ -28,7 +29,10 @@ def keeps_packed_examples_apart(model: Any, head: Any, collator: Collator, vocab
             behind_other = followers_losses(pack([other_leader, follower]))
             alone = sft.losses(model, head, collator([follower]))
             heeds_positions = moved.blocks is None or not packed.equal(followers_losses(moved))
-    except (TypeError, AttributeError) as error:  # it takes no `position_ids`, or has an attention of its own
+    except (TypeError, AttributeError, RuntimeError) as error:
+        # It takes no `position_ids`, has an attention of its own, or has a layer that the kernel refuses.
+        if failures.kind_of(error) == "memory":
+            raise
         print(f"This model cannot run a packed row: {error!r}", flush=True)
         return False
     # The same shapes round alike, so any difference between the first two is a leak, even in 16 bits.

@@ -3,7 +3,6 @@
 Two adapters side by side are one of a higher rank, exactly. Merging it into 4-bit weights would round it away.
 """
 
-import functools
 import json
 import math
 import re
@@ -198,7 +197,7 @@ class EarlierAdapter:
 def _run_beside(pair: LoraPair, layer: Any, device: torch.device) -> None:
     down = SimpleNamespace(weight=pair.down.to(device))
     up = SimpleNamespace(weight=pair.up.to(device))
-    layer.forward = functools.partial(layers.adapted, layer.forward, down, up, None, pair.scale)
+    layer.forward = layers.FusedAdapter(layer.forward, down, up, None, pair.scale).forward
 
 
 def _merge(pair: LoraPair, layer: Any, partitioned: bool) -> None:

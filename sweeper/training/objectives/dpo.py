@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import softplus
 
 from sweeper.data.tokens.token_files import Split
+from sweeper.training.batching.transfer import to_device
 from sweeper.training.objectives.preference import CHOSEN, PROMPT, REJECTED, PreferenceLoss, answer_lengths
 
 
@@ -13,7 +14,7 @@ class Dpo(PreferenceLoss):
 
     def share(self, outputs: torch.Tensor, split: Split, rows: np.ndarray, step: np.ndarray) -> torch.Tensor:
         beta = self.train.beta
-        untuned = outputs.new_tensor(self.reference[split.name][rows])
+        untuned = to_device(self.reference[split.name][rows], outputs.device)
         gains = (untuned - outputs)[:, :PROMPT]
         if self.train.dpo_loss == "ipo":  # per token, as in TRL
             gains = gains / answer_lengths(split, rows, gains)

@@ -9,6 +9,7 @@ import torch
 from sweeper.data.tokens.token_files import Split, Tokens
 from sweeper.protocol.examples import Examples
 from sweeper.training.batching.collator import Batch, Collator
+from sweeper.training.batching.transfer import to_device
 from sweeper.training.objectives import Loss, sft
 
 CHOSEN, REJECTED, PROMPT = range(3)  # the columns of the outputs
@@ -49,4 +50,4 @@ class PreferenceLoss(Loss):
 
 def answer_lengths(split: Split, rows: np.ndarray, like: torch.Tensor) -> torch.Tensor:
     counts = [[int(side.mask.sum()) for side in split.sequences(row)] for row in rows]
-    return like.new_tensor(counts).reshape(-1, 2)
+    return to_device(np.array(counts, float).reshape(-1, 2), like.device)

@@ -10,6 +10,7 @@ import torch
 from sweeper.data.summary import HeadFacts
 from sweeper.data.tokens.token_files import Tokens
 from sweeper.training.batching.collator import Batch, Collator
+from sweeper.training.kernels.attention import attending_by
 from sweeper.training.objectives import Loss
 
 
@@ -43,6 +44,7 @@ class HeadLoss(Loss):
         config = model.config.get_text_config()
         config.pad_token_id = self.head.filler_id
         try:
-            return wrapped(**batch.inputs).logits.to(batch.targets.device, torch.float64)
+            with attending_by(None):
+                return wrapped(**batch.inputs).logits.to(batch.targets.device, torch.float64)
         finally:
             config.pad_token_id = self.head.pad_id

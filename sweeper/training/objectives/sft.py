@@ -13,7 +13,7 @@ from sweeper.protocol.examples import Examples
 from sweeper.training import compat
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.kernels import cpu
-from sweeper.training.kernels.attention import by_example
+from sweeper.training.kernels.attention import attending_by
 from sweeper.training.objectives import Loss
 
 
@@ -74,7 +74,7 @@ def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
     def narrow(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal narrowed
         narrowed = True
-        return (args[0].flatten(0, 1)[batch.positions.to(args[0].device)][None], *args[1:])
+        return (args[0].flatten(0, 1).index_select(0, batch.positions.to(args[0].device))[None], *args[1:])
 
     is_large = batch.logits.finish is not None and len(batch.targets) > batch.logits.chunk
     cpu.keep_large_blocks(not is_large)
@@ -84,13 +84,12 @@ def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
         if is_large:
             chunked = functools.partial(_chunked, head.forward, batch, in_chunks)
             stack.enter_context(compat.forward_replaced(head, chunked))
-        if batch.blocks:
-            stack.enter_context(by_example(batch.blocks))
+        stack.enter_context(attending_by(batch.blocks))
         logits = model(**batch.inputs).logits.flatten(0, 1).to(batch.targets.device)
     if in_chunks:  # DDP, FSDP and ZeRO begin their backward pass at the model's output, so it must be a part of it
         return in_chunks[0].to(logits.device) + 0 * logits.sum()
     if not narrowed:
-        logits = logits[batch.positions]
+        logits = logits.index_select(0, batch.positions)
     return _CrossEntropy.apply(logits.float(), batch.targets)
 
 

@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from accelerate import Accelerator, PartialState
@@ -32,10 +32,14 @@ class Engine(abc.ABC):
         self.accelerator = Accelerator(
             mixed_precision=_MIXED_PRECISION[settings.model.dtype], **self.accelerator_options()
         )
-        self.wrapped, self.optimizer = self.accelerator.prepare(model, make_optimizer(model, settings.train))
+        self.wrapped, self.optimizer = self.prepare()
         self.lr_schedule = make_lr_schedule(self.optimizer, settings.train, steps)
         self.wrapped.eval()  # a base model is loaded in that mode, and new adapters are not
         self._refuse_silent_fallback()
+
+    def prepare(self) -> tuple[Any, Any]:
+        """Returns the model as the strategy runs it, and its optimiser."""
+        return self.accelerator.prepare(self.model, make_optimizer(self.model, self.settings.train))
 
     @abc.abstractmethod
     def accelerator_options(self) -> dict[str, Any]: ...
@@ -76,16 +80,21 @@ class Engine(abc.ABC):
         """The rate of the step that is under way."""
         return float(self.lr_schedule.get_last_lr()[0])
 
-    def step(self) -> float | None:
-        """Clips the gradients and updates the weights. Returns the gradients' norm from before the clipping."""
-        max_norm = self.settings.train.max_grad_norm or math.inf
-        norm = self.accelerator.clip_grad_norm_(self.wrapped.parameters(), max_norm)
+    def step(self) -> SupportsFloat | None:
+        """Clips the gradients and updates the weights. Returns the gradients' norm from before the clipping, unread."""
+        norm = self.clip_gradients(self.settings.train.max_grad_norm or math.inf)
         self.optimizer.step()
         # A step in which fp16 overflows is skipped. A fused optimiser does not say so, and its schedule moves on.
         if not self.accelerator.optimizer_step_was_skipped:
             self.lr_schedule.step()
+        self.zero_gradients()
+        return norm
+
+    def clip_gradients(self, max_norm: float) -> SupportsFloat | None:
+        return self.accelerator.clip_grad_norm_(self.wrapped.parameters(), max_norm)
+
+    def zero_gradients(self) -> None:
         self.wrapped.zero_grad()
-        return None if norm is None else float(norm)
 
     def reshard(self) -> None:  # noqa: B027
         """Frees what a forward pass with no backward pass has gathered."""

@@ -21,16 +21,17 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adafactor": functools.partial(Adafactor, scale_parameter=False, relative_step=False),
     "sgd": torch.optim.SGD,
 }
+ELEMENTWISE = ("adamw_torch_fused", "adamw_torch", "sgd")  # these do not care how values are grouped into tensors
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 def make_optimizer(model: Any, train: Train) -> torch.optim.Optimizer:
     if train.optimizer.endswith("8bit"):
         _keep_embeddings_in_32_bits(model)
-    return OPTIMIZERS[train.optimizer](_parameter_groups(model, train.weight_decay), lr=train.learning_rate)
+    return OPTIMIZERS[train.optimizer](parameter_groups(model, train.weight_decay), lr=train.learning_rate)
 
 
-def _parameter_groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
+def parameter_groups(model: Any, weight_decay: float) -> list[dict[str, Any]]:
     """Returns what decays, and then the biases and norms. A checkpoint's optimiser state goes by this order."""
     in_layer_norms = set()
     for module in model.modules():

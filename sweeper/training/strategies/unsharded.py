@@ -27,7 +27,7 @@ class UnshardedEngine(Engine):
     def accumulating(self, is_last: bool) -> Iterator[None]:
         """Exchanges gradients only once a step. A sharded model cannot do that: it would hold whole gradients."""
         with super().accumulating(is_last), contextlib.ExitStack() as stack:
-            if self.ranks.size > 1 and not is_last:
+            if isinstance(self.wrapped, DistributedDataParallel) and not is_last:
                 stack.enter_context(self.wrapped.no_sync())
             yield
 
@@ -43,7 +43,14 @@ class UnshardedEngine(Engine):
     def save_model_and_optimizer(self, folder: Path) -> None:
         self.save_weights(folder)
         if self.ranks.is_first:
-            torch.save(self.optimizer.state_dict(), folder / _OPTIMIZER_FILE)
+            torch.save(self.optimizer_state(), folder / _OPTIMIZER_FILE)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """Returns it with an entry for each of the model's parameters, as a checkpoint has it."""
+        return self.optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
 
     def load_model_and_optimizer(self, folder: Path, gathered: bool) -> None:
         if self.settings.trains_base:
@@ -52,4 +59,4 @@ class UnshardedEngine(Engine):
             saving.load_adapter(self.model, folder)
         # Several ranks' copies together might not fit in host memory.
         device = self.ranks.device if self.ranks.size > 1 else "cpu"
-        self.optimizer.load_state_dict(torch.load(folder / _OPTIMIZER_FILE, map_location=device, weights_only=True))
+        self.load_optimizer_state(torch.load(folder / _OPTIMIZER_FILE, map_location=device, weights_only=True))

@@ -17,8 +17,9 @@ from sweeper.spec.settings import Spec
 from sweeper.spec.trial import TrialSettings
 from sweeper.training.batching.collator import Collator
 from sweeper.training.evaluation.evaluator import EvalData, Evaluator
-from sweeper.training.evaluation.generation import AnswerDecoder, Generator
 from sweeper.training.evaluation.reference import Reference
+from sweeper.training.generation import Generator
+from sweeper.training.generation.decoder import AnswerDecoder
 from sweeper.training.kernels import logits
 from sweeper.training.modeling.chaining import EarlierAdapter
 from sweeper.training.modeling.loading import load_base, rotary_border
@@ -115,7 +116,8 @@ class ScoringTool:
             collator.decoder_start_id = model.generation_config.decoder_start_token_id
         collator.logits = logits.probe(model, model, collator)
         decoder = AnswerDecoder.of(self.prepared, self.tokenizer)
-        generator = Generator(collator, self.ranks, decoder, self.data.max_new_tokens(self.settings), batch_size)
+        max_new_tokens = self.data.max_new_tokens(self.settings)
+        generator = Generator(collator, self.ranks, decoder, max_new_tokens, batch_size=lambda: batch_size)
         train = self.settings.train
         loss_batch_size = batch_size if self.head else 1  # a language model's logits are large
         return Evaluator(
