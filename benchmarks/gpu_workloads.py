@@ -1,4 +1,4 @@
-"""What gpu.py trains: a random model and random examples, and the arithmetic that they need."""
+"""What gpu.py runs: random models and random examples, and the arithmetic that they need."""
 
 import random
 import time
@@ -39,13 +39,19 @@ class Example:
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
+    name: str  # also that of its model's folder
+    shape: Shape
     shortest: int
     longest: int
     batch_size: int
-    steps: int  # in an epoch
+    steps: int  # in an epoch, of which a trial has two
+    trials: int = 1
 
-    def examples(self, shape: Shape) -> list[Example]:
+    @property
+    def learning_rates(self) -> list[float]:
+        return [LEARNING_RATE * (1 + trial) for trial in range(self.trials)]
+
+    def examples(self) -> list[Example]:
         """Returns examples of evenly spread lengths, longest first, of which the first half is the prompt.
 
         Random tokens give sweeper no common beginning to share.
@@ -55,7 +61,7 @@ class Workload:
         examples = []
         for index in range(count):
             length = self.longest - (self.longest - self.shortest) * index // (count - 1)
-            ids = [BOS, *rng.choices(range(len(SPECIAL_TOKENS), shape.vocab_size), k=length - 2), EOS]
+            ids = [BOS, *rng.choices(range(len(SPECIAL_TOKENS), self.shape.vocab_size), k=length - 2), EOS]
             examples.append(Example(ids[: length // 2], ids[length // 2 :]))
         return examples
 
@@ -63,40 +69,51 @@ class Workload:
 @dataclass(frozen=True)
 class Scale:
     device: str
-    shape: Shape
     matrix_size: int
-    workloads: tuple[Workload, ...]
+    trial: Workload
+    sweep: Workload
+    little_memory: str  # too little for the trial's dequantised weights
+    prompts: int  # which the sweep's model answers
+    most_new_tokens: int
 
 
-# The batches are sized so that 80 GB should hold a whole one: running out would cost sweeper another load.
-MISTRAL_7B = Scale(
+MISTRAL_7B = Shape(32_000, 4096, 14_336, 32, 32, 8)
+QWEN_HALF_B = Shape(151_936, 896, 4864, 24, 14, 2)
+TINY_SHAPE = Shape(512, 64, 128, 2, 4, 2)
+FULL = Scale(
     "cuda",
-    Shape(32_000, 4096, 14_336, 32, 32, 8),
     matrix_size=8192,
-    workloads=(Workload("short", 100, 300, batch_size=16, steps=16), Workload("long", 2000, 4000, 2, steps=10)),
+    trial=Workload("7b", MISTRAL_7B, 100, 300, batch_size=16, steps=12),
+    sweep=Workload("0.5b", QWEN_HALF_B, 100, 300, batch_size=16, steps=20, trials=8),
+    little_memory="20GiB",
+    prompts=512,
+    most_new_tokens=192,
 )
 TINY = Scale(
     "cpu",
-    Shape(512, 64, 128, 2, 4, 2),
     matrix_size=256,
-    workloads=(Workload("short", 10, 30, batch_size=8, steps=3), Workload("long", 100, 200, 2, steps=3)),
+    trial=Workload("7b", TINY_SHAPE, 10, 30, batch_size=8, steps=3),
+    sweep=Workload("0.5b", TINY_SHAPE, 10, 30, batch_size=8, steps=2, trials=8),
+    little_memory="4GiB",
+    prompts=32,
+    most_new_tokens=24,
 )
 
 
-def build_model(scale: Scale, folder: Path) -> None:
+def build_model(shape: Shape, device: str, folder: Path) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import AutoModelForCausalLM, MistralConfig, PreTrainedTokenizerFast
 
-    words = SPECIAL_TOKENS + [f"w{token}" for token in range(len(SPECIAL_TOKENS), scale.shape.vocab_size)]
+    words = SPECIAL_TOKENS + [f"w{token}" for token in range(len(SPECIAL_TOKENS), shape.vocab_size)]
     core = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
     tokenizer.save_pretrained(folder)
-    config = MistralConfig(**vars(scale.shape), sliding_window=None, bos_token_id=BOS, eos_token_id=EOS)
+    config = MistralConfig(**vars(shape), sliding_window=None, bos_token_id=BOS, eos_token_id=EOS)
     torch.manual_seed(0)
-    with torch.device(scale.device):
+    with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="4GB")
 
@@ -121,8 +138,9 @@ def matrix_rate(scale: Scale) -> float:
     return measure(1.5)
 
 
-def needed_flops(shape: Shape, examples: list[Example]) -> int:
+def needed_flops(workload: Workload) -> int:
     """Returns one epoch's FLOPs. Padding, recomputation and logits that have no target are waste, and do not count."""
+    shape = workload.shape
     hidden = shape.hidden_size
     inner = shape.intermediate_size
     keys = hidden // shape.num_attention_heads * shape.num_key_value_heads
@@ -130,7 +148,7 @@ def needed_flops(shape: Shape, examples: list[Example]) -> int:
     frozen = sum(inputs * outputs for inputs, outputs in linears)
     trained = sum(LORA_R * (inputs + outputs) for inputs, outputs in linears)
     total = 0
-    for example in examples:
+    for example in workload.examples():
         tokens = example.length - 1  # the last one predicts nothing
         # A weight costs 2 forwards, 2 for its input's gradient and, only if it is trained, 2 for its own.
         products = (4 * frozen + 6 * trained) * tokens
