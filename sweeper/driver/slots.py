@@ -158,11 +158,12 @@ class SlotManager:
     def count_time(self, attempt: Attempt, now: float) -> None:
         """Adds the time since the last call. The trials that run on one GPU are charged equal parts of it."""
         span = attempt.trial.spans[-1]
-        seconds = now - self.last_tick
+        attempt.trial.seconds += now - self.last_tick
         self.last_tick = now
-        attempt.trial.seconds += seconds
+        counted_until = span.end
         span.end = time.time()
-        span.shared_seconds += seconds - seconds / (1 + len(self.running_neighbours()))
+        neighbours = len(self.running_neighbours())
+        span.shared_seconds += (span.end - counted_until) * neighbours / (1 + neighbours)
         present = self.neighbours_present()
         if self.counts_time or present > span.most_neighbours:
             attempt.changed = True

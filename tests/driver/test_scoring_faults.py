@@ -37,7 +37,7 @@ def share(completions):
 HOLDING = """
 import os, sys, time
 def hold(frame, event, argument):
-    if event == "call" and frame.f_code.co_name == "_generate":
+    if event == "call" and frame.f_code.co_qualname == "RefillingBatch._extend":
         while os.path.exists(os.environ["HOLD"]):
             open(os.environ["HOLD"] + "ing", "w").close()
             time.sleep(0.02)

@@ -117,7 +117,8 @@ def test_a_trial_is_oom_only_alone_and_the_others_then_share_again(monkeypatch):
     study = sweeper.run(script_spec(body, resources=on_gpus(2), sweep={"trials": 6, "start_from": [{"x": 1.0}]}))
     hopeless, *others = study.snapshot().trials
     assert (hopeless.state, [span.most_neighbours for span in hopeless.spans]) == ("oom", [1, 0])
-    assert {trial.state for trial in others} == {"complete"} and others[-1].spans[0].most_neighbours == 1
+    assert {trial.state for trial in others} == {"complete"}
+    assert any(trial.spans[0].most_neighbours for trial in others if trial.spans[0].start > hopeless.spans[1].end)
 
 
 # It claims to hold PEAK bytes through torch, and trains for 20 reports that each take as long as STEP says.
@@ -137,7 +138,7 @@ own.unlink()
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("peak_gib", "step", "count", "most", "last"),
-    [(18, "0.15", 8, 3, 3), (1, "0.15 * sharing", 5, 2, 1), (0, "0.1", 2, 1, 1)],
+    [(18, "0.15", 10, 3, 3), (1, "0.1 * sharing**2", 4, 2, 1), (0, "0.1", 2, 1, 1)],
     ids=["until memory is full", "until throughput stays level", "not without a measured peak"],
 )
 def test_auto_adds_one_trial_at_a_time(monkeypatch, peak_gib, step, count, most, last):

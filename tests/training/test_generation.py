@@ -78,6 +78,19 @@ def test_any_layout_gives_each_prompts_own_answer(kind, changes, refills):
         assert can_refill(model, Collator(0, torch.device("cpu"))) == refills
 
 
+def test_a_model_that_runs_one_layer_twice_fails_the_check_of_the_cache():
+    import torch
+
+    from sweeper.training.batching.collator import Collator
+    from sweeper.training.generation.refilling_check import can_refill
+    from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
+
+    model, collator = tiny.in_memory("llama").eval(), Collator(0, torch.device("cpu"))
+    model.model.layers[1] = model.model.layers[0]  # both calls would write to one place in the cache
+    with torch.no_grad():
+        assert keeps_packed_examples_apart(model, model.lm_head, collator, 100) and not can_refill(model, collator)
+
+
 def test_tokens_that_a_models_own_config_suppresses_stay_suppressed():
     model = tiny.in_memory("llama").eval()
     model.generation_config.suppress_tokens = list(range(20, 60))
