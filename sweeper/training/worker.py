@@ -151,14 +151,16 @@ class Worker:
         config = self.base.config.get_text_config()
         dtype = loading.DTYPES[engine.settings.model.dtype]
         has_kernel = self.collator.attention == "sdpa" and varlen_works(config, dtype, self.ranks.device)
+        if self.ranks.least(has_kernel) and self._can_pack(engine, varlen=True):
+            self.collator.varlen = True
+        if self.collator.varlen or self._can_pack(engine, varlen=False):
+            self.collator.packing = self.spec.resources.packing
+
+    def _can_pack(self, engine: Engine, varlen: bool) -> bool:
+        collator = replace(self.collator, varlen=varlen)
         output_layer = engine.model.get_output_embeddings()
-        for varlen in (True, False) if self.ranks.least(has_kernel) else (False,):
-            collator = replace(self.collator, varlen=varlen)
-            can_pack = keeps_packed_examples_apart(engine.wrapped, output_layer, collator, self.tokenizer.vocab_size)
-            if self.ranks.least(can_pack):
-                self.collator.packing = self.spec.resources.packing
-                self.collator.varlen = varlen
-                return
+        is_apart = keeps_packed_examples_apart(engine.wrapped, output_layer, collator, self.tokenizer.vocab_size)
+        return bool(self.ranks.least(is_apart))
 
     def restore_base(self, had_activation_checkpointing: bool) -> None:
         """Takes the last trial's adapters off the base model, and frees them."""

@@ -29,7 +29,8 @@ def batched(model, prompts, batch_size=8, ranks=1, border=None, refills=None, mo
     decoder, found = AnswerDecoder(None, STOPS), {}
     for rank in range(ranks):
         collator, place = Collator(0, torch.device("cpu"), rotary_border=border), SimpleNamespace(rank=rank, size=ranks)
-        generator = Generator(collator, place, decoder, most, lambda: batch_size, abilities=Abilities(refills))
+        abilities = Abilities(refills[rank] if isinstance(refills, list) else refills)
+        generator = Generator(collator, place, decoder, most, lambda: batch_size, abilities=abilities)
         own = generator.rank_answers(model, prompts)
         assert not own.keys() & found.keys()
         found |= own
@@ -143,6 +144,12 @@ def test_a_prompt_that_is_too_long_for_one_pass_takes_several(monkeypatch):
     prompts = [np.append(np.arange(40, 60), ids) for ids in PROMPTS]
     expected, sizes = alone(model, prompts, lambda ids: 12), tokens_seen(model)
     assert batched(model, prompts, refills=True) == expected and max(sizes) == 8
+
+
+def test_ranks_that_generate_in_different_ways_still_answer_each_prompt_once():
+    model = tiny.in_memory("gpt2", n_positions=17).eval()  # some answers may reach its last position
+    expected = alone(model, PROMPTS, lambda ids: min(12, 17 - len(ids)))
+    assert batched(model, PROMPTS, ranks=5, refills=[True, False, True, False, True]) == expected
 
 
 def test_an_answer_stops_at_the_last_position_and_crosses_a_rotary_border_alone():

@@ -61,11 +61,11 @@ class Generator:
         position_limit = architectures.position_limit(model.config.to_dict()) or math.inf
         by_content = {ids.tobytes(): self._blank_answer(ids, position_limit) for ids in prompts}
         answers = list(by_content.values())
+        batches = self._own_batches(answers, rows, position_limit)  # one rank may go another way than its peers
         if rows > 1 and self._refills(model):
-            by_length = sorted(answers, key=lambda answer: -len(answer.prompt))
-            self._answer_refilling(model, by_length[self.ranks.rank :: self.ranks.size], rows)
+            self._answer_refilling(model, [answer for batch in batches for answer in batch], rows)
         else:
-            self._answer_in_batches(model, answers, rows, position_limit)
+            self._answer_in_batches(model, batches)
         in_order = (by_content[ids.tobytes()] for ids in prompts)
         return {index: answer.tokens for index, answer in enumerate(in_order) if answer.is_finished}
 
@@ -73,6 +73,16 @@ class Generator:
         if not len(prompt):
             prompt = np.full(1, self.collator.pad_id)
         return Answer(prompt, most_tokens=int(min(self.max_new_tokens, max(position_limit - len(prompt), 1))))
+
+    def _own_batches(self, answers: list[Answer], rows: int, position_limit: float) -> list[list[Answer]]:
+        """Returns this rank's share, which does not depend on `rows`, in batches of like lengths."""
+        lengths = np.array([len(answer.prompt) for answer in answers])
+        # An answer that grows past a border would take the others in a fixed batch along.
+        room = min(position_limit, self.collator.rotary_border or math.inf) - lengths
+        may_cross = (room >= 0) & (room < self.max_new_tokens)
+        alone = self._deal(np.flatnonzero(may_cross), lengths, 1)
+        together = self._deal(np.flatnonzero(~may_cross), lengths, rows)
+        return [[answers[index] for index in batch] for batch in alone + together]
 
     def _refills(self, model: Any) -> bool:
         if self.abilities.refills is None:
@@ -85,23 +95,16 @@ class Generator:
             with self._halving_if_out_of_memory(rows):
                 RefillingBatch(model, self.collator, unfinished, rows, self.decoder.stops).run(self.pulse)
 
-    def _answer_in_batches(self, model: Any, answers: list[Answer], rows: int, position_limit: float) -> None:
-        lengths = np.array([len(answer.prompt) for answer in answers])
-        # An answer that grows past a border would take the others in its batch along.
-        room = min(position_limit, self.collator.rotary_border or math.inf) - lengths
-        may_cross = (room >= 0) & (room < self.max_new_tokens)
-        batches = self._deal(np.flatnonzero(may_cross), lengths, 1) + self._deal(
-            np.flatnonzero(~may_cross), lengths, rows
-        )
+    def _answer_in_batches(self, model: Any, batches: list[list[Answer]]) -> None:
         fixed = FixedBatches(model, self.collator, self.decoder.stops, self.in_lockstep, self.pulse)
         while batches:
-            indices = batches.pop(0)
-            batch = [answers[index] for index in indices]
+            batch = batches.pop(0)
             if len(batch) <= self.most_rows and (batch or self.in_lockstep):
                 with self._halving_if_out_of_memory(len(batch)):
                     self._answer_batch(fixed, batch)
             if len(batch) > self.most_rows:
-                batches[:0] = np.array_split(indices, 2)
+                half = math.ceil(len(batch) / 2)
+                batches[:0] = [batch[:half], batch[half:]]
 
     def _answer_batch(self, fixed: FixedBatches, batch: list[Answer]) -> None:
         most_tokens = min((answer.most_tokens for answer in batch), default=self.max_new_tokens)
