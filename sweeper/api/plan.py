@@ -88,8 +88,7 @@ class _Planner:
         if self.slot.seats == 1 or self.spec.resources.trials_per_device != "auto":
             return self.slot.seats
         allocated = largest["estimated_bytes"] - largest["estimated_parts"]["runtime"]
-        device_bytes = min(self.device_bytes, self.spec.resources.max_memory or self.device_bytes)
-        return min(self.slot.seats, trials_that_fit(allocated, device_bytes))
+        return min(self.slot.seats, trials_that_fit(allocated, self.spec.resources.capped(self.device_bytes)))
 
     def fit(self, point: Params, shape: Shape, strategy: str, offload: str) -> dict[str, Any]:
         """Returns the layout that a trial with these values would take, and its memory."""
@@ -171,7 +170,7 @@ def _plan_variant(spec: Spec, slots: list[Slot], longest: int | None) -> dict[st
         "quantization": model.quantization,
         "longest": lengths.longest,
         "longest_from": lengths.origin,
-        "device_bytes": min(device_bytes, spec.resources.max_memory or device_bytes),
+        "device_bytes": spec.resources.capped(device_bytes),
         "trials_per_device": spec.resources.trials_per_device,
         "most_trials_per_device": trials_per_device,
         "trials_at_once": len(slots) * planner.planned_trials,

@@ -72,8 +72,7 @@ class Estimator:
 
     @property
     def usable_bytes(self) -> float:
-        own_bytes = self.device_bytes / self.planned_trials
-        return USABLE * min(own_bytes, self.settings.resources.max_memory or own_bytes)
+        return USABLE * self.settings.resources.capped(self.device_bytes // self.planned_trials)
 
     def first_fit(self) -> Layout:
         """Returns the fastest layout that fits by the estimate, or else the one that takes the least memory."""

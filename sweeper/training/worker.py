@@ -130,8 +130,7 @@ class Worker:
         needed = ladder.unpacked_bytes(self.spec.built_in()[0], parameters)
         if device.type == "cpu":
             return needed <= self.spare_bytes
-        free = memory.free_bytes(device)
-        return needed <= _UNPACKED_SHARE * min(free, self.spec.resources.max_memory or free)
+        return needed <= _UNPACKED_SHARE * self.spec.resources.capped(memory.free_bytes(device))
 
     def find_shortcuts(self, engine: Engine) -> None:
         """Tries, once, whether the model allows narrowed logits and packing. A sharded model runs only in an engine."""

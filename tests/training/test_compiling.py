@@ -155,16 +155,17 @@ def test_the_proof_sees_a_fault_in_the_backward_pass_of_fresh_adapters_and_chang
     import torch
 
     from sweeper.training.compiling import proof
+    from sweeper.training.modeling.adapters import trainable
 
     model = peft.get_peft_model(tiny.in_memory("llama"), peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1))
     ids = torch.arange(3, 30)[None]
     before = [weight.clone() for weight in model.parameters()], torch.get_rng_state()
     down = model.get_submodule("base_model.model.model.layers.1.mlp.up_proj.lora_A.default").weight
     with proof.adapters_stirred(model.train()):
-        expected = proof.results_of(lambda: model(ids, labels=ids).loss, proof.trained(model))
+        expected = proof.results_of(lambda: model(ids, labels=ids).loss, trainable(model))
         if fault:
             down.register_hook(lambda gradient: gradient * (torch.nan if fault == "not a number" else 0))
-        found = proof.results_of(lambda: model(ids, labels=ids).loss, proof.trained(model))
+        found = proof.results_of(lambda: model(ids, labels=ids).loss, trainable(model))
     assert (found.gradient_error(expected) <= proof.TOLERANCES["bf16"].layer_gradients) == (fault is None)
     torch.testing.assert_close((list(model.parameters()), torch.get_rng_state()), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())

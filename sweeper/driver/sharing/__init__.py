@@ -82,9 +82,7 @@ class Sharing:
         sizes = [gpu.memory_bytes for slot in self.setup.slots for gpu in slot.gpus]
         if not (sizes and self.peak_bytes):
             return 1
-        device_bytes = min(sizes)
-        device_bytes = min(device_bytes, self.setup.spec.resources.max_memory or device_bytes)
-        return trials_that_fit(self.peak_bytes, device_bytes)
+        return trials_that_fit(self.peak_bytes, self.setup.spec.resources.capped(min(sizes)))
 
     def _host_has_room(self) -> bool:
         """Tells whether this host's memory holds one more worker for each GPU."""

@@ -97,6 +97,10 @@ class Resources(Section):
     slurm: Slurm | None = None
     """The allocation that `sweeper submit` asks for."""
 
+    def capped(self, device_bytes: int) -> int:
+        """Returns how much of that memory `max_memory` allows."""
+        return min(device_bytes, self.max_memory or device_bytes)
+
     @property
     def wants_cpu(self) -> bool:
         return str(self.devices).startswith("cpu")

@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sweeper.training import compat, failures
 from sweeper.training.compiling import proof
 from sweeper.training.kernels.layers import lora_layers
+from sweeper.training.modeling.adapters import trainable
 from sweeper.training.strategies.engine import Engine
 
 MISSES_TO_COMPILE = 3  # micro-batches in a row. An epoch's odd last example is not worth code of its own
@@ -89,7 +90,7 @@ class CompiledLayers:
     def _fault(self, engine: Engine, loss: Callable[[], torch.Tensor]) -> str | None:
         """Compares the whole model's loss and gradients, and then each layer's gradients, which show finer faults."""
         began = time.monotonic()
-        parameters = proof.trained(engine.model)
+        parameters = trainable(engine.model)
         calls: dict[Any, proof.LayerCall] = {}
 
         def noting_forward(layer: Any, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sweeper.training.kernels.layers import lora_layers
+from sweeper.training.modeling.adapters import trainable
 
 _LOSS_SCALE = 256  # or fp16's gradients would round to nothing
 _STIR = 0.01  # the spread of what is added to an adapter: about what a trial learns
@@ -61,10 +62,6 @@ def _norms(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.stack([tensor.float().norm() for tensor in tensors])
 
 
-def trained(module: Any) -> list[torch.Tensor]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
-
-
 def results_of(loss: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> Results:
     """Computes the loss and its gradients by the `inputs`, with the same random numbers each time."""
     device = inputs[0].device
@@ -95,7 +92,7 @@ class LayerCall:
                 output = output[0]
             return (output * torch.randn(output.shape, device=output.device)).sum() / output.numel() ** 0.5
 
-        return results_of(loss, [hidden, *trained(self.layer)])
+        return results_of(loss, [hidden, *trainable(self.layer)])
 
 
 @contextlib.contextmanager

@@ -100,8 +100,12 @@ def _add_adapters(base: Any, config: LoraConfig, trial: TrialSettings) -> Any:
     return model
 
 
+def trainable(module: Any) -> list[torch.Tensor]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
 def count_trainable(model: Any) -> int:
-    return sum(whole_size(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    return sum(map(whole_size, trainable(model)))
 
 
 def _gathered_rows(weight: Any, rows: list[int]) -> torch.Tensor:

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from sweeper.errors import RunError
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.training.failures import DamagedCheckpoint
+from sweeper.training.modeling.adapters import trainable
 
 
 class Snapshot:
@@ -21,7 +22,7 @@ class Snapshot:
     def __init__(self, model: Any | None) -> None:
         self.parameters = []
         if model is not None:
-            self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            self.parameters = trainable(model)
         self.values = [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
 
     @contextlib.contextmanager
