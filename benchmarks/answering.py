@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import transformers
 
+from sweeper.metrics.decoding import AnswerDecoder
 from sweeper.training.batching.collator import Collator
 from sweeper.training.generation import Generator, batch_size_for
-from sweeper.training.generation.decoder import AnswerDecoder
 from sweeper.training.ranks import Ranks
 
 Tokens = list[int]

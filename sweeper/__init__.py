@@ -15,6 +15,8 @@ _HOMES = {
     "confirm": "sweeper.api.confirm",
     "score": "sweeper.api.score",
     "export": "sweeper.api.export",
+    "final": "sweeper.api.final",
+    "evaluate": "sweeper.api.evaluate",
     "compare": "sweeper.api.compare",
     "open_study": "sweeper.api.study",
     "Study": "sweeper.api.study",

@@ -47,7 +47,7 @@ class StoreUnavailable(RunError):
 
 
 class Interrupted(SweeperError):
-    """A signal paused the study."""
+    """A signal paused the study, or stopped the command."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

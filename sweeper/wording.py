@@ -2,13 +2,31 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Say = Callable[[str], None]  # shows the user one line
 
+_SECONDS_BETWEEN_LINES = 2.0
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class ProgressLines:
+    """Says how far long work is: at each tenth of a stage, unless the last line was moments ago."""
+
+    def __init__(self, say: Say) -> None:
+        self.say = say
+        self.tenths: dict[str, int] = {}  # by stage, how many were done at its last line
+        self.said_at = time.monotonic()
+
+    def show(self, stage: str, share: float) -> None:
+        tenths = int(10 * share)
+        if tenths > self.tenths.get(stage, 0) and time.monotonic() - self.said_at > _SECONDS_BETWEEN_LINES:
+            self.tenths[stage] = tenths
+            self.said_at = time.monotonic()
+            self.say(f"  {stage}: {share:.0%}")
 
 
 def printable(text: str) -> str:
@@ -46,6 +64,17 @@ def gain_text(gain: float, interval: Sequence[float] | None) -> str:
     if low > 0:
         return text
     return f"{text} It is not clearly better than no tuning."
+
+
+def paired_gain_text(gain: float, metric: str, interval: Sequence[float] | None) -> str:
+    """Returns the words for one tuned model's gain over another."""
+    text = f"a gain of {score_text(gain)} in {metric}"
+    if interval:
+        low, high = interval
+        text += f" (95% interval {score_text(low)} to {score_text(high)})"
+        if low <= 0 <= high:
+            text += ", so they cannot be told apart"
+    return text
 
 
 def params_text(params: dict[str, Any]) -> str:

@@ -174,12 +174,16 @@ class Study:
         with self.store.read() as reader:
             return view_of(reader.trial(number), reader.study)
 
-    def best(self, prefer: str | None = None) -> Trial:
+    def best(self, prefer: str | None = None, *, by: str | None = None) -> Trial:
         """Returns the complete trial with the best score, or the one that `confirm` chose.
 
         With `prefer`, it returns the best on that among the trials tied with the winner. It is a metric, `seconds`,
-        `parameters` or `trainable_parameters`.
+        `parameters` or `trainable_parameters`. With `by`, it returns the best within the limits on that metric, which
+        is then its `value`.
         """
+        if by and self._is_other_metric(by, prefer):
+            trial = self.trial(self.judge(by=by).winner)
+            return dataclasses.replace(trial, value=trial.scores[by])
         tied = self._tied(prefer)
         snapshot = self.snapshot()
         winner = self._winner(snapshot.study, snapshot.trials, prefer, tied)
@@ -187,6 +191,13 @@ class Study:
         if view.weights is None:
             return dataclasses.replace(view, weights=_confirmed_weights(snapshot.study, winner.number))
         return view
+
+    def _is_other_metric(self, by: str, prefer: str | None) -> bool:
+        if prefer is not None:
+            raise InputError("Give --by or --prefer, not both.")
+        snapshot = self.snapshot()
+        self._winner(snapshot.study, snapshot.trials)  # It raises if there is none.
+        return by != snapshot.study.spec.sweep.metric
 
     def _winner(
         self, study: StudyRecord, trials: list[TrialRecord], prefer: str | None = None, tied: Sequence[int] = ()
@@ -221,14 +232,17 @@ class Study:
             )
         return tied
 
-    def verdict(self, prefer: str | None = None) -> dict[str, Any]:
+    def verdict(self, prefer: str | None = None, *, by: str | None = None) -> dict[str, Any]:
         """Returns the winner's gain over the untuned model, the trials tied with it, and what to beware of."""
-        return self.judge(prefer).to_json()
+        return self.judge(prefer, by=by).to_json()
 
-    def judge(self, prefer: str | None = None) -> Verdict:
+    def judge(self, prefer: str | None = None, *, by: str | None = None) -> Verdict:
         """Returns the same as `verdict`, as a typed record."""
-        from sweeper.results.judging import verdict_on
+        from sweeper.results.judging import verdict_by, verdict_on
 
+        if by and self._is_other_metric(by, prefer):
+            with self.store.read() as reader:
+                return verdict_by(reader, reader.trials(), by)
         tied = self._tied(prefer)
         with self.store.read() as reader:
             trials = reader.trials()

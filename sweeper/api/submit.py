@@ -31,8 +31,15 @@ def submit(
         _say(f"{spec.study} already has job {live['id']} ({live['state']}), so nothing was submitted or changed.")
         return str(live["id"])
     _, setup = open_for_run(spec, workdir, database, trials=trials, say=_say, purpose="submit", budget=budget)
-    folder = StudyFolder(setup.spec.folder).jobs
-    script = _script(setup.spec, database, driver_options=[])
+    return submit_command(setup.spec, database, ["resume", spec.study])
+
+
+def submit_command(spec: Spec, database: Database, arguments: list[str]) -> str:
+    """Submits a job that runs sweeper with these arguments, on the spec's allocation, and returns its id."""
+    sbatch.require()
+    sbatch.check(spec)
+    folder = StudyFolder(spec.folder).jobs
+    script = _script(spec, database, arguments)
     url = database.url.render_as_string(hide_password=False)
     job = sbatch.submit(folder, script, {STORAGE_VARIABLE: url})
     _say(f"Submitted job {job}. Its output goes to {folder / f'{job}.log'}")
@@ -54,7 +61,7 @@ def batch_script(
         driver_options += ["--trials", value_text(trials)]
     if budget is not None:
         driver_options += ["--budget", value_text(checked_budget(budget))]
-    return _script(spec, database, driver_options)
+    return _script(spec, database, ["resume", spec.study, *driver_options])
 
 
 def _say(line: str) -> None:
@@ -67,8 +74,8 @@ def _load(source: SpecSource, overrides: Sequence[str], storage: str | None) -> 
     return spec, workdir, Database(choose_url(storage, spec.storage, spec.output_dir))
 
 
-def _script(spec: Spec, database: Database, driver_options: list[str]) -> str:
-    driver = [sys.executable, "-m", "sweeper", "resume", spec.study, *driver_options]
+def _script(spec: Spec, database: Database, arguments: list[str]) -> str:
+    driver = [sys.executable, "-m", "sweeper", *arguments]
     lines = []
     if spec.kind.knows_training:
         lines.append("export HF_HUB_OFFLINE=1  # sweeper submit has fetched everything")

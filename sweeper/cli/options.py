@@ -28,6 +28,7 @@ prefer = click.option(
     metavar="NAME",
     help="Among the trials tied with the winner, the best on a metric, seconds, parameters or trainable_parameters.",
 )
+llama_cpp = click.option("--llama-cpp", metavar="DIR", help="Where llama.cpp's programs are, if not on PATH.")
 spec = click.argument("spec", type=click.Path())
 
 

@@ -8,6 +8,7 @@ import click
 import sweeper
 from sweeper.cli import options
 from sweeper.cli.printing.answers import print_samples
+from sweeper.cli.printing.evaluation import print_evaluation
 from sweeper.cli.printing.output import print_json, say
 from sweeper.cli.printing.trials import print_trials
 
@@ -20,12 +21,13 @@ _SHOWN_SAMPLES = 8
 @click.command()
 @options.study
 @options.prefer
+@click.option("--by", metavar="METRIC", help="Name the winner by another stored metric. It changes nothing.")
 @options.as_json
-def best(study: "Study", prefer: str | None, as_json: bool) -> None:
+def best(study: "Study", prefer: str | None, by: str | None, as_json: bool) -> None:
     """Show the winner, its gain over the untuned model, and how far to believe it."""
     from sweeper.cli.printing.best import print_best
 
-    print_best(study, as_json, prefer)
+    print_best(study, as_json, prefer, by)
 
 
 @click.command()
@@ -73,6 +75,22 @@ def score(name: str, as_json: bool, **settings: Any) -> None:
     if not any(counts["evaluations"] for counts in scored["metrics"].values()):
         say("Every score that stored answers can give is up to date.")
     print_trials(sweeper.open_study(name, settings["storage"], overrides=settings["overrides"]))
+
+
+@click.command(name="eval")
+@click.argument("names", metavar="TARGET...", nargs=-1, required=True, shell_complete=options.complete_study)
+@click.option("--data", metavar="FILE", required=True, help="The rows: a file, a glob or a folder.")
+@click.option("-o", "--output", metavar="FILE", help="Keep each answer and its scores there, as JSON Lines.")
+@options.llama_cpp
+@options.common
+def evaluate(names: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    """Score models on a file, beside the untuned one. A TARGET is a study, STUDY:N, or an export's folder."""
+    with options.aside(as_json):
+        evaluation = sweeper.evaluate(*names, **settings)
+    if as_json:
+        print_json(evaluation)
+    else:
+        print_evaluation(evaluation)
 
 
 @click.command()

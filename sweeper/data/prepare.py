@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from filelock import FileLock
 
@@ -33,8 +34,12 @@ def prepare(spec: Spec, files: ModelFiles, inputs: Inputs | None = None) -> Prep
 
 
 def cached(spec: Spec, name: str, build: Callable[[Prepared], None]) -> Prepared:
-    """Returns the cache's folder of this name, which `build` fills if need be. It appears whole or not at all."""
-    cache = StudyFolder(spec.folder).data
+    """Returns the study's folder of tokens of this name, which `build` fills if need be."""
+    return cached_in(StudyFolder(spec.folder).data, name, build)
+
+
+def cached_in(cache: Path, name: str, build: Callable[[Prepared], None]) -> Prepared:
+    """Returns the cache's folder of this name. A new one appears whole or not at all."""
     prepared = Prepared(cache / name)
     if prepared.is_whole():
         return prepared

@@ -57,6 +57,11 @@ class Prepared(Folder):
         """Returns the ids of the tokens that end an answer: those of a chat's turns, and EOS."""
         return list(dict.fromkeys([*self.read_summary().stop_tokens, tokenizer.eos_token_id]))
 
+    def answer_lead(self) -> str | None:
+        """Returns what an answer's own words come after, if the rows are chats."""
+        chat = self.read_summary().chat
+        return chat.answer_lead if chat else None
+
     def split(self, name: str) -> Split:
         return Split(self.path, name)
 
@@ -106,7 +111,7 @@ class Measurements:
 
 def measure_splits(prepared: Prepared, names: list[str]) -> Measurements:
     splits = {name: prepared.split(name) for name in names}
-    summaries = {name: _summarise(split) for name, split in splits.items()}
+    summaries = {name: summarise(split) for name, split in splits.items()}
     train_keys = splits["train"].keys()
     eval_keys = splits["eval"].keys()
     if "test" in splits:
@@ -124,7 +129,7 @@ def measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
     return {**splits, "overlap": measured.overlap, "digest": measured.digest}
 
 
-def _summarise(split: Split) -> SplitSummary:
+def summarise(split: Split) -> SplitSummary:
     classes = None
     if split.label_names:
         counts = np.bincount(split.labels, minlength=len(split.label_names))

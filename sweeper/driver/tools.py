@@ -1,4 +1,4 @@
-"""Starts one process for something that is not a trial, and waits for its answer."""
+"""Starts a worker for something that is not a trial, and waits for its answer."""
 
 import dataclasses
 import json
@@ -16,12 +16,14 @@ from sweeper.driver import crash
 from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError, RunError, redact
 from sweeper.launchers import devices
+from sweeper.launchers.devices import Slot
 from sweeper.protocol import messages
 from sweeper.protocol.folders import AttemptFolder, StudyFolder, TrialFolder
-from sweeper.protocol.messages import Evaluation, Params, ScoringTask
+from sweeper.protocol.messages import Evaluation, Params, Progress, ScoringTask
 from sweeper.sizing.estimate import Shape
 from sweeper.spec.settings import Spec
 from sweeper.store.records import TrialRecord
+from sweeper.wording import ProgressLines, Say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +35,16 @@ class InspectedModel:
     shapes: list[Shape]  # with each point's adapters
 
 
-def run_tool(setup: Setup, variant: str, task: ScoringTask) -> Evaluation:
-    """Runs `task` on the model and the tokens of the variant with that key."""
+def run_tool(
+    setup: Setup, variant: str, task: ScoringTask, slot: Slot | None = None, say: Say = lambda line: None
+) -> Evaluation:
+    """Runs `task` on the model and the tokens of the variant with that key, and tells `say` how far it is.
+
+    Without a `slot`, it takes one rank, with the devices of the first.
+    """
     folder = TrialFolder(StudyFolder(setup.spec.folder).tools / uuid.uuid4().hex[:8]).attempt(1)
     folder.path.mkdir(parents=True)
-    _run_worker(setup, variant, task, folder)
+    _run_worker(setup, variant, task, folder, slot or setup.slots[0].alone(), ProgressLines(say))
     for event, _ in messages.read_events(folder.events, 0):
         if isinstance(event, Evaluation):
             shutil.rmtree(folder.trial.path)
@@ -48,19 +55,31 @@ def run_tool(setup: Setup, variant: str, task: ScoringTask) -> Evaluation:
     raise RunError(f"{cause.message}\n  Log: {cause.log}")
 
 
-def _run_worker(setup: Setup, variant: str, task: ScoringTask, folder: AttemptFolder) -> None:
-    """Starts one rank on the first slot, and waits until it has ended."""
-    slot = setup.slots[0].alone()
-    blank_trial = TrialRecord(0, {}, variant=variant)
+def lock_devices(slot: Slot) -> list[int]:
+    """Returns the locks of the slot's GPUs. What is not a trial does not wait for them."""
     locks = devices.lock(slot)
     if locks is None:
         raise RunError(f"{slot.label} is in use by another sweeper. Wait, or add --set resources.devices=cpu.")
+    return locks
+
+
+def _run_worker(
+    setup: Setup, variant: str, task: ScoringTask, folder: AttemptFolder, slot: Slot, progress: ProgressLines
+) -> None:
+    """Starts the slot's ranks, and waits until they have ended."""
+    blank_trial = TrialRecord(0, {}, variant=variant)
+    locks = lock_devices(slot)
     request = setup.request(blank_trial, slot, measure_baseline=False)
     messages.write(folder.request, dataclasses.replace(request, tool=task))
     worker = launchers.active().Worker(setup.job(blank_trial, folder), slot, locks)
     devices.unlock(locks)  # the worker holds them from here on
+    events_read = 0
     try:
         while not worker.is_gone():
+            for event, offset in messages.read_events(folder.events, events_read):
+                events_read = offset
+                if isinstance(event, Progress):
+                    progress.show(event.stage, event.share)
             time.sleep(0.1)
     finally:
         worker.stop()

@@ -1,28 +1,33 @@
 """Finds the weights of the trial to export, and what they scored."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from sweeper.data.prepared import Prepared
 from sweeper.errors import InputError, RunError
 from sweeper.models.checkpoints import INDEX_FILE
-from sweeper.protocol.examples import Examples
+from sweeper.protocol.examples import Scored
+from sweeper.session.final import FinalRun
+from sweeper.session.final.test_set import FinalTest
 from sweeper.spec.inputs.adapters import ADAPTER_WEIGHTS
+from sweeper.spec.limits import breach
 from sweeper.store.records import VariantRecord
 from sweeper.store.studies import StudyStore, require_study
-from sweeper.store.views import Trial, view_of, winner_of
+from sweeper.store.views import Trial, scores_of, view_of, winner_of
 from sweeper.wording import score_text
 
 
 @dataclass(frozen=True)
-class Scored:
-    """Holds a model's results on the eval set."""
+class Final:
+    """Describes a model that has a trial's recipe, and was trained on every row but the test set's."""
 
-    scores: dict[str, Any]
-    examples: Examples
+    tokens: Prepared
+    test: FinalTest | None
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,16 @@ class Choice:
     variant: VariantRecord  # the trial's
     trial: Trial
     weights: Path
-    scored: Scored
+    scored: Scored  # on the eval set
     is_winner: bool
+    final: Final | None = None  # if the weights are a final model's, and not the trial's own
+
+    @property
+    def tokens(self) -> Prepared:
+        """Returns the tokens that the weights were trained on."""
+        if self.final:
+            return self.final.tokens
+        return Prepared(self.variant.study.folder.data / str(self.variant.data))
 
 
 def choose(store: StudyStore, trial: Trial, *, is_named: bool) -> Choice:
@@ -52,9 +65,29 @@ def choose(store: StudyStore, trial: Trial, *, is_named: bool) -> Choice:
         is_winner=winner is not None and winner.number == trial.number,
     )
     if not is_named:
-        _refuse_worse_than_untuned(choice)
-    _check_weights(choice.weights, f"Remove {choice.weights}, and {_train_again(store, trial)}")
+        refuse_worse_than_untuned(variant, trial.number, choice.scored.scores)
+    check_weights(choice.weights, f"Remove {choice.weights}, and {_train_again(store, trial)}")
     return choice
+
+
+def choose_final(
+    store: StudyStore, variant: VariantRecord, trial: Trial, run: FinalRun, test: FinalTest | None
+) -> Choice:
+    """Checks the weights of a final run of the trial's recipe."""
+    check_weights(run.weights, f"Remove {run.weights}, and run this again.")
+    with run.store.read() as reader:
+        examples = reader.examples(run.run.number, run.run.selected_at)
+    scored = Scored(scores_of(run.run), examples)
+    return Choice(store, variant, trial, run.weights, scored, is_winner=False, final=Final(run.tokens, test))
+
+
+def refuse_past_limit(variant: VariantRecord, trial: Trial, run: FinalRun) -> None:
+    """Refuses a final model that the longer training has taken past one of `sweep.limits`."""
+    if reason := breach(variant.spec.sweep.limits, scores_of(run.run), variant.baseline):
+        raise RunError(
+            f"The final model is past a limit: {reason}. Nothing was exported.\n"
+            f"  Its weights are kept. To export them all the same, add --trial {trial.number}."
+        )
 
 
 def _trials_of(store: StudyStore) -> list[Trial]:
@@ -91,12 +124,11 @@ def _scored(store: StudyStore, variant: VariantRecord, trial: Trial) -> Scored:
     return Scored(scores | trial.metrics, examples)
 
 
-def _refuse_worse_than_untuned(choice: Choice) -> None:
-    objective = choice.variant.spec.objective
-    tuned = choice.scored.scores[objective.metric]
-    untuned = (choice.variant.baseline or {}).get(objective.metric)
+def refuse_worse_than_untuned(variant: VariantRecord, number: int, scores: Mapping[str, Any]) -> None:
+    objective = variant.spec.objective
+    tuned = scores[objective.metric]
+    untuned = (variant.baseline or {}).get(objective.metric)
     if untuned is not None and objective.better(untuned, tuned):
-        number = choice.trial.number
         raise InputError(
             f"Trial {number} is worse than the untuned model: {objective.metric} {score_text(tuned)} against "
             f"{score_text(untuned)}. Nothing was exported.\n"
@@ -105,7 +137,7 @@ def _refuse_worse_than_untuned(choice: Choice) -> None:
         )
 
 
-def _check_weights(folder: Path, fix: str) -> None:
+def check_weights(folder: Path, fix: str) -> None:
     files = set(folder.glob("*.safetensors"))
     if (folder / INDEX_FILE).is_file():
         shards = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()

@@ -1,4 +1,4 @@
-"""Judges whether a merged model has kept its adapter's gain over the untuned model.
+"""Judges whether a merged or quantised model has kept the trial's gain over the untuned model.
 
 Two scores are watched: the one that chose the winner, and a steady one. A metric such as accuracy jumps by whole
 examples, so it can miss a real loss, and can also drop by chance.
@@ -10,25 +10,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweeper.exporting.choice import Scored
 from sweeper.metrics.scoring import tallied, total_of
+from sweeper.protocol.examples import Scored
 from sweeper.spec.metrics import LOSS_METRICS, Objective, direction_of
 from sweeper.spec.settings import Spec
 from sweeper.wording import score_text
 
 SPARED_SHARE = 0.1  # of the gain
-_LIKELY_ERRORS = 1.65  # so many standard errors are enough to merge again,
+_LIKELY_ERRORS = 1.65  # so many standard errors are enough to ask for a wider type,
 _CERTAIN_ERRORS = 3.0  # and so many to refuse
 _PRECISION_SHIFT = 0.01  # of a score: the same weights may score this differently in another type
+_SERVER_SHIFT = 0.005  # and this differently in another program
 _RESAMPLES = 500
 
 
 @dataclass(frozen=True)
-class MergeGuard:
+class GainGuard:
     spec: Spec
     untuned: Mapping[str, float]
     targets: Sequence[int]  # for each eval example
-    adapter: Scored
+    tuned: Scored  # the weights as they were trained
 
     def lost_to_rounding(self, merged: Scored) -> str | None:
         """Says what a merge in 16 bits has lost, if that is reason to try a wider type."""
@@ -44,10 +45,20 @@ class MergeGuard:
         """Says what a merge has lost, if neither chance nor the change of type can account for it."""
         for objective in self._watched():
             metric = objective.metric
-            allowed = self._spared(metric) + _PRECISION_SHIFT * abs(self.adapter.scores[metric]) + 1e-4
+            allowed = self._spared(metric) + _PRECISION_SHIFT * abs(self.tuned.scores[metric]) + 1e-4
             drop = self._drop(objective, merged)
             if drop == math.inf or drop > allowed + _CERTAIN_ERRORS * self._standard_error(metric, merged):
                 return self._described(metric, merged)
+        return None
+
+    def lost_to_quantization(self, served: Scored) -> str | None:
+        """Says what a quantised model has lost, if that is a marked part of the gain and unlikely to be chance."""
+        for objective in self._watched():
+            metric = objective.metric
+            drop = self._drop(objective, served)
+            allowed = max(self._spared(metric), _SERVER_SHIFT * abs(self.tuned.scores[metric]))
+            if drop == math.inf or drop > max(allowed, _LIKELY_ERRORS * self._standard_error(metric, served)):
+                return self._described(metric, served)
         return None
 
     def _steady_metric(self) -> str:
@@ -64,20 +75,20 @@ class MergeGuard:
         return list(dict.fromkeys([steady, chosen_by]))
 
     def _spared(self, metric: str) -> float:
-        """Returns how much of the adapter's gain a merge may lose."""
-        before = self.adapter.scores[metric]
+        """Returns how much of the gain an export may lose."""
+        before = self.tuned.scores[metric]
         return float(SPARED_SHARE * abs(before - self.untuned.get(metric, before)))
 
-    def _drop(self, objective: Objective, merged: Scored) -> float:
-        after = merged.scores.get(objective.metric, math.nan)
+    def _drop(self, objective: Objective, exported: Scored) -> float:
+        after = exported.scores.get(objective.metric, math.nan)
         if not math.isfinite(after):
             return math.inf
-        return objective.cost(after - self.adapter.scores[objective.metric])
+        return objective.cost(after - self.tuned.scores[objective.metric])
 
-    def _standard_error(self, metric: str, merged: Scored) -> float:
+    def _standard_error(self, metric: str, exported: Scored) -> float:
         """Returns that of the drop, by a paired bootstrap, or zero where the examples cannot be lined up."""
-        before = self._rows(metric, self.adapter)
-        after = self._rows(metric, merged)
+        before = self._rows(metric, self.tuned)
+        after = self._rows(metric, exported)
         if not len(before) or len(before) != len(after):
             return 0.0
         total = total_of(self._kind(metric)) or _mean
@@ -100,9 +111,9 @@ class MergeGuard:
             return np.array(tallied(self._kind(metric), rows), float)
         return np.array([[score, 1] for score in rows], float)
 
-    def _described(self, metric: str, merged: Scored) -> str:
-        before = score_text(self.adapter.scores[metric])
-        after = score_text(merged.scores.get(metric, math.nan))
+    def _described(self, metric: str, exported: Scored) -> str:
+        before = score_text(self.tuned.scores[metric])
+        after = score_text(exported.scores.get(metric, math.nan))
         return f"{metric} from {before} to {after} (untuned: {score_text(self.untuned.get(metric))})"
 
 

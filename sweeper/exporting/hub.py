@@ -38,7 +38,9 @@ def upload(repository: str, public: bool, folder: Path, files: Collection[str], 
         contents[ADAPTER_CONFIG] = _without_local_folders(folder / ADAPTER_CONFIG)
     with _asking_about(repository):
         operations: list[Any] = [hub.CommitOperationAdd(name, content) for name, content in contents.items()]
-        operations += [hub.CommitOperationDelete(name) for name in present if name not in files and _is_loaded(name)]
+        if not any(name.endswith(".gguf") for name in files):  # such a file stands alone, beside any others
+            earlier = [name for name in present if name not in files and _is_loaded(name)]
+            operations += map(hub.CommitOperationDelete, earlier)
         hub.HfApi().create_commit(repository, operations, commit_message="Upload the model")
 
 

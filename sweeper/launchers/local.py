@@ -131,14 +131,20 @@ def torchrun(ranks: int, *options: str) -> list[str]:
 def environment(job: Job, slot: Slot) -> dict[str, str]:
     """Returns a worker's variables. The user's own replace our defaults, and the job's replace both."""
     defaults = {"OMP_NUM_THREADS": str(slot.threads), "PYTHONUNBUFFERED": "1"}
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # number them as nvidia-smi does
     if job.command:
         defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     else:
         defaults |= _trainer_defaults(slot)
-    fixed = {ATTEMPT_VARIABLE: str(job.folder.path), "CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in slot.gpus)}
+    fixed = {ATTEMPT_VARIABLE: str(job.folder.path), **device_variables(slot)}
     return defaults | _inherited(job) | dict(job.variables) | fixed
+
+
+def device_variables(slot: Slot) -> dict[str, str]:
+    """Returns the variables that show a process the slot's GPUs, and no others."""
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in slot.gpus)}
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and "CUDA_DEVICE_ORDER" not in os.environ:
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # number them as nvidia-smi does
+    return variables
 
 
 def _trainer_defaults(slot: Slot) -> dict[str, str]:

@@ -15,7 +15,7 @@ from sweeper.metrics import scorers
 from sweeper.metrics.reasoning import answer_in
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.metrics import METRICS
+from sweeper.spec.metrics import LOSS_METRICS, METRICS
 from sweeper.spec.settings import Measure
 
 Total = Callable[[Sequence[float]], float]  # takes the examples' counts, summed, and returns the score
@@ -58,6 +58,19 @@ def value_of(kind: str | None, rows: Sequence[Any]) -> float:
         else:
             sums.append(math.nan)
     return total(sums)
+
+
+def scores_from(
+    examples: Examples, targets: Sequence[int], measures: Mapping[str, Measure], has_head: bool
+) -> dict[str, float]:
+    """Returns every score that the examples have rows for. `targets` are what their losses are summed over."""
+    # All losses are summed over all targets. A mean of batch means would move with the batch size.
+    losses = [[loss, count] for loss, count in zip(examples.losses, targets, strict=True)]
+    scores = {name: value_of(name, losses) for name in (["eval_loss"] if has_head else LOSS_METRICS)}
+    for name, measure in measures.items():
+        if rows := examples.rows(name):
+            scores[name] = value_of(measure.kind, rows)
+    return scores
 
 
 def extracted(pattern: str, text: str) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from sweeper.models import checkpoints
 
 Config = dict[str, Any]
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 # The weights are no longer quantised, and the other two name folders of whoever saved the base.
 _DROPPED = ("quantization_config", "_name_or_path", "name_or_path")
@@ -31,6 +32,12 @@ def restore_base_form(folder: Path, base: Path, has_head: bool) -> None:
         config["torch_dtype"] = saved["dtype"]  # every version reads this name
     _update_storage(config, saved["dtype"])
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def dtype_of(folder: Path) -> str:
+    """Returns the type of the weights in a folder that `restore_base_form` has seen to, as a spec names it."""
+    config = json.loads((folder / "config.json").read_bytes())
+    return _DTYPES[config.get("dtype") or config["torch_dtype"]]
 
 
 def _text_part(config: Config) -> Config:

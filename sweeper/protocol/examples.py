@@ -1,5 +1,6 @@
 """What a model is asked, and what one evaluation found for each example. Both are sent and stored as they are here."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,3 +41,15 @@ class Examples(Keyed, keys="losses answers cut scores counts groups labels"):
     def details(self) -> dict[str, Any]:
         """Returns all but the losses, which have a field of their own in a message."""
         return {key: value for key, value in self.to_json().items() if value and key != "losses"}
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Holds a model's results on one set of examples."""
+
+    scores: dict[str, Any]
+    examples: Examples
+
+    def finite_scores(self) -> dict[str, float | None]:
+        """Returns the scores as JSON can hold them."""
+        return {name: score if math.isfinite(score) else None for name, score in self.scores.items()}

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+FINAL_PREFIX = "final-"  # of a child study that trains a final model, and of its folder
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -129,6 +131,7 @@ class StudyFolder(Folder):
     def own_paths(self) -> list[Path]:
         """Returns all that sweeper writes here. The folder may hold a user's own files too."""
         others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports, self.compiled]
+        others += [marker.parent for marker in self.path.glob(f"{FINAL_PREFIX}*/{self.marker.name}")]
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 
 

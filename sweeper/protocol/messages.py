@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from sweeper.protocol.checkpoints import SavedCheckpoint
+from sweeper.protocol.examples import Examples, Scored
 from sweeper.protocol.folders import write_atomically
 from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.keys import Keyed, dump_part, load_part
@@ -20,6 +21,7 @@ TRIAL_VARIABLE = "SWEEPER_TRIAL"
 TRIAL_DIR_VARIABLE = "SWEEPER_TRIAL_DIR"
 CHECKPOINT_DIR_VARIABLE = "SWEEPER_CHECKPOINT_DIR"
 HUB_OFFLINE_VARIABLE = "SWEEPER_HF_HUB_OFFLINE"  # the user's own value, for scorers: the ranks run offline
+PAIR_LOSSES = "pair_losses"  # a tool's `counts` of the untuned model: the losses of each pair's two answers
 
 
 State = Literal["waiting", "running", "paused", "complete", "pruned", "diverged", "oom", "failed", "stopped"]
@@ -29,7 +31,7 @@ FailureKind = Literal["error", "memory", "disk", "checkpoint", "scorer_failed", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringTask(Keyed, keys="weights split quantization into dtype"):
+class ScoringTask(Keyed, keys="weights split quantization into dtype is_merged with_answers"):
     """What a worker does in place of training: it scores saved weights, and may merge them first."""
 
     split: str
@@ -37,9 +39,11 @@ class ScoringTask(Keyed, keys="weights split quantization into dtype"):
     quantization: str | None = None  # of the base model, in place of the spec's
     into: str | None = None  # the folder to merge into
     dtype: str | None = None  # in place of the spec's
+    is_merged: bool = False  # the weights are a whole model, though the spec trains an adapter
+    with_answers: bool = False  # it answers the questions even if no metric needs that
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_json().items() if value is not None or key == "weights"}
+        return {key: value for key, value in super().to_json().items() if value or key == "weights"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Request(
     keys="number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
     "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand:tool "
     "saved history workdir loss_sets fingerprints untuned selection checkpointed_share unpacked planned_trials "
-    "trials_ahead most_seconds may_compile",
+    "trials_ahead most_seconds may_compile complete_at",
 ):
     """What to run. A user's script needs only `params`, `metric`, `judged_at`, `resumable` and `selection`."""
 
@@ -92,6 +96,7 @@ class Request(
     trials_ahead: float = 0.0  # about how many more full trials this worker will train,
     most_seconds: float | None = None  # and for how long a budget of device time lets it
     may_compile: bool = True  # not once a trial of the study has crashed with compiled layers
+    complete_at: float = 1.0  # the share of its schedule at which the trial is complete
 
     def to_json(self) -> dict[str, Any]:
         body = super().to_json()
@@ -177,6 +182,9 @@ class Evaluation(Keyed, keys="progress metrics examples eval_tokens example_loss
     details: dict[str, Any] | None = None  # the rest of `Examples`
     peak_memory_bytes: int | None = None  # of the attempt so far, on one device
 
+    def scored(self) -> Scored:
+        return Scored(self.metrics, Examples.of(self.example_losses, self.details))
+
 
 @dataclass(frozen=True)
 class Samples(Keyed, keys="progress details"):
@@ -217,6 +225,14 @@ class Alive(Keyed):
 
 
 @dataclass(frozen=True)
+class Progress(Keyed, keys="stage share"):
+    """How far a tool is."""
+
+    stage: str  # losses or answers
+    share: float
+
+
+@dataclass(frozen=True)
 class Finished(Keyed, keys="outcome weights reason selected_at"):
     outcome: Literal["complete", "diverged", "stopped", "paused"]
     weights: str | None = None
@@ -234,7 +250,19 @@ class Failure(Keyed, keys="rank kind message time"):
     time: float
 
 
-Event = Started | Compilation | TrainStep | Evaluation | Samples | Baseline | Checkpoint | Leaving | Alive | Finished
+Event = (
+    Started
+    | Compilation
+    | TrainStep
+    | Evaluation
+    | Samples
+    | Baseline
+    | Checkpoint
+    | Leaving
+    | Alive
+    | Progress
+    | Finished
+)
 Message = Event | Request | Decision | Successor | Failure | Kept
 _EVENTS: dict[str, type[Event]] = {
     "started": Started,
@@ -246,6 +274,7 @@ _EVENTS: dict[str, type[Event]] = {
     "checkpoint": Checkpoint,
     "leaving": Leaving,
     "alive": Alive,
+    "progress": Progress,
     "finished": Finished,
 }
 _OTHERS = {"request": Request, "verdict": Decision, "successor": Successor, "failure": Failure, "kept": Kept}

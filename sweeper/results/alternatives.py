@@ -89,7 +89,7 @@ def preferred(study: StudyRecord, leaders: Sequence[TrialRecord], name: str) -> 
     known = [*SIZES, *scores_of(leaders[0])]
     if name not in known:
         raise InputError(f"Cannot prefer {name}. {suggest(name, known)}")
-    direction = _direction(study.spec, name)
+    direction = direction_in(study.spec, name)
     if direction is None:
         raise InputError(f"Is a higher or a lower {name} better? Give it a direction in the spec.")
     objective = Objective(name, direction)
@@ -100,7 +100,7 @@ def preferred(study: StudyRecord, leaders: Sequence[TrialRecord], name: str) -> 
     return min(leaders, key=cost)
 
 
-def _direction(spec: Spec, name: str) -> str | None:
+def direction_in(spec: Spec, name: str) -> str | None:
     """Returns which way `name` is better: as the spec says, or else as its kind or its name tells."""
     if name in SIZES:
         return "minimize"

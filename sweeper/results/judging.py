@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.results import advice, alternatives, bounds, confirmation, data_warnings
+from sweeper.results import advice, alternatives, bounds, confirmation, data_warnings, other_winner
 from sweeper.results.pairing import StoredModel, groups_of, in_its_unit, resampled, untuned_score
 from sweeper.results.statistics import Comparison
 from sweeper.results.verdict import ReferenceTrial, Verdict
 from sweeper.search.trials import scored_points
-from sweeper.spec.metrics import LOSS_METRICS
+from sweeper.spec.metrics import LOSS_METRICS, Objective
 from sweeper.spec.settings import Spec
 from sweeper.store.answers import examples_of
 from sweeper.store.records import Confirmation, StudyRecord, TrialRecord
@@ -38,7 +38,7 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     metric = study.spec.sweep.metric
     order = contenders(study, trials)
     examples = len(groups_of(reader, winner.variant, metric))
-    bootstrap = _bootstrap(reader, order[:MOST_COMPARED], winner, examples)
+    bootstrap = _bootstrap(reader, study.spec.objective, order[:MOST_COMPARED], winner, examples)
     confirmed = _confirmation(reader, trials)
     loss_winner = _loss_winner(study, order, winner)
 
@@ -63,7 +63,7 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
         metric=metric,
         warnings=warnings,
         baseline=study.variant(winner.variant).baseline,
-        gain=_gain(study, winner),
+        gain=_gain(study, study.spec.objective, winner),
         gain_interval=bootstrap.gain_interval,
         loss_gain_interval=bootstrap.loss_gain_interval,
         test=held_out_scores(study, winner.number),
@@ -79,16 +79,51 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     )
 
 
-def _gain(study: StudyRecord, winner: TrialRecord) -> float | None:
-    untuned = untuned_score(study, winner)
-    if untuned is None or winner.value is None:
+def verdict_by(reader: StudyReader, trials: Sequence[TrialRecord], metric: str) -> Verdict:
+    """Returns the verdict on the best trial by another metric. It has none of the advice, which is on the search's."""
+    study = reader.study
+    objective = other_winner.objective_by(study.spec, trials, metric)
+    order = other_winner.ranked_by(reader, trials, objective)
+    winner = order[0]
+    examples = len(groups_of(reader, winner.variant, metric))
+    bootstrap = _bootstrap(reader, objective, order[:MOST_COMPARED], winner, examples)
+    tied = None
+    if bootstrap.leaders is not None:
+        tied = [number for number in bootstrap.leaders if number != winner.number]
+    return Verdict(
+        winner=winner.number,
+        metric=metric,
+        warnings=[*other_winner.warnings(reader, trials, order, metric), *data_warnings.lines(study)],
+        baseline=study.variant(winner.variant).baseline,
+        gain=_gain(study, objective, winner),
+        gain_interval=bootstrap.gain_interval,
+        loss_gain_interval=bootstrap.loss_gain_interval,
+        test=held_out_scores(study, winner.number),
+        tied=tied,
+        compared=bootstrap.compared,
+        examples=examples or None,
+        examples_needed=bootstrap.examples_needed,
+        loss_winner=None,
+        pareto=[trial.number for trial in pareto_front(study, trials)],
+        variants=[],
+        reference=None,
+        confirmation=None,
+    )
+
+
+def _gain(study: StudyRecord, objective: Objective, winner: TrialRecord) -> float | None:
+    untuned = untuned_score(study, winner, objective.metric)
+    tuned = scores_of(winner).get(objective.metric, winner.value)
+    if untuned is None or tuned is None:
         return None
-    return study.spec.objective.cost(untuned - winner.value)
+    return objective.cost(untuned - tuned)
 
 
-def _bootstrap(reader: StudyReader, order: Sequence[TrialRecord], winner: TrialRecord, examples: int) -> _Bootstrap:
+def _bootstrap(
+    reader: StudyReader, objective: Objective, order: Sequence[TrialRecord], winner: TrialRecord, examples: int
+) -> _Bootstrap:
     """Resamples the trials in `order`, which has the best first."""
-    comparison = _against_untuned(reader, order)
+    comparison = _against_untuned(reader, objective, order)
     if comparison is None:
         return _Bootstrap()
     leaders = [order[row].number for row in sorted({0, *comparison.tied})]
@@ -97,26 +132,26 @@ def _bootstrap(reader: StudyReader, order: Sequence[TrialRecord], winner: TrialR
         examples_needed = _round_up_to_two_digits(examples * comparison.growth)
 
     if winner is not order[0]:
-        comparison = _against_untuned(reader, [winner])
+        comparison = _against_untuned(reader, objective, [winner])
     if comparison is None:
         return _Bootstrap(leaders, len(order), examples_needed)
-    metric = reader.study.spec.sweep.metric
+    metric = objective.metric
     interval = list(comparison.gain_interval)
     return _Bootstrap(
         leaders=leaders,
         compared=len(order),
         examples_needed=examples_needed,
-        gain_interval=in_its_unit(interval, metric, untuned_score(reader.study, winner)),
+        gain_interval=in_its_unit(interval, metric, untuned_score(reader.study, winner, metric)),
         loss_gain_interval=interval if metric in LOSS_METRICS else None,
     )
 
 
-def _against_untuned(reader: StudyReader, order: Sequence[TrialRecord]) -> Comparison | None:
+def _against_untuned(reader: StudyReader, objective: Objective, order: Sequence[TrialRecord]) -> Comparison | None:
     """Compares the trials with each other, and the first with its untuned model."""
     spec = reader.study.spec
     untuned = StoredModel(reader, order[0].variant)
     tuned = [StoredModel.of(reader, trial) for trial in order]
-    return resampled(spec.objective, spec, [untuned, *tuned])
+    return resampled(objective, spec, [untuned, *tuned])
 
 
 def _round_up_to_two_digits(count: float) -> int:

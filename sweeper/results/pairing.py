@@ -41,10 +41,10 @@ class StoredModel:
         return examples_of(self.reader, self.trial)
 
 
-def untuned_score(study: StudyRecord, trial: TrialRecord) -> float | None:
-    """Returns what the trial's untuned model scored in the study's metric, if that was measured."""
+def untuned_score(study: StudyRecord, trial: TrialRecord, metric: str) -> float | None:
+    """Returns what the trial's untuned model scored, if that was measured."""
     baseline = study.variant(trial.variant).baseline or {}
-    return baseline.get(study.spec.sweep.metric)
+    return baseline.get(metric)
 
 
 def groups_of(reader: StudyReader, variant: str, metric: str) -> list[int]:

@@ -28,6 +28,7 @@ def sentences(spec: Spec, verdict: Verdict, loss: float | None, *, with_variants
     lines += _about_ties(verdict)
     if spec.search:
         lines += _about_eval_size(spec, verdict)
+    if spec.search and verdict.metric == spec.sweep.metric:
         lines.append("Each trial ran on one seed. sweeper confirm retrains the best ones on more.")
     return lines
 

@@ -1,6 +1,5 @@
 """Scores a study's winner, and its untuned model, on the test set. Nothing is ever chosen by the result."""
 
-import math
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,8 +7,8 @@ from filelock import FileLock
 from sweeper.data.prepared import Prepared
 from sweeper.driver.kinds import Setup
 from sweeper.driver.tools import run_tool
-from sweeper.protocol.examples import Examples
-from sweeper.protocol.messages import Evaluation, ScoringTask
+from sweeper.protocol.examples import Scored
+from sweeper.protocol.messages import ScoringTask
 from sweeper.results import pairing
 from sweeper.results.held_out import objective_on_test
 from sweeper.spec.settings import Spec
@@ -36,18 +35,17 @@ def score_on_test(store: StudyStore, setup: Setup, trial: TrialRecord, weights: 
             return stored
         _save(store, None)  # they may be of another test set, and the new ones may never come
         say(f"Scoring trial {trial.number} and the untuned model on {test.examples:,} test examples.")
-        tuned = run_tool(setup, trial.variant, ScoringTask(weights=str(weights), split="test"))
-        untuned = run_tool(setup, trial.variant, ScoringTask(weights=None, split="test"))
-        groups = _groups(setup.spec, prepared)
+        tuned = run_tool(setup, trial.variant, ScoringTask(weights=str(weights), split="test")).scored()
+        untuned = run_tool(setup, trial.variant, ScoringTask(weights=None, split="test")).scored()
         scores = HeldOutScores(
             trial=trial.number,
             weights=relative_weights,
             digest=test.digest,
             scored_with=study.scored_with,
-            examples=len(groups),
-            metrics=_finite(tuned),
-            baseline=_finite(untuned),
-            gain_interval=_gain_interval(setup.spec, prepared, groups, untuned=untuned, tuned=tuned),
+            examples=len(prompt_groups(setup.spec, prepared)),
+            metrics=tuned.finite_scores(),
+            baseline=untuned.finite_scores(),
+            gain_interval=gain_interval(setup.spec, prepared, before=untuned, after=tuned),
         )
         _save(store, scores)
     return scores
@@ -64,28 +62,21 @@ def _save(store: StudyStore, scores: HeldOutScores | None) -> None:
         change.save_study()
 
 
-def _gain_interval(
-    spec: Spec, prepared: Prepared, groups: list[int], *, untuned: Evaluation, tuned: Evaluation
-) -> list[float] | None:
-    """Returns an interval for the gain over the untuned model, if all scores are finite and can be paired."""
-    baseline = _finite(untuned)
-    if None in baseline.values() or None in _finite(tuned).values():
+def gain_interval(spec: Spec, prepared: Prepared, *, before: Scored, after: Scored) -> list[float] | None:
+    """Returns an interval for one model's gain over another on the test set, if their scores can be paired."""
+    if None in before.finite_scores().values() or None in after.finite_scores().values():
         return None
     objective = objective_on_test(spec)
-    examples = [Examples.of(evaluation.example_losses, evaluation.details) for evaluation in (untuned, tuned)]
     targets = prepared.split("test").targets.tolist()
-    comparison = pairing.paired(objective, spec, examples, [targets, targets], groups)
+    groups = prompt_groups(spec, prepared)
+    comparison = pairing.paired(objective, spec, [before.examples, after.examples], [targets, targets], groups)
     if not comparison:
         return None
-    return pairing.in_its_unit(comparison.gain_interval, objective.metric, baseline[objective.metric])
+    return pairing.in_its_unit(comparison.gain_interval, objective.metric, before.scores[objective.metric])
 
 
-def _groups(spec: Spec, prepared: Prepared) -> list[int]:
+def prompt_groups(spec: Spec, prepared: Prepared) -> list[int]:
     """Returns a number for each example that the objective is measured on. Those of one prompt share theirs."""
     if objective_on_test(spec).metric in spec.measures_of("answers"):
         return [question.group for question in prepared.questions("test", spec.most_answers)]
     return list(prepared.split("test").keys().tolist())
-
-
-def _finite(evaluation: Evaluation) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in evaluation.metrics.items()}

@@ -55,7 +55,9 @@ def stored_variant_spec(variant: VariantRecord, overrides: Overrides) -> Spec:
 
 def _refuse_child(record: StudyRecord) -> None:
     if record.parent is not None:
-        raise InputError(f"{record.name} is a child study. Continue it with the command that began it: sweeper confirm")
+        raise InputError(
+            f"{record.name} is a child study. Continue it with the command that began it: confirm or final."
+        )
 
 
 def _with_overrides(record: StudyRecord | VariantRecord, overrides: Overrides) -> Spec:

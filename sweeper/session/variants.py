@@ -15,7 +15,6 @@ from sweeper.protocol.folders import StudyFolder
 from sweeper.session.identity import IdentityChanged
 from sweeper.session.inputs import located, require_eval_set
 from sweeper.spec.loading import paths
-from sweeper.spec.metrics import PER_TOKEN
 from sweeper.spec.settings import Spec
 from sweeper.spec.variants import VARIANT_SECTIONS, Variant, variant_spec
 from sweeper.store import moving
@@ -144,7 +143,7 @@ def refuse_per_token(spec: Spec, models: Collection[Located]) -> None:
     """Refuses to rank by a metric per token where the models cut a text into different tokens."""
     if spec.train.task.has_head:
         return
-    names = [objective.metric for objective in spec.objectives if _is_per_token(spec, objective.metric)]
+    names = [objective.metric for objective in spec.objectives if spec.is_per_token(objective.metric)]
     distinct = {files.path: (settings.built_in()[0], files) for settings, files in models}
     if names and len(distinct) > 1:
         vocabularies = {model_files.vocabulary_digest(model, files): model.name for model, files in distinct.values()}
@@ -154,12 +153,6 @@ def refuse_per_token(spec: Spec, models: Collection[Located]) -> None:
                 f"{names[0]} is per token, and {first} and {second} cut a text into different tokens, so their trials "
                 "could not be compared. Set sweep.metric to bits_per_byte, or to a metric on generated text."
             )
-
-
-def _is_per_token(spec: Spec, metric: str) -> bool:
-    if metric in spec.measures:
-        return spec.measures[metric].kind in PER_TOKEN
-    return metric in PER_TOKEN
 
 
 def eval_digest(spec: Spec) -> str:

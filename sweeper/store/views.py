@@ -42,6 +42,11 @@ class Trial:
     past_limit: str | None = None
     compiled: bool = False
 
+    @property
+    def scores(self) -> dict[str, float | None]:
+        """Returns all the scores of its selected evaluation."""
+        return {**self.metrics, "eval_loss": self.eval_loss, "perplexity": self.perplexity}
+
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 

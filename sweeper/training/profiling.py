@@ -15,7 +15,7 @@ def profiled(trial: Trial) -> Iterator[Callable[[], None]]:
         yield lambda: None
         return
     trace = str(trial.folder.trial.trace(trial.ranks.rank))
-    steps_left = trial.schedule.steps - trial.state.step
+    steps_left = trial.last_step - trial.state.step
     warmup = min(1, steps_left - 1)
     schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=min(3, steps_left - warmup), repeat=1)
     profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=lambda done: done.export_chrome_trace(trace))

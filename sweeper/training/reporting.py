@@ -111,7 +111,7 @@ class Reporter:
         metrics["raw_tokens_per_second"] = self.raw_tokens / self.training_seconds
         metrics["peak_memory_bytes"] = peak_bytes
         self.channel.send(TrainStep(schedule.progress(step.number), metrics, schedule.seen(step.number)))
-        print(f"step {step.number}/{schedule.steps}: loss {loss:.4f}", flush=True)
+        print(f"step {step.number}/{self.trial.last_step}: loss {loss:.4f}", flush=True)
 
     def _report_compilation(self) -> None:
         """Tells whether the layers run compiled, whenever that changes. Each rank has proved its own."""
@@ -130,7 +130,7 @@ class Reporter:
         self.channel.send(Samples(progress, self.trial.sample_answers().details()))
 
     def _is_on_curve(self, step: int) -> bool:
-        last_step = self.trial.schedule.steps
+        last_step = self.trial.last_step
         return step in (1, last_step) or step % math.ceil(last_step / MOST_CURVE_POINTS) == 0
 
 

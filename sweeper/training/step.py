@@ -127,7 +127,7 @@ class Stepper:
         is_open = trial.settings.resources.compile == "auto" and not worth.obstacle(trial.settings, trial.request)
         if not is_open or self.compiled_layers.is_on or self.steps_taken < 2:
             return
-        steps = trial.schedule.steps
+        steps = trial.last_step
         if worth.repays(trial.request, step_seconds=step_seconds, steps=steps, steps_done=trial.state.step):
             self._start_compiling()
 

@@ -49,6 +49,7 @@ class Trial:
             seed=self.settings.seed,
             max_steps=train.max_steps,
         )
+        self.last_step = self.schedule.steps_to(request.complete_at)
         self.loss = loss_class(train)(train, worker.head, worker.reference.values)
         worker.keep_unpacked(request.unpacked)
         model = self._make_model()
@@ -111,10 +112,10 @@ class Trial:
         return self.schedule.progress(self.state.step)
 
     def is_at_last_step(self) -> bool:
-        return self.state.step == self.schedule.steps
+        return self.state.step == self.last_step
 
     def is_evaluation_due(self) -> bool:
-        return self.schedule.crosses(self.state.step, self.settings.sweep.evaluate_at)
+        return self.is_at_last_step() or self.schedule.crosses(self.state.step, self.settings.sweep.evaluate_at)
 
     def micro_batch_rows(self, step_rows: np.ndarray) -> list[np.ndarray]:
         """Returns the rows of each micro-batch that this rank runs in a step."""

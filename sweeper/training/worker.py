@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from sweeper.data.prepared import Prepared
+from sweeper.metrics.decoding import AnswerDecoder
 from sweeper.protocol.messages import Request
 from sweeper.sizing import ladder
 from sweeper.spec.settings import Spec
@@ -19,7 +20,6 @@ from sweeper.training.compiling.layers import CompiledLayers
 from sweeper.training.evaluation.evaluator import EvalData
 from sweeper.training.evaluation.reference import Reference
 from sweeper.training.generation import Abilities
-from sweeper.training.generation.decoder import AnswerDecoder
 from sweeper.training.kernels import cpu, logits
 from sweeper.training.kernels.four_bit import FourBitLayers
 from sweeper.training.kernels.packing_check import keeps_packed_examples_apart
@@ -58,7 +58,7 @@ class Worker:
             prepared.tokenizer, trust_remote_code=settings.model.trust_remote_code
         )
         self.vocabulary_size = len(self.tokenizer)
-        self.decoder = AnswerDecoder.of(prepared, self.tokenizer)
+        self.decoder = AnswerDecoder(self.tokenizer, prepared.stop_tokens(self.tokenizer), prepared.answer_lead())
 
         # The libraries stay for good. Sparing the collector from walking them saves a second a trial.
         gc.freeze()

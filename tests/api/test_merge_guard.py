@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from sweeper.exporting.choice import Scored
-from sweeper.exporting.guard import MergeGuard
-from sweeper.protocol.examples import Examples
+from sweeper.exporting.guard import GainGuard
+from sweeper.protocol.examples import Examples, Scored
 from sweeper.spec import load_spec
 from tests.support import tiny
 
@@ -28,7 +27,7 @@ def guard_of(metric):
     sections = {"train": {"objective": "dpo"}, "sweep": {"metric": metric}}
     spec = load_spec(tiny.spec_for("some/model", __file__, **sections))
     untuned = {"eval_loss": 3.0, "preference_accuracy": 0.5, "preference_margin": 0.0}
-    return MergeGuard(spec, untuned, [1] * EXAMPLES, scored(range(70)))
+    return GainGuard(spec, untuned, [1] * EXAMPLES, scored(range(70)))
 
 
 @pytest.mark.parametrize(

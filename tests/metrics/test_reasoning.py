@@ -24,7 +24,7 @@ def solved(answer, reference="#### 7"):
 
 
 def answer_of(tokenizer, generated, question, lead):
-    from sweeper.training.generation.decoder import AnswerDecoder
+    from sweeper.metrics.decoding import AnswerDecoder
 
     return AnswerDecoder(tokenizer, stops=[], lead=lead).text(
         tokenizer.encode(generated, add_special_tokens=False), question

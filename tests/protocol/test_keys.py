@@ -25,6 +25,7 @@ MESSAGES = [
     (messages.Checkpoint, "checkpoint", "path progress cost weights unevaluated"),
     (messages.Leaving, "leaving", "progress"),
     (messages.Alive, "alive", ""),
+    (messages.Progress, "progress", "stage share"),
     (messages.Finished, "finished", "outcome weights reason selected_at"),
     (messages.Decision, "verdict", "answered stop_at state reason pause park"),
     (messages.Successor, "successor", "attempt"),
@@ -35,7 +36,7 @@ MESSAGES = [
         "number params spec model_path data_path device world_size micro_batch_size activation_checkpointing "
         "short_of_memory measure_peak measure_baseline checkpoint stay seed metric judged_at resumable errand "
         "saved history workdir loss_sets fingerprints untuned selection checkpointed_share unpacked planned_trials "
-        "trials_ahead most_seconds may_compile",
+        "trials_ahead most_seconds may_compile complete_at",
     ),
 ]
 RECORDS = {
@@ -56,7 +57,7 @@ def named(keys):
 
 
 REQUEST_PARTS = {
-    "errand": named("weights split quantization into dtype"),
+    "errand": named("weights split quantization into dtype is_merged with_answers"),
     "saved": named("path progress cost weights unevaluated points layout seconds"),
     "history": [{"progress": 0.5, "eval_loss": None}],
     "selection": named("direction limits"),

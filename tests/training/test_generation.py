@@ -22,9 +22,9 @@ def alone(model, prompts, most):
 def batched(model, prompts, batch_size=8, ranks=1, border=None, refills=None, most=12):
     import torch
 
+    from sweeper.metrics.decoding import AnswerDecoder
     from sweeper.training.batching.collator import Collator
     from sweeper.training.generation import Abilities, Generator
-    from sweeper.training.generation.decoder import AnswerDecoder
 
     decoder, found = AnswerDecoder(None, STOPS), {}
     for rank in range(ranks):

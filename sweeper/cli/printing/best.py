@@ -11,26 +11,27 @@ from sweeper.spec.settings import Spec
 from sweeper.wording import params_text, score_text
 
 
-def print_best(study: Study, as_json: bool = False, prefer: str | None = None) -> None:
-    best = study.best(prefer)
-    verdict = study.judge(prefer)
+def print_best(study: Study, as_json: bool = False, prefer: str | None = None, by: str | None = None) -> None:
+    best = study.best(prefer, by=by)
+    verdict = study.judge(prefer, by=by)
     if as_json:
         print_json(best.to_dict() | verdict.to_json())
         return
     snapshot = study.snapshot()
     spec = snapshot.study.spec
-    metrics = _shown_metrics(spec)
+    metrics = _shown_metrics(spec, verdict.metric)
     width = max(11, *map(len, metrics))
 
-    say(f"Best: trial {best.number}  {params_text(best.params)}".rstrip())
+    is_by_other = verdict.metric != spec.sweep.metric
+    title = f"Best by {by}" if is_by_other else "Best"
+    say(f"{title}: trial {best.number}  {params_text(best.params)}".rstrip())
     if test := verdict.test:
-        say(f"{held_out.heading(test)}:")
+        say(f"{held_out.heading(test.examples)}:")
         _print_scores(metrics, test.metrics, test.baseline, width)
         for line in held_out.gain_lines(spec, test):
             say(line)
         say("On the eval set, which was used for choosing:")
-    scores = best.metrics | {"eval_loss": best.eval_loss, "perplexity": best.perplexity, spec.sweep.metric: best.value}
-    _print_scores(metrics, scores, verdict.baseline or {}, width)
+    _print_scores(metrics, best.scores | {verdict.metric: best.value}, verdict.baseline or {}, width)
     if best.weights:
         say(f"  {'weights':<{width}} {best.weights}")
     if prefer:
@@ -39,11 +40,16 @@ def print_best(study: Study, as_json: bool = False, prefer: str | None = None) -
     front = front_lines(snapshot.study, [snapshot.trials[number] for number in verdict.pareto])
     for line in [*sentences(spec, verdict, best.eval_loss), *front, *verdict.warnings]:
         say(line)
+    if is_by_other and spec.kind.keeps_weights:
+        say(f"To export it: sweeper export {study.argument} DIR --trial {best.number}")
 
 
-def _shown_metrics(spec: Spec) -> list[str]:
-    names = list(dict.fromkeys([spec.sweep.metric, "eval_loss", "perplexity", *other_metrics(spec)]))
-    if not spec.kind.scores_examples and spec.sweep.metric != "perplexity":  # Its loss may not be one of tokens.
+def _shown_metrics(spec: Spec, first: str) -> list[str]:
+    names = list(dict.fromkeys([first, spec.sweep.metric, "eval_loss", "perplexity", *other_metrics(spec)]))
+    if not spec.kind.scores_examples and "perplexity" not in (
+        first,
+        spec.sweep.metric,
+    ):  # Its loss may not be one of tokens.
         names.remove("perplexity")
     return names
 

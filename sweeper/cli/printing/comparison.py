@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sweeper.cli.printing.output import print_table, say
-from sweeper.wording import names_text, score_text, value_text
+from sweeper.wording import names_text, paired_gain_text, score_text, value_text
 
 
 def print_comparison(winners: list[dict[str, Any]]) -> None:
@@ -40,10 +40,4 @@ def _rows_by_name(columns: list[dict[str, Any]], text_of: Callable[[Any], str]) 
 def _gain_text(paired: dict[str, Any] | None) -> str:
     if paired is None:
         return "they share no eval set and metric, so their scores cannot be compared"
-    text = f"a gain of {score_text(paired['gain'])} in {paired['metric']}"
-    if paired["interval"]:
-        low, high = paired["interval"]
-        text += f" (95% interval {score_text(low)} to {score_text(high)})"
-        if low <= 0 <= high:
-            text += ", so they cannot be told apart"
-    return text
+    return paired_gain_text(paired["gain"], paired["metric"], paired["interval"])

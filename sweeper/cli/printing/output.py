@@ -2,12 +2,12 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
 
-from sweeper.wording import printable
+from sweeper.wording import printable, score_text
 
 
 def print_json(value: Any) -> None:
@@ -22,6 +22,14 @@ def say(line: str) -> None:
 def say_aside(line: str) -> None:
     """Prints a line on standard error, for when a program reads standard output."""
     click.echo(printable(line), err=True)
+
+
+def print_scores(columns: Mapping[str, Mapping[str, float | None]]) -> None:
+    """Prints a column for each model, and a row for each metric of the first."""
+    rows = []
+    for metric in next(iter(columns.values())):
+        rows.append([metric, *(score_text(scores.get(metric)) for scores in columns.values())])
+    print_table(["", *columns], rows)
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,5 +1,7 @@
 """Chooses how the texts of a classifier or a reward model are padded."""
 
+from dataclasses import replace
+
 from sweeper.data.summary import HeadFacts
 from sweeper.data.tokens.pools import Reader
 from sweeper.data.tokens.token_files import Split
@@ -17,7 +19,7 @@ def settle_padding(reader: Reader, splits: list[Split]) -> HeadFacts:
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id)
     pad_id = next((token for token in candidates if token is not None and token not in last_tokens), None)
     if pad_id is None:
-        filler_id = min(set(range(len(last_tokens) + 1)) - last_tokens)
+        filler_id = _lowest_other(last_tokens)
     else:
         filler_id = pad_id
         if pad_id != tokenizer.pad_token_id:
@@ -31,3 +33,15 @@ def settle_padding(reader: Reader, splits: list[Split]) -> HeadFacts:
         is_encoder=reader.is_encoder,
         has_token_types=reader.text_encoder is not None and reader.text_encoder.has_token_types,
     )
+
+
+def with_free_filler(head: HeadFacts, splits: list[Split]) -> HeadFacts:
+    """Returns the facts for more texts than they were settled on, of which one may end with the filler."""
+    last_tokens = set().union(*(split.last_tokens() for split in splits))
+    if head.filler_id not in last_tokens:
+        return head
+    return replace(head, filler_id=_lowest_other(last_tokens))
+
+
+def _lowest_other(tokens: set[int]) -> int:
+    return min(set(range(len(tokens) + 1)) - tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -23,12 +24,13 @@ from sweeper.models import architectures, model_files
 from sweeper.models.model_files import ModelFiles
 from sweeper.spec.settings import Spec
 
-_BATCH_ROWS = 512
 _BATCH_CHARACTERS = 500_000
 
 
 class Reader:
     """Takes a spec's rows through its parser and its encoder, and writes pools and splits. Use it in a `with`."""
+
+    batch_rows = 512  # are tokenised at once
 
     def __init__(self, spec: Spec, files: ModelFiles, tokenizer: Path | None = None) -> None:
         """Loads the model's tokenizer, or the one in the folder `tokenizer` if there is one."""
@@ -59,7 +61,7 @@ class Reader:
         if self.is_encoder or self.task.rows == "labels":
             self.text_encoder = TextEncoder(self.encoder, self.is_encoder)
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -142,7 +144,7 @@ class Reader:
         for row, example in self.parser.examples(rows):
             batch.append((row, example))
             characters += sum(len(str(value)) for value in vars(example).values())
-            if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+            if len(batch) == self.batch_rows or characters > _BATCH_CHARACTERS:
                 yield batch
                 batch = []
                 characters = 0

@@ -6,7 +6,8 @@ A split is a list of a pool's rows.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,16 +130,20 @@ def write_split(
 class Split:
     """Reads the train, eval or test examples of a prepared folder."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, whole_pool: bool = False) -> None:
+        """With `whole_pool`, it has every example of the pool that the split was taken from."""
         description = json.loads((folder / f"{name}.json").read_text())
         self.name = name
         self.has_pairs = bool(description.get("pairs"))
         self.label_names: list[str] = description.get("labels", [])
-        self._prefix = folder / description["pool"]
-        self._rows = np.load(folder / f"{name}.rows.npy")
-        self._index = read_index(self._prefix)
-        self._ids = _mapped(self._prefix.with_suffix(".ids"), "<i4")
-        self._mask = _mapped(self._prefix.with_suffix(".mask"), "?")
+        self.pool: Path = folder / description["pool"]
+        self._index = read_index(self.pool)
+        if whole_pool:
+            self._rows = np.arange(len(self._index))
+        else:
+            self._rows = np.load(folder / f"{name}.rows.npy")
+        self._ids = _mapped(self.pool.with_suffix(".ids"), "<i4")
+        self._mask = _mapped(self.pool.with_suffix(".mask"), "?")
         self._ends = self._index["end"][self._rows]
 
         # Each of these has one entry for each example. The first three differ only for pairs.
@@ -154,7 +159,7 @@ class Split:
             self.labels = np.array(description["classes"], int)[self._extras()]
 
     def _extras(self) -> np.ndarray:
-        return np.asarray(read_extras(self._prefix)[self._rows])
+        return np.asarray(read_extras(self.pool)[self._rows])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -200,7 +205,7 @@ class Split:
         row = self._rows[number]
         start = int(self._index["answer_end"][row - 1]) if row else 0
         end = int(self._index["answer_end"][row])
-        with self._prefix.with_suffix(".text").open("rb") as file:
+        with self.pool.with_suffix(".text").open("rb") as file:
             file.seek(start)
             return file.read(end - start).decode()
 
@@ -225,11 +230,31 @@ class Split:
         if self.has_pairs or self.label_names:
             digest.update(self.first_lengths.tobytes() + self.labels.tobytes() + repr(self.label_names).encode())
         for suffix, width in ((".ids", 4), (".mask", 1)):
-            with self._prefix.with_suffix(suffix).open("rb") as file:
+            with self.pool.with_suffix(suffix).open("rb") as file:
                 for end, length in zip(self._ends, self.sizes, strict=True):
                     file.seek((end - length) * width)
                     digest.update(file.read(length * width))
         return digest.digest()
+
+
+def join_pools(prefix: Path, wholes: Sequence[Split]) -> None:
+    """Writes one pool with the examples of several whole ones, in their order. A label's number becomes its class."""
+    for suffix in (".ids", ".mask", ".text"):
+        with prefix.with_suffix(suffix).open("wb") as joined:
+            for whole in wholes:
+                with whole.pool.with_suffix(suffix).open("rb") as part:
+                    shutil.copyfileobj(part, joined)
+    indices: list[np.ndarray] = []
+    extras = []
+    for whole in wholes:
+        index = np.array(read_index(whole.pool))
+        if indices:
+            index["end"] += indices[-1]["end"][-1]
+            index["answer_end"] += indices[-1]["answer_end"][-1]
+        indices.append(index)
+        extras.append(whole.labels if whole.label_names else read_extras(whole.pool))
+    np.concatenate(indices).tofile(prefix.with_suffix(".index"))
+    np.concatenate(extras).astype("<i8").tofile(prefix.with_suffix(".extra"))
 
 
 def _for_causal_model(tokens: Tokens) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Setup(abc.ABC):
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     earlier: Sequence[Earlier] = ()
     untuned: Mapping[str, Untuned] = field(default_factory=dict)  # by variant, where a parent study has measured it
+    complete_at: float = 1.0  # the share of its schedule at which a trial is complete
 
     @property
     def question_count(self) -> int:

@@ -60,6 +60,7 @@ class BuiltInSetup(Setup):
             workdir=str(self.workdir),
             loss_sets={name: str(path) for name, path in variant.loss_sets.items()},
             fingerprints=dict(self.fingerprints),
+            complete_at=self.complete_at,
         )
 
     def job(self, trial: TrialRecord, folder: AttemptFolder) -> Job:

@@ -4,11 +4,12 @@ To add one, write a module with a `write` function (see `interface.py`), and lis
 `exporting/folder.py` chooses among them.
 """
 
-from sweeper.exporting.formats import adapter, full, merged
+from sweeper.exporting.formats import adapter, full, gguf, merged
 from sweeper.exporting.formats.interface import Format
 
 FORMATS: dict[str, Format] = {
     "adapter": adapter.write,
     "merged": merged.write,
     "full": full.write,
+    "gguf": gguf.write,
 }

@@ -1,26 +1,20 @@
 """Exports an adapter merged into its base model, in the narrowest type that keeps what the trial gained."""
 
-import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from sweeper.driver.kinds import Setup
 from sweeper.driver.tools import run_tool
 from sweeper.errors import RunError
 from sweeper.exporting import base_files
-from sweeper.exporting.choice import Choice, Scored
+from sweeper.exporting.choice import Choice
 from sweeper.exporting.formats.interface import Exported, Merged, Request
-from sweeper.exporting.guard import MergeGuard
+from sweeper.exporting.guard import GainGuard
 from sweeper.exporting.side_files import write_side_files
 from sweeper.models.checkpoints import INDEX_FILE
-from sweeper.protocol.examples import Examples
+from sweeper.protocol.examples import Scored
 from sweeper.protocol.messages import ScoringTask
 from sweeper.session.inputs import locate_model
-from sweeper.session.preflight import set_up_for_merging
-from sweeper.session.stored_spec import stored_variant_spec
-from sweeper.spec.loading import Overrides
 from sweeper.spec.objectives import SFT
-from sweeper.spec.settings import Resources
 from sweeper.store.records import VariantRecord
 
 
@@ -36,20 +30,22 @@ class _Target:
 def write(request: Request) -> Exported:
     base = request.require_base()
     base_files.copy_model_files(base.path, request.folder)
-    merged = _merge(request.choice, request.folder, request.overrides)
+    merged = _merge(request)
     usage = write_side_files(request.choice, base, request.folder, request.name, is_adapter=False)
     description = f"A LoRA adapter merged into the {merged.base} weights of"
     return Exported(description=description, library="transformers", usage=usage, merged=merged)
 
 
-def _merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
-    """Writes the weights and their config into `folder`. The scores are those of what was written."""
+def _merge(request: Request) -> Merged:
+    """Writes the weights and their config into the folder. The scores are those of what was written."""
+    choice = request.choice
+    folder = request.folder
     variant = choice.variant
-    setup = _set_up(variant, overrides)
+    setup = request.set_up()
     target = _choose_target(choice, setup)
     with choice.store.read() as reader:
         targets = reader.eval_set(variant.key).targets
-    guard = MergeGuard(variant.spec, variant.baseline or {}, targets, target.adapter)
+    guard = GainGuard(variant.spec, variant.baseline or {}, targets, target.adapter)
 
     task = replace(target.task, into=str(folder))
     merged = _run(setup, variant, task)
@@ -58,7 +54,7 @@ def _merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
     widened_because = None
     if dtype != "fp32" and (loss := guard.lost_to_rounding(merged)):
         widened_because = f"in {dtype} the merge took {loss}"
-        _say(f"In {dtype} the merge takes {loss}. Merging again in fp32.")
+        request.say(f"In {dtype} the merge takes {loss}. Merging again in fp32.")
         for file in [*folder.glob("model*.safetensors"), folder / INDEX_FILE]:
             file.unlink(missing_ok=True)
         dtype = "fp32"
@@ -69,11 +65,10 @@ def _merge(choice: Choice, folder: Path, overrides: Overrides) -> Merged:
             f"  The adapter that was scored is in {choice.weights}, and PEFT loads it from there."
         )
     return Merged(
-        scores=merged.scores,
+        scored=merged,
         base=target.name,
         dtype=dtype,
         widened_because=widened_because,
-        answers=merged.examples.answers,
     )
 
 
@@ -98,19 +93,5 @@ def _choose_target(choice: Choice, setup: Setup) -> _Target:
     return dequantised
 
 
-def _set_up(variant: VariantRecord, overrides: Overrides) -> Setup:
-    """Sets up one process, which runs wherever the study's folder is, with or without the study's GPUs."""
-    spec = stored_variant_spec(variant, overrides)
-    devices = spec.resources.devices if overrides else "auto"
-    anywhere = {"devices": devices, "devices_per_trial": "all"}
-    spec = spec.with_settings({"resources": Resources.model_validate(anywhere)})
-    return set_up_for_merging(spec, variant, _say)
-
-
 def _run(setup: Setup, variant: VariantRecord, task: ScoringTask) -> Scored:
-    evaluation = run_tool(setup, variant.key, task)
-    return Scored(evaluation.metrics, Examples.of(evaluation.example_losses, evaluation.details))
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
+    return run_tool(setup, variant.key, task).scored()

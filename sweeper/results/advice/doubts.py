@@ -32,7 +32,7 @@ def is_close(trial: TrialRecord, winner: TrialRecord) -> bool:
 def _worse_than_untuned(study: StudyRecord, winner: TrialRecord) -> str | None:
     objective = study.spec.objective
     tuned = winner.value or 0.0
-    untuned = untuned_score(study, winner)
+    untuned = untuned_score(study, winner, study.spec.sweep.metric)
     if untuned is None or not objective.better(untuned, tuned):
         return None
     return (

@@ -45,7 +45,7 @@ def _overfitted(spec: Spec, points: Curve) -> str | None:
 def _still_improving(study: StudyRecord, winner: TrialRecord, points: Curve) -> str | None:
     objective = study.spec.objective
     _, start = points[0]
-    untuned = untuned_score(study, winner)
+    untuned = untuned_score(study, winner, study.spec.sweep.metric)
     if untuned is not None:
         start = objective.cost(untuned)
     end, last = points[-1]

@@ -99,7 +99,7 @@ def _test_in_words(spec: Spec, verdict: Verdict) -> Variables:
         return {}
     return {
         "test_metric": held_out.objective_on_test(spec).metric,
-        "test_heading": held_out.heading(verdict.test),
+        "test_heading": held_out.heading(verdict.test.examples),
         "test_gain": held_out.gain_lines(spec, verdict.test),
     }
 

@@ -26,10 +26,12 @@ from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
 from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.preflight.targets import check_targets
+from sweeper.session.stored_spec import stored_variant_spec
 from sweeper.session.variant_records import DIFFERENT_ANSWERS, answers_differ
 from sweeper.session.variants import Variants, WantedVariant, eval_digest
 from sweeper.sizing.estimate import Shape
-from sweeper.spec.settings import Spec
+from sweeper.spec.loading import Overrides
+from sweeper.spec.settings import Resources, Spec
 from sweeper.spec.space import extremes
 from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import StudyRecord, VariantRecord
@@ -62,9 +64,18 @@ def set_up(
         return _Preflight(workdir, slots, purpose, trust_data).set_up_study(variants)
 
 
-def set_up_for_merging(spec: Spec, stored: VariantRecord, say: Say) -> Setup:
+def set_up_for_exporting(stored: VariantRecord, overrides: Overrides, say: Say, *, has_just_trained: bool) -> Setup:
+    """Sets a stored variant up for one process, which runs wherever its folder is, with or without the study's GPUs."""
+    spec = stored_variant_spec(stored, overrides)
+    devices = spec.resources.devices if overrides or has_just_trained else "auto"
+    anywhere = Resources.model_validate({"devices": devices, "devices_per_trial": "all"})
+    return set_up_stored(spec.with_settings({"resources": anywhere}), stored, say, purpose="merge")
+
+
+def set_up_stored(spec: Spec, stored: VariantRecord, say: Say, purpose: Purpose) -> Setup:
     """Sets up one stored variant alone, on its own tokens. `spec` holds its settings."""
-    preflight = _Preflight(Path(stored.study.workdir), _slots(spec, say), "merge", trust_data=True)
+    slots = [] if purpose == "submit" else _slots(spec, say)
+    preflight = _Preflight(Path(stored.study.workdir), slots, purpose, trust_data=True)
     rows = Prepared(stored.study.folder.data / stored.eval_rows) if stored.eval_rows else None
     wanted = WantedVariant(stored.key, stored.label, spec, stored)
     with quiet_libraries():

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
-from sweeper.spec.metrics import LOSS_METRICS, REPORTED_TOGETHER, Objective
+from sweeper.spec.metrics import LOSS_METRICS, PER_TOKEN, REPORTED_TOGETHER, Objective
 from sweeper.spec.settings.data import Data
 from sweeper.spec.settings.measure import Measure
 from sweeper.spec.settings.model import Model
@@ -135,6 +135,12 @@ class Spec(Section):
     def measures_of(self, needs: str) -> dict[str, Measure]:
         """Returns the measures that are computed from `needs`, such as `answers`."""
         return {name: measure for name, measure in self.measures.items() if measure.needs == needs}
+
+    def is_per_token(self, metric: str) -> bool:
+        """Tells whether the metric's scale depends on the tokenizer."""
+        if metric in self.measures:
+            return self.measures[metric].kind in PER_TOKEN
+        return metric in PER_TOKEN
 
     @property
     def most_answers(self) -> int:

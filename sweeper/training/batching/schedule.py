@@ -1,5 +1,6 @@
 """Which examples make each optimiser step, and how they are dealt to ranks and micro-batches."""
 
+import bisect
 import functools
 import math
 from collections.abc import Sequence
@@ -42,6 +43,10 @@ class StepSchedule:
 
     def progress(self, steps: int) -> float:
         return self.seen(steps) / self.total
+
+    def steps_to(self, fraction: float) -> int:
+        """Returns the first step at or past that fraction."""
+        return bisect.bisect_left(range(self.steps), fraction - 1e-9, lo=1, key=self.progress)
 
     def rows(self, step: int) -> np.ndarray:
         epoch = step // self.steps_per_epoch

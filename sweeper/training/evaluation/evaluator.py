@@ -17,11 +17,11 @@ import torch
 from sweeper.data.prepared import Prepared
 from sweeper.data.questions import most_new_tokens, prompt_ids
 from sweeper.data.tokens.token_files import Split
-from sweeper.metrics.scoring import value_of, with_rows
+from sweeper.metrics.scoring import scores_from, with_rows
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import AttemptFolder, write_atomically
 from sweeper.protocol.messages import Request
-from sweeper.spec.metrics import LOSS_METRICS
+from sweeper.spec.settings import Measure
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import failures
 from sweeper.training.batching.schedule import deal
@@ -63,6 +63,7 @@ class Evaluator:
     loss: Loss
     batch_size_for: Callable[[Split], int] = lambda split: 1
     autocast: Callable[[], Any] = contextlib.nullcontext
+    share_scored: float = 0.0  # of the examples whose outputs are being computed
 
     def __post_init__(self) -> None:
         self.ranks = self.generator.ranks
@@ -91,29 +92,23 @@ class Evaluator:
         else:
             outputs = self.outputs(model, wrapped, split)
         examples = self.loss.scored(outputs, split)
-        metrics = self._loss_metrics(examples)
-        if not math.isfinite(metrics["eval_loss"]):
-            return metrics, examples
+        losses = self._scores(examples, measures={})
+        if not math.isfinite(losses["eval_loss"]):
+            return losses, examples
         if "bits_per_byte" in self.settings.measures:
             examples = self._with_bits_per_byte(examples)
         examples = self._with_loss_sets(examples, model, wrapped)
         if split.label_names:
             examples = self._with_predicted_labels(examples, untuned)
         elif self.answer_measures:
-            answered = self._answers(model, saved_answers)
+            answered = self.answers(model, saved_answers)
             examples = dataclasses.replace(examples, answers=answered.answers, cut=answered.cut)
         if self.answer_measures:
             examples = self.scorer.score(examples)
-        for name, measure in self.settings.measures.items():
-            if rows := examples.rows(name):
-                metrics[name] = value_of(measure.kind, rows)
-        return metrics, examples
+        return self._scores(examples, self.settings.measures), examples
 
-    def _loss_metrics(self, examples: Examples) -> Scores:
-        """Sums all losses over all targets. A mean of batch means would move with the batch size."""
-        rows = [[loss, 0] for loss in examples.losses] + [[0, int(self.data.split.targets.sum())]]
-        names = ["eval_loss"] if self.settings.task.has_head else LOSS_METRICS
-        return {name: value_of(name, rows) for name in names}
+    def _scores(self, examples: Examples, measures: Mapping[str, Measure]) -> Scores:
+        return scores_from(examples, self.data.split.targets.tolist(), measures, self.settings.task.has_head)
 
     @functools.cached_property
     def _answer_bytes(self) -> list[int]:
@@ -154,9 +149,10 @@ class Evaluator:
             micro_batch_size=self.batch_size_for(split),
             border=self.collator.rotary_border,
         )
-        for places in batches:
+        for count, places in enumerate(batches, 1):
             batch = loss.batch(self.collator, split, rows[places], training=False)
             outputs[self.collator.tensor(places)] = loss.outputs(wrapped, model, batch).to(outputs.device)
+            self.share_scored = count / len(batches)
             self.pulse()
         return np.asarray(self.ranks.total(outputs).cpu().numpy())
 
@@ -172,7 +168,7 @@ class Evaluator:
             print(f"No sample answers could be generated:\n{traceback.format_exc()}", flush=True)
         return self._gathered(rank_answers)
 
-    def _answers(self, model: Any, saved_answers: Path | None) -> Examples:
+    def answers(self, model: Any, saved_answers: Path | None = None) -> Examples:
         """Returns the answers in that file if it has them. Otherwise generates them, and saves them there."""
         if not self.ranks.is_first:
             saved_answers = None

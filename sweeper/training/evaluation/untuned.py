@@ -35,6 +35,6 @@ def _needed_rows(trial: Trial) -> list[tuple[Split, np.ndarray]]:
         needed.append((eval_split, np.arange(len(eval_split))))
     if trial.loss.trains_on_reference:
         schedule = trial.schedule
-        first_epoch = range(min(schedule.steps, schedule.steps_per_epoch))
+        first_epoch = range(min(trial.last_step, schedule.steps_per_epoch))
         needed.append((trial.worker.train_split, np.concatenate([schedule.rows(step) for step in first_epoch])))
     return needed

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from sweeper.metrics.decoding import AnswerDecoder
 from sweeper.models import architectures
 from sweeper.training import failures
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import deal
 from sweeper.training.generation.batches import FixedBatches
-from sweeper.training.generation.decoder import AnswerDecoder
 from sweeper.training.generation.refilling import Answer, RefillingBatch
 from sweeper.training.generation.refilling_check import can_refill
 from sweeper.training.ranks import Ranks
@@ -53,6 +53,10 @@ class Generator:
     pulse: Callable[[], None] = lambda: None
     abilities: Abilities = field(default_factory=Abilities)
     most_rows: int = _MOST_ON_GPU  # it falls when memory runs out
+    own_answers: list[Answer] = field(default_factory=list)  # this rank's share of the latest prompts
+
+    def share_answered(self) -> float:
+        return sum(answer.is_finished for answer in self.own_answers) / max(1, len(self.own_answers))
 
     @torch.no_grad()
     def rank_answers(self, model: Any, prompts: Sequence[np.ndarray]) -> dict[int, list[int]]:
@@ -62,8 +66,9 @@ class Generator:
         by_content = {ids.tobytes(): self._blank_answer(ids, position_limit) for ids in prompts}
         answers = list(by_content.values())
         batches = self._own_batches(answers, rows, position_limit)  # one rank may go another way than its peers
+        self.own_answers = [answer for batch in batches for answer in batch]
         if rows > 1 and self._refills(model):
-            self._answer_refilling(model, [answer for batch in batches for answer in batch], rows)
+            self._answer_refilling(model, self.own_answers, rows)
         else:
             self._answer_in_batches(model, batches)
         in_order = (by_content[ids.tobytes()] for ids in prompts)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sweeper.data.tokens.token_files import Split, Tokens
+from sweeper.metrics.preference import preference_scores
 from sweeper.protocol.examples import Examples
 from sweeper.training.batching.collator import Batch, Collator
 from sweeper.training.batching.transfer import to_device
@@ -41,10 +42,7 @@ class PreferenceLoss(Loss):
         return sft.summed(wrapped, model, batch, self.width)
 
     def scored(self, outputs: np.ndarray, split: Split) -> Examples:
-        gains = self.reference[split.name] - outputs
-        margins = gains[:, CHOSEN] - gains[:, REJECTED]
-        is_right = (np.sign(margins) + 1) / 2  # a tie counts half
-        scores = {"preference_accuracy": is_right.tolist(), "preference_margin": margins.tolist()}
+        scores = preference_scores(outputs, untuned=self.reference[split.name])
         return Examples(outputs[:, CHOSEN].tolist(), scores=scores)
 
 

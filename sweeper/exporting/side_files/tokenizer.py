@@ -38,7 +38,7 @@ def write(folder: Path, prompting: Prompting, base: model_files.ModelFiles | Non
             config.pop(name, None)
     has_new_template = original is None or trained.chat_template != original.chat_template
     if has_new_template and trained.chat_template:
-        _write_template(folder, trained.chat_template)
+        write_template(folder, trained.chat_template)
     return has_new_template
 
 
@@ -144,7 +144,7 @@ def _whole_texts(pipeline: Tokenizer) -> Tokenizer:
     return pipeline
 
 
-def _write_template(folder: Path, template: str | dict[str, str]) -> None:
+def write_template(folder: Path, template: str | dict[str, str]) -> None:
     """Writes the chat template into every place where some program looks first."""
     with _edited(folder / "tokenizer_config.json") as config:
         if isinstance(template, dict):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.data.prepared import Prepared
 from sweeper.metrics import reasoning
 from sweeper.protocol.examples import Question
 
@@ -15,11 +14,6 @@ class AnswerDecoder:
     tokenizer: Any
     stops: list[int]
     lead: str | None = None  # in a chat, what the answer comes after, behind any reasoning
-
-    @classmethod
-    def of(cls, prepared: Prepared, tokenizer: Any) -> "AnswerDecoder":
-        chat = prepared.read_summary().chat
-        return cls(tokenizer, prepared.stop_tokens(tokenizer), lead=chat.answer_lead if chat else None)
 
     def end(self, ids: list[int]) -> int | None:
         """Returns the index of the first stop token, if there is one."""

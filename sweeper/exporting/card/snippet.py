@@ -3,9 +3,7 @@
 from typing import Any
 
 from sweeper.data.chat.facts import QUESTION
-from sweeper.data.rows.examples import Pair
-from sweeper.data.rows.formats import RowParser, columns_in
-from sweeper.data.rows.row import Row
+from sweeper.data.rows.formats import columns_in
 from sweeper.exporting.prompting import Head
 from sweeper.exporting.usage import Usage
 from sweeper.models import architectures
@@ -122,7 +120,7 @@ def _inputs(data: Data, usage: Usage) -> list[str]:
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
             ".to(model.device)",
         ]
-    arguments = _prompt(data, usage.row_format, usage.opening or "")
+    arguments = _prompt(data, usage, usage.opening or "")
     if usage.opening is not None:
         arguments += ", add_special_tokens=False"
     return [f'inputs = tokenizer({arguments}, return_tensors="pt").to(model.device)']
@@ -172,10 +170,10 @@ def _reward(data: Data, usage: Usage, head: Head) -> list[str]:
         text = f"scorer.tokenizer.apply_chat_template({turns}, tokenize=False)"
         options += ", add_special_tokens=False"
     elif head.is_encoder:
-        text = f'{{"text": {_prompt(data, usage.row_format, "")}, "text_pair": answer}}'
+        text = f'{{"text": {_prompt(data, usage, "")}, "text_pair": answer}}'
         options += ", truncation=True"
     else:
-        text = f"{_prompt(data, usage.row_format, usage.opening or '')} + answer"
+        text = f"{_prompt(data, usage, usage.opening or '')} + answer"
         if data.add_special_tokens is not False:
             text += " + scorer.tokenizer.eos_token"
         if usage.opening is not None:
@@ -187,15 +185,9 @@ def _reward(data: Data, usage: Usage, head: Head) -> list[str]:
     ]
 
 
-def _prompt(data: Data, row_format: str, opening: str) -> str:
+def _prompt(data: Data, usage: Usage, opening: str) -> str:
     """Returns the code for the prompt that training would make of the question, after `opening`."""
-    row = {"prompt": QUESTION, "completion": ""}
-    if "alpaca" in row_format:
-        row = {"instruction": QUESTION, "output": ""}
-    parser = RowParser(Data(train="unused", system=data.system))
-    ((_, pair),) = parser.examples([Row("", row)])
-    assert isinstance(pair, Pair)
-    return _with_question(opening + pair.prompt)
+    return _with_question(opening + usage.bare_prompt(data))
 
 
 def _with_question(value: Any) -> str:

@@ -1,35 +1,39 @@
 """Writes the model card of an export. It may be published, so it names local files without their folders."""
 
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.data.chat.facts import QUESTION
+from sweeper.exporting.card import llama_cpp, scores
+from sweeper.exporting.card.markdown import escaped, table
+from sweeper.exporting.card.snippet import snippet
+from sweeper.exporting.choice import Choice
 from sweeper.exporting.formats.interface import Exported, Merged
-from sweeper.exporting.snippet import snippet
 from sweeper.exporting.usage import Usage
-from sweeper.results import data_warnings, held_out
+from sweeper.results import data_warnings
 from sweeper.results.sentences import sentences
 from sweeper.results.verdict import Verdict
 from sweeper.spec.loading.document import to_yaml
 from sweeper.spec.settings import HubSource
 from sweeper.spec.trial import TrialSettings
 from sweeper.store.records import VariantRecord
-from sweeper.store.views import Trial, held_out_scores
-from sweeper.wording import score_text
-
-_SYSTEM_STAND_IN = "The system prompt of the training rows"
+from sweeper.store.views import Trial
 
 
 @dataclass(frozen=True)
 class Card:
-    variant: VariantRecord  # the trial's
-    trial: Trial
-    scores: dict[str, Any]  # of the trial's weights, on the eval set
+    choice: Choice
     verdict: Verdict | None  # if the trial is the winner
     exported: Exported
+
+    @property
+    def variant(self) -> VariantRecord:
+        return self.choice.variant
+
+    @property
+    def trial(self) -> Trial:
+        return self.choice.trial
 
     @property
     def usage(self) -> Usage:
@@ -45,12 +49,10 @@ def model_card(card: Card) -> str:
     sections = [
         _header(card),
         _introduction(card),
-        _test_scores(card),
-        _eval_scores(card),
+        *scores.sections(card.choice, card.exported),
         _verdict(card),
         _data_warnings(card),
-        _use(card),
-        *_advice_on_loading(card),
+        *_use(card),
         *_advice_on_asking(card.usage),
         _recipe(card),
     ]
@@ -58,30 +60,10 @@ def model_card(card: Card) -> str:
 
 
 def shared_card(card: Card) -> str:
-    """Returns the card to upload. A system prompt that came from the rows, not the spec, gives way to a stand-in."""
-    chat = card.usage.chat
-    if chat is None:
-        return model_card(card)
+    """Returns the card to upload."""
     _, data = card.variant.spec.built_in()
-    chat = replace(chat, messages=_without_row_text(chat.messages, data.system or ""))
-    exported = replace(card.exported, usage=replace(card.usage, chat=chat))
+    exported = replace(card.exported, usage=card.usage.without_row_text(data.system))
     return model_card(replace(card, exported=exported))
-
-
-def _without_row_text(value: Any, given_system: str) -> Any:
-    """Replaces the system prompt in some messages.
-
-    A template without a system role has that prompt before the question, and some take their text in parts.
-    """
-    if isinstance(value, list):
-        return [_without_row_text(item, given_system) for item in value]
-    if isinstance(value, dict):
-        texts = {name: _without_row_text(value[name], given_system) for name in ("content", "text") if name in value}
-        return value | texts
-    system = (value or "").removesuffix(QUESTION).strip()
-    if system in ("", given_system.strip()):
-        return value
-    return value.replace(system, _SYSTEM_STAND_IN, 1)
 
 
 def _header(card: Card) -> str:
@@ -97,40 +79,23 @@ def _header(card: Card) -> str:
 
 def _introduction(card: Card) -> str:
     model, data = card.variant.spec.built_in()
-    title = _escaped(card.variant.study.name)
-    base = _escaped(_without_folders(model.name))
-    sources = _escaped(", ".join(map(_source_name, data.sources("train"))))
-    return (
-        f"# {title}\n\n{card.exported.description} {base}, trained on {sources}. "
-        f"It is trial {card.trial.number} of a sweeper study."
-    )
+    title = escaped(card.variant.study.name)
+    base = escaped(_without_folders(model.name))
+    sources = escaped(", ".join(map(_source_name, data.sources("train"))))
+    origin = f"It is trial {card.trial.number} of a sweeper study."
+    if final := card.choice.final:
+        examples = final.tokens.read_summary().train.examples
+        origin = (
+            f"It has the recipe of trial {card.trial.number} of a sweeper study, trained once more on all "
+            f"{examples:,} examples outside the test set, those of the eval set too."
+        )
+    return f"# {title}\n\n{card.exported.description} {base}, trained on {sources}. {origin}"
 
 
 def _source_name(source: str | HubSource) -> str:
     if isinstance(source, HubSource):
         return _without_folders(source.hub)
     return Path(source).name
-
-
-def _test_scores(card: Card) -> str:
-    test = held_out_scores(card.variant.study, card.trial.number)
-    if test is None:
-        return ""
-    scored = "its adapter before merging" if card.merged else "this model"
-    rows = [[name, score_text(score), score_text(test.baseline.get(name))] for name, score in test.metrics.items()]
-    table = _table([held_out.heading(test), scored, "untuned"], rows)
-    return "\n\n".join([table, *held_out.gain_lines(card.variant.spec, test)])
-
-
-def _eval_scores(card: Card) -> str:
-    columns: dict[str, dict[str, Any]] = {"this model": card.scores, "untuned": card.variant.baseline or {}}
-    if card.merged:
-        columns |= {"this model": card.merged.scores, "its adapter before merging": card.scores}
-    rows = []
-    for name in card.scores:
-        cells = [score_text(scores.get(name)) for scores in columns.values()]
-        rows.append([name, *cells])
-    return _table(["On the eval set, which was used for choosing", *columns], rows)
 
 
 def _verdict(card: Card) -> str:
@@ -145,17 +110,19 @@ def _verdict(card: Card) -> str:
 
 def _data_warnings(card: Card) -> str:
     """Lists them only in the form that may be published, since the local card may be uploaded by hand."""
-    listed = "\n".join(f"- {_escaped(line)}" for line in data_warnings.public_lines(card.variant))
+    listed = "\n".join(f"- {escaped(line)}" for line in data_warnings.public_lines(card.variant))
     if not listed:
         return ""
     return f"## Warnings about the data\n\n{listed}"
 
 
-def _use(card: Card) -> str:
+def _use(card: Card) -> list[str]:
     spec = card.variant.spec
+    if served := card.exported.served:
+        return ["## Use", *llama_cpp.use(spec, card.usage, served)]
     if card.merged:
         spec = spec.with_settings({"model.dtype": card.merged.dtype})
-    return f"## Use\n\n```python\n{snippet(spec, card.usage)}\n```"
+    return ["## Use", f"```python\n{snippet(spec, card.usage)}\n```", *_advice_on_loading(card)]
 
 
 def _advice_on_loading(card: Card) -> list[str]:
@@ -185,7 +152,7 @@ def _advice_on_asking(usage: Usage) -> list[str]:
     if usage.chat and usage.chat.systems_vary:
         lines.append("Some training rows had a system prompt of their own. Put one like it first in `messages`.")
     if usage.chat and usage.chat.has_tools:
-        lines.append("It was trained with tools. Pass their definitions to `apply_chat_template` as `tools`.")
+        lines.append("It was trained with tools. Pass their definitions as `tools`, beside the messages.")
     return lines
 
 
@@ -200,14 +167,8 @@ def _recipe(card: Card) -> str:
         "chat_template_args": model.chat_template_args,
     }
     settings |= {name: value for name, value in optional.items() if value}
-    rows = [[name, _escaped(json.dumps(value, ensure_ascii=False))] for name, value in settings.items()]
-    return f"## Recipe\n\n{_table(['Setting', 'Value'], rows)}"
-
-
-def _table(titles: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (titles, *rows)]
-    lines.insert(1, "|" + "---|" * len(titles))
-    return "\n".join(lines)
+    rows = [[name, escaped(json.dumps(value, ensure_ascii=False))] for name, value in settings.items()]
+    return f"## Recipe\n\n{table(['Setting', 'Value'], rows)}"
 
 
 def _without_folders(name: str) -> str:
@@ -215,8 +176,3 @@ def _without_folders(name: str) -> str:
     if name.startswith(("/", ".", "~")):
         return Path(name).name
     return name
-
-
-def _escaped(text: str) -> str:
-    """Escapes a user's text, so that it stays text in Markdown."""
-    return re.sub(r"([\\`*_\[\]<>|#!&])", r"\\\1", " ".join(text.split()))

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from sweeper.exporting import generation, tokenizer
 from sweeper.exporting.choice import Choice
 from sweeper.exporting.prompting import read_prompting
+from sweeper.exporting.side_files import generation, tokenizer
 from sweeper.exporting.usage import Usage
 from sweeper.models.model_files import ModelFiles
 from sweeper.session.inputs import quiet_libraries

@@ -1,0 +1,73 @@
+"""What an export's folder keeps of its training, so that `eval` can score it when the study is gone."""
+
+import base64
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sweeper.data.prepared import Prepared
+from sweeper.errors import InputError
+from sweeper.protocol.keys import Keyed
+from sweeper.store import schema
+
+FILE = "sweeper.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_prompts eval_prompts"):
+    """Holds what the scoring of other rows needs of the tokens that a model was trained on."""
+
+    labels: list[str]
+    trained_tokens: list[int]
+    adapter: str | None  # a digest of the one that the study went on from
+    trained_prompts: str  # their keys, which are hashes, in Base64
+    eval_prompts: str
+
+    @classmethod
+    def of(cls, tokens: Prepared) -> "TrainingFacts":
+        summary = tokens.read_summary()
+        return cls(
+            labels=summary.head.labels if summary.head else [],
+            trained_tokens=summary.trained_tokens,
+            adapter=summary.adapter,
+            trained_prompts=_packed(tokens.split("train").keys()),
+            eval_prompts=_packed(tokens.split("eval").keys()),
+        )
+
+    @property
+    def trained_keys(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.trained_prompts), "<u8")
+
+    @property
+    def eval_keys(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.eval_prompts), "<u8")
+
+
+def _packed(keys: np.ndarray) -> str:
+    return base64.b64encode(np.unique(keys).astype("<u8").tobytes()).decode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportRecord(Keyed, keys="form dtype settings workdir model_commit training"):
+    form: str  # a key of `FORMATS`
+    dtype: str | None  # of a merged model
+    settings: dict[str, Any]  # the variant's spec, with every default written out
+    workdir: str  # where its scorers are
+    model_commit: str | None
+    training: TrainingFacts
+
+    def write(self, folder: Path) -> None:
+        body = {"format": schema.FORMAT, **self.to_json(), "training": self.training.to_json()}
+        (folder / FILE).write_text(json.dumps(body, indent=1), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "ExportRecord":
+        try:
+            body = json.loads((folder / FILE).read_bytes())
+            schema.refuse_newer(body["format"], folder)
+            return cls.from_json(body | {"training": TrainingFacts.from_json(body["training"])})
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{folder / FILE} is damaged ({error}). Export the model again.") from None
