@@ -8,8 +8,11 @@ LOWEST := .venv-lowest
 # The transformers that many servers run. The tests put this folder first on the path of a process that loads exports.
 SERVING := .transformers-4
 SERVING_PINS := transformers==4.57.6 huggingface-hub==0.36.0 tokenizers==0.22.1
+# This build has the converter, which later ones on conda-forge lack. conda and mamba take the same arguments.
+LLAMA_CPP := .llama.cpp
+CONDA ?= micromamba
 
-.PHONY: install demo test test-all test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
+.PHONY: install llama-cpp demo test test-all test-integration test-recipes test-objectives test-exports test-faults test-chaos test-packaging test-slurm test-lowest test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -36,6 +39,11 @@ $(SERVING)/.installed: Makefile | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $(SERVING) $(SERVING_PINS)
 	touch $@
 
+llama-cpp: $(LLAMA_CPP)/bin/llama-server
+
+$(LLAMA_CPP)/bin/llama-server:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=8646=cpu*'
+
 demo: install
 	$(BIN)/sweeper run search_spaces/quickstart.yaml
 
@@ -43,19 +51,19 @@ test: install
 	$(PARALLEL)
 
 # The quick suite and the targets down to test-packaging, but for test-chaos. One run starts its servers only once.
-test-all: install $(SERVING)/.installed
+test-all: install llama-cpp $(SERVING)/.installed
 	$(PARALLEL) -m "not gpu and not slurm" --durations 20
 
 test-integration: install
 	$(PARALLEL) -m integration
 
-test-recipes: install
+test-recipes: install llama-cpp
 	$(PARALLEL) -m recipes
 
 test-objectives: install
 	$(PARALLEL) -m objectives
 
-test-exports: install $(SERVING)/.installed
+test-exports: install llama-cpp $(SERVING)/.installed
 	$(PARALLEL) -m exports
 
 test-faults: install

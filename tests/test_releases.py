@@ -371,3 +371,11 @@ def test_a_store_is_not_migrated_under_an_earlier_releases_driver():
         connection.execute("INSERT INTO sweeper_drivers VALUES ('a', 'b', ?)", [driver.dumps()])
     assert "An earlier release of sweeper is running" in cli("trials", "finished", code=2).stderr
     assert rows_of(schema.formats) == [(1,)]
+
+
+@pytest.mark.integration
+def test_eval_knows_the_chats_that_format_1_trained_on_and_final_takes_them_all():
+    releases.unpack("format-1")  # it trained on a turn that is masked today, so its prompts end elsewhere
+    result = cli_json("eval", "finished", "--data", "chats.jsonl")
+    assert (result["examples"], result["left_out"]) == (12, 28)
+    assert cli_json("final", "finished", "out")["examples"] == 40

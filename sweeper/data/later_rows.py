@@ -32,6 +32,7 @@ class LaterRows(Reader):
         self.into = into
         self.label_names = labels
         self.example_rows: list[int] = []  # for each example, the number of its row. A row may have several, or none
+        self.token_keys: list[int] = []  # for each example
         self.places: dict[int, str] = {}  # by number, where each row that has an example stands in its file
         self.row_notes: list[Note] = []  # without those on the template, which the study has been told
 
@@ -43,6 +44,7 @@ class LaterRows(Reader):
         for example in super().encode(batch):
             ((row, _),) = batch
             self.example_rows.append(self.row_count - 1)
+            self.token_keys.append(token_files.key_of_tokens(example.ids))
             self.places[self.row_count - 1] = row.place
             yield example
 
@@ -52,8 +54,13 @@ class LaterRows(Reader):
         self.row_notes = self.notes.listed()
 
     def rows_with(self, keys: np.ndarray) -> set[int]:
-        """Returns the numbers of the rows whose prompts have these keys."""
-        has_key = np.isin(token_files.read_index(self.into.path / "eval")["key"], keys)
+        """Returns the numbers of the rows that have one of these keys, for their prompt or for all their tokens.
+
+        The second finds a row whose prompt an earlier release took to end elsewhere.
+        """
+        index = token_files.read_index(self.into.path / "eval")
+        has_prompt = index["prompt"] > 0  # two different texts may well end in the same short piece
+        has_key = np.isin(index["key"], keys) | (has_prompt & np.isin(np.array(self.token_keys, "<u8"), keys))
         return set(np.array(self.example_rows)[has_key].tolist())
 
     def save(self, rows: set[int], trained_tokens: list[int]) -> list[int]:

@@ -123,7 +123,9 @@ def _notes(targets: Sequence[Target], readers: Sequence[LaterRows], kept: set[in
     for target, reader in zip(targets, readers, strict=True):
         notes += [note.describe("--data") for note in reader.row_notes]
         if chosen_by := len(kept & reader.rows_with(target.training.eval_keys)):
-            notes.append(f"{chosen_by:,} of the rows are in the eval set that chose {target.name}, and may flatter it.")
+            notes.append(
+                f"The eval set that chose {target.name} has {chosen_by:,} of these rows, which may flatter it."
+            )
     return list(dict.fromkeys(notes))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.data.prepared import Prepared
+from sweeper.data.tokens.token_files import Split
 from sweeper.errors import InputError
 from sweeper.protocol.keys import Keyed
 from sweeper.store import schema
@@ -17,14 +18,14 @@ FILE = "sweeper.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_prompts eval_prompts"):
+class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_rows eval_rows"):
     """Holds what the scoring of other rows needs of the tokens that a model was trained on."""
 
     labels: list[str]
     trained_tokens: list[int]
     adapter: str | None  # a digest of the one that the study went on from
-    trained_prompts: str  # their keys, which are hashes, in Base64
-    eval_prompts: str
+    trained_rows: str  # hashes of their prompts and of their tokens, in Base64
+    eval_rows: str
 
     @classmethod
     def of(cls, tokens: Prepared) -> "TrainingFacts":
@@ -33,20 +34,21 @@ class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_prompts e
             labels=summary.head.labels if summary.head else [],
             trained_tokens=summary.trained_tokens,
             adapter=summary.adapter,
-            trained_prompts=_packed(tokens.split("train").keys()),
-            eval_prompts=_packed(tokens.split("eval").keys()),
+            trained_rows=_packed(tokens.split("train")),
+            eval_rows=_packed(tokens.split("eval")),
         )
 
     @property
     def trained_keys(self) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self.trained_prompts), "<u8")
+        return np.frombuffer(base64.b64decode(self.trained_rows), "<u8")
 
     @property
     def eval_keys(self) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self.eval_prompts), "<u8")
+        return np.frombuffer(base64.b64decode(self.eval_rows), "<u8")
 
 
-def _packed(keys: np.ndarray) -> str:
+def _packed(split: Split) -> str:
+    keys = np.concatenate([split.keys(), split.token_keys()])
     return base64.b64encode(np.unique(keys).astype("<u8").tobytes()).decode()
 
 

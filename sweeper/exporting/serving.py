@@ -1,6 +1,7 @@
 """Gives the command that serves an export."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 from sweeper.exporting.choice import Choice
@@ -15,7 +16,8 @@ def next_command(choice: Choice, exported: Exported, folder: Path, server: Path 
     usage = exported.usage
     model, _ = choice.variant.spec.built_in()
     if exported.served and server:
-        return shlex.join([_as_typed(server), "--model", _as_typed(folder / exported.served.file)])
+        program = server.name if shutil.which(server.name) == str(server) else _as_typed(server)
+        return shlex.join([program, "--model", _as_typed(folder / exported.served.file)])
     if usage.head or usage.encoder_decoder:  # no chat server takes it, and its card has the code that does
         return shlex.join(["cat", _as_typed(folder / "README.md")])
     if usage.is_adapter:
@@ -36,7 +38,7 @@ def _adapter_options(choice: Choice, exported: Exported, folder: Path) -> list[s
     options = ["--enable-lora", "--max-lora-rank", str(most_rank), "--lora-modules", f"tuned={_as_typed(folder)}"]
     if not model.name.startswith("/"):
         options += ["--revision", str(choice.variant.model_commit)]
-    if model.quantization in ("nf4", "fp4"):
+    if model.quantization == "nf4":  # the only one that vLLM makes as it loads
         options += ["--quantization", "bitsandbytes"]
     if exported.usage.chat and exported.usage.has_new_template:
         options += ["--chat-template", _as_typed(folder / "chat_template.jinja")]

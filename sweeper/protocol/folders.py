@@ -131,7 +131,7 @@ class StudyFolder(Folder):
     def own_paths(self) -> list[Path]:
         """Returns all that sweeper writes here. The folder may hold a user's own files too."""
         others = [self.confirm, self.smoke, self.tools, self.jobs, self.scorer_imports, self.compiled]
-        others += [marker.parent for marker in self.path.glob(f"{FINAL_PREFIX}*/{self.marker.name}")]
+        others += self.path.glob(f"{FINAL_PREFIX}[0-9]*-??????")  # the trial, and a digest of the rows
         return [self.trials, self.data, self.wandb, self.wandb_log, *others, self.lock, self.marker]
 
 

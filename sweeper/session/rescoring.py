@@ -10,6 +10,7 @@ from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerChanged
 from sweeper.metrics.scoring import Scoring, value_of, with_rows
 from sweeper.protocol.examples import Examples, Question
+from sweeper.protocol.folders import FINAL_PREFIX
 from sweeper.protocol.history import HistoryPoint
 from sweeper.protocol.keys import Keyed
 from sweeper.search.trials import selected
@@ -17,7 +18,7 @@ from sweeper.spec.settings import Measure, Spec
 from sweeper.store import leases
 from sweeper.store.records import Confirmation, Point, TrialRecord
 from sweeper.store.schema import SAMPLES
-from sweeper.store.studies import StudyChange, StudyStore, find_study
+from sweeper.store.studies import StudyChange, StudyStore, list_studies
 from sweeper.tracking.wandb.files import WandbFolder
 from sweeper.wording import Say
 
@@ -34,7 +35,7 @@ class Rescored(Keyed, keys="evaluations answers"):
 class _Evaluation:
     """Holds one stored evaluation of a trial or an untuned model, and the changes to its scores."""
 
-    store: StudyStore  # the study's, or that of its confirming runs
+    store: StudyStore  # the study's, or that of a child study
     number: int
     variant: str
     place: int
@@ -78,7 +79,7 @@ def rescore(
     stale = {name for name in fingerprints if everything or study.scored_with.get(name) != fingerprints[name]}
     if not fingerprints or (is_running and not stale):
         return {}
-    stores = _with_confirming_runs(store)
+    stores = _with_child_studies(store)
     evaluations = _all_evaluations(stores, spec, workdir, stale)
     rescorer = _Rescorer(
         study_name=study.name,
@@ -94,12 +95,10 @@ def rescore(
     return done
 
 
-def _with_confirming_runs(store: StudyStore) -> list[StudyStore]:
-    """Returns the store of the study's confirming runs, if it has any, and then the study's."""
-    child = find_study(store.database, f"{store.name}/confirm")
-    if child is None:
-        return [store]
-    return [child, store]
+def _with_child_studies(store: StudyStore) -> list[StudyStore]:
+    """Returns the stores of the study's confirming and final runs, and then the study's."""
+    children = (f"{store.name}/confirm", f"{store.name}/{FINAL_PREFIX}")
+    return [*(child for child in list_studies(store.database) if child.name.startswith(children)), store]
 
 
 def _all_evaluations(stores: list[StudyStore], spec: Spec, workdir: Path, stale: set[str]) -> list[_Evaluation]:

@@ -69,7 +69,9 @@ def test_a_push_removes_what_is_left_of_an_earlier_model_and_keeps_the_owners_fi
         hub.private = True
         hub.files = dict.fromkeys([*earlier, *owners, "tokenizer.json"], b"earlier")
         assert push(study, hub, "out").returncode == 0
-    assert set(hub.files) == {file.name for file in Path("out").iterdir()} - {"sweep.yaml"} | set(owners)
+    assert set(hub.files) == {file.name for file in Path("out").iterdir()} - {"sweep.yaml", "sweeper.json"} | set(
+        owners
+    )
     assert {name for name, content in hub.files.items() if content == b"earlier"} == set(owners)
 
 

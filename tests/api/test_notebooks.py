@@ -41,7 +41,7 @@ def test_a_study_is_a_dataframe_an_optuna_study_and_a_table_of_text():
 
 
 @pytest.mark.integration
-def test_a_kernel_sweeps_a_dataframe_shows_progress_and_goes_on_after_an_interrupt(models):
+def test_a_kernel_sweeps_a_dataframe_goes_on_after_an_interrupt_and_scores_a_final_model(models):
     from jupyter_client import KernelManager
 
     spec = tiny.spec_for(models("mistral"), None, search={"lora_r": [2, 4]}, train={"epochs": 8})
@@ -69,12 +69,14 @@ def test_a_kernel_sweeps_a_dataframe_shows_progress_and_goes_on_after_an_interru
             stopped = run("sweeper.run(spec)", lambda table: "untuned" in table and "cpu:0" in table)
             assert stopped["ename"] == "Interrupted" and len(stopped["traceback"]) == 1 and not workers()
             assert sweeper.open_study("tiny").status()["state"] == "paused"
-            assert run("sweeper.run(spec)")["status"] == "ok"
+            later = f"pandas.DataFrame({tiny.pairs(3, seed=1)})"
+            shipped = f"sweeper.final('tiny', 'model')['examples'], sweeper.evaluate('model', data={later})['examples']"
+            assert run(f"study = sweeper.run(spec)\nassert ({shipped}) == (42, 3)\nstudy")["status"] == "ok"
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
     kinds = [message["msg_type"] for message in heard]
-    assert kinds.count("display_data") == 1 and "update_display_data" in kinds
+    assert kinds.count("display_data") == 2 and "update_display_data" in kinds
     assert "Trial 1 complete" in "".join(message["content"].get("text", "") for message in heard)
     assert "<td>winner</td>" in heard[kinds.index("execute_result")]["content"]["data"]["text/html"]
 

@@ -112,6 +112,17 @@ def test_a_qlora_trial_over_two_nodes_survives_a_requeue_and_a_pre_emption_with_
     assert study.best().eval_loss == approx(reference.trained_score(study, {}), abs=1e-4)
 
 
+def test_a_final_model_is_trained_and_exported_by_a_job(cluster, models):
+    rows = tiny.write_jsonl("rows.jsonl", tiny.pairs(21))
+    resources = {"slurm": {"gpus_per_node": 0}}
+    sweeper.run(tiny.spec_for(models("mistral"), rows, resources=resources, sweep={"evaluate_at": [1]}))
+    job = cli("final", "tiny", "my model", "--submit").stdout.strip()
+    assert not Path("my model").exists()
+    finish(job, cluster)
+    assert "all 21 examples" in Path("my model/README.md").read_text()
+    assert "started on n" in Path(f"sweeps/tiny/slurm/{job}.log").read_text()
+
+
 def test_the_job_requeues_itself_before_its_real_time_limit(cluster):
     job = submit(script_spec(GATED, resources={"slurm": {"time": "1m"}}, sweep={"trials": 1}))
     halfway(1)

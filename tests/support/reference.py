@@ -99,13 +99,13 @@ def answers(model, tokenizer, prompts, most, stops=None):
     return texts
 
 
-def train(study, params, seed=None, device="cpu"):
-    """The model that the study's settings should give, by a bare loop."""
+def train(study, params, seed=None, device="cpu", examples=None, share=1.0):
+    """The model that the study's settings should give, by a bare loop that stops at that share of its schedule."""
     import peft
     import torch
     import transformers
 
-    spec, examples = study.spec, examples_of(study, "train")
+    spec, examples = study.spec, examples or examples_of(study, "train")
     settings, seed = spec.train_with(params), spec.seed if seed is None else seed
     model = load_base(spec, device=device)
     if settings.method == "lora":
@@ -132,7 +132,11 @@ def train(study, params, seed=None, device="cpu"):
     optimizer = (torch.optim.SGD if settings.optimizer == "sgd" else torch.optim.AdamW)(groups, settings.learning_rate)
     warmup = math.ceil(settings.warmup_ratio * len(steps)) if len(steps) > 1 else 0
     schedule = transformers.get_scheduler(settings.lr_scheduler, optimizer, warmup, len(steps))
+    seen = 0
     for rows in steps:
+        if seen >= share * sum(map(len, steps)):
+            break
+        seen += len(rows)
         losses, counts = zip(*(summed_loss(model.train(), examples[row]) for row in rows), strict=True)
         (sum(losses) / sum(counts)).backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), settings.max_grad_norm or math.inf)
@@ -144,3 +148,10 @@ def train(study, params, seed=None, device="cpu"):
 
 def trained_score(study, params, seed=None, device="cpu"):
     return score(train(study, params, seed, device), examples_of(study, "eval"))
+
+
+def tokenised(tokenizer, row):
+    """A prompt and its completion as an example, with none of sweeper's data code."""
+    prompt = tokenizer(row["prompt"])["input_ids"]
+    answer = [*tokenizer(row["completion"], add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}

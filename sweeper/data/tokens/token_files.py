@@ -97,6 +97,11 @@ def key_of(prompt: str, seed: int) -> int:
     return int.from_bytes(digest.digest(), "little")
 
 
+def key_of_tokens(ids: Sequence[int] | np.ndarray) -> int:
+    """Returns a 64-bit hash of all of an example's tokens."""
+    return int.from_bytes(hashlib.blake2b(np.asarray(ids, "<i4").tobytes(), digest_size=8).digest(), "little")
+
+
 def read_index(prefix: Path) -> np.ndarray:
     return _mapped(prefix.with_suffix(".index"), INDEX)
 
@@ -199,6 +204,11 @@ class Split:
     def keys(self) -> np.ndarray:
         """Returns each example's `key_of` its prompt."""
         return np.asarray(self._index["key"][self._rows])
+
+    def token_keys(self) -> np.ndarray:
+        """Returns each example's `key_of_tokens`."""
+        spans = zip(self._ends.tolist(), self.sizes.tolist(), strict=True)
+        return np.array([key_of_tokens(self._ids[end - size : end]) for end, size in spans], "<u8")
 
     def answer(self, number: int) -> str:
         """Returns the reference text as it was written, before tokenising or truncation."""

@@ -59,7 +59,7 @@ class Program:
         return self.process.poll() is not None
 
     def last_words(self) -> str:
-        return "\n".join(f"  {line}" for line in crash.tail(self.log, 4).splitlines())
+        return "\n".join(f"  {line}" for line in crash.tail(self.log, 8).splitlines())
 
 
 @contextlib.contextmanager

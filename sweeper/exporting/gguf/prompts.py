@@ -74,6 +74,8 @@ def served_template(template: str | dict[str, str], system: Message | None) -> s
     if isinstance(template, dict):
         return {name: str(served_template(source, system)) for name, source in template.items()}
     lines = [f"{{%- set {name} = undefined_as_in_training %}}" for name in _SET_BY_SERVER if name in template]
+    if "tools" in template:  # transformers passes None where there are none, and llama-server nothing
+        lines.append("{%- set tools = tools if tools is defined else none %}")
     if system:
         lines += [
             "{%- if messages and messages[0]['role'] != 'system' %}",

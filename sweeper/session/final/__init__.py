@@ -16,7 +16,6 @@ from sweeper.protocol.folders import FINAL_PREFIX
 from sweeper.session import control
 from sweeper.session.child_studies import open_child, run_child
 from sweeper.session.inputs import locate_model, quiet_libraries
-from sweeper.spec.variants import PLAIN_KEY
 from sweeper.store.records import TrialRecord, VariantRecord
 from sweeper.store.studies import StudyStore
 from sweeper.tracking.terminal import Screen
@@ -37,7 +36,7 @@ def train(store: StudyStore, variant: VariantRecord, trial: TrialRecord, setup: 
     folder = variant.study.folder.child(f"{store.name}/{purpose}")
     tokens = cached_in(folder.data, "all-rows", lambda into: _write_tokens(ready, variant, into))
     setup = _for_one_run(setup, variant, trial, tokens)
-    check_length(locate_model(ready.spec, variant), setup.variants[PLAIN_KEY].longest)
+    check_length(locate_model(ready.spec, variant), setup.variants[variant.key].longest)
 
     # It is evaluated only where it stops, since it trains on the eval rows. It takes longer than the trials did.
     child, setup = open_child(
@@ -87,7 +86,6 @@ def _for_one_run(setup: Setup, variant: VariantRecord, trial: TrialRecord, token
     summary = tokens.read_summary()
     ready = dataclasses.replace(
         ready,
-        key=PLAIN_KEY,
         spec=spec,
         data_path=tokens.path,
         examples=summary.train.examples,
@@ -97,8 +95,8 @@ def _for_one_run(setup: Setup, variant: VariantRecord, trial: TrialRecord, token
     return dataclasses.replace(
         setup,
         spec=spec,
-        variants={PLAIN_KEY: ready},
-        untuned={PLAIN_KEY: variant.baseline},
+        variants={variant.key: ready},
+        untuned={variant.key: variant.baseline},
         complete_at=trial.selected_at or 1.0,
     )
 
@@ -111,16 +109,16 @@ def _add_missing_run(child: StudyStore, trial: TrialRecord) -> bool:
                 return True
             if run.state == "complete" and change.study.folder.trial(run.number).weights.exists():
                 return False
-        change.add({}, stands_for=trial.number)
+        change.add({}, stands_for=trial.number, variant=trial.variant)
     return True
 
 
 def _announcement(child: StudyStore, trial: TrialRecord, setup: Setup) -> str:
-    examples = setup.variants[PLAIN_KEY].examples
+    examples = setup.variants[trial.variant].examples
     line = f"Training the recipe of trial {trial.number} on {examples:,} examples, as {child.name}."
     if setup.complete_at < 1:
         line += f" It stops at {setup.complete_at:.0%} of its schedule, where that trial was best."
     passes = setup.complete_at * setup.spec.train.epochs_of(examples)
     if passes < 1:
         line += f" So short a run sees only about {math.ceil(passes * examples):,} of the examples."
-    return line
+    return f"{line} Its eval scores will be of rows that it trains on."
