@@ -93,27 +93,25 @@ def _target(named: Named, storage: str | None, overrides: Overrides) -> Target:
         return _of_study(named, number=None, name=None, storage=storage, overrides=overrides)
     name = os.fspath(named)
     folder = Path(name).expanduser()
-    if folder.is_dir():
-        is_study = isinstance(named, str) and find_study(Database(choose_url(storage)), name) is not None
-        is_export = (folder / record.FILE).is_file()
-        if is_study and is_export:
-            raise InputError(
-                f"{name} is both a study and an export's folder. Write ./{name} for the folder, and for the study, "
-                f"its spec file or {name}:N."
-            )
-        if is_export:
-            return targets.of_export(name, folder.absolute(), overrides)
-        if not is_study:
-            raise InputError(
-                f"{name} is a folder, but not one that sweeper export wrote: it has no {record.FILE}.\n"
-                "  Name the study or its spec file. An export of an earlier release, or one from the Hub, must be "
-                "exported again."
-            )
+    if folder.is_dir() and _is_meant_as_folder(named, folder, storage):
+        return targets.of_export(name, folder.absolute(), overrides)
     if of_trial := re.fullmatch(r"(.+):(\d+)", name):
         return _of_study(of_trial[1], int(of_trial[2]), name, storage, overrides)
     if os.sep in name and not folder.exists():
         raise InputError(f"{name} does not exist. A target is a study, its spec file, STUDY:N, or an export's folder.")
     return _of_study(name, None, name, storage, overrides)
+
+
+def _is_meant_as_folder(named: str | os.PathLike[str], folder: Path, storage: str | None) -> bool:
+    """Tells whether the name of a folder stands for it, since a study may have the same."""
+    if not isinstance(named, str) or find_study(Database(choose_url(storage)), named) is None:
+        return True
+    if (folder / record.FILE).is_file():
+        raise InputError(
+            f"{named} is both a study and an export's folder. Write ./{named} for the folder, and for the study, its "
+            f"spec file or {named}:N."
+        )
+    return False
 
 
 def _of_study(named: Named, number: int | None, name: str | None, storage: str | None, overrides: Overrides) -> Target:

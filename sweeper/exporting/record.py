@@ -67,6 +67,12 @@ class ExportRecord(Keyed, keys="form dtype settings workdir model_commit trainin
 
     @classmethod
     def read(cls, folder: Path) -> "ExportRecord":
+        if not (folder / FILE).is_file():
+            raise InputError(
+                f"{folder} is a folder, but not one that sweeper export wrote: it has no {FILE}.\n"
+                "  Name the study or its spec file. An export of an earlier release, or one from the Hub, must be "
+                "exported again."
+            )
         try:
             body = json.loads((folder / FILE).read_bytes())
             schema.refuse_newer(body["format"], folder)

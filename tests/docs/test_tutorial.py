@@ -11,7 +11,7 @@ import pytest
 
 import sweeper
 from tests.data.test_conversations import tokenised
-from tests.support import templates
+from tests.support import llama_cpp, templates
 from tests.support.commands import ROOT
 
 
@@ -20,8 +20,9 @@ def blocks(page, language):
 
 
 def follow(page):
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    return subprocess.check_output(["bash", "-euc", "".join(blocks(page, "sh"))], env=variables, text=True)
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{llama_cpp.FOLDER}/bin"}
+    script = "trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n" + "".join(blocks(page, "sh"))
+    return subprocess.check_output(["bash", "-euc", script], env=variables, text=True)
 
 
 @pytest.mark.long
@@ -31,13 +32,14 @@ def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_pr
     second = sweeper.open_study("preferences")
     assert {row["untuned"] for row in second.samples()} == {"Wait."}
     assert set(second.best().params) == {"learning_rate", "beta"} and second.best().value > 0.9
-    assert re.fullmatch(r"output +\| Order \d+ is on its way\.", said.splitlines()[-1])
+    assert re.fullmatch(r"output +\| Order \d+ is on its way\.", said.splitlines()[-3])
+    assert said.splitlines()[-1].startswith("Next: vllm serve ./model ")
     assert Path("model/model.safetensors").exists()
 
 
 @pytest.mark.long
 @pytest.mark.recipes
-def test_the_tutorial_goes_from_a_csv_file_to_a_model_that_answers():
+def test_the_tutorial_goes_from_a_csv_file_to_a_server_that_answers():
     said = follow("tutorial.md")
     assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
     answer = said.splitlines()[-1]

@@ -7,7 +7,9 @@ from sweeper.cli.printing.output import print_json, say
 from sweeper.cli.printing.trials import other_metrics
 from sweeper.results import held_out
 from sweeper.results.sentences import front_lines, sentences
+from sweeper.results.verdict import Verdict
 from sweeper.spec.settings import Spec
+from sweeper.store.views import Trial
 from sweeper.wording import params_text, score_text
 
 
@@ -19,21 +21,10 @@ def print_best(study: Study, as_json: bool = False, prefer: str | None = None, b
         return
     snapshot = study.snapshot()
     spec = snapshot.study.spec
-    metrics = _shown_metrics(spec, verdict.metric)
-    width = max(11, *map(len, metrics))
-
     is_by_other = verdict.metric != spec.sweep.metric
     title = f"Best by {by}" if is_by_other else "Best"
     say(f"{title}: trial {best.number}  {params_text(best.params)}".rstrip())
-    if test := verdict.test:
-        say(f"{held_out.heading(test.examples)}:")
-        _print_scores(metrics, test.metrics, test.baseline, width)
-        for line in held_out.gain_lines(spec, test):
-            say(line)
-        say("On the eval set, which was used for choosing:")
-    _print_scores(metrics, best.scores | {verdict.metric: best.value}, verdict.baseline or {}, width)
-    if best.weights:
-        say(f"  {'weights':<{width}} {best.weights}")
+    _print_all_scores(spec, best, verdict)
     if prefer:
         say(f"It is the best on {prefer} among the trials that are tied for the lead.")
 
@@ -44,12 +35,24 @@ def print_best(study: Study, as_json: bool = False, prefer: str | None = None, b
         say(f"To export it: sweeper export {study.argument} DIR --trial {best.number}")
 
 
+def _print_all_scores(spec: Spec, best: Trial, verdict: Verdict) -> None:
+    metrics = _shown_metrics(spec, verdict.metric)
+    width = max(11, *map(len, metrics))
+    if test := verdict.test:
+        say(f"{held_out.heading(test.examples)}:")
+        _print_scores(metrics, test.metrics, test.baseline, width)
+        for line in held_out.gain_lines(spec, test):
+            say(line)
+        say("On the eval set, which was used for choosing:")
+    _print_scores(metrics, best.scores | {verdict.metric: best.value}, verdict.baseline or {}, width)
+    if best.weights:
+        say(f"  {'weights':<{width}} {best.weights}")
+
+
 def _shown_metrics(spec: Spec, first: str) -> list[str]:
     names = list(dict.fromkeys([first, spec.sweep.metric, "eval_loss", "perplexity", *other_metrics(spec)]))
-    if not spec.kind.scores_examples and "perplexity" not in (
-        first,
-        spec.sweep.metric,
-    ):  # Its loss may not be one of tokens.
+    is_asked_for = "perplexity" in (first, spec.sweep.metric)
+    if not spec.kind.scores_examples and not is_asked_for:  # Its loss may not be one of tokens.
         names.remove("perplexity")
     return names
 
