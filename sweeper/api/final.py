@@ -16,7 +16,7 @@ from sweeper.exporting.delivery import Delivery, checked_options
 from sweeper.session import final as final_run
 from sweeper.session.final import test_set
 from sweeper.session.preflight import set_up_stored
-from sweeper.session.stored_spec import stored_variant_spec
+from sweeper.session.stored_spec import stored_spec, stored_variant_spec
 from sweeper.session.studies import forget_ended_jobs
 from sweeper.spec.loading import Overrides, SpecSource, assignments
 from sweeper.store.records import TrialRecord, VariantRecord
@@ -66,12 +66,23 @@ def final(
         public=public,
         overrides=overrides,
     )
-    recipe = _recipe(open_study(name, storage, overrides=overrides), trial, prefer)
-    model = [recipe.study.store.uid, recipe.trial.number, "final"]
+    study = open_study(name, storage, overrides=overrides)
+    _refuse_other_rows(study, overrides)
+    recipe = _recipe(study, trial, prefer)
+    model = [study.store.uid, recipe.trial.number, "final"]
     delivery = Delivery(folder=Path(folder).absolute(), options=options, variant=recipe.variant, model=model)
     if submit:
         return {"job": _submit(recipe, delivery, prefer)}
     return delivery.run(functools.partial(_train, recipe, overrides, quiet))
+
+
+def _refuse_other_rows(study: Study, overrides: Overrides) -> None:
+    _, is_same_data = stored_spec(study.record(), None, overrides)
+    if not is_same_data:
+        raise InputError(
+            "final trains on the study's own tokens, which --set cannot change. To train the recipe on other data, "
+            "export the winner, edit the sweep.yaml in its folder, and run that."
+        )
 
 
 def _recipe(study: Study, number: int | None, prefer: str | None) -> _Recipe:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ from sqlalchemy import URL
 from sweeper import launchers, migrations
 from sweeper.driver import disk
 from sweeper.errors import InputError, RunError
-from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params
 from sweeper.results.verdict import Verdict
 from sweeper.search.budget import is_finished, planned, seconds_left, spending
@@ -398,7 +396,7 @@ class Study:
         removed = disk.surplus_weights(snapshot.study, snapshot.trials, keep_top)
         for study in (snapshot.study, self.as_stored().record()):
             winner = winner_of(study, snapshot.trials)
-            if winner is not None and _weights_in_use(study.folder, winner, snapshot.trials) in removed:
+            if winner is not None and disk.weights_in_use(study.folder, winner, snapshot.trials) in removed:
                 return winner.number
         return None
 
@@ -409,7 +407,7 @@ class Study:
         paths = list(disk.leftovers(folder, snapshot.trials))
         paths += disk.surplus_weights(snapshot.study, snapshot.trials, keep_top)
         if not snapshot.drivers:
-            paths += _unused_tokens(snapshot.study)
+            paths += disk.unused_tokens(snapshot.study)
             for trial in snapshot.trials:
                 paths += folder.trial(trial.number).scratches()
         freed = disk.size_of(paths)
@@ -428,7 +426,7 @@ class Study:
         with self.store.change() as change:
             change.delete_study()
         if owner_of(change.study.folder) == change.study.uid:
-            _remove_files(change.study.folder)
+            disk.remove_study_files(change.study.folder)
 
 
 def _confirmed_weights(study: StudyRecord, number: int) -> str | None:
@@ -447,33 +445,3 @@ def _require_answers(spec: Spec) -> None:
         raise InputError("This study ran your own script, so sweeper has none of its answers.")
     if spec.train.task.has_head and not spec.most_answers:
         raise InputError("A reward model gives scores, and no answers.")
-
-
-def _weights_in_use(folder: StudyFolder, winner: TrialRecord, trials: list[TrialRecord]) -> Path | None:
-    """Returns the winner's weights, or where those are gone, those of its first retry that has any."""
-    retries = [trial for trial in trials if trial.retry_of == winner.number]
-    for trial in (winner, *retries):
-        weights = folder.trial(trial.number).weights
-        if weights.exists():
-            return weights
-    return None
-
-
-def _unused_tokens(study: StudyRecord) -> list[Path]:
-    """Returns the folders of prepared data that no variant and no metric reads."""
-    used = {study.eval_rows}
-    for variant in study.variants:
-        used.add(variant.data)
-        used.update(variant.loss_sets.get(metric) for metric in study.spec.metrics)
-    return [path for path in study.folder.data.glob("*/") if path.name not in used]
-
-
-def _remove_files(folder: StudyFolder) -> None:
-    """Removes what the study wrote, and then its folder unless something else is in it."""
-    for path in folder.own_paths():
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    if not any(folder.path.iterdir()):
-        folder.path.rmdir()

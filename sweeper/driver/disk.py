@@ -112,3 +112,33 @@ def _spared(study: StudyRecord, order: list[TrialRecord]) -> set[int]:
 def remove(paths: Iterable[Path]) -> None:
     for path in paths:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def weights_in_use(folder: StudyFolder, winner: TrialRecord, trials: list[TrialRecord]) -> Path | None:
+    """Returns the winner's weights, or where those are gone, those of its first retry that has any."""
+    retries = [trial for trial in trials if trial.retry_of == winner.number]
+    for trial in (winner, *retries):
+        weights = folder.trial(trial.number).weights
+        if weights.exists():
+            return weights
+    return None
+
+
+def unused_tokens(study: StudyRecord) -> list[Path]:
+    """Returns the folders of prepared data that no variant and no metric reads."""
+    used = {study.eval_rows}
+    for variant in study.variants:
+        used.add(variant.data)
+        used.update(variant.loss_sets.get(metric) for metric in study.spec.metrics)
+    return [path for path in study.folder.data.glob("*/") if path.name not in used]
+
+
+def remove_study_files(folder: StudyFolder) -> None:
+    """Removes what the study wrote, and then its folder unless something else is in it."""
+    for path in folder.own_paths():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    if not any(folder.path.iterdir()):
+        folder.path.rmdir()

@@ -83,7 +83,7 @@ def _target_tokens(result: Result) -> list[bytes]:
 
 
 def _bytes(result: Result) -> float:
-    return sum(size for _, size in result.examples.counts["bits_per_byte"])
+    return sum(size for _, size in result.examples.counts.get("bits_per_byte", []))
 
 
 def _untuned_model(result: Result) -> object:

@@ -12,10 +12,12 @@ from sweeper.evaluating.measures import AnswerMetric
 from sweeper.evaluating.rows import Rows, TargetRows
 from sweeper.evaluating.running import Runner
 from sweeper.evaluating.targets import Target
+from sweeper.metrics.scoring import with_rows
 from sweeper.models import model_files
 from sweeper.protocol.examples import Examples
 from sweeper.results.held_out import objective_on_test
 from sweeper.spec.objectives import TrainingObjective
+from sweeper.spec.settings.sweep import Sweep
 
 
 def refuse_unlike(targets: Sequence[Target]) -> None:
@@ -46,9 +48,8 @@ def answer_metrics(rows: Rows) -> tuple[list[AnswerMetric], list[str]]:
     first = rows.by_target[0]
     metrics, notes = measures.gathered([of_target.target for of_target in rows.by_target])
     if metrics and "text" in first.tokens.summary_json()["format"]:
-        return [], [
-            f"Plain text has no prompts and answers, so it has no {', '.join(metric.name for metric in metrics)}."
-        ]
+        names = ", ".join(metric.name for metric in metrics)
+        return [], [f"Plain text has no prompts and answers, so it has no {names}."]
     measures.try_scorers(metrics, first)
     return metrics, notes
 
@@ -64,24 +65,24 @@ def score(rows: Rows, metrics: list[AnswerMetric], runner: Runner, output: Path 
         results.append(_result(of_target, metrics, runner.tuned(of_target)))
         if output:  # so that a later model or a scorer that fails loses no answer
             answers_file.write(output, rows.places, results[0], results[1:])
-    for index, result in enumerate(results):
-        results[index] = dataclasses.replace(
-            result, examples=measures.with_scores(metrics, result.rows, result.examples)
-        )
+    results = [_with_answer_scores(result, metrics) for result in results]
     if output:
         answers_file.write(output, rows.places, results[0], results[1:])
     return results
 
 
 def _result(rows: TargetRows, metrics: list[AnswerMetric], examples: Examples) -> Result:
-    spec = rows.target.spec.with_settings({"metrics": {metric.name: metric.measure for metric in metrics}})
-    plain_sweep = {
-        "sweep.metric": "eval_loss",
-        "sweep.direction": "minimize",
-        "sweep.other_metrics": {},
-        "sweep.limits": {},
-    }
-    return Result(rows, spec.with_settings(plain_sweep), examples)
+    all_metrics = {metric.name: metric.measure for metric in metrics}
+    spec = rows.target.spec.with_settings({"metrics": all_metrics, "sweep": Sweep(direction="minimize")})
+    return Result(rows, spec, examples)
+
+
+def _with_answer_scores(result: Result, metrics: list[AnswerMetric]) -> Result:
+    questions = result.rows.questions()
+    examples = result.examples
+    for metric in metrics:
+        examples = with_rows(examples, metric.name, metric.measure, metric.rows(questions, examples.answers))
+    return dataclasses.replace(result, examples=examples)
 
 
 def summary(rows: Rows, results: list[Result], notes: list[str]) -> dict[str, Any]:

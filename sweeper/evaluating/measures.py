@@ -7,8 +7,8 @@ from pathlib import Path
 from sweeper.errors import InputError, ScorerFailed
 from sweeper.evaluating.rows import TargetRows
 from sweeper.evaluating.targets import Target
-from sweeper.metrics.scoring import Scoring, with_rows
-from sweeper.protocol.examples import Examples, Question
+from sweeper.metrics.scoring import Scoring
+from sweeper.protocol.examples import Question
 from sweeper.results.alternatives import direction_in
 from sweeper.session.metrics import TRIED_ON
 from sweeper.spec.settings import Measure
@@ -49,9 +49,3 @@ def try_scorers(metrics: Sequence[AnswerMetric], rows: TargetRows) -> None:
             metric.rows(questions, [question.reference for question in questions])
         except ScorerFailed as error:
             raise InputError(str(error)) from None
-
-
-def with_scores(metrics: Sequence[AnswerMetric], rows: TargetRows, examples: Examples) -> Examples:
-    for metric in metrics:
-        examples = with_rows(examples, metric.name, metric.measure, metric.rows(rows.questions(), examples.answers))
-    return examples

@@ -44,9 +44,8 @@ class Runner:
     say: Say
 
     def untuned(self, rows: TargetRows) -> Examples:
-        return _by_row(
-            rows, self._in_tool(rows, ScoringTask(weights=None, split="eval", with_answers=self.with_answers))
-        )
+        task = ScoringTask(weights=None, split="eval", with_answers=self.with_answers)
+        return _by_row(rows, self._in_tool(rows, task))
 
     def tuned(self, rows: TargetRows) -> Examples:
         target = rows.target
@@ -119,10 +118,9 @@ class Runner:
         most_tokens = most_new_tokens(spec.sweep.generation.max_new_tokens, split, questions)
         tokenizer = model_files.read_tokenizer(rows.tokens.tokenizer, spec.built_in()[0])
         context = context_for(split, most_tokens)
-        slot = self.slot.alone()
-        with serving(
-            self.llama_cpp, rows.target.weights, slot, context=context, end_token=tokenizer.eos_token_id
-        ) as server:
+        file = rows.target.weights
+        end_token = tokenizer.eos_token_id
+        with serving(self.llama_cpp, file, self.slot.alone(), context=context, end_token=end_token) as server:
             model = ServedModel(server, rows.tokens, split, tokenizer, ProgressLines(self.say))
             return model.with_answers(model.losses(range(len(split)), pair_losses), questions, most_tokens)
 

@@ -51,6 +51,7 @@ def test_it_has_the_weights_of_a_bare_loop_over_all_rows_that_stops_where_the_wi
     trials = cli_json("trials", spec)
     assert study.best().selected_at == 0.5
     assert "worse than the untuned model" in cli("final", spec, "model", code=2).stderr
+    assert "own tokens" in cli("final", spec, "model", "--set", "data.train=more.jsonl", code=2).stderr
 
     Path("rows.jsonl").unlink()  # the study's tokens have every row
     done = cli_json("final", spec, "model", "--trial", 0)

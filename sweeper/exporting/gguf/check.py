@@ -48,9 +48,8 @@ class Check:
             self._check_template(server)
             same_prompts = self._count_same_prompts(server, prompts)
             self._check_stop_tokens(server)
-            model = ServedModel(
-                server, self.prepared, sample.split, self.rules.tokenizer, ProgressLines(self.request.say)
-            )
+            progress = ProgressLines(self.request.say)
+            model = ServedModel(server, self.prepared, sample.split, self.rules.tokenizer, progress)
             examples = model.losses(sample.rows, pair_losses)
             examples = model.with_answers(examples, sample.questions, sample.most_new_tokens)
             self._check_answers_stop(model, sample, examples)
@@ -75,9 +74,8 @@ class Check:
         if not sample.split.has_pairs:
             return []
         task = ScoringTask(weights=None, split=sample.split.name)
-        return (
-            run_tool(self.request.set_up(), self.request.choice.variant.key, task).scored().examples.counts[PAIR_LOSSES]
-        )
+        evaluation = run_tool(self.request.set_up(), self.request.choice.variant.key, task)
+        return evaluation.scored().examples.counts[PAIR_LOSSES]
 
     # Tokens
 

@@ -1,5 +1,6 @@
 """Runs llama.cpp's converter and its quantiser, and finds out early whether they can take a model."""
 
+import json
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -24,17 +25,24 @@ def refuse_unservable(llama_cpp: LlamaCpp, spec: Spec, base: ModelFiles) -> None
         raise InputError(f"{model.name} is an encoder-decoder, which llama-server cannot serve. {INSTEAD}")
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        folder = scratch / "model"
-        folder.mkdir()
-        for file in base.path.iterdir():
-            if file.is_file() and not file.name.endswith(_NOT_READ):
-                (folder / file.name).symlink_to(file)
+        folder = _without_weights(base, scratch / "model")
         try:
             _run_converter(llama_cpp, spec, folder, scratch / "vocabulary.gguf", "--vocab-only", "--outtype=f16")
         except RunError as error:
             raise InputError(
                 f"This llama.cpp cannot convert {model.name}. {error}\n  A newer one may know the model. {INSTEAD}"
             ) from None
+
+
+def _without_weights(base: ModelFiles, folder: Path) -> Path:
+    """Fills the folder with the base's small files, as an export will have them: its weights are never quantised."""
+    folder.mkdir()
+    for file in base.path.iterdir():
+        if file.is_file() and file.name != "config.json" and not file.name.endswith(_NOT_READ):
+            (folder / file.name).symlink_to(file)
+    config = {name: value for name, value in base.config.items() if name != "quantization_config"}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return folder
 
 
 def convert(llama_cpp: LlamaCpp, spec: Spec, folder: Path, dtype: str, into: Path) -> None:

@@ -58,8 +58,8 @@ class Program:
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
-    def last_words(self) -> str:
-        return "\n".join(f"  {line}" for line in crash.tail(self.log, 8).splitlines())
+    def last_words(self, lines: int = 8) -> str:
+        return "\n".join(f"  {line}" for line in crash.tail(self.log, lines).splitlines())
 
 
 @contextlib.contextmanager
@@ -89,4 +89,4 @@ def run(command: Sequence[str | Path], log: Path, name: str) -> None:
         program.process.wait()
     status = log.with_suffix(".status")
     if not status.exists() or status.read_text() != "0":
-        raise RunError(f"{name} failed:\n{program.last_words()}")
+        raise RunError(f"{name} failed:\n{program.last_words(2)}")
