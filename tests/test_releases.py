@@ -378,4 +378,4 @@ def test_eval_knows_the_chats_that_format_1_trained_on_and_final_takes_them_all(
     releases.unpack("format-1")  # it trained on a turn that is masked today, so its prompts end elsewhere
     result = cli_json("eval", "finished", "--data", "chats.jsonl")
     assert (result["examples"], result["left_out"]) == (12, 28)
-    assert cli_json("final", "finished", "out")["examples"] == 40
+    assert cli_json("final", "finished", "out", "--set", "resources.devices=cpu")["examples"] == 40

@@ -14,9 +14,9 @@ from sweeper.errors import InputError
 from sweeper.exporting import base_files, hub
 from sweeper.exporting.choice import Choice
 from sweeper.exporting.folder import Written, write_folder
-from sweeper.exporting.formats.interface import Options, Request, missing_base
 from sweeper.exporting.gguf import conversion, quantizations
 from sweeper.exporting.gguf.programs import LlamaCpp
+from sweeper.exporting.interface import Options, Request, missing_base
 from sweeper.exporting.result import result_of
 from sweeper.exporting.staging import refuse_used, staged
 from sweeper.session.preflight import set_up_for_exporting

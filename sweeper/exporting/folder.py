@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from sweeper.exporting.card import Card, model_card, shared_card
 from sweeper.exporting.choice import Choice
 from sweeper.exporting.formats import FORMATS, adapter
-from sweeper.exporting.formats.interface import Exported, Request
+from sweeper.exporting.interface import Exported, Request
 from sweeper.exporting.recipe import final_spec
 from sweeper.exporting.record import ExportRecord, TrainingFacts
 from sweeper.results.judging import verdict_on

@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeper.exporting.card.scores import served_heading, served_remarks
 from sweeper.exporting.choice import Choice
-from sweeper.exporting.formats.interface import Exported, Options, Served
+from sweeper.exporting.interface import Exported, Options, Served
 from sweeper.exporting.serving import next_command
 
 SHOWN_ANSWERS = 3

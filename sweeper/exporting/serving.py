@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from sweeper.exporting.choice import Choice
-from sweeper.exporting.formats.interface import Exported
+from sweeper.exporting.interface import Exported
 from sweeper.spec.inputs.adapters import read_config
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that --max-lora-rank takes

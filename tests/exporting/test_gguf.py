@@ -1,18 +1,26 @@
 """A GGUF file is the model that won, in llama-server itself, or it is refused and nothing is left."""
 
+import dataclasses
 import re
+import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 import sweeper
 from sweeper.data.chat import templates as chat_templates
+from sweeper.exporting.choice import choose
+from sweeper.exporting.gguf import conversion
+from sweeper.exporting.gguf.check import Check
 from sweeper.exporting.gguf.programs import LlamaCpp
-from sweeper.exporting.gguf.prompts import served_template
+from sweeper.exporting.gguf.prompts import TokenRules, served_template
 from sweeper.exporting.gguf.server import serving
 from sweeper.launchers.devices import Slot
+from sweeper.models import model_files
+from sweeper.session.preflight import set_up_for_exporting
 from tests.support import llama_cpp, objectives, reference, templates, tiny
 from tests.support.commands import background, cli, wait_for
 
@@ -113,6 +121,38 @@ def test_the_server_prints_a_real_template_as_training_did_though_it_sets_variab
     with llama_cpp.server(exported["gguf"]["file"], "--chat-template-file", "served.jinja") as ask:
         served = ask("/apply-template", messages=[question])["prompt"]
     assert served == chat_templates.render(tokenizer, messages, prompt=True).removeprefix("<s>")
+
+
+def check_of(study, more_stops=()):
+    choice = choose(study.store, study.best(), is_named=False)
+    setup = set_up_for_exporting(choice.variant, (), print, has_just_trained=False)
+    options = SimpleNamespace(quantization="q8_0")
+    request = SimpleNamespace(choice=choice, set_up=lambda: setup, say=print, options=options)
+    rules = TokenRules.of(choice.tokens, model_files.read_tokenizer(choice.tokens.tokenizer, study.spec.model))
+    rules = dataclasses.replace(rules, stop_tokens=[*rules.stop_tokens, *more_stops])
+    return Check(request=request, prepared=choice.tokens, rules=rules, chats=[], dtype="fp32")
+
+
+def test_a_file_with_other_tokens_other_stops_or_endless_answers_fails_the_check(study, exported):
+    import gguf
+
+    programs = LlamaCpp.find(llama_cpp.FOLDER)
+    file = Path(shutil.copy(exported["gguf"]["file"], "copy.gguf")).absolute()
+    check = check_of(study)
+    spaced = file.with_name("spaced.gguf")
+    conversion.quantize(programs, file, "copy", {"tokenizer.ggml.add_space_prefix": True}, into=spaced)
+    with pytest.raises(sweeper.RunError, match="other tokens of 12 of 12 held-out prompts"):
+        check.run(programs, spaced)
+    question = [{"role": "user", "content": "Why?"}]  # the file gives it a system prompt
+    with pytest.raises(sweeper.RunError, match="other tokens of a question in the chat template"):
+        dataclasses.replace(check, chats=[(question, question)]).run(programs, file)
+    with pytest.raises(sweeper.RunError, match="does not stop at <0x41>"):
+        check_of(study, more_stops=check.rules.tokenizer.convert_tokens_to_ids(["<0x41>"])).run(programs, file)
+
+    (output,) = [tensor for tensor in gguf.GGUFReader(file, "r+").tensors if tensor.name == "output.weight"]
+    output.data[check.rules.stop_tokens] = 0
+    with pytest.raises(sweeper.RunError, match=r"12 of 12 answers would never stop.*\n.*--quantize f32"):
+        check.run(programs, file)
 
 
 def test_a_killed_export_leaves_no_server_and_a_narrow_type_is_refused_for_a_wider_one(study):

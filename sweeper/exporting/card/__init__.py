@@ -9,7 +9,7 @@ from sweeper.exporting.card import llama_cpp, scores
 from sweeper.exporting.card.markdown import escaped, table
 from sweeper.exporting.card.snippet import snippet
 from sweeper.exporting.choice import Choice
-from sweeper.exporting.formats.interface import Exported, Merged
+from sweeper.exporting.interface import Exported, Merged
 from sweeper.exporting.usage import Usage
 from sweeper.results import data_warnings
 from sweeper.results.sentences import sentences

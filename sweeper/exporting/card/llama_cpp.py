@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from sweeper.exporting.card.markdown import code_block
-from sweeper.exporting.formats.interface import Served
+from sweeper.exporting.interface import Served
 from sweeper.exporting.usage import Usage
 from sweeper.spec.settings import Spec
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeper.exporting.card.markdown import table
 from sweeper.exporting.choice import Choice
-from sweeper.exporting.formats.interface import Exported, Served
+from sweeper.exporting.interface import Exported, Served
 from sweeper.results import held_out
 from sweeper.session.final.test_set import FinalTest
 from sweeper.store.views import held_out_scores

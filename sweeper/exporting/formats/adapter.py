@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from sweeper.exporting.formats.interface import Exported, Request
+from sweeper.exporting.interface import Exported, Request
 from sweeper.exporting.side_files import write_side_files
 from sweeper.models.model_files import ModelFiles
 from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config

@@ -3,7 +3,7 @@
 import shutil
 
 from sweeper.exporting import base_files
-from sweeper.exporting.formats.interface import Exported, Request
+from sweeper.exporting.interface import Exported, Request
 from sweeper.exporting.side_files import write_side_files
 from sweeper.models import whole_model
 

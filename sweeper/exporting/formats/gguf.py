@@ -9,11 +9,11 @@ from sweeper.data.chat.facts import QUESTION
 from sweeper.data.chat.message_form import find_form
 from sweeper.data.prepared import Prepared
 from sweeper.exporting.formats import full, merged
-from sweeper.exporting.formats.interface import Exported, Request
 from sweeper.exporting.gguf import conversion, modelfile
 from sweeper.exporting.gguf.check import Check
 from sweeper.exporting.gguf.prompts import TokenRules, served_template, system_message
 from sweeper.exporting.gguf.served_model import context_for
+from sweeper.exporting.interface import Exported, Request
 from sweeper.exporting.side_files.tokenizer import write_template
 from sweeper.exporting.usage import Usage
 from sweeper.models import model_files, whole_model

@@ -7,8 +7,8 @@ from sweeper.driver.tools import run_tool
 from sweeper.errors import RunError
 from sweeper.exporting import base_files
 from sweeper.exporting.choice import Choice
-from sweeper.exporting.formats.interface import Exported, Merged, Request
 from sweeper.exporting.guard import GainGuard
+from sweeper.exporting.interface import Exported, Merged, Request
 from sweeper.exporting.side_files import write_side_files
 from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Scored

@@ -9,7 +9,6 @@ from sweeper.data.chat.contents import Message
 from sweeper.data.prepared import Prepared
 from sweeper.driver.tools import run_tool
 from sweeper.errors import RunError
-from sweeper.exporting.formats.interface import Request, Served
 from sweeper.exporting.gguf import quantizations
 from sweeper.exporting.gguf.conversion import INSTEAD
 from sweeper.exporting.gguf.programs import LlamaCpp
@@ -18,6 +17,7 @@ from sweeper.exporting.gguf.sample import Sample
 from sweeper.exporting.gguf.served_model import ServedModel, context_for
 from sweeper.exporting.gguf.server import Server, serving
 from sweeper.exporting.guard import GainGuard
+from sweeper.exporting.interface import Request, Served
 from sweeper.metrics.scoring import Scoring, with_rows
 from sweeper.protocol.examples import Examples, Scored
 from sweeper.protocol.messages import PAIR_LOSSES, ScoringTask
