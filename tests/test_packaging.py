@@ -48,7 +48,8 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     if source == "git":  # it is built into the same wheel
         assert "is valid" in run("env/bin/sweeper", "check", "sweep.yaml")
         return
-    run("env/bin/sweeper", "run", "sweep.yaml", "--trials", "1")
+    shorter = ["--trials", "1", "--set", "sweep.evaluate_at=[1]", "--set", "data.max_train_examples=48"]
+    run("env/bin/sweeper", "run", "sweep.yaml", *shorter)
     best = json.loads(run("env/bin/sweeper", "best", "sweep.yaml", "--json"))
     assert best["eval_loss"] < 0.75 * best["baseline"]["eval_loss"]
 

@@ -72,7 +72,7 @@ def final(
     model = [study.store.uid, recipe.trial.number, "final"]
     delivery = Delivery(folder=Path(folder).absolute(), options=options, variant=recipe.variant, model=model)
     if submit:
-        return {"job": _submit(recipe, delivery, prefer)}
+        return {"job": _submit(recipe, delivery, prefer, llama_cpp)}
     return delivery.run(functools.partial(_train, recipe, overrides, quiet))
 
 
@@ -111,7 +111,7 @@ def _train(recipe: _Recipe, overrides: Overrides, quiet: bool) -> Choice:
     return choose_final(store, variant, recipe.trial, run, test)
 
 
-def _submit(recipe: _Recipe, delivery: Delivery, prefer: str | None) -> str:
+def _submit(recipe: _Recipe, delivery: Delivery, prefer: str | None, llama_cpp: str | os.PathLike[str] | None) -> str:
     """Checks all that needs no GPU, fetches the model, and submits the same command."""
     options = delivery.options
     if options.push_to_hub:
@@ -128,7 +128,8 @@ def _submit(recipe: _Recipe, delivery: Delivery, prefer: str | None) -> str:
     if options.merge:
         arguments.append("--merge")
     if options.llama_cpp:
-        programs = str(options.llama_cpp.server.parent)
-        arguments += ["--format", "gguf", "--quantize", options.quantization, "--llama-cpp", programs]
+        arguments += ["--format", "gguf", "--quantize", options.quantization]
+    if llama_cpp:
+        arguments += ["--llama-cpp", str(Path(llama_cpp).expanduser().absolute())]
     arguments += [f"--set={setting}" for setting in assignments(options.overrides)]
     return submit_command(spec, recipe.study.store.database, arguments)

@@ -151,7 +151,7 @@ def test_only_push_to_hub_uploads_it_can_be_repeated_and_it_sends_no_local_path(
             assert done.returncode == hub.refuses_commits
     assert "private" in json.dumps(hub.created) and json.loads(done.stdout)["pushed_to"] == "me/tiny"
     base = tuned["model"]["name"].encode()
-    local = {path.name: path.read_bytes() for path in Path("sent").iterdir() if path.name != "sweep.yaml"}
+    local = {path.name: path.read_bytes() for path in Path("sent").iterdir() if not path.name.startswith("sweep")}
     assert base in local["adapter_config.json"] and b"folder = 'me/tiny'" in hub.files["README.md"]
     assert hub.files == {name: content.replace(base, b"mistral") for name, content in local.items()}
 

@@ -50,7 +50,8 @@ def build_model(folder):
 def server(file, *options):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         socket = f"{folder}/llama.sock"
-        command = [FOLDER / "bin/llama-server", "--model", file, "--host", socket, "--offline", "--no-webui", *options]
+        command = [FOLDER / "bin/llama-server", "--model", file, "--host", socket, "--offline", "--no-webui"]
+        command += ["--threads", "1", *options]
         client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://llama", timeout=120)
 
         def is_ready():

@@ -1,6 +1,7 @@
 """Starts llama-server on a Unix socket, which only this user can reach, and asks it for tokens and their losses."""
 
 import contextlib
+import os
 import queue
 import tempfile
 import time
@@ -143,6 +144,8 @@ def serving(llama_cpp: LlamaCpp, file: Path, slot: Slot, *, context: int, end_to
         socket = private / "llama.sock"
         command: list[str | Path] = [llama_cpp.server, "--model", file, "--host", socket, "--offline", "--no-webui"]
         command += ["--cache-ram", "0", "--parallel", str(sequences), "--ctx-size", str(sequences * (context + 1))]
+        if threads := os.environ.get("OMP_NUM_THREADS"):  # It ignores that, and spins on cores that others need.
+            command += ["--threads", threads]
         variables = local.device_variables(slot)
         program = stack.enter_context(programs.started(command, private / "server.log", variables))
         transport = httpx.HTTPTransport(uds=str(socket))
