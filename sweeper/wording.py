@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,14 @@ def score_text(value: float | None) -> str:
     if 0.01 <= abs(value) < 10_000:
         return f"{value:.4f}"
     return f"{value + 0.0:.4g}"  # -0.0 + 0.0 is 0.0
+
+
+def score_rows(columns: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:
+    """Returns a table's row for each metric of the first column: its name, and each column's score."""
+    rows = []
+    for metric in next(iter(columns.values())):
+        rows.append([metric, *(score_text(scores.get(metric)) for scores in columns.values())])
+    return rows
 
 
 def gain_text(gain: float, interval: Sequence[float] | None) -> str:

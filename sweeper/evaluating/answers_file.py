@@ -42,7 +42,7 @@ def write(path: Path, places: list[str], untuned: Result, results: Sequence[Resu
     scores = [_scores_by_row(result) for result in results]
     names = [result.rows.target.name for result in results]
     lines = []
-    for row, question in enumerate(untuned.rows.questions()):
+    for row, question in enumerate(untuned.rows.questions):
         line = {
             "row": places[row],
             "prompt": question.prompt,

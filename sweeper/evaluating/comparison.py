@@ -41,7 +41,7 @@ class Gain:
 
 def gains(before: Result, after: Result) -> dict[str, Gain]:
     """Returns, by metric, the gain of one model over another. `before` is of the first target."""
-    groups = [question.group for question in before.rows.questions()]
+    groups = [question.group for question in before.rows.questions]
     targets = [before.rows.targets(), after.rows.targets()]
     by_metric = {}
     for metric, new in after.scores.items():
@@ -69,7 +69,7 @@ def means_the_same(metric: str, first: Result, other: Result) -> bool:
 
 
 def _references(result: Result) -> list[str]:
-    return [question.reference.strip() for question in result.rows.questions()]
+    return [question.reference.strip() for question in result.rows.questions]
 
 
 def _labels(result: Result) -> set[str]:

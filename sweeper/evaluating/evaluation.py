@@ -78,7 +78,7 @@ def _result(rows: TargetRows, metrics: list[AnswerMetric], examples: Examples) -
 
 
 def _with_answer_scores(result: Result, metrics: list[AnswerMetric]) -> Result:
-    questions = result.rows.questions()
+    questions = result.rows.questions
     examples = result.examples
     for metric in metrics:
         examples = with_rows(examples, metric.name, metric.measure, metric.rows(questions, examples.answers))

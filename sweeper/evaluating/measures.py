@@ -43,7 +43,7 @@ def _definition(metric: AnswerMetric) -> object:
 
 def try_scorers(metrics: Sequence[AnswerMetric], rows: TargetRows) -> None:
     """Calls each scorer on a few references, before any model is loaded. The file may lack a column that it reads."""
-    questions = rows.questions()[:TRIED_ON]
+    questions = rows.questions[:TRIED_ON]
     for metric in metrics:
         try:
             metric.rows(questions, [question.reference for question in questions])

@@ -1,6 +1,7 @@
 """Tokenises the file for each target, and keeps the rows that all of them can read and none was trained on."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,20 +39,22 @@ class TargetRows:
     def targets(self) -> list[int]:
         return self.summed_by_row(self.tokens.split("eval").targets.tolist())
 
+    @functools.cached_property
     def questions_as_asked(self) -> list[Question]:
         return self.tokens.questions("eval", len(self.example_rows))
 
+    @functools.cached_property
     def first_question_of_each_row(self) -> list[int]:
         """Returns their places among `questions_as_asked`."""
-        examples = np.array([question.row for question in self.questions_as_asked()])
+        examples = np.array([question.row for question in self.questions_as_asked])
         in_order = np.argsort(examples)
         _, firsts = np.unique(self.example_rows[examples[in_order]], return_index=True)
         return list(in_order[firsts].tolist())
 
+    @functools.cached_property
     def questions(self) -> list[Question]:
         """Returns one for each row, in the file's order."""
-        asked = self.questions_as_asked()
-        return [asked[place] for place in self.first_question_of_each_row()]
+        return [self.questions_as_asked[place] for place in self.first_question_of_each_row]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -114,7 +114,7 @@ class Runner:
         pair_losses = []
         if split.has_pairs:
             pair_losses = self._in_tool(rows, ScoringTask(weights=None, split="eval")).counts[PAIR_LOSSES]
-        questions = rows.questions_as_asked() if self.with_answers else []
+        questions = rows.questions_as_asked if self.with_answers else []
         most_tokens = most_new_tokens(spec.sweep.generation.max_new_tokens, split, questions)
         tokenizer = model_files.read_tokenizer(rows.tokens.tokenizer, spec.built_in()[0])
         context = context_for(split, most_tokens)
@@ -130,7 +130,7 @@ def _by_row(rows: TargetRows, examples: Examples) -> Examples:
     answers = []
     cut = []
     if examples.answers:
-        places = rows.first_question_of_each_row()
+        places = rows.first_question_of_each_row
         answers = [examples.answers[place] for place in places]
         cut_places = set(examples.cut)
         cut = [row for row, place in enumerate(places) if place in cut_places]

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from sweeper.wording import printable, score_text
+from sweeper.wording import printable, score_rows
 
 
 def print_json(value: Any) -> None:
@@ -26,10 +26,7 @@ def say_aside(line: str) -> None:
 
 def print_scores(columns: Mapping[str, Mapping[str, float | None]]) -> None:
     """Prints a column for each model, and a row for each metric of the first."""
-    rows = []
-    for metric in next(iter(columns.values())):
-        rows.append([metric, *(score_text(scores.get(metric)) for scores in columns.values())])
-    print_table(["", *columns], rows)
+    print_table(["", *columns], score_rows(columns))
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -9,7 +9,7 @@ from sweeper.exporting.interface import Exported, Served
 from sweeper.results import held_out
 from sweeper.session.final.test_set import FinalTest
 from sweeper.store.views import held_out_scores
-from sweeper.wording import score_text
+from sweeper.wording import score_rows
 
 
 def sections(choice: Choice, exported: Exported) -> list[str]:
@@ -55,11 +55,7 @@ def _trained_weights(choice: Choice, exported: Exported) -> str:
 
 
 def _scores_table(heading: str, columns: Mapping[str, Mapping[str, Any]]) -> str:
-    """Returns a row for each metric of the first column."""
-    rows = []
-    for name in next(iter(columns.values())):
-        rows.append([name, *(score_text(scores.get(name)) for scores in columns.values())])
-    return table([heading, *columns], rows)
+    return table([heading, *columns], score_rows(columns))
 
 
 def _served_scores(choice: Choice, served: Served, trained: str) -> list[str]:
