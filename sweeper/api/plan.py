@@ -8,7 +8,7 @@ import psutil
 from pydantic import TypeAdapter, ValidationError
 
 from sweeper.data.prepare import prepare
-from sweeper.data.prepared import Prepared
+from sweeper.data.prepared import Prepared, TrainedLengths
 from sweeper.driver.tools import model_shapes
 from sweeper.errors import InputError
 from sweeper.launchers import local
@@ -107,7 +107,7 @@ class _Planner:
         layout = estimator.first_fit()
         parts = estimator.peak(layout)
         total = sum(parts.values())
-        batch_size = settings.train.batch_size
+        examples_at_once = layout.ranks * layout.rung.micro_batch_size
         return {
             "device": layout.device,
             "strategy": strategy,
@@ -117,8 +117,8 @@ class _Planner:
             "activation_checkpointing": layout.rung.checkpointed_share > 0,
             "checkpointed_share": layout.rung.checkpointed_share,
             "unpacked": layout.rung.unpacked,
-            "batch_size": batch_size,
-            "accumulation": math.ceil(batch_size / (layout.ranks * layout.rung.micro_batch_size)),
+            "batch_size": settings.train.batch_size,
+            "accumulation": math.ceil(settings.train.examples_per_step / examples_at_once),
             "estimated_bytes": total,
             "estimated_parts": parts,
             "fits": total <= estimator.usable_bytes,
@@ -139,6 +139,8 @@ class _Planner:
         fits = []
         for strategy in STRATEGIES.values():
             if not (strategy.suits(len(self.slot.gpus)) and strategy.can_load(model.quantization)):
+                continue
+            if strategy.is_sharded and self.spec.train.task.learns_from_rewards:
                 continue
             offloads = ["none"]
             if self.slot.gpus:
@@ -219,10 +221,6 @@ def _lengths(spec: Spec, files: ModelFiles, longest: int | None) -> _Lengths:
         if data.max_length == "auto":  # A model's whole context would say nothing of these rows.
             raise InputError(f"{error}\n  To plan without the data, give --longest TOKENS.") from None
         return _Lengths(longest=data.max_length, origin=f"data.max_length, since: {str(error).splitlines()[0]}")
-    summary = prepared.read_summary()
-    return _Lengths(
-        longest=max(summary.train.longest, summary.eval.longest),
-        origin="in the data",
-        target_share=summary.train.target_tokens / summary.train.tokens,
-        prepared=prepared,
-    )
+    lengths = TrainedLengths.of(prepared, spec)
+    origin = "a prompt with its longest answer" if spec.train.task.learns_from_rewards else "in the data"
+    return _Lengths(longest=lengths.longest, origin=origin, target_share=lengths.target_share, prepared=prepared)

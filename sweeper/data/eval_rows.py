@@ -15,7 +15,7 @@ from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepare import cached
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
-from sweeper.data.rows.examples import Conversation, Document, Example, Labelled, Pair
+from sweeper.data.rows.examples import Conversation, Document, Example, Labelled, Pair, Prompt
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import JsonNumber, Row, as_text
 from sweeper.data.tokens import token_files
@@ -175,6 +175,8 @@ def _prompt(example: Example) -> str:
         return example.prompt or example.completion
     if isinstance(example, Conversation):
         return json.dumps(_before_first_answer(example))
+    if isinstance(example, Prompt):
+        return _prompt(example.exchange)
     return _prompt(example.chosen)
 
 

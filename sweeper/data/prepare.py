@@ -4,11 +4,13 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from sweeper.data.chat import facts
 from sweeper.data.fingerprints import Inputs
 from sweeper.data.prepared import Prepared, measure_splits
+from sweeper.data.questions import AskedRows
 from sweeper.data.summary import Summary
 from sweeper.data.tokens import heads, split_writer
 from sweeper.data.tokens.pools import Reader
@@ -16,6 +18,7 @@ from sweeper.errors import InputError
 from sweeper.models import adapters, architectures
 from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.folders import StudyFolder
+from sweeper.spec.metrics import LOSS_METRICS, METRICS
 from sweeper.spec.settings import Spec
 
 
@@ -97,7 +100,34 @@ def check(spec: Spec, files: ModelFiles, prepared: Prepared) -> None:
         if spec.sweep.metric in answer_metrics:
             setting = f"sweep.metric {spec.sweep.metric}"
         raise InputError(f"{setting} needs prompts and answers, but the data is plain text.")
+    if spec.train.task.learns_from_rewards:
+        _check_references(spec, prepared)
     check_length(files, max(split.longest for split in summary.splits.values()))
+
+
+def _check_references(spec: Spec, prepared: Prepared) -> None:
+    """Refuses rows without a reference where a built-in metric would compare answers with one."""
+    for split in map(prepared.split, prepared.split_names()):
+        lacking = np.flatnonzero(split.targets == 0)
+        names = _comparing_metrics(spec, split.name, has_any=len(lacking) < len(split))
+        if len(lacking) and names:
+            raise InputError(
+                f"{AskedRows(split)[int(lacking[0])].place}: this row has no reference, which {names[0]} needs. "
+                f"{len(lacking):,} of the {len(split):,} {split.name} rows have none.\n"
+                "  If it is in another column, name that under data: columns: {completion: NAME}"
+            )
+
+
+def _comparing_metrics(spec: Spec, split: str, has_any: bool) -> list[str]:
+    """Returns the metrics that every row of this split must have a reference for."""
+    measures = spec.measures_of("answers")
+    names = [name for name, measure in measures.items() if measure.kind and METRICS[measure.kind].needs_references]
+    if split == "train":
+        return [name for name in names if name in spec.train.rewards]
+    if not has_any:
+        in_use = (spec.sweep.metric, *spec.sweep.other_metrics, *spec.sweep.limits)
+        names += [name for name in in_use if name in LOSS_METRICS]
+    return names
 
 
 def check_length(files: ModelFiles, longest: int) -> None:

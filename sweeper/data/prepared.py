@@ -16,7 +16,7 @@ from sweeper.data.summary import LossSetSummary, SplitSummary, Summary
 from sweeper.data.tokens.token_files import Split
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import Folder, entry, write_atomically
-from sweeper.spec.settings import SPLITS
+from sweeper.spec.settings import SPLITS, Spec
 
 
 class Prepared(Folder):
@@ -143,3 +143,22 @@ def summarise(split: Split) -> SplitSummary:
         longest=int(split.lengths.max()),
         classes=classes,
     )
+
+
+@dataclass(frozen=True)
+class TrainedLengths:
+    """Holds what the memory of a step depends on."""
+
+    longest: int  # tokens in any example
+    target_share: float  # of the training tokens
+
+    @classmethod
+    def of(cls, prepared: Prepared, spec: Spec) -> "TrainedLengths":
+        summary = prepared.read_summary()
+        if not spec.train.task.learns_from_rewards:
+            longest = max(summary.train.longest, summary.eval.longest)
+            return cls(longest, target_share=summary.train.target_tokens / summary.train.tokens)
+        eval_questions = prepared.questions("eval", spec.most_answers)
+        answer = questions.most_new_tokens(spec.sweep.generation.max_new_tokens, prepared.split("eval"), eval_questions)
+        longest = int(prepared.split("train").prompt_lengths.max()) + answer
+        return cls(longest, target_share=answer / longest)

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from sweeper.data.rows.row import JsonNumber, column_key
-from sweeper.data.tokens.token_files import Encoded, Split
+from sweeper.data.tokens.token_files import Encoded, Split, asked_file
 from sweeper.protocol.examples import Question
 
 _MOST_CONTINUED = 128  # tokens of a plain text's beginning, and of the rest as its reference
 _ROOM = 1.5  # times the longest reference: a right answer may be wordier
 _LEAST_ROOM = 128  # tokens: the untuned model does not know yet how short the answers are
+_LEAST_ROOM_TO_REASON = 512  # for `grpo`, whose references may be no more than the result. It is TRL's default
 
 
 class Spool:
@@ -55,13 +56,46 @@ class Spool:
                 number = asked[position]
                 prompt, fields, reference = self._read(rows[number])
                 reference = _without_end_markers(reference, markers)
-                columns = {column_key(name): value for name, value in fields.items()} | fields
-                file.write(json.dumps([number, prompt, reference, _as_json(columns)]) + "\n")
+                file.write(json.dumps([number, prompt, reference, _columns(fields)]) + "\n")
 
     def _read(self, row: int) -> Any:
         start, end = self._offsets[row : row + 2]
         self._file.seek(start)
         return pickle.loads(self._file.read(end - start))
+
+
+def keep_asked(examples: Iterable[Encoded], pool: Path, markers: tuple[str, ...]) -> Iterator[Encoded]:
+    """Yields the examples, and writes each one's question beside the pool: `grpo` asks its training rows too."""
+    with asked_file(pool).open("w", encoding="utf-8") as file:
+        for example in examples:
+            asked = example.asked
+            assert asked is not None
+            reference = _without_end_markers(example.answer, markers)
+            entry = [asked.prompt, reference, _columns(asked.fields), asked.place, _as_json(asked.given)]
+            file.write(json.dumps(entry) + "\n")
+            yield example
+
+
+class AskedRows:
+    """Reads the question of any example of a `grpo` split. Only the places of the lines are held in memory."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self.keys = split.keys()
+        self.file = asked_file(split.pool)
+        with self.file.open("rb") as lines:
+            self.offsets = array("q", itertools.accumulate(map(len, lines), initial=0))
+
+    def __getitem__(self, row: int) -> Question:
+        with self.file.open("rb") as lines:
+            lines.seek(self.offsets[self.split.pool_row(row)])
+            prompt, reference, columns, place, given = json.loads(lines.readline())
+        return Question(row, int(self.keys[row]), prompt, reference, columns, place=place, given=given)
+
+
+def _columns(fields: dict[str, Any]) -> Any:
+    """Returns a row's cells by their names as written, and as they are looked up."""
+    return _as_json({column_key(name): value for name, value in fields.items()} | fields)
 
 
 def _without_end_markers(text: str, markers: tuple[str, ...]) -> str:
@@ -117,13 +151,17 @@ def most_new_tokens(setting: int | str, split: Split, questions: Iterable[Questi
     if isinstance(setting, int):
         return setting
     longest = max(reference_lengths(split, questions), default=0)
-    return max(_LEAST_ROOM, math.ceil(_ROOM * longest))
+    least = _LEAST_ROOM_TO_REASON if split.has_prompts else _LEAST_ROOM
+    return max(least, math.ceil(_ROOM * longest))
 
 
 def read(path: Path, split: Split, tokenizer: Path, most: int) -> list[Question]:
     """Returns the first `most` questions. Where the file has no prompt, as for plain text, it is decoded."""
     with path.open(encoding="utf-8") as file:
         entries = [json.loads(line) for line in itertools.islice(file, most)]
+    if split.has_prompts:
+        asked = AskedRows(split)
+        return [asked[row] for row, *_ in entries]
     keys = split.keys()
     decoder = _Decoder(tokenizer)
     questions = []

@@ -213,7 +213,11 @@ class Attempt:
         """Ends the attempt at its report of that number, if that shows divergence or the search says so."""
         metric = self.spec.sweep.metric
         untuned_loss = (self.untuned or {}).get("eval_loss")
-        if reason := divergence_reason(metric, metrics, untuned_loss, first_loss):
+        if self.spec.train.task.learns_from_rewards:  # it may rightly leave the references' wording far behind
+            reason = divergence_reason(metric, metrics, untuned_loss=None, first_loss=None)
+        else:
+            reason = divergence_reason(metric, metrics, untuned_loss, first_loss)
+        if reason:
             self.end("diverged", reason, at_report=number)
         elif metric in metrics and (stop := judge(self.trial, untuned_loss)):
             self.end(stop.state, stop.reason, at_report=number)

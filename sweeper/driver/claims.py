@@ -61,7 +61,7 @@ class Claims:
             self.study = reader.study
             others = leases.living(reader.drivers(of_any_study=True), reader.now())
         sizes = {
-            key: Size(variant.hidden_size, variant.examples, self.study.variant(key).weight)
+            key: Size(variant.hidden_size, variant.examples, self.study.weight_of(key, {}))
             for key, variant in setup.variants.items()
         }
         self.context = Context(setup.workdir, earlier=setup.earlier, driver=self.me.id, warn=warn, sizes=sizes)

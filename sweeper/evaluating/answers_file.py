@@ -62,9 +62,13 @@ def _answer(result: Result, row: int) -> str | None:
 
 def _scores_by_row(result: Result) -> list[dict[str, Any]]:
     examples = result.examples
-    losses = [loss / count for loss, count in zip(examples.losses, result.rows.targets(), strict=True)]
-    columns = {**examples.scores, "eval_loss": losses}
+    counts = result.rows.targets()
+    losses = [loss / count if count else None for loss, count in zip(examples.losses, counts, strict=True)]
+    columns: dict[str, list[Any]] = {**examples.scores, "eval_loss": losses}
     return [
-        {name: scores[row] for name, scores in columns.items() if math.isfinite(scores[row])}
-        for row in range(len(losses))
+        {name: scores[row] for name, scores in columns.items() if _is_number(scores[row])} for row in range(len(losses))
     ]
+
+
+def _is_number(score: float | None) -> bool:
+    return score is not None and math.isfinite(score)

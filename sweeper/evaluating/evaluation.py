@@ -12,7 +12,6 @@ from sweeper.evaluating.measures import AnswerMetric
 from sweeper.evaluating.rows import Rows, TargetRows
 from sweeper.evaluating.running import Runner
 from sweeper.evaluating.targets import Target
-from sweeper.metrics.scoring import with_rows
 from sweeper.models import model_files
 from sweeper.protocol.examples import Examples
 from sweeper.results.held_out import objective_on_test
@@ -27,7 +26,7 @@ def refuse_unlike(targets: Sequence[Target]) -> None:
         if _reads(target.spec.train.task) != _reads(first.spec.train.task):
             raise InputError(
                 f"{first.name} has objective: {first.spec.train.objective}, and {target.name} has "
-                f"{target.spec.train.objective}, so they share no score. Evaluate each by itself."
+                f"{target.spec.train.objective}, so they read rows in different ways. Evaluate each by itself."
             )
 
 
@@ -78,10 +77,7 @@ def _result(rows: TargetRows, metrics: list[AnswerMetric], examples: Examples) -
 
 
 def _with_answer_scores(result: Result, metrics: list[AnswerMetric]) -> Result:
-    questions = result.rows.questions
-    examples = result.examples
-    for metric in metrics:
-        examples = with_rows(examples, metric.name, metric.measure, metric.rows(questions, examples.answers))
+    examples = measures.with_scores(result.examples, result.rows.questions, metrics)
     return dataclasses.replace(result, examples=examples)
 
 

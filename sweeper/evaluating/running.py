@@ -92,6 +92,7 @@ class Runner:
                 "output_dir": str(self.scratch),
                 "search": {},
                 "metrics": {},
+                "train.rewards": {},
                 "sweep": Sweep(direction="minimize", generation=generation),
                 "resources": Resources(max_memory=spec.resources.max_memory),
             }
@@ -128,16 +129,19 @@ class Runner:
 def _by_row(rows: TargetRows, examples: Examples) -> Examples:
     """Returns the results with one entry for each row, in the file's order, so that any two models' line up."""
     answers = []
+    completions = []
     cut = []
     if examples.answers:
         places = rows.first_question_of_each_row
         answers = [examples.answers[place] for place in places]
+        completions = [examples.completions[place] for place in places if examples.completions]
         cut_places = set(examples.cut)
         cut = [row for row, place in enumerate(places) if place in cut_places]
     return Examples(
         losses=rows.summed_by_row(examples.losses),
         answers=answers,
         cut=cut,
+        completions=completions,
         scores={name: rows.summed_by_row(scores) for name, scores in examples.scores.items()},
         counts={name: rows.summed_by_row(counts) for name, counts in examples.counts.items()},
     )

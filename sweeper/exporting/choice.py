@@ -118,9 +118,11 @@ def _scored(store: StudyStore, variant: VariantRecord, trial: Trial) -> Scored:
         trial = next(run for run in _trials_of(store) if run.weights == trial.weights)
     with store.read() as reader:
         examples = reader.examples(trial.number, trial.selected_at)
-    scores = {"eval_loss": trial.eval_loss}
-    if not variant.spec.train.task.has_head:
-        scores["perplexity"] = trial.perplexity
+    scores: dict[str, float | None] = {}
+    if trial.eval_loss is not None:
+        scores["eval_loss"] = trial.eval_loss
+        if not variant.spec.train.task.has_head:
+            scores["perplexity"] = trial.perplexity
     return Scored(scores | trial.metrics, examples)
 
 

@@ -61,18 +61,23 @@ class GainGuard:
                 return self._described(metric, served)
         return None
 
-    def _steady_metric(self) -> str:
+    def _steady_metric(self) -> str | None:
+        task = self.spec.train.task
         # After DPO or ORPO the loss may not have moved at all, while the margin holds what was learnt.
-        if self.spec.train.task.needs_reference:
+        if task.needs_reference:
             return "preference_margin"
+        if task.learns_from_rewards:  # it never aimed at the references, if there are any
+            return None
         return "eval_loss"
 
     def _watched(self) -> list[Objective]:
-        steady = Objective(self._steady_metric(), str(direction_of(self._steady_metric())))
         chosen_by = self.spec.objective
         if chosen_by.metric in LOSS_METRICS:
             chosen_by = Objective("eval_loss", "minimize")
-        return list(dict.fromkeys([steady, chosen_by]))
+        steady = self._steady_metric()
+        if steady is None:
+            return [chosen_by]
+        return list(dict.fromkeys([Objective(steady, str(direction_of(steady))), chosen_by]))
 
     def _spared(self, metric: str) -> float:
         """Returns how much of the gain an export may lose."""
@@ -109,7 +114,7 @@ class GainGuard:
         rows = scored.examples.rows(metric) or []
         if rows and total_of(self._kind(metric)):
             return np.array(tallied(self._kind(metric), rows), float)
-        return np.array([[score, 1] for score in rows], float)
+        return np.array([[score or 0.0, score is not None] for score in rows], float)
 
     def _described(self, metric: str, exported: Scored) -> str:
         before = score_text(self.tuned.scores[metric])
@@ -118,4 +123,4 @@ class GainGuard:
 
 
 def _mean(sums: Sequence[float]) -> float:
-    return sums[0] / sums[1]
+    return sums[0] / max(sums[1], 1)

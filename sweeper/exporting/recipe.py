@@ -21,8 +21,7 @@ def final_spec(variant: VariantRecord, trial: Trial) -> str:
     if not model.name.startswith("/"):
         values["model"]["revision"] = variant.model_commit
     for name, measure in spec.metrics.items():
-        if measure.scorer:
-            values["metrics"][name]["scorer"] = measure.scorer_from(Path(variant.study.workdir))
+        values["metrics"][name] |= measure.function_from(Path(variant.study.workdir))
     values["data"].pop("max_train_examples", None)  # it kept the trials short
     sampled = {name: value for name, value in trial.params.items() if name in Train.model_fields}
     values["train"] = written["train"] | sampled

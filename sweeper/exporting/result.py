@@ -18,7 +18,7 @@ def result_of(choice: Choice, exported: Exported, folder: Path, options: Options
     result = {
         "folder": str(folder),
         "trial": choice.trial.number,
-        "eval_loss": choice.scored.scores["eval_loss"],
+        "eval_loss": choice.scored.scores.get("eval_loss"),
         "merged_eval_loss": None,
         "metric": metric,
         "value": choice.scored.scores[metric],
@@ -31,7 +31,7 @@ def result_of(choice: Choice, exported: Exported, folder: Path, options: Options
         "next": next_command(choice, exported, folder, server),
     }
     if merged := exported.merged:
-        result["merged_eval_loss"] = merged.scored.scores["eval_loss"]
+        result["merged_eval_loss"] = merged.scored.scores.get("eval_loss")
         result["merged_value"] = merged.scored.scores[metric]
         result["merged_into"] = merged.base
         result["merged_dtype"] = merged.dtype

@@ -14,6 +14,7 @@ _CLOSERS = {
 }
 _TAG = r"<(?=[\w:]+>)(?P<tag>[\w:]*?(?:think|thought|reasoning)[\w:]*)>"  # the look-ahead keeps it linear
 _OPENER = re.compile("|".join([_TAG, *map(re.escape, _CLOSERS)]))
+_CLOSING_TAG = re.compile(_TAG.replace("<", "</", 1))
 _LONGEST_OPENER = 100  # characters
 
 
@@ -41,6 +42,16 @@ def unclosed(text: str) -> Block | None:
         if position < 0:
             return block
     return None
+
+
+def after_reasoning(text: str) -> str:
+    """Returns what follows the last block of reasoning. The prompt may have opened that."""
+    ends = [match.end() for match in _CLOSING_TAG.finditer(text)]
+    for match in _OPENER.finditer(text):
+        closer = _block(match).closer
+        if (position := text.rfind(closer, match.end())) >= 0:
+            ends.append(position + len(closer))
+    return text[max(ends, default=0) :]
 
 
 def opened_by(prompt: str) -> Block | None:

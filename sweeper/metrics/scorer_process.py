@@ -1,16 +1,16 @@
-"""The process in which a user's scorer runs: `python -m ... FOLDER`. See `scorers.py`."""
+"""The process in which a scorer or a reward runs: `python -m ... FOLDER`. See `scorers.py`."""
 
 import asyncio
 import faulthandler
 import importlib
 import inspect
 import json
-import math
 import os
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -19,17 +19,20 @@ from typing import IO, Any
 
 from sweeper.errors import suggest
 from sweeper.metrics.import_watch import ImportWatch
+from sweeper.metrics.scorer_calls import Questions, Signature, UnusableScorer
 from sweeper.protocol.folders import Folder, entry, write_atomically
 
 TRACE_SIGNAL = signal.SIGUSR2  # makes the process write down where it is, and die
 
 
 class CallFolder(Folder):
-    """The temporary files of one call."""
+    """The temporary files of one process."""
 
     request: Path = entry("request")
     result: Path = entry("result")
     trace: Path = entry("trace")  # why there is no result
+    culprit: Path = entry("culprit")  # the row and the answer that the function raised on, if that is known
+    bell: Path = entry("bell")  # a named pipe: each byte tells a process that stays of a new request
     output: Path = entry("output")
     progress: Path = entry("progress")  # grows by a byte as the import and each run of answers begin
     imports: Path = entry("imports")
@@ -37,24 +40,31 @@ class CallFolder(Folder):
     notice: Path = entry("notice")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CallRequest:
     """What one call is to score."""
 
-    scorer: str  # as `file.py:function` or `module:function`
+    function: str | None  # the user's, as `file.py:function` or `module:function`
+    is_reward: bool
+    kind: str | None  # these two are a built-in metric's
+    extract: str | None
     workdir: str
-    runs: list[list[str]]  # Each run has one evaluation's answers, to the first so many questions.
-    questions: list[dict[str, Any]]  # as `Question.to_json` gives them
+    timeout: float
+    runs: list[list[Any]]  # Each run has one evaluation's answers, to the first so many questions.
+    questions: Questions
+    columns: list[str]
+    trainer_state: dict[str, float]
     started: float  # by the clock
+    stays: bool  # whether the process then waits for another request
 
-
-class UnusableScorer(Exception):
-    """The scorer is not there, or does not take or return what it should. The message continues "The scorer ..."."""
+    @classmethod
+    def read(cls, folder: CallFolder) -> "CallRequest":
+        return cls(**json.loads(folder.request.read_text()))
 
 
 def _load(request: CallRequest, import_log: Path) -> tuple[Callable[..., Any], str]:
     """Returns the scorer's function, and a digest of its code. What it imports later on is noted in `import_log`."""
-    where, _, name = request.scorer.rpartition(":")
+    where, _, name = str(request.function).rpartition(":")
     if where.endswith(".py"):
         path = Path(where).expanduser().absolute()
         if not path.is_file():
@@ -86,72 +96,75 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _offered_arguments(questions: list[dict[str, Any]], answers: list[str]) -> dict[str, list[Any]]:
-    """Returns all that a scorer may take: the eval rows' columns and the three texts, each with a value per answer."""
-    answered = questions[: len(answers)]
-    column_names: dict[str, None] = {}  # a set that keeps its order
-    for question in questions:
-        column_names.update(dict.fromkeys(question["columns"]))
-    offered = {}
-    for name in column_names:
-        offered[name] = [question["columns"].get(name) for question in answered]
-    offered["prompts"] = [question["prompt"] for question in answered]
-    offered["completions"] = answers
-    offered["references"] = [question["reference"] for question in answered]
-    return offered
+class _Scorer:
+    """Holds one metric's function for as long as the process lives."""
+
+    def __init__(self, folder: CallFolder, request: CallRequest) -> None:
+        self.folder = folder
+        self.runner = asyncio.Runner()  # one loop for all calls, since an API's client is bound to it
+        self.function: Callable[..., Any] | None = None
+        self.source = ""
+        if request.function:
+            self.function, self.source = _load(request, folder.imports)
+
+    def score(self, request: CallRequest, answers: list[Any]) -> list[Any]:
+        _restart_time_limit(self.folder)
+        questions = request.questions[: len(answers)]
+        if self.function is None:
+            from sweeper.metrics import built_in  # a user's function need not wait for its imports
+
+            references = [question["reference"] for question in questions]
+            return built_in.rows_of(str(request.kind), request.extract, answers, references)
+        signature = Signature(self.function, request.is_reward, request.columns, request.trainer_state)
+        arguments = signature.arguments(questions, answers)
+        if not answers:  # only the arguments' names were to be checked
+            return []
+        began = time.monotonic()
+        try:
+            returned = self._returned(signature, arguments)
+        except Exception as error:
+            if "place" in questions[0]:
+                self._note_culprit(signature, zip(questions, answers, strict=True), error, began + request.timeout / 2)
+            raise
+        return signature.checked_scores(returned, questions)
+
+    def _returned(self, signature: Signature, arguments: dict[str, Any]) -> Any:
+        returned = signature.function(**arguments)
+        if inspect.iscoroutine(returned):
+            return self.runner.run(returned)
+        return returned
+
+    def _note_culprit(
+        self, signature: Signature, answered: Iterable[tuple[Any, Any]], error: Exception, deadline: float
+    ) -> None:
+        """Tries the answers one at a time, and writes down the first that gives the same error."""
+        for question, answer in answered:
+            if time.monotonic() > deadline:
+                return
+            try:
+                self._returned(signature, signature.arguments([question], [answer]))
+            except Exception as again:
+                if repr(again) == repr(error):
+                    shown = answer["given"] if signature.is_reward else answer
+                    self.folder.culprit.write_text(json.dumps([question["place"], repr(shown)]))
+                    return
 
 
-def _arguments_for(function: Callable[..., Any], offered: dict[str, list[Any]]) -> dict[str, Any]:
-    """Returns a copy of those arguments that the function takes, which it is free to change."""
-    named = set()
-    takes_all = False
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind == parameter.VAR_KEYWORD:
-            takes_all = True
-        elif parameter.kind != parameter.VAR_POSITIONAL:
-            if name not in offered and parameter.default is parameter.empty:
-                raise UnusableScorer(
-                    f"takes {name}, which is not a column of the eval rows. It can take: {', '.join(offered)}."
-                )
-            named.add(name)
-    taken = {name: values for name, values in offered.items() if takes_all or name in named}
-    return dict(json.loads(json.dumps(taken)))
-
-
-def _checked_scores(returned: Any, count: int) -> list[float]:
-    """Returns what the scorer returned as a list of `count` finite numbers, or raises."""
-    values = returned
-    if hasattr(returned, "tolist"):  # an array or a tensor
-        values = returned.tolist()
-    if isinstance(values, str | bytes | dict | set) or not hasattr(values, "__iter__"):
-        raise UnusableScorer(
-            f"returned {repr(returned)[:80]}, not a list with a number for each of the {count} answers."
-        )
-    values = list(values)
-    if len(values) != count:
-        raise UnusableScorer(f"returned {len(values)} values for {count} answers.")
-    for index, value in enumerate(values):
-        if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-            raise UnusableScorer(f"returned {repr(value)[:80]} for the answer at index {index}, not a finite number.")
-    return [float(value) for value in values]
-
-
-def _score(folder: CallFolder) -> dict[str, Any]:
-    """Calls the scorer on each run of answers, and returns the content of the result's file."""
-    request = CallRequest(**json.loads(folder.request.read_text()))
+def _serve(folder: CallFolder) -> None:
+    """Answers the first request, and for as long as they ask for that, the later ones."""
+    request = CallRequest.read(folder)
     if Path(request.workdir).is_dir():
         os.chdir(request.workdir)
     _restart_time_limit(folder)
-    function, source = _load(request, folder.imports)
-    scores = []
-    for answers in request.runs:
-        _restart_time_limit(folder)
-        arguments = _arguments_for(function, _offered_arguments(request.questions, answers))
-        returned = function(**arguments)
-        if inspect.iscoroutine(returned):
-            returned = asyncio.run(returned)
-        scores.append(_checked_scores(returned, len(answers)))
-    return {"scores": scores, "source": source}
+    scorer = _Scorer(folder, request)
+    while True:
+        scores = [scorer.score(request, answers) for answers in request.runs]
+        write_atomically(folder.result, json.dumps({"scores": scores, "source": scorer.source}))
+        if not request.stays:
+            return
+        with folder.bell.open("rb", buffering=0) as bell:
+            bell.read(1)
+        request = CallRequest.read(folder)
 
 
 def _restart_time_limit(folder: CallFolder) -> None:
@@ -173,7 +186,7 @@ def main(folder: CallFolder, trace: IO[str]) -> None:
     faulthandler.enable(trace)
     faulthandler.register(TRACE_SIGNAL, trace, chain=True)  # this works even while C code holds the interpreter
     try:
-        write_atomically(folder.result, json.dumps(_score(folder)))
+        _serve(folder)
     except UnusableScorer as error:
         trace.write(str(error))
     except BaseException as error:

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,11 +35,15 @@ _SUPERVISOR = Path(__file__).parents[1] / "launchers" / "supervisor.py"
 _CALL_VARIABLE = "SWEEPER_SCORER_CALL"  # marks the processes of one call
 _TRACE_SECONDS = 2  # how long a scorer that is out of time may take to say where it was
 _POLL_SECONDS = 0.01
+_MOST_OF_AN_ANSWER = 200  # characters
+_MOST_PLACES = 5
+# The `trainer_state` for held-out answers. It never changes, or a trial's scores could not be compared.
+AT_THE_END = {"global_step": 1, "max_steps": 1, "epoch": 1.0}
 
 
 @dataclass(frozen=True)
 class CallResult:
-    scores: list[list[float]]  # for each run of answers
+    scores: list[list[Any]]  # for each run of answers
     source: str  # a digest of the scorer's module, and of the user's modules that are imported with it
     late_imports: LateImports
 
@@ -48,51 +53,150 @@ def call(
     measure: Measure,
     workdir: Path,
     questions: Sequence[Question],
-    runs: Sequence[list[str]],
+    runs: Sequence[list[Any]],
     alive: Callable[[], None],
 ) -> CallResult:
     """Returns the scorer's scores for each run of answers, or raises `ScorerFailed`. It calls `alive` as it waits."""
-    assert measure.scorer is not None
-    request = CallRequest(
-        scorer=measure.scorer,
-        workdir=str(workdir),
-        runs=list(runs),
-        questions=[question.to_json() for question in questions],
-        started=time.time(),
-    )
-    with tempfile.TemporaryDirectory(prefix="sweeper-scorer-") as path:
-        folder = CallFolder(Path(path))
-        folder.request.write_text(json.dumps(vars(request)))
-        for file in (folder.trace, folder.progress, folder.imports):
+    with contextlib.closing(ScorerProcess(name, measure, workdir, alive, stays=False)) as process:
+        result = process.ask(questions, runs, columns_of(questions), AT_THE_END)
+        return CallResult(result["scores"], result["source"], LateImports.read(process.folder.imports))
+
+
+def columns_of(questions: Sequence[Question]) -> list[str]:
+    return list(dict.fromkeys(name for question in questions for name in question.columns))
+
+
+class ScorerProcess:
+    """One metric's process, which starts at the first request. If it `stays`, it answers more until it is closed."""
+
+    def __init__(self, name: str, measure: Measure, workdir: Path, alive: Callable[[], None], stays: bool) -> None:
+        self.name = name
+        self.measure = measure
+        self.workdir = workdir
+        self.alive = alive
+        self.stays = stays
+        self.supervisor: subprocess.Popen[bytes] | None = None
+        self.output_shown = 0  # bytes
+        self.temporary = tempfile.TemporaryDirectory(prefix="sweeper-scorer-")
+        self.folder = CallFolder(Path(self.temporary.name))
+        for file in (self.folder.trace, self.folder.progress, self.folder.imports, self.folder.output):
             file.touch()
-        is_in_time = _run(folder, measure.timeout, alive)
-        print(redact(folder.output.read_text(errors="replace")), end="", file=sys.stderr, flush=True)
-        subject = f"The scorer {measure.scorer} of metrics.{name}"
+        os.mkfifo(self.folder.bell)
+        self.bell = self.folder.bell.open("r+b", buffering=0)  # for reading too, so that neither side waits to open it
+
+    def ask(
+        self, questions: Sequence[Question], runs: Sequence[list[Any]], columns: list[str], state: dict[str, float]
+    ) -> dict[str, Any]:
+        """Returns the content of the result's file. After a `ScorerFailed`, the process is gone."""
+        measure = self.measure
+        request = CallRequest(
+            function=measure.function,
+            is_reward=measure.reward is not None,
+            kind=measure.kind,
+            extract=measure.extract,
+            workdir=str(self.workdir),
+            timeout=measure.timeout,
+            runs=list(runs),
+            questions=[question.to_json() for question in questions],
+            columns=columns,
+            trainer_state=state,
+            started=time.time(),
+            stays=self.stays,
+        )
+        self.folder.result.unlink(missing_ok=True)
+        self.folder.request.write_text(json.dumps(vars(request)))
+        is_in_time = self._run()
+        self._show_output()
         if not is_in_time:
-            raise ScorerFailed(f"{subject} {_describe_timeout(folder, measure.timeout)}")
-        if not folder.result.exists():
-            raise ScorerFailed(f"{subject} {_describe_failure(folder)}")
-        result = json.loads(folder.result.read_text())
-        return CallResult(result["scores"], result["source"], LateImports.read(folder.imports))
+            raise self._failure(_describe_timeout(self.folder, measure.timeout), questions)
+        if not self.folder.result.exists():
+            raise self._failure(_describe_failure(self.folder), questions)
+        return dict(json.loads(self.folder.result.read_text()))
+
+    def _run(self) -> bool:
+        """Has the request answered, and returns whether the scorer kept to its time."""
+        if self.supervisor is None:
+            self.supervisor = _start(self.folder)
+            deadline = math.inf  # Python's own start is not the scorer's time
+        else:
+            self.bell.write(b".")
+            deadline = time.monotonic() + self.measure.timeout
+        is_in_time = self._wait(self.supervisor, deadline)
+        if not is_in_time:
+            _ask_for_trace(self.supervisor)
+        if not (self.stays and is_in_time and self.folder.result.exists()):
+            self._end()
+        return is_in_time
+
+    def _wait(self, supervisor: subprocess.Popen[bytes], deadline: float) -> bool:
+        """The import and each run of answers have `timeout` seconds. The scorer's process marks the start of each."""
+        folder = self.folder
+        marks_seen = 0
+        while supervisor.poll() is None and not (self.stays and folder.result.exists()):
+            now = time.monotonic()
+            marks = folder.progress.stat().st_size
+            if marks > marks_seen:
+                marks_seen = marks
+                deadline = now + self.measure.timeout
+            if now > deadline:
+                return folder.result.exists() or folder.exit_status.exists()
+            self.alive()
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _end(self) -> None:
+        """Returns once none of the scorer's processes is left."""
+        supervisor = self.supervisor
+        if supervisor is None:
+            return
+        self.supervisor = None
+        try:
+            supervisor.communicate()  # closes its pipe, at which it ends the whole tree
+        finally:
+            if supervisor.returncode != 0 or sys.platform != "linux":  # only on Linux can a supervisor adopt orphans
+                _kill_marked(str(self.folder.path), supervisor.pid)
+
+    def close(self) -> None:
+        with self.temporary, self.bell:
+            self._end()
+
+    def _show_output(self) -> None:
+        with self.folder.output.open("rb") as output:
+            output.seek(self.output_shown)
+            new = output.read()
+        self.output_shown += len(new)
+        print(redact(new.decode(errors="replace")), end="", file=sys.stderr, flush=True)
+
+    def _failure(self, what: str, questions: Sequence[Question]) -> ScorerFailed:
+        lines = [f"{subject_of(self.name, self.measure)} {what}"]
+        places = list(dict.fromkeys(question.place for question in questions if question.place))
+        if self.folder.culprit.exists():
+            place, answer = json.loads(self.folder.culprit.read_text())
+            lines.append(redact(f"It does so on {place}, with the answer {answer[:_MOST_OF_AN_ANSWER]}"))
+        elif places and not what.startswith(("returned", "takes", "was not found")):
+            more = ", ..." if len(places) > _MOST_PLACES else "."
+            lines.append(f"It was given answers to {', '.join(places[:_MOST_PLACES])}{more}")
+        if self.measure.reward and "string indices" in what and isinstance(questions[0].given, str):
+            lines.append("The prompts are text, so the completions are too. For messages, set data.format: chat.")
+        return ScorerFailed("\n".join(lines))
 
 
-def _run(folder: CallFolder, timeout: float, alive: Callable[[], None]) -> bool:
-    """Runs the scorer until none of its processes is left, and returns whether it kept to its time."""
+def subject_of(name: str, measure: Measure) -> str:
+    """Returns the words with which a sentence about a metric's function begins."""
+    if measure.reward:
+        return f"The reward function {measure.reward} of metrics.{name}"
+    if measure.scorer:
+        return f"The scorer {measure.scorer} of metrics.{name}"
+    return f"The metric {name}"
+
+
+def _start(folder: CallFolder) -> subprocess.Popen[bytes]:
     scorer = [sys.executable, "-P", "-u", "-m", "sweeper.metrics.scorer_process", str(folder.path)]
     command = [sys.executable, "-P", str(_SUPERVISOR), str(folder.exit_status), "0", *scorer]
-    with folder.output.open("wb") as log:
-        supervisor = subprocess.Popen(
+    with folder.output.open("ab") as log:
+        return subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=_environment(folder), process_group=0
         )
-    try:
-        with supervisor:  # leaving closes the pipe, at which the supervisor ends the whole tree
-            is_in_time = _wait(supervisor, folder, timeout, alive)
-            if not is_in_time:
-                _ask_for_trace(supervisor)
-    finally:
-        if supervisor.returncode != 0 or sys.platform != "linux":  # only on Linux can a supervisor adopt orphans
-            _kill_marked(str(folder.path), supervisor.pid)
-    return is_in_time
 
 
 def _environment(folder: CallFolder) -> dict[str, str]:
@@ -103,26 +207,6 @@ def _environment(folder: CallFolder) -> dict[str, str]:
     if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # in a cluster, SIGTERM only warns of pre-emption
         variables["SWEEPER_NOTICE"] = str(folder.notice)
     return variables
-
-
-def _wait(supervisor: subprocess.Popen[bytes], folder: CallFolder, timeout: float, alive: Callable[[], None]) -> bool:
-    """Waits for the supervisor to end, and returns whether the scorer kept to its time.
-
-    The import and each run of answers have `timeout` seconds. The scorer's process marks the start of each.
-    """
-    marks_seen = 0
-    deadline = math.inf
-    while supervisor.poll() is None:
-        now = time.monotonic()
-        marks = folder.progress.stat().st_size
-        if marks > marks_seen:
-            marks_seen = marks
-            deadline = now + timeout
-        if now > deadline:
-            return folder.result.exists() or folder.exit_status.exists()
-        alive()
-        time.sleep(_POLL_SECONDS)
-    return True
 
 
 def _ask_for_trace(supervisor: subprocess.Popen[bytes]) -> None:

@@ -3,27 +3,21 @@
 import dataclasses
 import hashlib
 import math
-import pkgutil
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sweeper.metrics import scorers
+from sweeper.metrics import built_in, scorers
 from sweeper.metrics.reasoning import answer_in
-from sweeper.protocol.examples import Examples, Question
+from sweeper.protocol.examples import Completion, Examples, Question
 from sweeper.protocol.folders import StudyFolder
 from sweeper.spec.metrics import LOSS_METRICS, METRICS
-from sweeper.spec.settings import Measure
+from sweeper.spec.settings import Measure, RewardPart
 
 Total = Callable[[Sequence[float]], float]  # takes the examples' counts, summed, and returns the score
-
-
-def _function(name: str) -> Any:
-    """Imports a function that `METRICS` names as `module:name`. A study thus loads only the libraries that it uses."""
-    return pkgutil.resolve_name(f"sweeper.metrics.{name}")
+Result = tuple[list[list[Any]], str]  # the examples' rows for each run of answers, and the metric's fingerprint
 
 
 def total_of(kind: str | None) -> Total | None:
@@ -33,7 +27,7 @@ def total_of(kind: str | None) -> Total | None:
     name = METRICS[kind].total
     if name is None:
         return None
-    return _function(name)
+    return built_in.function_named(name)
 
 
 def tallied(kind: str | None, rows: Any) -> Any:
@@ -43,14 +37,20 @@ def tallied(kind: str | None, rows: Any) -> Any:
     name = METRICS[kind].tally
     if name is None:
         return rows
-    return _function(name)(np.array(rows))
+    return built_in.function_named(name)(np.array(rows))
+
+
+def has_scores(rows: Sequence[Any] | None) -> bool:
+    """Tells whether a score follows from these rows. A reward function may have passed over every answer."""
+    return any(row is not None for row in rows or ())
 
 
 def value_of(kind: str | None, rows: Sequence[Any]) -> float:
     """Returns a metric's score from what `Examples.rows` holds for it."""
     total = total_of(kind)
     if total is None:
-        return math.fsum(rows) / len(rows)
+        scores = [score for score in rows if score is not None]
+        return math.fsum(scores) / len(scores)
     sums = []
     for column in zip(*tallied(kind, rows), strict=True):
         if all(map(math.isfinite, column)):
@@ -66,51 +66,43 @@ def scores_from(
     """Returns every score that the examples have rows for. `targets` are what their losses are summed over."""
     # All losses are summed over all targets. A mean of batch means would move with the batch size.
     losses = [[loss, count] for loss, count in zip(examples.losses, targets, strict=True)]
-    scores = {name: value_of(name, losses) for name in (["eval_loss"] if has_head else LOSS_METRICS)}
+    scores = {}
+    if any(targets):  # the rows of `grpo` need have no references
+        scores = {name: value_of(name, losses) for name in (["eval_loss"] if has_head else LOSS_METRICS)}
     for name, measure in measures.items():
-        if rows := examples.rows(name):
+        rows = examples.rows(name) or []
+        if has_scores(rows):
             scores[name] = value_of(measure.kind, rows)
     return scores
 
 
-def extracted(pattern: str, text: str) -> str | None:
-    """Returns the pattern's last match in the text, or that match's first group that took part."""
-    matches = list(re.finditer(pattern, text))
-    if not matches:
-        return None
-    last = matches[-1]
-    for group in last.groups():
-        if group is not None:
-            return group
-    return last[0]
+def answer_scores(measure: Measure, rows: list[Any]) -> list[float | None]:
+    """Returns each answer's own score. Under a metric of the whole corpus, that is of a corpus of one."""
+    total = total_of(measure.kind)
+    if total is None:
+        return rows
+    return [total(row) for row in rows]
 
 
-def _built_in_rows(measure: Measure, answers: list[str | None], references: list[str]) -> list[Any]:
-    """Returns each answer's score or counts. None stands for no answer, which scores 0 whatever the reference is."""
-    assert measure.kind
-    score_answers = _function(str(METRICS[measure.kind].per_example))
-    if measure.extract is not None:
-        answers = _extracted_answers(measure.extract, answers)
-        references = _extracted_references(measure.extract, references)
-    rows = list(score_answers([answer or "" for answer in answers], references))
-    for index, answer in enumerate(answers):
-        if answer is None and isinstance(rows[index], float):
-            rows[index] = 0.0
-    return rows
+def weighted_sums(parts: Mapping[str, RewardPart], scores: Mapping[str, Sequence[float | None]]) -> list[float | None]:
+    """Returns each answer's reward. As in TRL, a None adds nothing, and an answer that has only those has no reward."""
+    sums: list[float | None] = []
+    for of_answer in zip(*(scores[name] for name in parts), strict=True):
+        terms = [
+            part.weight * score for part, score in zip(parts.values(), of_answer, strict=True) if score is not None
+        ]
+        sums.append(math.fsum(terms) if terms else None)
+    return sums
 
 
-def _extracted_answers(pattern: str, answers: list[str | None]) -> list[str | None]:
-    """Returns each answer's match. An answer without one counts as no answer."""
-    return [None if answer is None else extracted(pattern, answer) for answer in answers]
-
-
-def _extracted_references(pattern: str, references: list[str]) -> list[str]:
-    """Returns each reference's match. A reference without one is taken whole."""
-    parts = []
-    for reference in references:
-        part = extracted(pattern, reference)
-        parts.append(reference if part is None else part)
-    return parts
+def input_of(measure: Measure, questions: Sequence[Question], answers: list[str], completions: list[Completion]) -> Any:
+    """Returns the answers as this metric takes them. Reasoning that never closes is no answer, except to TRL's."""
+    if measure.reward:
+        return completions[: len(answers)]
+    closed = [answer_in(text, questions[index].reference) for index, text in enumerate(answers)]
+    if measure.scorer:
+        return [answer or "" for answer in closed]
+    return closed
 
 
 def fingerprint(measure: Measure, source: str = "") -> str:
@@ -118,6 +110,8 @@ def fingerprint(measure: Measure, source: str = "") -> str:
     function_name = None
     if measure.scorer is not None:
         function_name = measure.scorer.rpartition(":")[2]
+    if measure.reward is not None:  # the same function would be given other answers as a scorer
+        function_name = f"reward {measure.reward.rpartition(':')[2]}"
     inputs = repr([measure.kind, measure.extract, function_name, source])
     return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
@@ -132,18 +126,50 @@ class Scoring:
     study_folder: Path | None = None  # remembers what scorers import once they are called
     is_try: bool = False  # The answers are the references, to find the fingerprints that the study goes on with.
 
-    def rows(self, name: str, measure: Measure, runs: Sequence[list[str]]) -> tuple[list[list[Any]], str]:
-        """Returns the examples' rows for each run of answers, and the metric's fingerprint as it now is."""
-        references = [question.reference for question in self.questions]
-        answer_runs = [_without_open_reasoning(run, references) for run in runs]
-        if measure.scorer is None:
-            rows = [_built_in_rows(measure, answers, references[: len(answers)]) for answers in answer_runs]
-            return rows, fingerprint(measure)
-        completion_runs = []
-        for answers in answer_runs:
-            completion_runs.append([answer or "" for answer in answers])
-        result = scorers.call(name, measure, self.workdir, self.questions, completion_runs, self.alive)
-        return result.scores, self._fingerprint_of(measure, result)
+    # By name, the last runs and their result. The rewards' sum then calls no function a second time.
+    _latest: dict[str, tuple[Measure, Sequence[list[str]], Result]] = dataclasses.field(default_factory=dict)
+
+    def rows(
+        self, name: str, measure: Measure, runs: Sequence[list[str]], completions: Sequence[list[Completion]] = ()
+    ) -> Result:
+        """Returns the examples' rows for each run of answers, and the metric's fingerprint as it now is.
+
+        A reward function takes each run's `completions` in place of its answers.
+        """
+        if measure.parts:
+            return self._summed(measure.parts, runs, completions)
+        if name in self._latest:
+            latest_measure, latest_runs, (rows, known_fingerprint) = self._latest[name]
+            if fingerprint(latest_measure) == fingerprint(measure) and (not runs or latest_runs == runs):
+                return rows[: len(runs)], known_fingerprint
+        by_run = zip(runs, completions or [[] for _ in runs], strict=True)
+        result = self._computed(name, measure, [input_of(measure, self.questions, *run) for run in by_run])
+        self._latest[name] = (measure, runs, result)
+        return result
+
+    def _computed(self, name: str, measure: Measure, runs: list[Any]) -> Result:
+        if measure.function:
+            result = scorers.call(name, measure, self.workdir, self.questions, runs, self.alive)
+            return result.scores, self._fingerprint_of(measure, result)
+        kind = str(measure.kind)
+        if runs and METRICS[kind].runs_apart:
+            rows = scorers.call(name, measure, self.workdir, self.questions, runs, self.alive).scores
+        else:
+            references = [question.reference for question in self.questions]
+            rows = [built_in.rows_of(kind, measure.extract, run, references[: len(run)]) for run in runs]
+        return rows, fingerprint(measure)
+
+    def _summed(
+        self, parts: Mapping[str, RewardPart], runs: Sequence[list[str]], completions: Sequence[list[Completion]]
+    ) -> Result:
+        by_run: list[dict[str, list[float | None]]] = [{} for _ in runs]
+        sources = []
+        for name, part in parts.items():
+            rows_by_run, part_fingerprint = self.rows(name, part.measure, runs, completions)
+            sources.append((part_fingerprint, part.weight))
+            for scores, rows in zip(by_run, rows_by_run, strict=True):
+                scores[name] = answer_scores(part.measure, rows)
+        return [weighted_sums(parts, scores) for scores in by_run], fingerprint(Measure(), repr(sorted(sources)))
 
     def _fingerprint_of(self, measure: Measure, result: scorers.CallResult) -> str:
         at_import = fingerprint(measure, result.source)
@@ -156,17 +182,13 @@ class Scoring:
         return fingerprint(measure, repr([result.source, late_imports]))
 
 
-def _without_open_reasoning(texts: list[str], references: list[str]) -> list[str | None]:
-    return [answer_in(text, references[index]) for index, text in enumerate(texts)]
-
-
 def with_rows(examples: Examples, name: str, measure: Measure, rows: list[Any] | None) -> Examples:
     """Returns the examples with these rows for one metric, or without that metric if `rows` is None."""
     scores: list[Any] | None = rows
     counts = None
-    if rows and (total := total_of(measure.kind)):
+    if rows and total_of(measure.kind):
         counts = rows
-        scores = [total(row) for row in rows] if measure.needs == "answers" else None
+        scores = answer_scores(measure, rows) if measure.needs == "answers" else None
     return dataclasses.replace(
         examples,
         scores=_without_none({**examples.scores, name: scores}),

@@ -31,7 +31,7 @@ FailureKind = Literal["error", "memory", "disk", "checkpoint", "scorer_failed", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringTask(Keyed, keys="weights split quantization into dtype is_merged with_answers"):
+class ScoringTask(Keyed, keys="weights split quantization into dtype is_merged with_answers probes"):
     """What a worker does in place of training: it scores saved weights, and may merge them first."""
 
     split: str
@@ -41,6 +41,7 @@ class ScoringTask(Keyed, keys="weights split quantization into dtype is_merged w
     dtype: str | None = None  # in place of the spec's
     is_merged: bool = False  # the weights are a whole model, though the spec trains an adapter
     with_answers: bool = False  # it answers the questions even if no metric needs that
+    probes: bool = False  # it only finds out whether the untuned model's sampled answers give `grpo` a signal
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_json().items() if value or key == "weights"}

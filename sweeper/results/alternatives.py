@@ -108,10 +108,8 @@ def direction_in(spec: Spec, name: str) -> str | None:
     if name in directions:
         return directions[name]
     measure = spec.measures.get(name)
-    if measure and measure.direction:
-        return measure.direction
-    if measure and measure.kind:
-        return direction_of(measure.kind)
+    if measure and measure.known_direction:
+        return measure.known_direction
     return direction_of(name)
 
 

@@ -49,6 +49,7 @@ BUILT_IN = {
     "rouge2": SHARE,
     "rougeL": SHARE,
     "json_valid": SHARE,
+    "math": SHARE,
     "preference_accuracy": SHARE,
     "accuracy": SHARE,
     "macro_f1": SHARE,

@@ -178,7 +178,7 @@ def _loss_winner(study: StudyRecord, order: Sequence[TrialRecord], winner: Trial
     """Returns the trial that the loss would have chosen, if it is another."""
     if study.searched_variants:  # their losses may be per other tokens
         return None
-    if study.spec.sweep.metric in LOSS_METRICS:
+    if study.spec.sweep.metric in LOSS_METRICS or study.spec.train.task.learns_from_rewards:
         return None
     winner_loss = scores_of(winner).get("eval_loss")
     with_loss = [trial for trial in order if scores_of(trial).get("eval_loss") is not None]

@@ -1,6 +1,7 @@
 """Lines up models' stored results example by example, for the bootstrap in `statistics.py`."""
 
 import dataclasses
+import itertools
 import math
 import sys
 from collections.abc import Sequence, Sized
@@ -93,6 +94,12 @@ def _paired_losses(
 
     summed = np.array(losses)
     counts = np.array(targets)
+    has_targets = counts.min(0) > 0  # a row of `grpo` may have no reference
+    summed = summed[:, has_targets]
+    counts = counts[:, has_targets]
+    groups = list(itertools.compress(groups, has_targets.tolist()))
+    if len(set(groups)) < FEWEST_PROMPTS:
+        return None
     if (counts == counts[0]).all():
         return compare(losses=summed[1:], untuned=summed[0], targets=counts[0], groups=_numbered(groups))
     rows = np.stack([summed, counts], -1)
@@ -111,6 +118,12 @@ def _paired_scores(
 
     kind = spec.measures[objective.metric].kind
     tallies = np.array(tallied(kind, rows), float)
+    if tallies.ndim == 2:  # a reward function may have passed over an answer, which then pairs with none
+        is_scored = ~np.isnan(tallies).any(0)
+        tallies = tallies[:, is_scored]
+        groups = list(itertools.compress(groups, is_scored))
+        if len(set(groups)) < FEWEST_PROMPTS:
+            return None
     comparison = compare_scores(tallies, _numbered(groups), total=total_of(kind), sign=-objective.cost(1))
     possible = bounds.of_built_in(spec, objective.metric).of_a_gain
     return dataclasses.replace(comparison, gain_interval=possible.clipped(comparison.gain_interval))

@@ -108,5 +108,5 @@ def _anew(study: StudyRecord, trial: TrialRecord) -> TrialRecord:
         attempts=trial.attempts,
         spans=trial.spans,
         variant=trial.variant,
-        weight=study.variant(trial.variant).weight,
+        weight=study.weight_of(trial.variant, trial.params),
     )

@@ -10,11 +10,13 @@ from sweeper.data.prepared import Prepared
 from sweeper.data.questions import reference_lengths
 from sweeper.driver.kinds import ReadyVariant
 from sweeper.errors import InputError, ScorerFailed
-from sweeper.metrics.scoring import Scoring, extracted, fingerprint
+from sweeper.metrics.built_in import extracted
+from sweeper.metrics.scoring import Scoring, fingerprint
 from sweeper.models.model_files import ModelFiles
 from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import StudyFolder
-from sweeper.spec.settings import Spec
+from sweeper.spec.metrics import METRICS
+from sweeper.spec.settings import Measure, Spec
 from sweeper.store.records import VariantRecord
 from sweeper.wording import Say
 
@@ -85,16 +87,25 @@ def try_metrics(
     references = [question.reference for question in questions]
     scoring = Scoring(questions, workdir, study_folder=spec.folder, is_try=True)
     for name, measure in spec.measures_of("answers").items():
-        if measure.extract and references:
+        if measure.extract and any(references):
             _check_pattern(name, measure.extract, references, say)
-        runs = []
-        if references and measure.scorer:
-            runs.append(references[:TRIED_ON])
-        try:
-            _, fingerprints[name] = scoring.rows(name, measure, runs)
-        except ScorerFailed as error:
-            raise InputError(str(error)) from None
+        fingerprints[name] = try_metric(scoring, name, measure)
     return fingerprints
+
+
+def try_metric(scoring: Scoring, name: str, measure: Measure) -> str:
+    """Returns its fingerprint. A reward function takes only real answers, so just its arguments' names are checked."""
+    references = [question.reference for question in scoring.questions]
+    if measure.kind and METRICS[measure.kind].needs_references and references and not any(references):
+        raise InputError(f"{name} compares answers with their references, and these rows have none.")
+    runs = []
+    if references and measure.function:
+        tried = references[:TRIED_ON]
+        runs.append(tried if measure.scorer and all(tried) else [])
+    try:
+        return scoring.rows(name, measure, runs)[1]
+    except ScorerFailed as error:
+        raise InputError(str(error)) from None
 
 
 def _check_pattern(name: str, pattern: str, references: list[str], say: Say) -> None:

@@ -1,5 +1,6 @@
 """Brings the stored scores in line with the metrics as they now are, from the stored answers. No model is needed."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from sweeper.driver.claims import Claims
 from sweeper.driver.kinds.built_in import BuiltInSetup
 from sweeper.errors import InputError, ScorerChanged
-from sweeper.metrics.scoring import Scoring, value_of, with_rows
+from sweeper.metrics.scorers import subject_of
+from sweeper.metrics.scoring import Scoring, has_scores, value_of, with_rows
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import FINAL_PREFIX
 from sweeper.protocol.history import HistoryPoint
@@ -54,7 +56,7 @@ class _Evaluation:
 
     def set_scores(self, name: str, measure: Measure, rows: list[Any] | None) -> None:
         self.examples = with_rows(self.examples, name, measure, rows)
-        self.changes[name] = value_of(measure.kind, rows) if rows else None
+        self.changes[name] = value_of(measure.kind, rows) if rows and has_scores(rows) else None
 
 
 def rescore(
@@ -126,6 +128,11 @@ class _Rescorer:
     answer_count: int  # on which every score rests
     say: Say
 
+    @functools.cached_property
+    def _scorings(self) -> dict[str, Scoring]:
+        folder = self.spec.folder
+        return {key: Scoring(asked, self.workdir, study_folder=folder) for key, asked in self.questions.items()}
+
     def update(self, name: str, fingerprint: str, *, is_stale: bool) -> Rescored:
         measure = self.spec.measures[name]
         scorable = self._scorable(measure)
@@ -135,6 +142,8 @@ class _Rescorer:
         if due:
             self.say(f"Scoring {name} on {len(due)} stored evaluations, with {self.answer_count} answers each.")
             self._score(name, fingerprint, due)
+        if due and is_stale and name in self.spec.train.rewards:
+            self.say(f"  The trials so far were trained for {name} as it was. All are now ranked by it as it is.")
         for evaluation in lost:
             evaluation.set_scores(name, measure, None)
         if lost:
@@ -173,12 +182,12 @@ class _Rescorer:
         for key in {evaluation.variant for evaluation in due}:
             of_variant = [evaluation for evaluation in due if evaluation.variant == key]
             runs = [evaluation.examples.answers[: self.answer_count] for evaluation in of_variant]
-            scoring = Scoring(self.questions[key], self.workdir, study_folder=self.spec.folder)
-            scores, scored_with = scoring.rows(name, measure, runs)
+            completions = [evaluation.examples.completions for evaluation in of_variant]
+            scores, scored_with = self._scorings[key].rows(name, measure, runs, completions)
             if scored_with != fingerprint:
                 raise ScorerChanged(
-                    f"The scorer {measure.scorer} of metrics.{name} changed while the stored answers were being "
-                    "scored, so no score was replaced. Run the same command again."
+                    f"{subject_of(name, measure)} changed while the stored answers were being scored, so no score "
+                    "was replaced. Run the same command again."
                 )
             for evaluation, rows in zip(of_variant, scores, strict=True):
                 evaluation.set_scores(name, measure, rows)

@@ -181,6 +181,7 @@ def _update_identity(change: StudyChange, setup: Setup, *, is_corrected: bool) -
     identity = identity_of(setup.spec, setup.model_commit, setup.data_digest)
     if is_corrected and may_correct(change, setup.spec):
         study.identity = identity
+        study.full_group_size = None
         study.forget_variants()
     refuse_changes(study, setup.spec, setup.model_commit, setup.data_digest)
     study.identity = identity | study.identity

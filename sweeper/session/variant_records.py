@@ -24,6 +24,10 @@ def remember_variants(study: StudyRecord, setup: Setup) -> None:
     """Notes in the study what this run set up: each variant, those that were left out, and their shared eval rows."""
     study.faults = dict(setup.faults)
     study.eval_rows = setup.eval_rows or study.eval_rows
+    if not setup.spec.train.task.learns_from_rewards:
+        study.full_group_size = None
+    elif study.full_group_size is None:
+        study.full_group_size = max(variant.spec.largest_group_size for variant in setup.variants.values())
     _add_new_variants(study, setup)
     shared_warnings = _shared_warnings(setup)
     for key, variant in setup.variants.items():

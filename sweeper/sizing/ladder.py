@@ -38,7 +38,7 @@ def first_rung(settings: TrialSettings, on_gpu: bool, ranks: int, longest: int) 
     if size == "auto":
         tokens = _GPU_TOKENS if on_gpu else _CPU_TOKENS
         size = max(1, tokens // (longest * settings.task.sequences))
-    examples_per_rank = math.ceil(settings.train.batch_size / ranks)
+    examples_per_rank = math.ceil(settings.train.examples_per_step / ranks)
     return Rung(
         min(size, examples_per_rank),
         checkpointed_share=checkpointed_shares(settings.resources)[0],

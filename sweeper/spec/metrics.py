@@ -23,6 +23,8 @@ class Metric:
     # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
     total: str | None = None
     tally: str | None = None  # makes those counts of rows that are stored in a shorter form
+    needs_references: bool = True
+    runs_apart: bool = False  # an answer could keep it busy for ever, so it gets a process, as a scorer does
 
 
 METRICS = {
@@ -36,7 +38,8 @@ METRICS = {
     "rougeL": Metric("maximize", "answers", per_example="text:rouge_l"),
     "bleu": Metric("maximize", "answers", per_example="corpus:bleu_counts", total="corpus:bleu"),
     "chrf": Metric("maximize", "answers", per_example="corpus:chrf_counts", total="corpus:chrf"),
-    "json_valid": Metric("maximize", "answers", per_example="text:json_valid"),
+    "json_valid": Metric("maximize", "answers", per_example="text:json_valid", needs_references=False),
+    "math": Metric("maximize", "answers", per_example="mathematics:same_answer", runs_apart=True),
     "bits_per_byte": Metric("minimize", "outputs", total="loss:per_target"),
     "preference_accuracy": Metric("maximize", "outputs"),
     "preference_margin": Metric("maximize", "outputs"),

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-RowKind = Literal["completions", "pairs", "labels"]
+RowKind = Literal["completions", "pairs", "labels", "prompts"]
 # The values of `data.format` for each kind of row.
 FORMATS: dict[RowKind, tuple[str, ...]] = {
     "completions": ("text", "completion", "alpaca", "chat", "bare"),
     "pairs": ("preference", "alpaca", "chat", "bare"),
     "labels": ("classification",),
+    "prompts": ("completion", "alpaca", "chat", "bare"),
 }
+REWARD = "reward"  # the metric that is the weighted sum of `train.rewards`
 _PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "Seq2SeqLM": "SEQ_2_SEQ_LM", "CausalLM": "CAUSAL_LM"}
 
 
@@ -24,6 +26,11 @@ class TrainingObjective:
     settings: tuple[str, ...] = ()  # those of `train` that not every objective has
     has_head: bool = False  # it scores a whole text, and generates none
     needs_reference: bool = False  # its scores are changes from the untuned model's
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """Tells whether it trains on its own sampled answers. The references' loss then says little of a model."""
+        return self.rows == "prompts"
 
     @property
     def sequences(self) -> int:
@@ -64,6 +71,15 @@ SFT = TrainingObjective(
     full_learning_rate=3e-5,
     metrics=("bits_per_byte",),
 )
+GRPO = TrainingObjective(
+    name="grpo",
+    rows="prompts",
+    lora_learning_rate=2e-5,
+    full_learning_rate=1e-6,
+    default_metric=REWARD,
+    metrics=(REWARD,),
+    settings=("rewards", "group_size", "temperature", "beta", "grpo_loss"),
+)
 _ALL = (
     SFT,
     TrainingObjective(
@@ -102,6 +118,7 @@ _ALL = (
         metrics=("accuracy", "macro_f1"),
         has_head=True,
     ),
+    GRPO,
 )
 OBJECTIVES = {objective.name: objective for objective in _ALL}
 # The settings of `train` that only some objectives have.

@@ -56,9 +56,9 @@ class _Column:
         scores = {}
         for metric, values in self.examples.scores.items():
             place = row if metric in per_example else index
-            if place < len(values):
+            if place < len(values) and values[place] is not None:
                 scores[metric] = values[place]
-        if self.targets:
+        if self.targets and self.targets[row]:
             scores["eval_loss"] = self.examples.losses[row] / self.targets[row]
         return scores
 

@@ -293,7 +293,7 @@ class StudyChange(StudyReader):
 
     def add(self, params: Params, **fields: Any) -> TrialRecord:
         variant = fields.setdefault("variant", self.study.spec.variant_key(params))
-        trial = TrialRecord(self.count(), params, weight=self.study.variant(variant).weight, **fields)
+        trial = TrialRecord(self.count(), params, weight=self.study.weight_of(variant, params), **fields)
         self.database.mirror.add(self.connection, self.study, trial)
         self.connection.execute(insert(schema.trials).values(study=self.uid, number=trial.number, **self._row(trial)))
         return trial

@@ -1,5 +1,6 @@
 """The training loop: take a batch, step, report, evaluate, save, obey. All ranks take the same path through it."""
 
+import contextlib
 import math
 
 from sweeper.client.channel import Channel
@@ -11,6 +12,7 @@ from sweeper.training.evaluation.best import BestWeights
 from sweeper.training.evaluation.untuned import complete_reference
 from sweeper.training.failures import Diverged
 from sweeper.training.orders import Order, Orders
+from sweeper.training.policy.step import PolicyStepper
 from sweeper.training.profiling import profiled
 from sweeper.training.reporting import Reporter
 from sweeper.training.step import Stepper
@@ -21,15 +23,17 @@ from sweeper.training.worker import Worker
 def run_trial(worker: Worker, request: Request, folder: AttemptFolder) -> None:
     channel = Channel(folder, speaks=worker.ranks.is_first)
     trial = Trial(worker, request, channel, starting_state(request, folder, worker.ranks))
-    ending = TrainingLoop(trial, channel).run()
+    stepper = PolicyStepper(trial) if trial.settings.task.learns_from_rewards else Stepper(trial)
+    with contextlib.closing(stepper):
+        ending = TrainingLoop(trial, stepper, channel).run()
     worker.ranks.barrier()
     channel.send(ending)
 
 
 class TrainingLoop:
-    def __init__(self, trial: Trial, channel: Channel) -> None:
+    def __init__(self, trial: Trial, stepper: Stepper, channel: Channel) -> None:
         self.trial = trial
-        self.stepper = Stepper(trial)
+        self.stepper = stepper
         self.reporter = Reporter(trial, channel)
         self.best = BestWeights(trial, self.reporter)
         self.checkpoints = Checkpoints(trial, channel, self.best)
@@ -51,7 +55,7 @@ class TrainingLoop:
         trial = self.trial
         with profiled(trial) as profile_step:
             while True:
-                self.reporter.add(self.stepper.step())
+                self.step()
                 profile_step()
                 if not (self.reporter.is_due() or trial.is_evaluation_due()):
                     continue  # the host stays ahead of the device, and hears nothing from it until the next report
@@ -64,6 +68,17 @@ class TrainingLoop:
                     return order
                 self.stepper.make_sure_that_all_steps_fit()
                 self.stepper.compile_if_it_repays(self.reporter.step_seconds)
+
+    def step(self) -> None:
+        try:
+            self.reporter.add(self.stepper.step())
+        except ScorerFailed:  # once the reward is fixed, the trial goes on from the step before
+            if self.reporter.unreported:
+                self.reporter.report_steps()
+            if self.trial.state.step:
+                self.checkpoints.save()
+            self.trial.ranks.barrier()
+            raise
 
     def evaluate(self, order: Order) -> Order:
         """Scores the present weights and keeps them if they are the best. Returns the order that then holds."""

@@ -93,8 +93,7 @@ class Reporter:
     def _count(self, steps: list[Step], seconds: float, raw_tokens: float) -> None:
         """Adds up the steps' time and tokens, and settles how many steps come before the next report."""
         trial = self.trial
-        for step in steps:
-            self.tokens += int(trial.worker.train_split.sizes[trial.schedule.rows(step.number - 1)].sum())
+        self.tokens += sum(step.tokens for step in steps)
         self.raw_tokens += raw_tokens
         self.training_seconds += seconds
         self.step_seconds = seconds / len(steps)
@@ -104,14 +103,15 @@ class Reporter:
 
     def _send_step(self, step: Step, loss: float, peak_bytes: float) -> None:
         schedule = self.trial.schedule
-        metrics = {"train_loss": loss, "learning_rate": step.learning_rate}
+        metrics = {"train_loss": loss, "learning_rate": step.learning_rate, **step.metrics}
         if step.grad_norm is not None:
             metrics["grad_norm"] = float(step.grad_norm)
         metrics["tokens_per_second"] = self.tokens / self.training_seconds
         metrics["raw_tokens_per_second"] = self.raw_tokens / self.training_seconds
         metrics["peak_memory_bytes"] = peak_bytes
         self.channel.send(TrainStep(schedule.progress(step.number), metrics, schedule.seen(step.number)))
-        print(f"step {step.number}/{self.trial.last_step}: loss {loss:.4f}", flush=True)
+        others = "".join(f", {name.removeprefix('train/')} {value:.4g}" for name, value in step.metrics.items())
+        print(f"step {step.number}/{self.trial.last_step}: loss {loss:.4f}{others}", flush=True)
 
     def _report_compilation(self) -> None:
         """Tells whether the layers run compiled, whenever that changes. Each rank has proved its own."""

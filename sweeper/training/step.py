@@ -6,7 +6,7 @@ ranks. So the micro-batches come from our schedule, and each is weighted by its 
 
 import functools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -28,7 +28,9 @@ class Step:
     grad_norm: SupportsFloat | None
     learning_rate: float
     seconds: float  # on the host
+    tokens: int  # on all ranks
     raw_tokens: int  # with padding
+    metrics: dict[str, float] = field(default_factory=dict)  # what else its objective reports, over all ranks
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,11 @@ class Stepper:
         self.micro_batches_run += len(micro_batches)
         self.raw_tokens += raw_tokens
         seconds = time.monotonic() - began - self.proof_seconds
-        return Step(trial.state.step, torch.stack(losses).sum(), grad_norm, learning_rate, seconds, raw_tokens)
+        tokens = int(self.split.sizes[micro_batches[0].step_rows].sum())
+        return Step(trial.state.step, torch.stack(losses).sum(), grad_norm, learning_rate, seconds, tokens, raw_tokens)
+
+    def close(self) -> None:
+        """Ends what it has started for the trial."""
 
     def _enter_training_mode(self) -> None:
         # `train` walks every module, which a fast GPU would wait for. DeepSpeed's wrapper always says that it trains.
@@ -170,11 +176,14 @@ class Stepper:
         trial = self.trial
         if trial.request.measure_peak:
             return False
-        most_tokens = self.size.micro_batch_size * int(self.split.sizes.max())
-        growth = max(1.0, most_tokens * self.micro_batches_run / self.raw_tokens)
+        most_tokens = self.size.micro_batch_size * self._longest_tokens()
+        growth = max(1.0, most_tokens * max(self.micro_batches_run, 1) / max(self.raw_tokens, 1))
         half_of_a_gpu = 5 * trial.worker.spare_bytes
         fits = memory.peak_bytes(trial.ranks.device) * growth**2 < half_of_a_gpu
         return bool(trial.ranks.least(fits))
+
+    def _longest_tokens(self) -> int:
+        return int(self.split.sizes.max())
 
     def _run_longest_micro_batch(self) -> None:
         """Needs all the memory that any step will, and adds nothing to the gradients."""

@@ -56,6 +56,7 @@ class Trial:
         self.trainable_parameters = adapters.count_trainable(model)
         set_seed(self.settings.seed)
         self.engine = engine_class(self.settings)(model, self.settings, self.schedule.steps, self.ranks)
+        self.sizes = BatchSizes(worker, self.settings, request.micro_batch_size)
         self.evaluator = self._make_evaluator(channel)
 
     def _make_model(self) -> Any:
@@ -84,14 +85,13 @@ class Trial:
 
     def _make_evaluator(self, channel: Channel) -> Evaluator:
         worker = self.worker
-        sizes = BatchSizes(worker, self.settings, self.request.micro_batch_size)
         max_new_tokens = worker.eval_data.max_new_tokens(self.settings)
         generator = Generator(
             worker.collator,
             self.ranks,
             worker.decoder,
             max_new_tokens=max_new_tokens,
-            batch_size=functools.partial(sizes.for_generation, max_new_tokens),
+            batch_size=functools.partial(self.sizes.for_generation, max_new_tokens),
             in_lockstep=self.settings.strategy.shards_weights and self.ranks.size > 1,
             pulse=channel.pulse,
             abilities=worker.generation_abilities,
@@ -103,7 +103,7 @@ class Trial:
             worker.eval_data,
             generator,
             self.loss,
-            batch_size_for=sizes.for_loss,
+            batch_size_for=self.sizes.for_loss,
             autocast=self.engine.accelerator.autocast,
         )
 

@@ -18,7 +18,8 @@ def print_export(exported: dict[str, Any]) -> None:
         say(f"  Merged into the {exported['merged_into']} base model.")
         if exported["metric"] != "eval_loss":
             _print_merged_score(exported["metric"], before=exported["value"], after=exported["merged_value"])
-        _print_merged_score("eval_loss", before=exported["eval_loss"], after=exported["merged_eval_loss"])
+        if exported["eval_loss"] is not None:
+            _print_merged_score("eval_loss", before=exported["eval_loss"], after=exported["merged_eval_loss"])
     if exported["pushed_to"]:
         say(f"  Uploaded to {exported['pushed_to']}")
     for sample in exported["samples"]:

@@ -36,7 +36,16 @@ class Labelled:
     label: str
 
 
-Example = Document | Pair | Conversation | Preference | Labelled
+@dataclass(frozen=True)
+class Prompt:
+    """What a model is asked under `grpo`."""
+
+    exchange: Pair | Conversation  # ends with the reference, or else with a stand-in that is never stored
+    has_reference: bool
+    given: str | list[Message]  # the prompt as a reward function gets it
+
+
+Example = Document | Pair | Conversation | Preference | Labelled | Prompt
 
 
 @dataclass(frozen=True)

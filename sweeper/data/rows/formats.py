@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sweeper.data.notes import Notes
-from sweeper.data.rows import column_hints, completions, labels, pairs, prompts
+from sweeper.data.rows import column_hints, completions, labels, pairs, prompts, questions
 from sweeper.data.rows.examples import Document, Dropped, Example
 from sweeper.data.rows.fields import Fields, RowSettings
 from sweeper.data.rows.layouts import LAYOUTS, OPTIONAL, Layout, formats_for
@@ -17,6 +17,7 @@ _ROLES: dict[RowKind, str] = {
     "completions": "text; prompt and completion; messages; or instruction, input and output",
     "pairs": "prompt, chosen and rejected, as in columns: {prompt: question, chosen: better, rejected: worse}",
     "labels": "text, label and perhaps text_pair, as in columns: {text: body, label: team}",
+    "prompts": "prompt or messages, and perhaps completion for a reference, as in columns: {prompt: task}",
 }
 _WHAT_A_ROW_HOLDS: dict[RowKind, str] = {
     "pairs": "a preference pair",
@@ -76,7 +77,8 @@ class RowParser:
             elif prompts.admits(example, fields):
                 is_chat = self.settings.format == "chat" or fields.became_chat
                 self.formats_seen.add("chat" if is_chat else layout.format)
-                fields.note_unread()
+                if not self.task.learns_from_rewards:  # whose rewards get every column
+                    fields.note_unread()
                 yield row, example
 
     def _layout_of(self, row: Row) -> Layout:
@@ -94,6 +96,8 @@ class RowParser:
             return Dropped(f"rows were dropped: their {named['keep']} is false")
         if self.task.rows == "pairs":
             return pairs.read_pair(fields)
+        if self.task.rows == "prompts":
+            return questions.read_prompt(fields)
         if fields.format == "classification":
             return labels.read_labelled(fields)
         if fields.format == "text":

@@ -92,10 +92,30 @@ def _label_layouts() -> list[Layout]:
     return layouts
 
 
+def _prompt_layouts() -> list[Layout]:
+    """Returns each place for a prompt twice: with a column for its reference, and alone."""
+    prompts = [
+        Layout("completion", {"prompt": "prompt"}),
+        *(Layout("chat", {"messages": name}) for name in _SURE_CHAT_COLUMNS),
+        Layout("alpaca", {"instruction": "instruction"}),
+        *(Layout("completion", {"prompt": name}) for name in ("question", "problem", "query", "input")),
+    ]
+    layouts = []
+    for prompt in prompts:
+        role = reference_role(prompt.format)
+        layouts += [Layout(prompt.format, prompt.columns | {role: role}), prompt]
+    return layouts
+
+
+def reference_role(format: str) -> str:
+    return "output" if format == "alpaca" else "completion"
+
+
 LAYOUTS: dict[RowKind, list[Layout]] = {
     "completions": _COMPLETION_LAYOUTS,
     "pairs": _pair_layouts(),
     "labels": _label_layouts(),
+    "prompts": _prompt_layouts(),
 }
 
 

@@ -27,7 +27,7 @@ def admits(example: Example, fields: Fields) -> bool:
         example = example.chosen
     if not isinstance(example, Pair | Conversation):
         return True
-    if _has_nothing_to_fill_in(fields):
+    if has_nothing_to_fill_in(fields):
         fault: _Fault | None = _Fault.NO_PROMPT
     elif isinstance(example, Conversation) and not fields.became_chat:
         fault = _fault_in_turns(example.messages)
@@ -38,7 +38,7 @@ def admits(example: Example, fields: Fields) -> bool:
     return fault is not _Fault.NO_PROMPT
 
 
-def _has_nothing_to_fill_in(fields: Fields) -> bool:
+def has_nothing_to_fill_in(fields: Fields) -> bool:
     """Returns whether every column that the prompt's template names is missing. Its own words ask nothing."""
     values = [fields.values.get(name) for name in fields.settings.prompt_template_columns]
     return bool(values) and all(map(is_missing, values))

@@ -17,6 +17,7 @@ from sweeper.data.tokens import lengths, token_files
 from sweeper.data.tokens.completion_encoder import CompletionEncoder
 from sweeper.data.tokens.encoder import DROPPED, Batch, Encoder
 from sweeper.data.tokens.pair_encoder import encode_pairs
+from sweeper.data.tokens.prompt_encoder import encode_prompts
 from sweeper.data.tokens.text_encoder import TextEncoder, settle_limit
 from sweeper.data.tokens.token_files import Encoded
 from sweeper.errors import InputError
@@ -72,6 +73,8 @@ class Reader:
         answers = self.text_encoder or self.completion_encoder
         if self.task.rows == "pairs":
             return encode_pairs(self.encoder, answers.encode_by_row, batch, self.task.has_head)
+        if self.task.rows == "prompts":
+            return encode_prompts(answers.encode_by_row, batch)
         return answers.encode(batch)
 
     def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> np.ndarray | None:
@@ -88,6 +91,8 @@ class Reader:
         if name != "train" or self.data.shares:  # some of them may be asked
             self._spools[name] = questions.Spool(into.path)
             examples = self._spools[name].record(examples)
+        if self.task.rows == "prompts":
+            examples = questions.keep_asked(examples, into.path / name, self._special_tokens())
         token_files.write_pool(into.path / name, examples, self.spec.seed)
         dropped = self.notes.find(DROPPED)
         if dropped:

@@ -1,7 +1,7 @@
 """Keeps tokenised examples on disk, memory-mapped, so that neither writing nor reading grows with the data.
 
 A pool holds all of a source's examples, in the files `.ids`, `.mask`, `.text` (the answers), `.index` and `.extra`.
-A split is a list of a pool's rows.
+One for `grpo` also has `.asked`, with each example's question. A split is a list of a pool's rows.
 """
 
 import hashlib
@@ -26,6 +26,8 @@ class Asked(NamedTuple):
 
     prompt: str | None  # None if it must be decoded from the tokens
     fields: dict[str, Any]  # the row's
+    place: str | None = None  # these two are as in a `Question`
+    given: str | list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,10 @@ def key_of_tokens(ids: Sequence[int] | np.ndarray) -> int:
     return int.from_bytes(hashlib.blake2b(np.asarray(ids, "<i4").tobytes(), digest_size=8).digest(), "little")
 
 
+def asked_file(prefix: Path) -> Path:
+    return prefix.with_suffix(".asked")
+
+
 def read_index(prefix: Path) -> np.ndarray:
     return _mapped(prefix.with_suffix(".index"), INDEX)
 
@@ -142,6 +148,7 @@ class Split:
         self.has_pairs = bool(description.get("pairs"))
         self.label_names: list[str] = description.get("labels", [])
         self.pool: Path = folder / description["pool"]
+        self.has_prompts = asked_file(self.pool).exists()  # then it is of `grpo`
         self._index = read_index(self.pool)
         if whole_pool:
             self._rows = np.arange(len(self._index))
@@ -158,6 +165,7 @@ class Split:
         if self.has_pairs:
             self.first_lengths = self._extras()
             self.lengths = np.maximum(self.first_lengths, self.sizes - self.first_lengths)
+        self.prompt_lengths = self._index["prompt"][self._rows]
         self.targets = self._index["targets"][self._rows]
         self.labels = np.empty(0, int)  # its class, for a classifier
         if self.label_names:
@@ -165,6 +173,10 @@ class Split:
 
     def _extras(self) -> np.ndarray:
         return np.asarray(read_extras(self.pool)[self._rows])
+
+    def pool_row(self, number: int) -> int:
+        """Returns an example's number in the pool."""
+        return int(self._rows[number])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -181,7 +193,7 @@ class Split:
         if self.has_pairs:
             middle = start + self.first_lengths[number]
             spans = [slice(start, middle), slice(middle, end)]
-        prompt_length = int(self._index["prompt"][self._rows[number]])
+        prompt_length = int(self.prompt_lengths[number])
         return [Tokens(self._ids[span], self._mask[span], prompt_length) for span in spans]
 
     def answer_bytes(self, decode: Callable[[list[int]], str]) -> list[int]:
@@ -249,7 +261,10 @@ class Split:
 
 def join_pools(prefix: Path, wholes: Sequence[Split]) -> None:
     """Writes one pool with the examples of several whole ones, in their order. A label's number becomes its class."""
-    for suffix in (".ids", ".mask", ".text"):
+    suffixes = [".ids", ".mask", ".text"]
+    if wholes[0].has_prompts:
+        suffixes.append(".asked")
+    for suffix in suffixes:
         with prefix.with_suffix(suffix).open("wb") as joined:
             for whole in wholes:
                 with whole.pool.with_suffix(suffix).open("rb") as part:

@@ -138,7 +138,7 @@ class Check:
         setup = self.request.set_up()
         scoring = Scoring(sample.questions, setup.workdir, study_folder=setup.spec.folder)
         for name, measure in sample.spec.measures_of("answers").items():
-            (rows,), fingerprint = scoring.rows(name, measure, [examples.answers])
+            (rows,), fingerprint = scoring.rows(name, measure, [examples.answers], [examples.completions])
             if setup.fingerprints.get(name, fingerprint) != fingerprint:
                 raise RunError(f"metrics.{name} has changed since it gave the stored scores. Run sweeper score first.")
             examples = with_rows(examples, name, measure, rows)

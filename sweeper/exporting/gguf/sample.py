@@ -14,7 +14,7 @@ from sweeper.spec.settings import Spec
 
 # The server takes a step for each token, and may have only a CPU.
 _MOST_TARGETS = 5_000
-_MOST_REFERENCE_TOKENS = 20_000
+_MOST_ANSWER_TOKENS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,12 @@ class Sample:
                 untuned = reader.untuned(choice.variant.key)
         order = asking_order(len(split), spec.seed)
         answered = prepared.questions(split.name, len(tuned.answers))
+        lengths = [len(completion["ids"]) for completion in tuned.completions] or reference_lengths(split, answered)
         return cls(
             spec=spec,
             split=split,
             rows=order[: _count_within(split.targets[order].tolist(), _MOST_TARGETS)],
-            questions=answered[: _count_within(reference_lengths(split, answered), _MOST_REFERENCE_TOKENS)],
+            questions=answered[: _count_within(lengths, _MOST_ANSWER_TOKENS)],
             most_new_tokens=most_new_tokens(spec.sweep.generation.max_new_tokens, split, answered),
             tuned_on_split=tuned,
             untuned_on_split=untuned,

@@ -49,11 +49,9 @@ class ServedModel:
 
     def with_answers(self, examples: Examples, questions: Sequence[Question], most_tokens: int) -> Examples:
         generated = self.generate(questions, most_tokens)
-        answers = [
-            self.decoder.text(answer.tokens, question) for answer, question in zip(generated, questions, strict=True)
-        ]
+        answered = self.decoder.answers([answer.tokens for answer in generated], questions)
         cut = [index for index, answer in enumerate(generated) if not answer.has_stopped]
-        return replace(examples, answers=answers, cut=cut)
+        return examples.with_answers(replace(answered, cut=cut))
 
     def generate(self, questions: Sequence[Question], most_tokens: int) -> list[Generated]:
         stops = self.decoder.stops

@@ -25,6 +25,10 @@ _SETTINGS: Body = {
         "neftune_noise_alpha": None,
         "beta": 0.1,
         "dpo_loss": "sigmoid",
+        "rewards": {},
+        "group_size": 8,
+        "temperature": 1.0,
+        "grpo_loss": "dapo",
     },
     "resources": {"trials_per_device": "auto", "compile": "auto"},
     "sweep": {
@@ -34,7 +38,7 @@ _SETTINGS: Body = {
         "learn_from": [],
         "first_is_reference": False,
         "keep_parked": 16,
-        "generation": {"samples": 8},
+        "generation": {"samples": 8, "probe_prompts": 32},
     },
 }
 _STUDY: Body = {
@@ -51,6 +55,7 @@ _STUDY: Body = {
     "test": None,
     "homes": {},
     "written_limits": "",
+    "full_group_size": None,
     "data_warnings": [],  # they are read from the study's folder, when that is migrated
 }
 _TRIAL: Body = {

@@ -210,13 +210,16 @@ class Acquisition:
 
     def _cheapness(self, points: Sequence[Params]) -> np.ndarray:
         """Returns the inverse of each point's cost. That is its variant's, and less while a worker holds that."""
-        if self.spec.is_plain:  # no worker ever loads another model
-            return np.ones(len(points))
-        factors = []
-        for key in map(self.spec.variant_key, points):
-            bonus = LOADED if key in self.loaded else 1
-            factors.append(bonus / self.context.size_of(key).weight)
-        return np.array(factors)
+        factors = np.ones(len(points))
+        for index, point in enumerate(points):
+            if not self.spec.is_plain:  # or no worker ever loads another model
+                key = self.spec.variant_key(point)
+                bonus = LOADED if key in self.loaded else 1
+                factors[index] = bonus / self.context.size_of(key).weight
+            if self.spec.train.task.learns_from_rewards and "group_size" in point:
+                variant = self.spec.variant(self.spec.variant_key(point))
+                factors[index] *= variant.spec.largest_group_size / point["group_size"]
+        return factors
 
 
 def _normal_density(values: np.ndarray) -> np.ndarray:

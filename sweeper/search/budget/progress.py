@@ -24,7 +24,7 @@ def has_room(study: StudyRecord, trials: Sequence[TrialRecord]) -> bool:
     return has_room_for_a_trial(
         study.spec,
         Ledger(study.budget, trials),
-        weight=min(study.variant(variant.key).weight for variant in variants),
+        weight=min(study.weight_of(variant.key, {}) for variant in variants),
         has_winner=any(not past_limit(study, trial) for trial in complete),
         has_complete=bool(complete),
     )

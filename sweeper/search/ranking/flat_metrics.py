@@ -14,7 +14,7 @@ LUCK = 0.02  # a share this far above zero is still flat, while most trials are 
 
 def rank_flat_points_by_loss(spec: Spec, trials: list[RankedTrial]) -> list[RankedTrial]:
     """Returns the trials, with each flat point ranked behind all others, and among the flat ones by its loss."""
-    if spec.sweep.metric in LOSS_METRICS:
+    if spec.sweep.metric in LOSS_METRICS or spec.train.task.learns_from_rewards:
         return trials
     scored = [point for trial in trials for point in trial.curve]
     points = [point for point in scored if point.reported.scores.get("eval_loss") is not None]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sweeper.data import all_rows
 from sweeper.data.later_rows import LaterRows
-from sweeper.data.prepare import cached_in, check_length
-from sweeper.data.prepared import Prepared
+from sweeper.data.prepare import cached_in, check
+from sweeper.data.prepared import Prepared, TrainedLengths
 from sweeper.driver.kinds import ReadyVariant, Setup
 from sweeper.errors import RunError
 from sweeper.protocol.folders import FINAL_PREFIX
@@ -36,7 +36,7 @@ def train(store: StudyStore, variant: VariantRecord, trial: TrialRecord, setup: 
     folder = variant.study.folder.child(f"{store.name}/{purpose}")
     tokens = cached_in(folder.data, "all-rows", lambda into: _write_tokens(ready, variant, into))
     setup = _for_one_run(setup, variant, trial, tokens)
-    check_length(locate_model(ready.spec, variant), setup.variants[variant.key].longest)
+    check(ready.spec, locate_model(ready.spec, variant), tokens)
 
     # It is evaluated only where it stops, since it trains on the eval rows. It takes longer than the trials did.
     child, setup = open_child(
@@ -83,14 +83,14 @@ def _for_one_run(setup: Setup, variant: VariantRecord, trial: TrialRecord, token
     """Returns the setup of a study that searches nothing, and has the trial's hyperparameters and these tokens."""
     ready = setup.variants[variant.key]
     spec = ready.spec.with_settings({"train": ready.spec.train_with(trial.params), "search": {}})
-    summary = tokens.read_summary()
+    lengths = TrainedLengths.of(tokens, spec)
     ready = dataclasses.replace(
         ready,
         spec=spec,
         data_path=tokens.path,
-        examples=summary.train.examples,
-        longest=max(summary.train.longest, summary.eval.longest),
-        target_share=summary.train.target_tokens / summary.train.tokens,
+        examples=tokens.read_summary().train.examples,
+        longest=lengths.longest,
+        target_share=lengths.target_share,
     )
     return dataclasses.replace(
         setup,

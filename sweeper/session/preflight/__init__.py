@@ -10,7 +10,7 @@ from typing import Literal
 
 from sweeper import launchers
 from sweeper.data.fingerprints import Inputs
-from sweeper.data.prepared import Prepared
+from sweeper.data.prepared import Prepared, TrainedLengths
 from sweeper.data.summary import Summary
 from sweeper.driver.kinds import ReadyVariant, Setup
 from sweeper.driver.kinds.built_in import BuiltInSetup
@@ -24,6 +24,7 @@ from sweeper.models import architectures, model_files
 from sweeper.session import metrics
 from sweeper.session.identity import refuse_changes
 from sweeper.session.inputs import located, quiet_libraries, tokens_of
+from sweeper.session.preflight import probe
 from sweeper.session.preflight.precision import with_dtype, with_quantization
 from sweeper.session.preflight.targets import check_targets
 from sweeper.session.stored_spec import stored_variant_spec
@@ -99,7 +100,10 @@ class _Preflight:
             say = functools.partial(variants.tell, wanted)
             say_counts = functools.partial(say, even_if_said=True)
             with variants.tolerated(wanted):
-                ready[wanted.key] = self.set_up_variant(wanted, rows, say, say_counts)
+                variant = self.set_up_variant(wanted, rows, say, say_counts)
+                if self.purpose == "train" and probe.is_due(variant, wanted):
+                    probe.run(self.setup_of_one(variant), variant.key, say_counts)
+                ready[wanted.key] = variant
         if answers_differ(ready.values()):
             variants.say(DIFFERENT_ANSWERS)
         first = next(iter(ready.values()))
@@ -167,6 +171,7 @@ class _Preflight:
         shape = None
         if self.purpose == "train":
             shape = _largest_shape(spec, files, self.slots, prepared, is_new=stored is None)
+        lengths = TrainedLengths.of(prepared, spec)
         ready = ReadyVariant(
             key=wanted.key,
             label=wanted.label,
@@ -177,8 +182,8 @@ class _Preflight:
             data_digest=prepared.digest(),
             hidden_size=files.hidden_size,
             examples=summary.train.examples,
-            longest=max(summary.train.longest, summary.eval.longest),
-            target_share=summary.train.target_tokens / summary.train.tokens,
+            longest=lengths.longest,
+            target_share=lengths.target_share,
             shape=shape,
         )
         ready = metrics.with_data(ready, files, stored, trust_data, say)

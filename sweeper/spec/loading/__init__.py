@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeper.errors import InputError
-from sweeper.spec.loading import defaults, launch_config, metrics, objectives, paths, rules, tables, variants
+from sweeper.spec.loading import defaults, launch_config, metrics, objectives, paths, rewards, rules, tables, variants
 from sweeper.spec.loading import document as documents
 from sweeper.spec.loading.diagnostics import explain
 from sweeper.spec.loading.document import Document
@@ -36,6 +36,7 @@ def load_with_folder(source: SpecSource, overrides: Overrides = (), *, inputs: b
     launch_config.apply(document)
     variants.settle(document)
     objectives.settle(document)
+    rewards.settle(document)
     defaults.settle_ranges(document)
 
     written = _validate(document)
@@ -107,6 +108,8 @@ def as_written(spec: Spec) -> dict[str, Any]:
         values.setdefault("sweep", {})["trials"] = spec.sweep.trials
     if spec.kind.knows_training:
         train = values.get("train", {}) | {"learning_rate": spec.train.learning_rate}
+        if "beta" in spec.train.task.settings:  # its default, too, depends on the objective
+            train["beta"] = spec.train.beta
         left_out = set(spec.search) - {"method"}
         if "method" in spec.space:  # each method has its default rate
             left_out.add("learning_rate")

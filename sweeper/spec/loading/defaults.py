@@ -52,7 +52,7 @@ def _takes_integers(name: str, bounds: dict[str, Any]) -> bool:
 
 
 def settle(spec: Spec, document: Document) -> None:
-    """Writes the directions, the quantisation and the learning rate into the document, once `spec` is checked."""
+    """Writes the directions, the quantisation, the learning rate and beta into the document, once `spec` is checked."""
     metrics.settle_directions(spec, document)
     if not spec.kind.knows_training:
         return
@@ -63,6 +63,8 @@ def settle(spec: Spec, document: Document) -> None:
     default_rate = spec.train.task.learning_rate(spec.train.method)
     if default_rate != spec.train.learning_rate:
         values["train"].setdefault("learning_rate", default_rate)
+    if spec.train.task.learns_from_rewards:
+        values["train"].setdefault("beta", 0.0)
     _convert_choices(document)
     for index, point in enumerate(spec.sweep.start_from):
         values["sweep"]["start_from"][index] = paths.settled_point(document, point, ("sweep", "start_from"))

@@ -76,9 +76,7 @@ def _direction(spec: Spec, objective: Objective, document: Document) -> str:
         direction = direction_of(name)
     else:
         section = f"metrics.{name}"
-        direction = measure.direction
-        if direction is None and measure.kind:
-            direction = direction_of(measure.kind)
+        direction = measure.known_direction
     if direction is None:
         problem = f"is a higher or a lower {name} better? Set {section}.direction to maximize or minimize."
         raise document.error(("sweep", "metric"), problem)
@@ -139,6 +137,9 @@ def _settings_fault(name: str, measure: Measure) -> str | None:
     if measure.scorer:
         allowed = {"direction", "scorer", "timeout"}
         kind = "a scorer"
+    elif measure.reward:
+        allowed = {"direction", "reward", "timeout"}
+        kind = "a reward function"
     elif kind not in KINDS:
         hint = suggest(name, KINDS)
         return f"is not a built-in metric. {hint} For a name of your own, add a kind or a scorer."
@@ -146,6 +147,8 @@ def _settings_fault(name: str, measure: Measure) -> str | None:
         allowed = {"direction", "kind", "data"}
     else:
         allowed = {"direction", "kind", "extract"}
+        if METRICS[kind].runs_apart:
+            allowed.add("timeout")
     if unused := measure.model_dump(exclude_defaults=True).keys() - allowed:
         return f"has {min(unused)}, which has no effect on {kind}. Remove it."
     if "data" in allowed and measure.data is None:

@@ -63,6 +63,12 @@ def _check_ranking(spec: Spec, document: Document) -> None:
             f"trials cannot be ranked by the {task.name.upper()} loss: its scale changes with beta, so it would pick "
             "a beta and not a model. Use preference_accuracy, preference_margin, or a metric on generated text.",
         )
+    if task.learns_from_rewards and any(name.startswith("train") for name in ranked_by):
+        raise document.error(
+            ("sweep", "metric"),
+            "trials cannot be ranked by a number from training: its scale changes with the temperature. The metric "
+            "reward is the same sum, on greedy answers to the eval prompts.",
+        )
     if task.has_head and "perplexity" in (*ranked_by, *spec.sweep.limits):
         raise document.error(("sweep", "metric"), f"a {task.name} model has no perplexity. Use eval_loss.")
 
@@ -121,5 +127,8 @@ def _check_data_settings(task: TrainingObjective, data: Data, document: Document
     for name in unused:
         if getattr(data, name) not in (None, "auto"):
             raise document.error(("data", name), f"data.{name} has no effect with objective: {task.name}. Remove it.")
+    if task.learns_from_rewards and data.max_completion_length:
+        reason = "data.max_completion_length bounds no sampled answer. Write sweep.generation.max_new_tokens."
+        raise document.error(("data", "max_completion_length"), reason)
     if data.too_long == "split":
         raise document.error(("data", "too_long"), "too_long: split is for plain text only. Use truncate or drop.")

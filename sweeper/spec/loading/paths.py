@@ -41,8 +41,9 @@ def _settle_metrics(spec: Spec, document: Document) -> None:
         if source is not None:
             entry["data"] = _settled_source(document, source, ("metrics", name, "data"))
         # A scorer that the file names stays relative, so that it follows a project that is moved.
-        if measure.scorer and document.is_overridden(("metrics", name, "scorer")):
-            entry["scorer"] = measure.scorer_from(Path.cwd())
+        for setting, function in measure.function_from(Path.cwd()).items():
+            if document.is_overridden(("metrics", name, setting)):
+                entry[setting] = function
 
 
 def _is_local(written: str, path: Path) -> bool:

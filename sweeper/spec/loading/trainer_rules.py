@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweeper.spec.loading import metrics, objectives
+from sweeper.spec.loading import metrics, objectives, rewards
 from sweeper.spec.loading.diagnostics import problem
 from sweeper.spec.loading.document import Document, Key
 from sweeper.spec.settings import Data, Model, Spec, Train
@@ -21,9 +21,11 @@ def check(spec: Spec, document: Document) -> None:
         raise document.error(("data",), "data.train is required, unless command names your own script.")
     if spec.resumable:
         raise document.error(("resumable",), "resumable is for your own script. The built-in trainer always resumes.")
+    rewards.check(spec, document)
     objectives.check(spec, document)
     metrics.check(spec, document)
     _check_search(spec, document)
+    _check_beta(spec, document)
     if spec.train.task.rows != "labels":
         _check_data(spec, spec.data, document)
     if spec.train.method == "full":
@@ -54,6 +56,15 @@ def _check_search(spec: Spec, document: Document) -> None:
                 Train.model_validate({name: value})
             except ValidationError as error:
                 raise document.error(key, problem(error.errors()[0], key)) from None
+
+
+def _check_beta(spec: Spec, document: Document) -> None:
+    """Refuses a beta of 0, with which a preference would teach nothing."""
+    searched = spec.space.get("beta", [spec.train.beta])
+    lowest = searched.low if isinstance(searched, Range) else min(map(float, searched))
+    if lowest == 0 and spec.train.task.rows == "pairs":
+        section = "search" if "beta" in spec.space else "train"
+        raise document.error((section, "beta"), f"beta must be greater than 0 with objective: {spec.train.objective}.")
 
 
 def _check_data(spec: Spec, data: Data, document: Document) -> None:

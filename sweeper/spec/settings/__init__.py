@@ -1,7 +1,7 @@
 """Every setting, declared and documented once, in a module for each section. docs/spec.md is generated from them."""
 
 from sweeper.spec.settings.data import SPLITS, Data, HubSource, Role, TemplateRole
-from sweeper.spec.settings.measure import Measure
+from sweeper.spec.settings.measure import Measure, RewardPart
 from sweeper.spec.settings.model import Model
 from sweeper.spec.settings.resources import Resources, Slurm
 from sweeper.spec.settings.study import Spec
@@ -17,6 +17,7 @@ __all__ = [
     "Measure",
     "Model",
     "Resources",
+    "RewardPart",
     "Role",
     "Slurm",
     "Spec",

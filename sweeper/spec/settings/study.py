@@ -11,14 +11,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from sweeper.spec.kinds import BUILT_IN, RESUMABLE_SCRIPT, SCRIPT, TrialKind
 from sweeper.spec.metrics import LOSS_METRICS, PER_TOKEN, REPORTED_TOGETHER, Objective
+from sweeper.spec.objectives import REWARD
 from sweeper.spec.settings.data import Data
-from sweeper.spec.settings.measure import Measure
+from sweeper.spec.settings.measure import Measure, RewardPart, RewardSum
 from sweeper.spec.settings.model import Model
 from sweeper.spec.settings.resources import Resources
 from sweeper.spec.settings.sweep import Sweep
 from sweeper.spec.settings.train import Train
 from sweeper.spec.settings.wandb import Wandb
-from sweeper.spec.space import Search, Space, space_size
+from sweeper.spec.space import Search, Space, extremes, space_size
 from sweeper.spec.values import Section, Text, Whole
 from sweeper.spec.variants import Variant, key_of, removed_variant, sets_apart, union, variants_of
 
@@ -101,6 +102,13 @@ class Spec(Section):
         """Returns how many different trials there can be, which is infinite with a continuous range."""
         return sum(space_size(variant.space) for variant in self.variants)
 
+    @property
+    def largest_group_size(self) -> int:
+        """Returns the most answers that any trial of `grpo` samples for a prompt."""
+        if "group_size" in self.space:
+            return int(extremes(self.space)[-1]["group_size"])
+        return self.train.group_size
+
     def variant_key(self, params: Mapping[str, Any]) -> str:
         """Returns the key of the variant that a trial with these values belongs to."""
         return key_of({name: value for name, value in params.items() if sets_apart(self, name)})
@@ -121,7 +129,7 @@ class Spec(Section):
 
     @property
     def measures(self) -> dict[str, Measure]:
-        """Returns all that is computed beside the eval set's loss, each with its `kind` or its `scorer`."""
+        """Returns all that is computed beside the eval set's loss, each with its `kind`, its function or its parts."""
         if not self.kind.knows_training:
             return {}
         measures = dict.fromkeys(self.train.task.metrics, Measure()) | self.metrics
@@ -130,7 +138,20 @@ class Spec(Section):
                 continue
             names = REPORTED_TOGETHER if metric in REPORTED_TOGETHER else (metric,)
             measures = dict.fromkeys(names, Measure()) | measures
-        return {name: measure.with_kind(name) for name, measure in measures.items()}
+        measures = {name: measure.with_kind(name) for name, measure in measures.items()}
+        if self.train.task.learns_from_rewards:
+            return self._with_reward_sum(measures)
+        return measures
+
+    def _with_reward_sum(self, measures: dict[str, Measure]) -> dict[str, Measure]:
+        """Returns the measures with each reward among them, and last of all the rewards' sum."""
+        measures = {name: measure for name, measure in measures.items() if name != REWARD}
+        parts = {}
+        for name, weight in self.train.rewards.items():
+            parts[name] = RewardPart(measures.setdefault(name, Measure().with_kind(name)), weight)
+        if parts:
+            measures[REWARD] = RewardSum(summed=parts)
+        return measures
 
     def measures_of(self, needs: str) -> dict[str, Measure]:
         """Returns the measures that are computed from `needs`, such as `answers`."""

@@ -13,12 +13,15 @@ from sweeper.spec.values import Count, Duration, Fractions, Section, Text, Texts
 
 class Generation(Section):
     max_new_tokens: Annotated[Literal["auto"] | Count, either("auto or a number of tokens")] = "auto"
-    """The longest generated answer. `auto` is one and a half times the longest reference, and at least 128. Decoding
-    is greedy."""
+    """The longest generated answer. `auto` is one and a half times the longest reference, and at least 128, or for
+    `grpo` 512. Decoding is greedy. It also bounds the answers that `grpo` samples."""
     max_examples: Count = 256
     """How many eval examples are answered for the metrics on generated text."""
     samples: Annotated[Whole, Field(ge=0)] = 8
     """Without such a metric, how many the untuned model and each complete trial answer, for `sweeper samples`."""
+    probe_prompts: Annotated[Whole, Field(ge=0)] = 32
+    """For `grpo`, on how many prompts at most the untuned model must [show that it can learn](grpo.md#the-probe),
+    before the first trial. 0 skips that check."""
 
 
 _ByClass = Annotated[ByClass, Tag("<class>")]
@@ -43,9 +46,9 @@ class Sweep(Section):
     Beside a `budget`, it counts only if it is written."""
     metric: Text = SFT.default_metric
     """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
-    reports. For `dpo` and `orpo` the default is `preference_accuracy`, and where the model is searched,
-    `bits_per_byte`. A list is [several objectives](variants.md#several-objectives), of which the first names the
-    winner."""
+    reports. For `dpo` and `orpo` the default is `preference_accuracy`, for `grpo` it is `reward`, and where the model
+    is searched, `bits_per_byte`. A list is [several objectives](variants.md#several-objectives), of which the first
+    names the winner."""
     other_metrics: dict[Text, Literal["auto", "minimize", "maximize"]] = Field(default={})
     """The objectives after the first, with their directions. A list under `metric` fills it in."""
     limits: dict[Text, Limit] = Field(default={})

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from sweeper.spec.objectives import OBJECTIVES, SFT, SPECIFIC_SETTINGS, TrainingObjective
-from sweeper.spec.values import Count, Number, Positive, Section, Text, Texts, either
+from sweeper.spec.values import Count, Number, Positive, Section, Text, Texts, Whole, either
 from sweeper.spec.variants import LORA_SETTINGS
 
 
@@ -99,14 +99,31 @@ class Train(Section):
     neftune_noise_alpha: Annotated[Number, Field(ge=0)] | None = None
     """NEFTune's noise on the embeddings, such as 5. Its size depends on a padded batch's length, so such a trial is
     not packed, and its weights depend on the layout."""
-    beta: Positive = 0.1
-    """For `dpo`, how closely to keep to the untuned model. For `orpo`, the weight of the odds ratio."""
+    beta: Annotated[Number, Field(ge=0)] = 0.1
+    """For `dpo`, how closely to keep to the untuned model. For `orpo`, the weight of the odds ratio. For `grpo`, the
+    weight of the KL divergence from the untuned model, and there the default is 0."""
     dpo_loss: Literal["sigmoid", "ipo"] = "sigmoid"
     """The loss of `dpo`, as TRL names it."""
+    rewards: dict[Text, Number] = Field(default={})
+    """For `grpo`, the metrics that [reward an answer](rewards.md), with their weights: `{solved: 1, tidy: 0.2}`. The
+    default is `sweep.metric` alone."""
+    group_size: Annotated[Whole, Field(ge=2)] = 8
+    """For `grpo`, how many answers are sampled for each prompt. `batch_size` counts the prompts."""
+    temperature: Positive = 1.0
+    """For `grpo`, the temperature of the sampled answers. Evaluations are greedy."""
+    grpo_loss: Literal["dapo", "dr_grpo"] = "dapo"
+    """The loss of `grpo`, as TRL names it."""
 
     @property
     def task(self) -> TrainingObjective:
         return OBJECTIVES[self.objective]
+
+    @property
+    def examples_per_step(self) -> int:
+        """Returns what a step has to divide among ranks and micro-batches. For `grpo` that is its sampled answers."""
+        if self.task.learns_from_rewards:
+            return self.batch_size * self.group_size
+        return self.batch_size
 
     def epochs_of(self, examples: int) -> float:
         """Returns how many passes a trial makes over so many training examples."""

@@ -27,7 +27,7 @@ STUDY_KEYS = (
     "name", "uid", "settings", "workdir", "trials", "identity", "created", "model_commit", "data", "baseline", "parent",
     "confirmation", "spare", "optuna_id", "distributions", "budget", "trials_from", "loss_sets", "scored_with",
     "untuned_asked", "variants", "faults", "eval_rows", "place", "defaults", "test", "data_warnings", "homes",
-    "written_limits",
+    "written_limits", "full_group_size",
 )  # fmt: skip
 _VARIANT_KEYS = (
     "place", "cost", "weight", "identity", "parameters", "loss_sets", "defaults", "model_commit", "settings", "label",
@@ -131,6 +131,7 @@ class StudyRecord:
     defaults: dict[str, Any] = field(default_factory=dict)  # see `migrations/kept_defaults.py`
     homes: dict[str, str] = field(default_factory=dict)  # once it has moved: each output folder so far, and its workdir
     written_limits: str = ""  # `sweep.limits` in the spec file when that was last run, which shows a later edit
+    full_group_size: int | None = None  # that of a budget's full trial of `grpo`: the largest that the study began with
 
     plain_variant: VariantRecord = field(init=False)
     searched_variants: dict[str, VariantRecord] = field(init=False)  # by key: those that have been set up
@@ -157,6 +158,14 @@ class StudyRecord:
         a child study's, or one that could not be set up.
         """
         return self.searched_variants.get(key, self.plain_variant)
+
+    def weight_of(self, variant: str, params: Mapping[str, Any]) -> float:
+        """Returns what a whole trial costs, in the budget's full trials. Without a group size, it has the largest."""
+        weight = self.variant(variant).weight
+        if self.full_group_size is None:
+            return weight
+        group_size = params.get("group_size") or self.spec.variant(variant).spec.largest_group_size
+        return float(weight * group_size / self.full_group_size)
 
     def variants_for(self, spec: Spec) -> dict[str, VariantRecord]:
         """Returns by key the stored variants that a run of `spec` goes on with."""

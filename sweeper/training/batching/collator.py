@@ -33,6 +33,7 @@ class Batch:
     raw_tokens: int  # with padding
     blocks: Blocks | None  # where the examples of a packed row lie
     logits: Logits
+    temperature: float = 1.0  # the logits are divided by it
 
 
 @dataclass(frozen=True)

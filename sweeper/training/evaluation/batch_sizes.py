@@ -12,7 +12,7 @@ _OF_IDLE_MEMORY = 0.7  # the share of the room of training's activations that ge
 
 @dataclass(frozen=True)
 class BatchSizes:
-    """Every rank must ask, and all get the same answer."""
+    """For an evaluation every rank must ask, and all get the same answer."""
 
     worker: Worker
     settings: TrialSettings
@@ -31,10 +31,17 @@ class BatchSizes:
         worker = self.worker
         data = worker.eval_data
         longest_prompt = max((data.split[question.row].prompt_length for question in data.questions), default=0)
-        tokens = longest_prompt + max_new_tokens
+        return self._settled(self._rows_that_fit(longest_prompt + max_new_tokens))
+
+    def for_sampling(self, max_new_tokens: int) -> int:
+        """Returns how many answers `grpo` samples at once. A micro-batch that is set bounds only the backward pass."""
+        longest_prompt = int(self.worker.train_split.prompt_lengths.max())
+        return max(self.micro_batch_size, self._rows_that_fit(longest_prompt + max_new_tokens))
+
+    def _rows_that_fit(self, tokens: int) -> int:
+        worker = self.worker
         room = max(worker.spare_bytes, int(_OF_IDLE_MEMORY * memory.idle_bytes(worker.ranks.device)))
-        fitting = generation.batch_size_for(worker.base, worker.collator.hidden_size, tokens, room)
-        return self._settled(fitting)
+        return generation.batch_size_for(worker.base, worker.collator.hidden_size, tokens, room)
 
     def _settled(self, fitting: int) -> int:
         # An int8 layer's outliers depend on the whole batch, so only examples alone have a score of their own.

@@ -90,10 +90,12 @@ class Evaluator:
         if untuned and split.name in self.loss.reference:
             outputs = self.loss.reference[split.name]
         else:
-            outputs = self.outputs(model, wrapped, split)
+            outputs = np.zeros((len(split), self.loss.width))
+            if len(rows := np.flatnonzero(split.targets)):  # a row of `grpo` may have no reference
+                outputs[rows] = self.outputs(model, wrapped, split, rows)
         examples = self.loss.scored(outputs, split)
         losses = self._scores(examples, measures={})
-        if not math.isfinite(losses["eval_loss"]):
+        if not math.isfinite(losses.get("eval_loss", 0.0)):
             return losses, examples
         if "bits_per_byte" in self.settings.measures:
             examples = self._with_bits_per_byte(examples)
@@ -101,8 +103,7 @@ class Evaluator:
         if split.label_names:
             examples = self._with_predicted_labels(examples, untuned)
         elif self.answer_measures:
-            answered = self.answers(model, saved_answers)
-            examples = dataclasses.replace(examples, answers=answered.answers, cut=answered.cut)
+            examples = examples.with_answers(self.answers(model, saved_answers))
         if self.answer_measures:
             examples = self.scorer.score(examples)
         return self._scores(examples, self.settings.measures), examples
@@ -197,7 +198,4 @@ class Evaluator:
             by_index.update(share)
         if len(by_index) != len(self.data.questions):
             return Examples()
-        tokens = [by_index[index] for index in sorted(by_index)]
-        decoder = self.generator.decoder
-        cut = [index for index, ids in enumerate(tokens) if decoder.end(ids) is None]
-        return Examples(answers=list(map(decoder.text, tokens, self.data.questions)), cut=cut)
+        return self.generator.decoder.answers([by_index[index] for index in sorted(by_index)], self.data.questions)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.errors import ScorerChanged, ScorerFailed
-from sweeper.metrics.scoring import Scoring, with_rows
+from sweeper.metrics.scorers import subject_of
+from sweeper.metrics.scoring import Scoring, has_scores, with_rows
 from sweeper.protocol.examples import Examples, Question
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import Request
@@ -33,7 +34,7 @@ class AnswerScorer:
         done = self.folder.scored(self.scorings)
         result = None
         if self.ranks.is_first:
-            result = self._rows_or_error(examples.answers)
+            result = self._rows_or_error(examples)
             done.touch()
         else:
             while not done.exists():  # a scorer may take minutes, which is too long for a collective
@@ -45,19 +46,23 @@ class AnswerScorer:
             examples = with_rows(examples, name, self.measures[name], rows)
         return examples
 
-    def _rows_or_error(self, answers: list[str]) -> Rows | ScorerFailed | ScorerChanged:
+    def _rows_or_error(self, examples: Examples) -> Rows | ScorerFailed | ScorerChanged:
+        spec = Spec.model_validate(self.request.spec)
+        scoring = Scoring(self.questions, Path(self.request.workdir or "."), self.pulse, spec.folder)
         try:
-            return {name: self._rows(name, answers) for name in self.measures}
+            rows = {name: self._rows(scoring, name, examples) for name in self.measures}
         except (ScorerFailed, ScorerChanged) as error:
             return error
+        ranking = spec.sweep.metric
+        if rows.get(ranking) and not has_scores(rows[ranking]):
+            return ScorerFailed(f"{ranking} is None for every held-out answer, so nothing can be ranked by it.")
+        return rows
 
-    def _rows(self, name: str, answers: list[str]) -> list[Any]:
+    def _rows(self, scoring: Scoring, name: str, examples: Examples) -> list[Any]:
         measure = self.measures[name]
-        study_folder = Spec.model_validate(self.request.spec).folder
-        scoring = Scoring(self.questions, Path(self.request.workdir or "."), self.pulse, study_folder)
-        (rows,), fingerprint = scoring.rows(name, measure, [answers])
+        (rows,), fingerprint = scoring.rows(name, measure, [examples.answers], [examples.completions])
         stored_fingerprints = self.request.fingerprints or {}
         if stored_fingerprints.get(name, fingerprint) != fingerprint:
-            what = f"The scorer {measure.scorer}" if measure.scorer else "The definition"
-            raise ScorerChanged(f"{what} of metrics.{name} has changed since it gave the stored scores.")
+            what = subject_of(name, measure) if measure.function else f"The definition of metrics.{name}"
+            raise ScorerChanged(f"{what} has changed since it gave the stored scores.")
         return rows

@@ -1,4 +1,4 @@
-"""Greedy answers to prompts: each once, shared among the ranks, and by the fastest way that suits the model."""
+"""Answers to prompts: each once, shared among the ranks, and by the fastest way that suits the model."""
 
 import contextlib
 import gc
@@ -16,8 +16,9 @@ from sweeper.models import architectures
 from sweeper.training import failures
 from sweeper.training.batching.collator import Collator
 from sweeper.training.batching.schedule import deal
+from sweeper.training.generation.answers import Answer, Greedy
 from sweeper.training.generation.batches import FixedBatches
-from sweeper.training.generation.refilling import Answer, RefillingBatch
+from sweeper.training.generation.refilling import RefillingBatch
 from sweeper.training.generation.refilling_check import can_refill
 from sweeper.training.ranks import Ranks
 
@@ -40,6 +41,7 @@ class Abilities:
     """What is found out about a base model once, for all of its trials."""
 
     refills: bool | None = None
+    position_limit: float | None = None
 
 
 @dataclass
@@ -58,35 +60,49 @@ class Generator:
     def share_answered(self) -> float:
         return sum(answer.is_finished for answer in self.own_answers) / max(1, len(self.own_answers))
 
-    @torch.no_grad()
     def rank_answers(self, model: Any, prompts: Sequence[np.ndarray]) -> dict[int, list[int]]:
-        """Returns the generated tokens for this rank's share of the prompts, by the prompt's index."""
-        rows = min(self.batch_size(), self.most_rows)
-        position_limit = architectures.position_limit(model.config.to_dict()) or math.inf
-        by_content = {ids.tobytes(): self._blank_answer(ids, position_limit) for ids in prompts}
-        answers = list(by_content.values())
-        batches = self._own_batches(answers, rows, position_limit)  # one rank may go another way than its peers
-        self.own_answers = [answer for batch in batches for answer in batch]
-        if rows > 1 and self._refills(model):
-            self._answer_refilling(model, self.own_answers, rows)
-        else:
-            self._answer_in_batches(model, batches)
+        """Returns the greedy tokens for this rank's share of the prompts, by the prompt's index."""
+        by_content = {ids.tobytes(): self.blank_answer(model, ids) for ids in prompts}
+        self._answer(model, list(by_content.values()), Greedy(), self.ranks.rank, self.ranks.size)
         in_order = (by_content[ids.tobytes()] for ids in prompts)
         return {index: answer.tokens for index, answer in enumerate(in_order) if answer.is_finished}
 
-    def _blank_answer(self, prompt: np.ndarray, position_limit: float) -> Answer:
+    def answer_all(self, model: Any, answers: list[Answer], chooser: Greedy) -> None:
+        """Finishes answers that are this rank's alone."""
+        self._answer(model, answers, chooser, rank=0, world_size=1)
+
+    def blank_answer(self, model: Any, prompt: np.ndarray) -> Answer:
         if not len(prompt):
             prompt = np.full(1, self.collator.pad_id)
-        return Answer(prompt, most_tokens=int(min(self.max_new_tokens, max(position_limit - len(prompt), 1))))
+        room = max(self._position_limit(model) - len(prompt), 1)
+        return Answer(prompt, most_tokens=int(min(self.max_new_tokens, room)))
 
-    def _own_batches(self, answers: list[Answer], rows: int, position_limit: float) -> list[list[Answer]]:
-        """Returns this rank's share, which does not depend on `rows`, in batches of like lengths."""
-        lengths = np.array([len(answer.prompt) for answer in answers])
+    def _position_limit(self, model: Any) -> float:
+        if self.abilities.position_limit is None:
+            self.abilities.position_limit = architectures.position_limit(model.config.to_dict()) or math.inf
+        return self.abilities.position_limit
+
+    @torch.no_grad()
+    def _answer(self, model: Any, answers: list[Answer], chooser: Greedy, rank: int, world_size: int) -> None:
+        rows = min(self.batch_size(), self.most_rows)
+        batches = self._own_batches(
+            model, answers, rows, rank, world_size
+        )  # one rank may go another way than its peers
+        self.own_answers = [answer for batch in batches for answer in batch]
+        if rows > 1 and self._refills(model):
+            self._answer_refilling(model, self.own_answers, rows, chooser)
+        else:
+            self._answer_in_batches(model, batches, chooser)
+
+    def _own_batches(self, model: Any, answers: list[Answer], rows: int, rank: int, size: int) -> list[list[Answer]]:
+        """Returns the share of one of so many ranks, which does not depend on `rows`, in batches of like lengths."""
+        lengths = np.array([len(answer.prompt) for answer in answers], int)
+        border = self.collator.rotary_border
         # An answer that grows past a border would take the others in a fixed batch along.
-        room = min(position_limit, self.collator.rotary_border or math.inf) - lengths
+        room = min(self._position_limit(model), border or math.inf) - lengths
         may_cross = (room >= 0) & (room < self.max_new_tokens)
-        alone = self._deal(np.flatnonzero(may_cross), lengths, 1)
-        together = self._deal(np.flatnonzero(~may_cross), lengths, rows)
+        alone = deal(np.flatnonzero(may_cross), lengths, rank, size, 1, border)
+        together = deal(np.flatnonzero(~may_cross), lengths, rank, size, rows, border)
         return [[answers[index] for index in batch] for batch in alone + together]
 
     def _refills(self, model: Any) -> bool:
@@ -94,14 +110,14 @@ class Generator:
             self.abilities.refills = not self.in_lockstep and can_refill(model, self.collator)
         return self.abilities.refills
 
-    def _answer_refilling(self, model: Any, answers: list[Answer], rows: int) -> None:
+    def _answer_refilling(self, model: Any, answers: list[Answer], rows: int, chooser: Greedy) -> None:
         while unfinished := [answer for answer in answers if not answer.is_finished]:
             rows = min(rows, self.most_rows, len(unfinished))
             with self._halving_if_out_of_memory(rows):
-                RefillingBatch(model, self.collator, unfinished, rows, self.decoder.stops).run(self.pulse)
+                RefillingBatch(model, self.collator, unfinished, rows, self.decoder.stops, chooser).run(self.pulse)
 
-    def _answer_in_batches(self, model: Any, batches: list[list[Answer]]) -> None:
-        fixed = FixedBatches(model, self.collator, self.decoder.stops, self.in_lockstep, self.pulse)
+    def _answer_in_batches(self, model: Any, batches: list[list[Answer]], chooser: Greedy) -> None:
+        fixed = FixedBatches(model, self.collator, self.decoder.stops, self.in_lockstep, self.pulse, chooser)
         while batches:
             batch = batches.pop(0)
             if len(batch) <= self.most_rows and (batch or self.in_lockstep):
@@ -113,13 +129,9 @@ class Generator:
 
     def _answer_batch(self, fixed: FixedBatches, batch: list[Answer]) -> None:
         most_tokens = min((answer.most_tokens for answer in batch), default=self.max_new_tokens)
-        generated = fixed.answer([answer.prompt for answer in batch], most_tokens)
-        for answer, tokens in zip(batch, generated, strict=True):
-            answer.tokens = tokens
+        for answer, tokens in zip(batch, fixed.answer(batch, most_tokens), strict=True):
+            answer.extend(tokens, set(self.decoder.stops))
             answer.is_finished = True
-
-    def _deal(self, indices: np.ndarray, lengths: np.ndarray, rows: int) -> list[np.ndarray]:
-        return deal(indices, lengths, self.ranks.rank, self.ranks.size, rows, self.collator.rotary_border)
 
     @contextlib.contextmanager
     def _halving_if_out_of_memory(self, rows: int) -> Iterator[None]:

@@ -8,10 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import Cache, DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from sweeper.training.batching.collator import Collator
+from sweeper.training.generation.answers import Answer, Greedy
 
 _FINISHED_SHARE = 1 / 8  # of a batch: then its finished rows are dropped, which costs a copy of the cache
 
@@ -31,6 +40,18 @@ class _EnoughRowsFinished(StoppingCriteria):
         return self.finished | (self.finished.float().mean() >= self.share)
 
 
+class _Chosen(LogitsProcessor):
+    """Leaves `generate` only the tokens that are chosen for these answers."""
+
+    def __init__(self, chooser: Greedy, answers: list[Answer]) -> None:
+        self.chooser = chooser
+        self.answers = answers
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        tokens = self.chooser.choose(self.answers, scores)
+        return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
+
+
 @dataclass
 class FixedBatches:
     model: Any
@@ -38,9 +59,12 @@ class FixedBatches:
     stops: list[int]
     in_lockstep: bool  # the weights are sharded, so every rank must make each forward pass
     pulse: Callable[[], None]
+    chooser: Greedy
 
-    def answer(self, prompts: list[np.ndarray], most_tokens: int) -> list[list[int]]:
+    def answer(self, batch: list[Answer], most_tokens: int) -> list[list[int]]:
         """Drops finished rows now and then. `generate` would go on computing them until the longest answer ends."""
+        self.chooser.begin(batch)
+        prompts = [answer.prompt for answer in batch]
         drops_rows = len(prompts) > 1 and not self.in_lockstep and self._has_plain_cache
         inputs = self.collator.prompts(prompts)
         answer_start = inputs["input_ids"].shape[1] if self.collator.decoder_start_id is None else 1
@@ -49,7 +73,8 @@ class FixedBatches:
         answers: dict[int, list[int]] = {}
         tokens_made = 0
         while True:
-            output = self._generate(inputs, most_tokens - tokens_made, finished_share)
+            going_on = [batch[row] for row in rows if batch]  # a rank with no prompts has a filler
+            output = self._generate(inputs, most_tokens - tokens_made, finished_share, going_on)
             tokens = output.sequences[:, answer_start:].tolist()
             answers.update(zip(rows.tolist(), tokens, strict=True))
             unfinished = self._unfinished(tokens, most_tokens)
@@ -63,7 +88,7 @@ class FixedBatches:
         stops = set(self.stops)
         return [index for index, ids in enumerate(tokens) if len(ids) < most_tokens and stops.isdisjoint(ids)]
 
-    def _generate(self, inputs: dict[str, Any], most_tokens: int, finished_share: float) -> Any:
+    def _generate(self, inputs: dict[str, Any], most_tokens: int, finished_share: float, answers: list[Answer]) -> Any:
         greedy = GenerationConfig(
             do_sample=False,
             num_beams=1,
@@ -80,8 +105,13 @@ class FixedBatches:
         )
         stops = torch.tensor(self.stops, device=self.collator.device)
         criteria = StoppingCriteriaList([_EnoughRowsFinished(stops, finished_share, self.pulse)])
+        processors = LogitsProcessorList([_Chosen(self.chooser, answers)] if answers else [])
         return self.model.generate(
-            **inputs, generation_config=greedy, stopping_criteria=criteria, synced_gpus=self.in_lockstep
+            **inputs,
+            generation_config=greedy,
+            logits_processor=processors,
+            stopping_criteria=criteria,
+            synced_gpus=self.in_lockstep,
         )
 
     @functools.cached_property
@@ -91,7 +121,7 @@ class FixedBatches:
         # Multimodal wrappers and a model's own code may keep more elsewhere.
         if config.is_encoder_decoder or config.get_text_config() is not config or "auto_map" in vars(config):
             return False
-        _, cache = _cache_of(self._generate(self.collator.prompts([]), 1, math.inf))
+        _, cache = _cache_of(self._generate(self.collator.prompts([]), 1, math.inf, answers=[]))
         if type(cache) is not DynamicCache:
             return False
         return {type(layer) for layer in cache.layers} <= {DynamicLayer, DynamicSlidingWindowLayer}

@@ -1,14 +1,14 @@
-"""Continuous batching: greedy answers in a fixed cache, whose finished rows go to the prompts that wait."""
+"""Continuous batching: answers in a fixed cache, whose finished rows go to the prompts that wait."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from sweeper.training.batching.collator import Collator
+from sweeper.training.generation.answers import Answer, Greedy
 from sweeper.training.generation.cache import CachedModel
 
 TOKENS_BETWEEN_READS = 4  # An answer that ends sooner is computed in vain until then.
@@ -16,46 +16,33 @@ _REFILL_SHARE = 1 / 8  # of the rows must be free, since reading new prompts tak
 _MOST_TOKENS_READ = {"cuda": 4096, "cpu": 1024}  # in one pass
 
 
-@dataclass(eq=False)
-class Answer:
-    prompt: np.ndarray
-    most_tokens: int
-    tokens: list[int] = field(default_factory=list)
-    is_finished: bool = False
-
-    def extend(self, tokens: list[int], stops: set[int]) -> None:
-        for token in tokens:
-            if not self.is_finished:
-                self.tokens.append(token)
-                self.is_finished = token in stops or len(self.tokens) == self.most_tokens
-
-    @property
-    def position(self) -> int:
-        """That of its latest token, which the model has yet to read."""
-        return len(self.prompt) + len(self.tokens) - 1
-
-
 class RefillingBatch:
     """The answers that are under way always have the cache's first rows, in their order."""
 
-    def __init__(self, model: Any, collator: Collator, answers: list[Answer], rows: int, stops: list[int]) -> None:
+    def __init__(
+        self, model: Any, collator: Collator, answers: list[Answer], rows: int, stops: list[int], chooser: Greedy
+    ) -> None:
         length = max(len(answer.prompt) + answer.most_tokens for answer in answers)
         self.cached = CachedModel(model, collator, min(rows, len(answers)), length)
         self.collator = collator
         self.stops = set(stops)
+        self.chooser = chooser
         self.most_tokens_read = _MOST_TOKENS_READ[collator.device.type]
-        self.shared = _shared_length([answer.prompt for answer in answers])
-        self.waiting = deque(sorted(answers, key=lambda answer: -len(answer.prompt)))
+        groups = _by_prompt(answers, most=self.cached.rows)
+        self.shared = _shared_length([group[0].prompt for group in groups])
+        self.waiting = deque(sorted(groups, key=lambda group: -len(group[0].prompt)))
         self.active: list[Answer] = []
 
     def run(self, pulse: Callable[[], None]) -> None:
         """Finishes all the answers."""
         if self.shared:
-            self._read(0, [self.waiting[0].prompt[: self.shared]], start=0)
+            self._read(0, [self.waiting[0][0].prompt[: self.shared]], start=0)
             self.cached.spread_first_row(self.shared)
         while self.waiting or self.active:
             if self._free_rows() >= _REFILL_SHARE * self.cached.rows:
-                self._refill(pulse)
+                while groups := self._admit():
+                    self._begin(groups)
+                    pulse()
             self._extend()
             self._free_finished_rows()
             pulse()
@@ -63,19 +50,38 @@ class RefillingBatch:
     def _free_rows(self) -> int:
         return self.cached.rows - len(self.active)
 
-    def _refill(self, pulse: Callable[[], None]) -> None:
-        while self.waiting and self._free_rows():
-            fitting = max(1, self.most_tokens_read // (len(self.waiting[0].prompt) - self.shared))
-            admitted = [self.waiting.popleft() for _ in range(min(fitting, self._free_rows(), len(self.waiting)))]
-            first_row = len(self.active)
-            self.cached.clear(slice(first_row, first_row + len(admitted)), start=self.shared)
-            logits = self._read(first_row, [answer.prompt for answer in admitted], start=self.shared)
-            for answer, token in zip(admitted, logits.argmax(1).tolist(), strict=True):
-                answer.tokens = []
-                answer.extend([token], self.stops)
-            self.active += admitted
-            self._free_finished_rows()
-            pulse()
+    def _admit(self) -> list[list[Answer]]:
+        """Takes as many waiting groups as there are rows for, and as one pass can read the prompts of."""
+        if not self.waiting:
+            return []
+        fitting = max(1, self.most_tokens_read // (len(self.waiting[0][0].prompt) - self.shared))
+        free_rows = self._free_rows()
+        groups: list[list[Answer]] = []
+        while self.waiting and len(groups) < fitting and len(self.waiting[0]) <= free_rows:
+            groups.append(self.waiting.popleft())
+            free_rows -= len(groups[-1])
+        return groups
+
+    def _begin(self, groups: list[list[Answer]]) -> None:
+        """Reads each prompt into one row, copies that for the rest of its group, and gives all their first tokens."""
+        first_row = len(self.active)
+        answers = [group[0] for group in groups]
+        owners = list(range(len(groups)))  # for each answer, its group
+        for number, (_, *others) in enumerate(groups):
+            answers += others
+            owners += [number] * len(others)
+        self.cached.clear(slice(first_row, first_row + len(answers)), start=self.shared)
+        logits = self._read(first_row, [group[0].prompt for group in groups], start=self.shared)
+        if len(answers) > len(groups):
+            sources = [first_row + owner for owner in owners[len(groups) :]]
+            targets = list(range(first_row + len(groups), first_row + len(answers)))
+            self.cached.move(sources, targets, length=len(answers[0].prompt))
+            logits = logits.index_select(0, self.collator.tensor(np.array(owners)))
+        self.chooser.begin(answers)
+        for answer, token in zip(answers, self.chooser.choose(answers, logits).tolist(), strict=True):
+            answer.extend([token], self.stops)
+        self.active += answers
+        self._free_finished_rows()
 
     def _read(self, first_row: int, prompts: list[np.ndarray], start: int) -> torch.Tensor:
         """Returns the logits after each prompt. One that is too long for a pass comes alone, and takes several."""
@@ -95,7 +101,7 @@ class RefillingBatch:
         tokens = self.collator.tensor(np.array([answer.tokens[-1] for answer in self.active]))
         made = []
         for on_device, on_host in zip(self.collator.tensor(positions), positions, strict=True):
-            tokens = self.cached.step(tokens, on_device, int(on_host.max())).argmax(1)
+            tokens = self.chooser.choose(self.active, self.cached.step(tokens, on_device, int(on_host.max())))
             made.append(tokens)
         for answer, new_tokens in zip(self.active, torch.stack(made, 1).tolist(), strict=True):
             answer.extend(new_tokens, self.stops)
@@ -111,6 +117,14 @@ class RefillingBatch:
         for hole, row in zip(holes, last, strict=True):
             self.active[hole] = self.active[row]
         del self.active[count:]
+
+
+def _by_prompt(answers: list[Answer], most: int) -> list[list[Answer]]:
+    """Returns the answers in groups that have the same prompt, and no more than `most` members."""
+    by_content = defaultdict(list)
+    for answer in answers:
+        by_content[answer.prompt.tobytes()].append(answer)
+    return [alike[start : start + most] for alike in by_content.values() for start in range(0, len(alike), most)]
 
 
 def _shared_length(prompts: list[np.ndarray]) -> int:

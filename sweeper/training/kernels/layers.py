@@ -1,5 +1,6 @@
 """A shorter way through the LoRA layers of a model that is not sharded. The mathematics stays the same."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,3 +58,14 @@ class FusedAdapter:
         else:
             output.addmm_(low, up_weight, alpha=self.scaling)
         return output.view(*inputs.shape[:-1], output.shape[-1])
+
+
+@contextlib.contextmanager
+def adapters_off(model: Any) -> Iterator[None]:
+    """Makes it the untuned model for a moment. An earlier study's adapter lies in the base layers, and stays on."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(model.disable_adapter())
+        for layer, _ in lora_layers(model):
+            if isinstance(getattr(layer.forward, "__self__", None), FusedAdapter):  # it never looks at PEFT's switch
+                stack.enter_context(compat.forward_replaced(layer, layer.base_layer))
+        yield

@@ -63,7 +63,7 @@ def summed(wrapped: Any, model: Any, batch: Batch, width: int) -> torch.Tensor:
 
 
 def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
-    """Returns the negative log-likelihood of each target.
+    """Returns the negative log-likelihood of each target, at the batch's temperature.
 
     The output layer sees only the positions that have a target. Narrowing its input, instead of calling it
     ourselves, keeps whatever the model does to its logits afterwards, such as soft-capping.
@@ -90,7 +90,14 @@ def losses(model: Any, head: Any, batch: Batch) -> torch.Tensor:
         return in_chunks[0].to(logits.device) + 0 * logits.sum()
     if not narrowed:
         logits = logits.index_select(0, batch.positions)
-    return _CrossEntropy.apply(logits.float(), batch.targets)
+    return _cross_entropy(logits, batch.targets, batch.temperature)
+
+
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
+    logits = logits.float()
+    if temperature != 1:
+        logits = logits / temperature
+    return _CrossEntropy.apply(logits, targets)
 
 
 def _chunked(output_layer: Any, batch: Batch, results: list[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
@@ -101,7 +108,7 @@ def _chunked(output_layer: Any, batch: Batch, results: list[torch.Tensor], hidde
 
     def chunk_losses(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = finish(output_layer(states))[0]
-        return _CrossEntropy.apply(logits.float(), targets.to(logits.device))
+        return _cross_entropy(logits, targets.to(logits.device), batch.temperature)
 
     chunks = zip(hidden.split(size, dim=1), batch.targets.split(size), strict=True)
     results.append(torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks]))

@@ -72,6 +72,11 @@ class Engine(abc.ABC):
         self.accelerator.sync_gradients = is_last
         yield
 
+    @property
+    def steps_without_a_pass(self) -> bool:
+        """Whether `step` works after any number of backward passes, none of which was told that it is the last."""
+        return False
+
     def backward(self, loss: torch.Tensor) -> None:
         self.accelerator.backward(loss)
 
@@ -82,6 +87,7 @@ class Engine(abc.ABC):
 
     def step(self) -> SupportsFloat | None:
         """Clips the gradients and updates the weights. Returns the gradients' norm from before the clipping, unread."""
+        self.accelerator.sync_gradients = True  # or accelerate's optimiser would do nothing
         norm = self.clip_gradients(self.settings.train.max_grad_norm or math.inf)
         self.optimizer.step()
         # A step in which fp16 overflows is skipped. A fused optimiser does not say so, and its schedule moves on.

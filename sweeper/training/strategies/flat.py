@@ -67,6 +67,10 @@ class FlatEngine(UnshardedEngine):
     def is_wrapped_as_asked(self) -> bool:
         return True  # `clip_gradients` joins the ranks, whose number `Ranks` has checked
 
+    @property
+    def steps_without_a_pass(self) -> bool:
+        return self.accelerator.scaler is None  # fp16's scale exists only after a backward pass
+
     def clip_gradients(self, max_norm: float) -> torch.Tensor:
         if self.ranks.size > 1:
             self.ranks.total(self.gradients).div_(self.ranks.size)

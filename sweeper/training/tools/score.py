@@ -28,6 +28,7 @@ from sweeper.training.modeling.chaining import EarlierAdapter
 from sweeper.training.modeling.loading import load_base, rotary_border
 from sweeper.training.objectives import loss_class
 from sweeper.training.objectives.preference import CHOSEN, REJECTED
+from sweeper.training.policy import probe
 from sweeper.training.ranks import Ranks
 from sweeper.training.tools import merge
 
@@ -40,7 +41,8 @@ def run(request: Request, folder: AttemptFolder) -> None:
     tool = ScoringTool(request, folder)
     tool.complete_reference()
     gc.collect()
-    tool.channel.send(tool.evaluate(tool.load_model()))
+    model = tool.load_model()
+    tool.channel.send(tool.probe(model) if tool.task.probes else tool.evaluate(model))
     tool.channel.send(Finished("complete"))
     tool.ranks.barrier()
 
@@ -53,6 +55,7 @@ class ScoringTool:
         spec = Spec.model_validate(request.spec)
         if dtype := request.tool.dtype:  # the untuned model is then measured in that type too
             spec = spec.with_settings({"model.dtype": dtype})
+        self.spec = spec
         self.settings = TrialSettings.of(spec, {})
         self.task = request.tool
         self.weights = request.tool.weights  # None for the untuned model
@@ -108,6 +111,11 @@ class ScoringTool:
         elif self.merge_into and evaluator.answers_are_only_samples:
             details |= evaluator.samples(model).details()
         return Evaluation(1.0, metrics, example_losses=examples.losses, details=details)
+
+    def probe(self, model: Any) -> Evaluation:
+        evaluator = self._evaluator(model, batch_size=BATCH_SIZE)
+        found = probe.run(model, self.spec, self.prepared.split("train"), evaluator)
+        return Evaluation(0.0, metrics={}, details=found.details())
 
     def _load(self, path: Path, on_host: bool = False, **model_settings: Any) -> Any:
         settings = self.settings.for_inference(**model_settings)
