@@ -15,6 +15,7 @@ from sweeper.data.summary import SplitSummary
 from sweeper.driver import disk
 from sweeper.driver.kinds import Setup
 from sweeper.errors import InputError, RunError
+from sweeper.protocol import curves
 from sweeper.protocol.folders import StudyFolder
 from sweeper.protocol.messages import Params
 from sweeper.search.budget import Ledger, most_parked
@@ -141,7 +142,10 @@ def _full_trial_seconds(spec: Spec, setup: Setup, run: TrialRecord) -> float:
     """Returns how long this run would have taken at its full length, with all its evaluations."""
     training_set = _training_set(setup, run.variant)
     train = setup.variants[run.variant].spec.train_with(run.params)
-    tokens = train.epochs_of(training_set.examples) * training_set.tokens
+    epoch_tokens: float = training_set.tokens
+    if train.task.learns_from_rewards:  # its speed counts the sampled tokens
+        epoch_tokens = training_set.examples * train.group_size * (run.latest[curves.ANSWER_LENGTH] or 0)
+    tokens = train.epochs_of(training_set.examples) * epoch_tokens
     training = tokens / (run.latest["tokens_per_second"] or 1)
     evaluating = len(spec.sweep.evaluate_at) * (run.eval_seconds or 0)
     return float(training + evaluating)

@@ -276,17 +276,19 @@ class Study:
         Path(path).write_text(page, encoding="utf-8", errors="replace")
 
     def _report_page(self) -> str:
-        from sweeper.results.report import render
+        from sweeper.results.report import render, sampling
 
         snapshot = self.snapshot()
+        with self.store.read() as reader:
+            steps = sampling.steps_of(reader, snapshot.trials, snapshot.winner)
         if snapshot.winner is None:
-            return render(snapshot.study, snapshot.trials, None, None, [], None)
+            return render(snapshot.study, snapshot.trials, None, None, steps=steps)
         best = self.best()
         verdict = self.judge()
         with self.store.read() as reader:
             samples = answers.most_changed_first(reader, snapshot.trials[best.number])
             confusion = answers.confusion(reader, snapshot.trials[best.number])
-        return render(snapshot.study, snapshot.trials, best, verdict, samples, confusion)
+        return render(snapshot.study, snapshot.trials, best, verdict, samples, confusion, steps)
 
     def status(self) -> dict[str, Any]:
         """Returns how far the study is, as `status --json` prints it."""

@@ -22,7 +22,9 @@ from sweeper.cli.printing.output import say
 )
 @click.option("--gpus", type=click.IntRange(1, 100_000), help="How many that config ran on. Default: those here, or 1.")
 @click.option(
-    "--objective", type=click.Choice(["sft", "dpo", "orpo", "reward"]), help="The trainer that a TRL config is for."
+    "--objective",
+    type=click.Choice(["sft", "dpo", "orpo", "reward", "grpo"]),
+    help="What to train for, or the trainer that a TRL config is for. Alone, grpo writes its tutorial.",
 )
 def init(
     folder: Path,
@@ -34,28 +36,30 @@ def init(
     objective: str | None,
 ) -> None:
     """Write a runnable sweep.yaml: the quickstart, one fitted to a model and its data, or one around your config."""
-    from sweeper.api.init import write_converted, write_quickstart
+    from sweeper.api.init import write_quickstart
 
     describes_data = bool(model or data or columns)
     if config:
         if describes_data:
             raise click.UsageError("--from takes the model and the data from its file. Leave the other options out.")
+        from sweeper.api.init.converted import write_converted
+
         written = write_converted(folder, config, gpus, objective, say)
-    elif gpus or objective:
-        raise click.UsageError("--gpus and --objective describe the config of --from FILE.")
+    elif gpus:
+        raise click.UsageError("--gpus describes the config of --from FILE.")
     elif describes_data:
-        written = _write_fitted(folder, model, data, columns)
+        written = _write_fitted(folder, model, data, columns, objective)
     else:
-        written = write_quickstart(folder)
+        written = write_quickstart(folder, objective)
     _print_written(written)
 
 
-def _write_fitted(folder: Path, model: str | None, data: str | None, columns: str) -> list[Path]:
-    from sweeper.api.init import write_fitted
+def _write_fitted(folder: Path, model: str | None, data: str | None, columns: str, objective: str | None) -> list[Path]:
+    from sweeper.api.init.fitted import write_fitted
 
     if not (model and data):
         raise click.UsageError("Give both --model and --data, or neither.")
-    return write_fitted(folder, model, data, _parse_columns(columns), say)
+    return write_fitted(folder, model, data, _parse_columns(columns), objective, say)
 
 
 def _parse_columns(text: str) -> dict[str, str]:
@@ -70,4 +74,5 @@ def _parse_columns(text: str) -> dict[str, str]:
 
 def _print_written(paths: list[Path]) -> None:
     names = [str(path) for path in paths]
-    click.echo(f"Wrote {' and '.join(names)}. Next: sweeper run {shlex.quote(names[0])}")
+    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    click.echo(f"Wrote {listed}. Next: sweeper run {shlex.quote(names[0])}")

@@ -68,6 +68,8 @@ def _objective(draft: Draft, config: Config) -> None:
         trainer = config.text("rl", trainer)
     elif config.switch("reward_model"):
         trainer = "reward"
+    if trainer == "grpo":
+        raise config.error("rl", "is grpo, which is converted only from TRL's configs. Use init --objective grpo.")
     if trainer not in ("sft", "dpo", "ipo", "orpo", "reward"):
         raise config.cannot_train("rl", trainer, "It has dpo, ipo and orpo.")
     objective = trainer

@@ -21,6 +21,7 @@ class Draft:
     remarks: dict[str, str | None] = field(default_factory=dict)  # the comment beside each setting
     assumed: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # to be written beside the spec, by name
     examples: int | None = None  # how many are trained on, if the data was tokenised
 
     def set(self, name: str, value: Any, remark: str | None = None) -> None:

@@ -23,7 +23,11 @@ def _space_around(settings: dict[str, Any]) -> dict[str, Any]:
     space: dict[str, Any] = {"learning_rate": _log_range_around(settings["train.learning_rate"], factor=5)}
     if "train.beta" in settings:
         space["beta"] = _log_range_around(settings["train.beta"], factor=4)
-    else:
+    if "train.group_size" in settings:
+        temperature = settings["train.temperature"]
+        space["temperature"] = {"low": round(0.7 * temperature, 4), "high": round(1.2 * temperature, 4)}
+        space["group_size"] = [size for size in _halved_and_doubled(settings["train.group_size"]) if size > 1]
+    elif "train.beta" not in settings:
         space["weight_decay"] = {"low": 0.0, "high": 2 * settings["train.weight_decay"] or 0.1}
     if "train.lora_r" in settings:
         space["lora_r"] = _halved_and_doubled(settings["train.lora_r"])

@@ -56,12 +56,16 @@ def _names_in_section(section: str, settings: dict[str, Any]) -> list[str]:
 
 
 def _with_relative_paths(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes the data's paths within the working directory relative, so that the spec moves with the project."""
+    """Makes the paths within the working directory relative, so that the spec moves with the project."""
     train = [_relative(source, folder) for source in settings["data.train"]]
-    return settings | {
+    changes = {
         "data.train": train if len(train) > 1 else train[0],
         "data.eval": _relative(settings["data.eval"], folder),
     }
+    for name, entry in settings.items():
+        if name.startswith("metrics."):
+            changes[name] = {"reward": _relative(entry["reward"], folder)}
+    return settings | changes
 
 
 def _relative(source: Any, folder: Path) -> Any:

@@ -7,27 +7,29 @@ import re
 from functools import partial
 from pathlib import Path
 
+from sweeper.importers import trl_grpo
 from sweeper.importers.config import Config
 from sweeper.importers.draft import Draft
 from sweeper.importers.shared import datasets, keys, model, packing, sharding, sources, training
 from sweeper.importers.shared.datasets import Dataset, RowFormat
 from sweeper.spec.values import Count, Positive
 
-_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "reward": 1e-4}
+_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "reward": 1e-4, "grpo": 1e-6}
 # What each of these keys turns on, which sweeper cannot train.
 _REFUSED = {
-    "reward_funcs": "GRPO or RLOO", "num_generations": "GRPO or RLOO", "reward_model_name_or_path": "GRPO or RLOO",
+    "normalize_advantages": "RLOO", "reward_clip_range": "RLOO",
     "reward_model_path": "PPO or online DPO", "desirable_weight": "KTO", "undesirable_weight": "KTO",
     "cpo_alpha": "CPO", "simpo_gamma": "SimPO", "teacher_model_name_or_path": "distillation",
 }  # fmt: skip
 # The file does not name the command that it was for, but these keys belong to one.
 _TRAINER_KEYS = {
+    "grpo": ("reward_funcs", "num_generations", "reward_model_name_or_path", "reward_weights"),
     "reward": ("center_rewards_coefficient",),
     "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
     "dpo": ("precompute_ref_log_probs", "label_smoothing", "f_divergence_type", "sync_ref_model", "loss_weights"),
 }
 _LOSSES = {"sft": ("nll", "chunked_nll"), "dpo": ("sigmoid", "ipo")}
-_OTHER_TRAINERS = {"kto", "grpo", "rloo", "ppo", "cpo"}
+_OTHER_TRAINERS = {"kto", "rloo", "ppo", "cpo"}
 # Keys that change no weights.
 _HARMLESS = rf"""{keys.HARMLESS}
     | env | ignore_bias_buffers | packing_strategy | shuffle_dataset | lora_task_type | generate_during_eval
@@ -53,7 +55,10 @@ def convert(draft: Draft, config: Config) -> None:
     _adapters(draft, config)
     _model(draft, config)
     training.carry_trainer_arguments(draft, config, default_learning_rate=_LEARNING_RATES[draft.objective])
-    _max_length(draft, config)
+    if draft.objective == "grpo":
+        trl_grpo.carry(draft, config)
+    else:
+        _max_length(draft, config)
     if draft.objective == "sft":
         _loss_targets(draft, config, columns)
     datasets.carry_held_out(draft, config, "test_split_size")
@@ -61,7 +66,10 @@ def convert(draft: Draft, config: Config) -> None:
         _packing(draft, config)
     training.carry_warmup(draft, config)
     sharding.carry_sharding(draft, config)
-    draft.lose_unread(config, _HARMLESS, _NEUTRAL)
+    if draft.objective == "grpo":
+        draft.lose_unread(config, _HARMLESS + trl_grpo.HARMLESS, _NEUTRAL | trl_grpo.NEUTRAL)
+    else:
+        draft.lose_unread(config, _HARMLESS, _NEUTRAL)
 
 
 def _datasets(draft: Draft, config: Config) -> tuple[list[Dataset], list[Dataset]]:
@@ -106,9 +114,12 @@ def _objective(draft: Draft, config: Config, columns: list[str] | None) -> None:
     objective = draft.requested_objective
     if objective is None:
         objective, why = _objective_by_keys(config, losses) or _objective_by_name(config) or _likeliest(config, columns)
+        if objective == "grpo":  # RLOO has the same keys, so a file that is named for it is refused
+            _objective_by_name(config)
         draft.assume(f"The config is for TRL's {objective} trainer, {why}. If it is not, give --objective.")
     draft.set("train.objective", objective)
-    _refuse_other_losses(config, objective, losses)
+    if objective != "grpo":
+        _refuse_other_losses(config, objective, losses)
     if objective in ("dpo", "orpo"):
         draft.set("train.beta", config.get("beta", Positive, 0.1))
     if objective == "dpo":
@@ -170,8 +181,8 @@ def _adapters(draft: Draft, config: Config) -> None:
     draft.set("train.method", "lora")
     draft.set("train.lora_r", config.get("lora_r", Count, 16))
     draft.set("train.lora_alpha", config.get("lora_alpha", Positive, 32))
-    has_pairs = draft.objective != "sft"
-    is_dropout_off = has_pairs and config.switch("disable_dropout", True)
+    has_pairs = draft.objective not in ("sft", "grpo")
+    is_dropout_off = draft.objective != "sft" and config.switch("disable_dropout", has_pairs)
     if has_pairs and not is_dropout_off:
         draft.lose(config, "disable_dropout", "the adapters keep their dropout, but the model's own is off for pairs.")
     model.carry_dropout(draft, config, default=0.05, is_turned_off=is_dropout_off)

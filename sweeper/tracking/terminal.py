@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweeper.protocol import curves
 from sweeper.search.budget import planned, seconds_left, spending
 from sweeper.spec.settings import Spec
 from sweeper.store.records import StudyRecord, TrialRecord
@@ -113,13 +114,17 @@ class Screen:
 
 def picture(study: StudyRecord, trials: list[TrialRecord], slots: int) -> Group:
     """Returns the table of running trials, with a line on the whole study below it."""
-    table = _running_table(study.spec.sweep.metric, trials)
+    table = _running_table(study.spec, trials)
     return Group(table, Text(_progress_line(study, trials, slots), style="bold"))
 
 
-def _running_table(metric: str, trials: list[TrialRecord]) -> Table:
+def _running_table(spec: Spec, trials: list[TrialRecord]) -> Table:
+    metric = spec.sweep.metric
+    of_steps = {"loss": "train_loss"}
+    if spec.train.task.learns_from_rewards:  # whose loss says nothing
+        of_steps = {"sampled": curves.REWARD, "no signal": curves.NO_SIGNAL}
     table = Table(box=None, header_style="bold", pad_edge=False)
-    for title in ("trial", "devices", "progress", "", "loss", metric, "time"):
+    for title in ("trial", "devices", "progress", "", *of_steps, metric, "time"):
         table.add_column(Text(title), no_wrap=True, min_width=len(title))
     table.add_column("values", overflow="fold")
     running = [trial for trial in trials if trial.state == "running"]
@@ -130,7 +135,7 @@ def _running_table(metric: str, trials: list[TrialRecord]) -> Table:
             Text(trial.spans[-1].devices),
             ProgressBar(1, trial.progress, width=10),
             Text(f"{trial.progress:.0%}"),
-            Text(score_text(trial.latest.get("train_loss"))),
+            *(Text(score_text(trial.latest.get(name))) for name in of_steps.values()),
             Text(score_text(score)),
             Text(duration_text(trial.seconds)),
             Text(printable(params_text(trial.params))),

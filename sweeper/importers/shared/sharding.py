@@ -44,6 +44,8 @@ def carry_sharding(draft: Draft, config: Config) -> None:
 
 def _what_cannot_be_sharded(draft: Draft, strategy_name: str) -> str | None:
     strategy = STRATEGIES[strategy_name]
+    if draft.objective == "grpo":
+        return "GRPO's sampling"
     if strategy.shards_weights and draft.settings.get("train.use_dora"):
         return "DoRA"
     if not strategy.can_load(draft.settings["model.quantization"]):

@@ -18,6 +18,7 @@ def about(study: StudyRecord, argument: str, trials: Sequence[TrialRecord], winn
     doubts = [
         _worse_than_untuned(study, winner),
         _chosen_answers_less_likely(study, argument, winner),
+        _reward_may_be_gamed(study, argument),
         _pruned_trial_was_better(study, argument, trials, winner),
         _script_ended_early(study, argument, winner),
     ]
@@ -54,6 +55,12 @@ def _chosen_answers_less_likely(study: StudyRecord, argument: str, winner: Trial
             f"further. Read its answers with sweeper samples {argument}, and try a lower learning rate or another beta."
         )
     return None
+
+
+def _reward_may_be_gamed(study: StudyRecord, argument: str) -> str | None:
+    if not study.spec.train.task.learns_from_rewards:
+        return None
+    return f"A model can earn a reward in ways that nobody meant. Read what the winner says: sweeper samples {argument}"
 
 
 def _pruned_trial_was_better(

@@ -1,6 +1,6 @@
 """Renders a study as one HTML page that needs nothing else. Each helper gives the variables of one part of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -8,6 +8,7 @@ import jinja2
 
 from sweeper import wording
 from sweeper.results import data_warnings, held_out
+from sweeper.results.report import sampling
 from sweeper.results.report.figures import Figures
 from sweeper.results.sentences import sentences
 from sweeper.results.table import note_on
@@ -30,6 +31,7 @@ def render(
     verdict: Verdict | None,
     answers: Sequence[Row] = (),
     confusion: Confusion | None = None,
+    steps: Mapping[int, sampling.Steps] | None = None,
 ) -> str:
     """Returns the page. `best` and `verdict` are None while no trial can win."""
     spec = study.spec
@@ -48,6 +50,7 @@ def render(
         **_totals(trials),
         **_verdict_in_words(study, best, verdict),
         **_charts(figures, verdict),
+        sampling=sampling.charts(figures, steps) if steps else [],
         **_answers(answers, confusion),
         **_tables_of_trials(study, trials),
     )

@@ -20,12 +20,13 @@ from sweeper.wording import params_text, value_text
 Figure = dict[str, Any]  # or a part of one: a trace, an axis or an annotation
 COLOURS = {"winner": "#d9480f", "complete": "#1c64b8", "ended early": "#9aa3ad", "broken": "#7b2d8e"}  # by kind
 _DOTTED = {"dash": "dot", "color": "#333", "width": 1}
+_PROGRESS_AXIS = {"title": {"text": "share of its examples seen"}, "tickformat": ".0%"}
 _LONGEST_LABEL = 200
 _MOST_TICKS = 6  # on an axis of the parallel coordinates
 
 
 @dataclass(frozen=True)
-class _Line:
+class Line:
     """Holds the points of one trial in a chart."""
 
     trial: TrialRecord
@@ -68,8 +69,15 @@ class Figures:
             traces.append(_trace(kind, lines, "lines+markers"))
         if self.untuned is not None:
             traces.append({"x": [0, 1], "y": [self.untuned] * 2, "mode": "lines", "name": "untuned", "line": _DOTTED})
-        x_axis = {"title": {"text": "share of its examples seen"}, "tickformat": ".0%"}
-        return _figure(traces, x_axis, self.metric_label)
+        return _figure(traces, _PROGRESS_AXIS, self.metric_label)
+
+    def over_progress(self, lines: Sequence[Line], title: str) -> Figure:
+        """Returns a small chart of something that the trials' steps have reported."""
+        traces = []
+        for kind, trials in self.by_kind.items():
+            numbers = {trial.number for trial in trials}
+            traces.append(_trace(kind, [line for line in lines if line.trial.number in numbers], "lines"))
+        return _figure(traces, _PROGRESS_AXIS, _label(title), showlegend=False, height=260)
 
     def against(self, name: str) -> Figure:
         """Returns the scores against one hyperparameter."""
@@ -110,7 +118,7 @@ class Figures:
             heights[trial.number] = [axis.heights[index] for axis in axes]
         traces = []
         for kind, trials in self.scored_by_kind.items():
-            lines = [_Line(trial, places, heights[trial.number]) for trial in trials]
+            lines = [Line(trial, places, heights[trial.number]) for trial in trials]
             traces.append(_trace(kind, lines, "lines") | {"hoverinfo": "text"})
         x_axis = {
             "tickvals": places,
@@ -156,16 +164,16 @@ class Figures:
         _, latest = curve(self.spec, trial)[-1]
         return self.spec.objective.score(latest)
 
-    def _learning_curve(self, trial: TrialRecord) -> _Line:
+    def _learning_curve(self, trial: TrialRecord) -> Line:
         objective = self.spec.objective
         points = curve(self.spec, trial)
-        return _Line(trial, x=[progress for progress, _ in points], y=[objective.score(cost) for _, cost in points])
+        return Line(trial, x=[progress for progress, _ in points], y=[objective.score(cost) for _, cost in points])
 
-    def _point_against(self, name: str, trial: TrialRecord, is_number: bool) -> _Line:
+    def _point_against(self, name: str, trial: TrialRecord, is_number: bool) -> Line:
         value = trial.params[name]
         if not is_number:
             value = _label(value_text(value))
-        return _Line(trial, x=[value], y=[self._score(trial)])
+        return Line(trial, x=[value], y=[self._score(trial)])
 
     def _parallel_axes(self, trials: Sequence[TrialRecord]) -> list[_ParallelAxis]:
         axes = []
@@ -193,7 +201,7 @@ def _label(text: str) -> str:
     return html.escape(text, quote=False)
 
 
-def _trace(kind: str, lines: Sequence[_Line], mode: str) -> Figure:
+def _trace(kind: str, lines: Sequence[Line], mode: str) -> Figure:
     """Returns all of a kind's trials in one trace, which keeps a thousand of them quick to draw. None parts them."""
     xs: list[Any] = []
     ys: list[Any] = []
@@ -225,9 +233,9 @@ def _trace(kind: str, lines: Sequence[_Line], mode: str) -> Figure:
     }
 
 
-def _points_by_metric(metric: str, trials: Sequence[TrialRecord]) -> list[_Line]:
+def _points_by_metric(metric: str, trials: Sequence[TrialRecord]) -> list[Line]:
     scored = [trial for trial in trials if trial.value is not None]
-    return [_Line(trial, x=[scores_of(trial).get(metric)], y=[trial.value]) for trial in scored]
+    return [Line(trial, x=[scores_of(trial).get(metric)], y=[trial.value]) for trial in scored]
 
 
 def _lane(span: Span) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import wandb
 
 from sweeper.errors import redact
+from sweeper.protocol import curves
 from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import held_out_scores, view_of
@@ -28,10 +29,13 @@ def save_view(study: StudyRecord, entity: str | None) -> str:
     if spec.model:
         names = [runs.config_name(name) for name in names]
     axes = [*map(panels.Config, names), panels.SummaryMetric(metric)]
+    of_steps = ["train_loss"]
+    if spec.train.task.learns_from_rewards:
+        of_steps = curves.names(list(spec.train.rewards))
     shown = [
         panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(axis) for axis in axes]),
         panels.ParameterImportancePlot(with_respect_to=metric),
-        *(panels.LinePlot(x=runs.x_axis(study), y=[name], max_runs_to_show=100) for name in (metric, "train_loss")),
+        *(panels.LinePlot(x=runs.x_axis(study), y=[name], max_runs_to_show=100) for name in (metric, *of_steps)),
     ]
     only = [views.Metric("Group") == study.name, views.Metric("JobType") == "trial"]
     view = views.Workspace(
