@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import postgres, tiny, warm
+from tests.support import grpo, postgres, tiny, warm
 
 # Nothing here may report to anyone, or find a developer's own account or database.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEPER_", "SLURM"))]:
@@ -51,6 +51,12 @@ def models(tmp_path_factory):
     """`models("mistral")` is the folder of a tiny model of that architecture."""
     folder = tmp_path_factory.mktemp("models")
     return lambda kind: str(folder / kind) if (folder / kind).exists() else tiny.build_model(kind, folder / kind)
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """The folder of a tiny model whose sampled answers end."""
+    return grpo.build_model(tmp_path_factory.mktemp("talker"))
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,8 @@ from tests.support.importing import (
     written,
 )
 
+GRPO = TRL | {"reward_funcs": ["think_format_reward"]}
+
 
 @pytest.fixture(autouse=True)
 def offline(in_scratch_folder, monkeypatch):
@@ -295,7 +297,7 @@ def test_sharding_becomes_a_strategy(more, layout, lost):
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        (AXOLOTL | {"rl": "grpo"}, "theirs.yaml:10: rl asks for grpo, which sweeper cannot train"),
+        (AXOLOTL | {"rl": "grpo"}, "theirs.yaml:10: rl is grpo, which is converted only from TRL"),
         (AXOLOTL | {"unfrozen_parameters": ["lm_head"]}, "unfrozen_parameters asks for a partly frozen model"),
         (AXOLOTL | {"datasets": [{"path": "a/b", "type": "gpteacher"}]}, "datasets[0].type asks for rows of type gpt"),
         (AXOLOTL | {"datasets": [{"path": "a/b", "data_files": "c.json"}]}, "data_files picks files of a Hub dataset"),
@@ -313,7 +315,12 @@ def test_sharding_becomes_a_strategy(more, layout, lost):
         (FACTORY | {"quantization_bit": 4, "quantization_method": "hqq"}, "asks for quantisation by hqq"),
         (FACTORY | {"dataset": "mien"}, "names mien, which data/dataset_info.json does not have. Did you mean mine?"),
         (FACTORY | {"dataset_dir": "gone"}, "gone/dataset_info.json, which is not here"),
-        (TRL | {"reward_funcs": ["accuracy"]}, "reward_funcs asks for GRPO"),
+        (TRL | {"reward_funcs": ["accuracy"]}, "reward_funcs has accuracy, which is none of accuracy_reward"),
+        (TRL | {"num_generations": 4}, "reward_funcs is missing"),
+        (TRL | {"reward_model_name_or_path": "acme/judge"}, "asks for a reward model"),
+        (GRPO | {"num_generations": 3}, "does not divide a step's 8 answers"),
+        (GRPO | {"loss_type": "bnpo"}, "For grpo it has dapo and dr_grpo"),
+        (GRPO | {"beta": 0.04}, "Set use_peft: true, or beta: 0"),
         (TRL | {"loss_type": "hinge"}, "loss_type asks for the loss hinge"),
         (TRL | {"load_in_4bit": True}, "load_in_4bit asks for full tuning of quantised weights"),
         ({"model": {"name": "acme/base"}}, "theirs.yaml is not a config for Axolotl"),
@@ -388,3 +395,25 @@ def test_one_recipe_in_three_dialects_trains_the_same_first_trial(models):
         assert trial.params == {"learning_rate": 5e-3, "weight_decay": 0.01, "lora_r": 8, "batch_size": 6}
         scores.append(trial.value)
     assert scores == pytest.approx([reference.trained_score(study, trial.params)] * 3, abs=1e-4)
+
+
+def test_a_grpo_config_keeps_its_rewards_and_counts_its_batch_in_prompts():
+    import trl
+
+    made = Converted(GRPO)
+    theirs = trl.GRPOConfig
+    ours = made.first
+    assert (ours.group_size, ours.temperature, ours.beta) == (theirs.num_generations, theirs.temperature, theirs.beta)
+    assert (ours.grpo_loss, ours.learning_rate, ours.batch_size) == (theirs.loss_type, theirs.learning_rate, 1)
+    assert made.spec.sweep.generation.max_new_tokens == theirs.max_completion_length
+
+    Path("checks.py").write_text("def tidy(completions, **kwargs): return [0.0] * len(completions)")
+    config = {"reward_funcs": ["checks.tidy", "get_soft_overlong_punishment"], "reward_weights": [2, 0.5]}
+    config |= {"use_peft": True, "beta": 0.04, "loss_type": "dr_grpo", "num_generations": 4, "top_p": 0.9}
+    config |= {"gradient_accumulation_steps": 2, "use_vllm": True, "epsilon_high": 0.28, "top_k": 0}
+    made = Converted(GRPO | config, "--gpus", "2", folder="second")
+    assert (made.first.batch_size, made.first.beta, made.first.rewards) == (8, 0.04, {"tidy": 2, "overlong": 0.5})
+    assert made.spec.metrics["tidy"].reward == "../checks.py:tidy"
+    lost = Path(made.path).read_text().partition("Not carried over:")[2].partition("study:")[0]
+    assert "top_p" in lost and lost.count("no such setting") == 1
+    cli("check", made.path)
