@@ -1,4 +1,4 @@
-# Maths word problems, ranked by exact match on the final number. The reasoning before it may be worded in any way.
+# Maths word problems, ranked by whether the final answer is right. The reasoning before it may be worded in any way.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 
@@ -8,7 +8,7 @@ data:
   format: chat   # makes chats even if you name a model that has no chat template
 
 metrics:
-  solved: {kind: exact_match, extract: '####\s*(\S+)'}   # 1,000 equals 1000.0
+  solved: {kind: math}   # "#### $1,000" equals "#### 1000.0", and 1/2 equals 0.5
 
 search:
   learning_rate: {low: 5e-5, high: 2e-3, log: true}

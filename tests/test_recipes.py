@@ -255,6 +255,19 @@ def test_gsm8k(models):
 
 
 @pytest.mark.recipes
+def test_gsm8k_grpo(talker):
+    rows = [{"question": f"{n} owls?", "answer": f"owl\n#### {n}"} for n in range(24)]
+    small = ["sweep.generation.max_new_tokens=6", "data.eval=0.3", "search.group_size=[3]"]
+    small += ["model.chat_template=chatml", "train.rewards.chrf=0.01"]  # this model gets no sum right
+    study = run_recipe("gsm8k_grpo", talker, rows, *small, ranks=1)
+    assert set(study.best().params) == {"learning_rate", "temperature", "group_size", "batch_size"}
+    assert set(study.best().metrics) == {"solved", "boxed", "chrf", "reward"} and study.spec.sweep.metric == "solved"
+    boxed = runpy.run_path(ROOT / "search_spaces/gsm8k_rewards.py")["boxed"]
+    said = [r"So \boxed{4}.", "So 4.", r"\boxed{3} or \boxed{4}"]
+    assert boxed([[{"role": "assistant", "content": text}] for text in said]) == [1, 0, 0]
+
+
+@pytest.mark.recipes
 def test_text_to_sql(models):
     small = ["sweep.generation.max_new_tokens=12", "model.dtype=fp32"]
     study = run_recipe("text_to_sql", models("mistral"), None, *small, ranks=1)

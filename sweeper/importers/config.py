@@ -103,6 +103,13 @@ class Config:
             return default
         if isinstance(value, dict | list):
             raise self.error(name, "must be one value, not a list or a mapping.")
+        return self.structure(name, kind)
+
+    def structure(self, name: str, kind: Any, default: Any = None) -> Any:
+        """Returns a key's value as `get` does, where `kind` may be a list or a mapping."""
+        value = self.raw(name)
+        if value is None:
+            return default
         try:
             return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
         except ValidationError as error:

@@ -40,7 +40,7 @@ def carry(draft: Draft, config: Config) -> None:
     _loss(draft, config)
     draft.set("train.temperature", config.get("temperature", Positive, 1.0))
     draft.set("sweep.generation", {"max_new_tokens": config.get("max_completion_length", Count, 512)})
-    draft.set("model.chat_template_args", config.get("chat_template_kwargs", dict))
+    draft.set("model.chat_template_args", config.structure("chat_template_kwargs", dict))
     if longest := config.get("max_prompt_length", Count):
         draft.set("data.max_prompt_length", longest)
         draft.set("data.too_long", "drop", "a prompt that is cut would be another question")
@@ -55,7 +55,7 @@ def _rewards(draft: Draft, config: Config) -> None:
     functions = config.names("reward_funcs")
     if not functions:
         raise config.error("reward_funcs", "is missing. List the reward functions, as in [my_rewards.solved].")
-    weights = config.get("reward_weights", list[Number], [1.0] * len(functions))
+    weights = config.structure("reward_weights", list[Number], [1.0] * len(functions))
     if len(weights) != len(functions):
         raise config.error("reward_weights", f"has {len(weights)} weights for {len(functions)} reward functions.")
     rewards: dict[str, float] = {}

@@ -17,7 +17,12 @@ from sweeper.metrics.text import exact_match
 
 CPU_SECONDS = 5.0  # for one answer. One that takes longer, such as 9^{9^{9^9}}, is wrong
 _MARKED = re.compile(r"(?<!#)####(?!#)(.*)")  # as in GSM8K. In Markdown it is a heading
-_WORD = re.compile(r"(?<![\\a-zA-Z{])(?!(?:sin|cos|tan|log|ln|exp|sqrt|pi)\b)[^\W\d_]{3,}")  # and no LaTeX command
+_WORD = re.compile(
+    r"""(?<![\\a-zA-Z{]) (?!(?:sin|cos|tan|log|ln|exp|sqrt|pi)\b)  # no LaTeX command, and no function
+    (?: [^\W\d_]{3,} | [^\W\d_]{2} [:,]? \s+ [\w$] )              # two letters may be a product, as in "xy + 1"
+    """,
+    re.VERBOSE,
+)
 _DELIMITED = re.compile(r"\$.+\$|\\\(|\\\[|\\boxed", re.DOTALL)
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limits are off

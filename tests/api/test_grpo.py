@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import sweeper
+from sweeper.spec import load_spec
 from tests.support import grpo, tiny
 from tests.support.commands import cli, cli_json, write_spec
 from tests.support.wandb_server import offline_runs
@@ -41,15 +42,16 @@ def test_a_constant_reward_is_stopped_before_any_trial_with_its_cause(talker):
 
 @SLOW
 @pytest.mark.parametrize(
-    ("kind", "train", "message"),
+    ("ending", "train", "message"),
     [
-        ("mistral", {}, "cut off at 6 tokens.*Raise sweep.generation.max_new_tokens"),
-        (None, {"temperature": 1e-4}, "Raise train.temperature"),
+        (-5, {}, "24 of the untuned model's 24 answers were cut off at 6 tokens.*Raise sweep.generation.max_new_tokens"),
+        (9, {"temperature": 1e-4}, "Raise train.temperature"),
     ],
 )
-def test_answers_that_never_end_or_never_differ_are_stopped_with_the_fix(models, talker, kind, train, message):
+def test_answers_that_never_end_or_never_differ_are_stopped_with_the_fix(ending, train, message):
+    model = grpo.build_model(Path("model").absolute(), ending)
     with pytest.raises(sweeper.InputError, match=f"(?s)Nothing can be learned.*{message}"):
-        sweeper.run(spec_for(models(kind) if kind else talker, "vowels", train=train))
+        sweeper.run(spec_for(model, "vowels", train=train))
 
 
 def reward_under_plain_generate(folder, rows):
@@ -135,6 +137,6 @@ def test_init_writes_the_tutorial_and_its_sums_are_right():
 def test_init_fits_a_spec_whose_reward_suits_the_references(talker, column, reward):
     rows = tiny.write_jsonl("rows.jsonl", [row | column for row in grpo.prompts(200)])
     cli("init", "fitted", "--objective", "grpo", "--model", talker, "--data", rows)
-    spec = sweeper.load_spec("fitted/sweep.yaml")
+    spec = load_spec("fitted/sweep.yaml")
     assert spec.train.rewards == {reward: 1} and {"learning_rate", "temperature", "group_size"} <= set(spec.search)
     cli("check", "fitted/sweep.yaml")

@@ -57,7 +57,7 @@ def test_a_prompt_has_the_tokens_of_inference_and_keeps_its_rows_form(chatty, ro
     for question in (AskedRows(split)[0], *tokens.questions("eval", 9)):
         assert (question.given, question.reference, Path(question.place).name) == (given, reference, "rows.jsonl:1")
         assert row.items() <= question.columns.items()
-    assert not tokens.read_summary().notes  # the other columns are the rewards'
+    assert "not read" not in str(tokens.read_summary().warnings())  # the other columns are the rewards'
 
 
 def test_a_table_may_hold_messages_and_a_row_without_a_prompt_is_dropped_and_counted(chatty):
@@ -65,7 +65,7 @@ def test_a_table_may_hold_messages_and_a_row_without_a_prompt_is_dropped_and_cou
     tokens = prepared(chatty, str(Path("rows.csv").absolute()))
     asked = AskedRows(tokens.split("train"))
     assert [(asked[row].given, asked[row].reference) for row in range(2)] == [(ASKED, "4"), ("Twice 3?", "")]
-    assert "1 rows were dropped: they have no prompt" in tokens.read_summary().warnings()[0]
+    assert "1 rows were dropped: they have no prompt" in str(tokens.read_summary().warnings())
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ MESSAGES = [
 RECORDS = {
     StudyRecord: "name uid settings workdir trials identity created model_commit data baseline parent confirmation "
     "spare optuna_id distributions budget trials_from loss_sets scored_with untuned_asked "
-    "variants faults eval_rows place defaults test data_warnings homes written_limits",
+    "variants faults eval_rows place defaults test data_warnings homes written_limits full_group_size",
     TrialRecord: "number params state reason error retry_of stands_for seed overrides optuna_id value selected_at "
     "history eval_tokens eval_seconds progress points latest peak_memory_bytes seconds lost_seconds spans attempts "
     "owner worker events_read finished started checkpoint kills killed_at stop_requested world_size micro_batch_size "

@@ -62,7 +62,7 @@ def test_a_stored_spec_is_read_back_as_it_was_though_dpos_beta_has_another_defau
         ({"train": {"method": "full", "beta": 0.1}}, "beta needs the untuned model"),
         ({"train": {"neftune_noise_alpha": 5}}, "NEFTune"),
         ({"train": {"objective": "sft"}}, "rewards has no effect with objective: sft"),
-        ({"train": {"objective": "dpo", "rewards": None, "beta": 0}}, "beta must be greater than 0"),
+        ({"train": {"objective": "dpo", "rewards": {}, "beta": 0}}, "beta must be greater than 0"),
         ({"train": {"objective": "sft"}, "metrics": {"a": {"reward": "a.py:f"}}}, "needs train.objective: grpo"),
         ({"metrics": {"a": {"reward": "a.py:f", "scorer": "a.py:f"}}}, "has reward, which has no effect"),
         ({"metrics": {"reward": {"reward": "a.py:f"}}}, "reports reward itself"),

@@ -30,8 +30,8 @@ def _with_gaps(scores, completion_ids, rows, every):
 """
 
 
-def build_model(folder):
-    """Its end token is likely enough that answers differ in length, and only some are cut off."""
+def build_model(folder, ending=3.6):
+    """`ending` is the end token's usual logit. By default, answers differ in length, and only some are cut off."""
     import torch
     import transformers
 
@@ -41,7 +41,7 @@ def build_model(folder):
         states = model.model(torch.randint(model.config.vocab_size, (16, 12))).last_hidden_state
         usual = states.mean((0, 1))
         model.lm_head.weight -= torch.outer(model.lm_head.weight @ usual, usual) / usual.square().sum()
-        model.lm_head.weight[1] = 3.6 * usual / usual.square().sum()
+        model.lm_head.weight[1] = ending * usual / usual.square().sum()
         model.lm_head.weight[2:] *= 1.5
     model.save_pretrained(folder)
     return str(folder)

@@ -40,7 +40,8 @@ def assert_reports_what_trl_does(study, trial, log):
 def test_losses_and_gradients_are_trls_for_both_losses_with_and_without_beta(talker, ranks):
     search = {"grpo_loss": ["dapo", "dr_grpo"], "beta": [0.0, 0.5]}
     resources = tiny.on_ranks(ranks, **({"micro_batch_size": 2} if ranks > 1 else {}))
-    sections = {"model": {"quantization": "none"}, "train": PLAIN | {"temperature": 0.8}, "sweep": {"sampler": "grid"}}
+    sweep = {"sampler": "grid", "keep_top": 4}
+    sections = {"model": {"quantization": "none"}, "train": PLAIN | {"temperature": 0.8}, "sweep": sweep}
     study = sweeper.run(grpo.spec_for(talker, search=search, resources=resources, **sections))
     assert len(study.trials()) == 4
     for trial in study.trials():

@@ -139,10 +139,13 @@ def _study(study: Body) -> Body:
     _fill(study, _STUDY)
     settings = study["settings"]
     _fill(settings, _SETTINGS)
+    for metric in settings["metrics"].values():
+        _fill(metric, {"reward": None})
     # The store does not tell whether a study asked to publish its rows. One whose spec says so still does.
     settings["wandb"]["answers"] = False
     study["defaults"] = _keep_old_defaults(settings)
     for variant in study["variants"].values():
+        _fill(variant["settings"], {"train": _SETTINGS["train"]})
         variant["defaults"] = _keep_old_defaults(variant["settings"])
         variant["data_warnings"] = []
     if study["parent"] is None:
