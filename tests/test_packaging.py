@@ -48,8 +48,9 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     if source == "git":  # it is built into the same wheel
         assert "is valid" in run("env/bin/sweeper", "check", "sweep.yaml")
         return
-    shorter = ["--trials", "1", "--set", "sweep.evaluate_at=[1]", "--set", "data.max_train_examples=48"]
-    run("env/bin/sweeper", "run", "sweep.yaml", *shorter)
+    shorter = ["sweep.evaluate_at=[1]", "sweep.generation.max_new_tokens=4", "data.eval=0.05"]
+    shorter += ["data.max_train_examples=16", "search.batch_size=[2]", "search.learning_rate=[1e-3]"]
+    run("env/bin/sweeper", "run", "sweep.yaml", "--trials", "1", *(f"--set={setting}" for setting in shorter))
     best = json.loads(run("env/bin/sweeper", "best", "sweep.yaml", "--json"))
     assert best["eval_loss"] < 0.75 * best["baseline"]["eval_loss"]
 

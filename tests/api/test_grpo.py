@@ -26,7 +26,7 @@ def constant(completions, **kwargs):
 """
 
 
-def spec_for(model, *rewards, rows=None, **sections):
+def spec_for(model, /, *rewards, rows=None, **sections):
     metrics = {name: {"reward": f"rewards.py:{name}"} for name in rewards}
     sweep = sections.pop("sweep", {})
     sweep["generation"] = {"probe_prompts": 8} | sweep.get("generation", {})

@@ -62,7 +62,6 @@ def test_a_stored_spec_is_read_back_as_it_was_though_dpos_beta_has_another_defau
         ({"train": {"method": "full", "beta": 0.1}}, "beta needs the untuned model"),
         ({"train": {"neftune_noise_alpha": 5}}, "NEFTune"),
         ({"train": {"objective": "sft"}}, "rewards has no effect with objective: sft"),
-        ({"train": {"objective": "dpo", "rewards": {}, "beta": 0}}, "beta must be greater than 0"),
         ({"train": {"objective": "sft"}, "metrics": {"a": {"reward": "a.py:f"}}}, "needs train.objective: grpo"),
         ({"metrics": {"a": {"reward": "a.py:f", "scorer": "a.py:f"}}}, "has reward, which has no effect"),
         ({"metrics": {"reward": {"reward": "a.py:f"}}}, "reports reward itself"),
@@ -78,3 +77,9 @@ def test_a_stored_spec_is_read_back_as_it_was_though_dpos_beta_has_another_defau
 def test_what_cannot_work_is_refused(sections, message):
     with pytest.raises(InputError, match=message):
         load(**sections)
+
+
+def test_only_grpo_takes_a_beta_of_0():
+    spec = {"model": {"name": "acme/base"}, "data": {"train": "rows.jsonl"}, "train": {"objective": "dpo", "beta": 0}}
+    with pytest.raises(InputError, match="beta must be greater than 0"):
+        load_with_folder(spec, inputs=False)
