@@ -31,6 +31,7 @@ class PreparedVariants:
 
     by_label: dict[str, Prepared]
     is_plain: bool  # The study has one variant, which needs no name.
+    learns_from_rewards: bool  # The target tokens are references, which are not trained on.
 
     @property
     def first(self) -> Prepared:
@@ -63,7 +64,7 @@ def prepare_variants(source: SpecSource, overrides: Overrides, storage: str | No
             with variants.tolerated(variant):
                 settings, files = located(variant.spec, variant.stored)
                 prepared[variant.label] = tokens_of(settings, files, variant.stored, say, rows=rows)
-    return PreparedVariants(by_label=prepared, is_plain=spec.is_plain)
+    return PreparedVariants(prepared, spec.is_plain, spec.train.task.learns_from_rewards)
 
 
 def _begun_study(spec: Spec, storage: str | None) -> StudyRecord | None:

@@ -19,9 +19,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)```\n", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-def follow(page):
+def follow(page, shorter=None):
+    """`shorter` maps a line of the page's commands to more arguments for it."""
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{llama_cpp.FOLDER}/bin"}
     script = "trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n" + "".join(blocks(page, "sh"))
+    for line, arguments in (shorter or {}).items():
+        script = script.replace(f"{line}\n", f"{line} {arguments}\n")
     return subprocess.check_output(["bash", "-euc", script], env=variables, text=True)
 
 
@@ -44,6 +47,15 @@ def test_the_tutorial_goes_from_a_csv_file_to_a_server_that_answers():
     assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
     answer = said.splitlines()[-1]
     assert answer == "Order 207 is on its way." and (ROOT / "docs/tutorial.md").read_text().endswith(f"{answer}\n```\n")
+
+
+@pytest.mark.objectives
+def test_the_grpo_page_runs_to_its_export_on_a_tiny_model(talker):
+    tiny = f"--set model.name={talker} --set model.chat_template=chatml --set data.max_train_examples=8"
+    said = follow("tutorial-rewards.md", dict.fromkeys(["sweeper data sweep.yaml", "sweeper run sweep.yaml"], tiny))
+    assert "is not trained on" in said and re.search(r"reward (\S+) before merging, \1 after", said)
+    assert set(sweeper.open_study("sums").best().metrics) == {"solved", "brief", "reward"}
+    assert "share of groups with no signal" in Path("report.html").read_text()
 
 
 def test_the_example_rows_are_read_whole():

@@ -35,7 +35,7 @@ def print_data(variants: PreparedVariants, examples: int) -> None:
             say(f"\n== {label}")
         _print_summary(prepared.read_summary())
         for number, stretches in enumerate(shown_examples(prepared, examples)):
-            _print_example(number, stretches)
+            _print_example(number, stretches, variants.learns_from_rewards)
 
 
 def _print_summary(summary: Summary) -> None:
@@ -72,8 +72,11 @@ def _print_labels(summary: Summary) -> None:
     print_table(["label", *counts], rows)
 
 
-def _print_example(number: int, stretches: list[dict[str, Any]]) -> None:
-    say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
+def _print_example(number: int, stretches: list[dict[str, Any]], learns_from_rewards: bool) -> None:
+    if learns_from_rewards:
+        say(f"\nTraining prompt {number}; a reference is in ⟦ ⟧, and is not trained on:")
+    else:
+        say(f"\nTraining example {number}; the loss falls on what is in ⟦ ⟧:")
     for side, side_stretches in itertools.groupby(stretches, lambda stretch: stretch.get("side")):
         if side:
             click.echo(f"{side}:")

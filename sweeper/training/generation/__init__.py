@@ -85,9 +85,8 @@ class Generator:
     @torch.no_grad()
     def _answer(self, model: Any, answers: list[Answer], chooser: Greedy, rank: int, world_size: int) -> None:
         rows = min(self.batch_size(), self.most_rows)
-        batches = self._own_batches(
-            model, answers, rows, rank, world_size
-        )  # one rank may go another way than its peers
+        # Dealt before the way is chosen, since one rank may go another way than its peers.
+        batches = self._own_batches(model, answers, rows, rank, world_size)
         self.own_answers = [answer for batch in batches for answer in batch]
         if rows > 1 and self._refills(model):
             self._answer_refilling(model, self.own_answers, rows, chooser)
