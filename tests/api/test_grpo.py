@@ -44,7 +44,11 @@ def test_a_constant_reward_is_stopped_before_any_trial_with_its_cause(talker):
 @pytest.mark.parametrize(
     ("ending", "train", "message"),
     [
-        (-5, {}, "24 of the untuned model's 24 answers were cut off at 6 tokens.*Raise sweep.generation.max_new_tokens"),
+        (
+            -5,
+            {},
+            "24 of the untuned model's 24 answers were cut off at 6 tokens.*Raise sweep.generation.max_new_tokens",
+        ),
         (9, {"temperature": 1e-4}, "Raise train.temperature"),
     ],
 )
