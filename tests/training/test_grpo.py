@@ -36,7 +36,8 @@ def assert_reports_what_trl_does(study, trial, log):
         assert {name: ours[name] for name in expected} == approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_losses_and_gradients_are_trls_for_both_losses_with_and_without_beta(talker, ranks):
     search = {"grpo_loss": ["dapo", "dr_grpo"], "beta": [0.0, 0.5]}
     resources = tiny.on_ranks(ranks, **({"micro_batch_size": 2} if ranks > 1 else {}))
@@ -54,7 +55,8 @@ def test_losses_and_gradients_are_trls_for_both_losses_with_and_without_beta(tal
         assert steps[0]["train/kl"] < 1e-8 < 1e-4 < steps[-1]["train/kl"]
         # The cases that a shortcut could get wrong did come up.
         assert all(any(0 < step[name] < 1 for step in steps) for name in ("train/no_signal", "train/cut_off"))
-    assert any(ids[0] % 14 == 0 for group in grpo.sampled(study).values() for ids in group)  # with no reward at all
+    groups = [group for trial in range(4) for group in grpo.sampled(study, trial).values()]
+    assert any(ids[0] % 14 == 0 for group in groups for ids in group)  # with no reward at all
 
 
 @SLOW

@@ -26,7 +26,6 @@ def write_converted(
 
     `gpus` is how many the config ran on, and `objective` the trainer that a TRL config is for.
     """
-
     config = Config.read(file)
     importer = importer_for(config, objective)
     refuse_to_overwrite(folder / SPEC_FILE)
@@ -61,7 +60,6 @@ def _gpus_of_config(given: int | None) -> tuple[int, str]:
 
 def _example_lengths(spec: dict[str, Any], say: Say) -> list[int]:
     """Tokenises the data as the study will. This fetches the tokenizer and any Hub dataset, but no weights."""
-
     say("Tokenising the data, to count the examples in a packed step.")
     with tempfile.TemporaryDirectory() as scratch:
         prepared = prepare_data(spec | {"output_dir": scratch})

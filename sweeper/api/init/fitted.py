@@ -110,7 +110,6 @@ def _survey(
     say: Say,
 ) -> _Survey:
     """Tokenises the data, and plans the largest trial of the search on one device."""
-
     is_grpo = asked_objective == GRPO.name
     scale = _GRPO_ON_GPUS if is_grpo else _ON_GPUS
     overrides = []
@@ -169,7 +168,6 @@ def _likely_objective(spec: Spec, files: ModelFiles, columns: dict[str, str]) ->
 
 def _prepared(draft: dict[str, Any]) -> Prepared:
     """Prepares the data. If the rows have reasoning, it turns that on in `draft`'s chat template."""
-
     try:
         return prepare_data(draft)
     except InputError as error:
@@ -243,7 +241,6 @@ def _train_section(survey: _Survey) -> list[str]:
 
 
 def _search_section(survey: _Survey) -> list[str]:
-
     task = OBJECTIVES[survey.objective]
     rate = prior_learning_rate(survey.hidden_size) * task.learning_rate("lora") / SFT.learning_rate("lora")
     rates = f"{{low: {rate / 6:.1g}, high: {rate * 6:.1g}, log: true}}"

@@ -63,7 +63,7 @@ def _check_ranking(spec: Spec, document: Document) -> None:
             f"trials cannot be ranked by the {task.name.upper()} loss: its scale changes with beta, so it would pick "
             "a beta and not a model. Use preference_accuracy, preference_margin, or a metric on generated text.",
         )
-    if task.learns_from_rewards and any(name.startswith("train") for name in ranked_by):
+    if task.learns_from_rewards and any(name.startswith("train") and name not in spec.metrics for name in ranked_by):
         raise document.error(
             ("sweep", "metric"),
             "trials cannot be ranked by a number from training: its scale changes with the temperature. The metric "

@@ -1,5 +1,7 @@
 """Settles `train.rewards`, and refuses what `objective: grpo` cannot work with."""
 
+from typing import Any
+
 from sweeper.errors import suggest
 from sweeper.spec.loading.document import Document
 from sweeper.spec.metrics import METRICS
@@ -14,18 +16,23 @@ def settle(document: Document) -> None:
     """Writes the rewards as a mapping. They may be a name or a list of names, and by default are `sweep.metric`."""
     if document.get("train", "objective") != GRPO.name:
         return
-    rewards = document.get(*_REWARDS)
-    metric = document.get("sweep", "metric")
-    if not rewards and metric != REWARD:
-        rewards = metric
-    if isinstance(rewards, str):
-        rewards = [rewards]
+    rewards = _written_or_default(document)
     if isinstance(rewards, list) and all(isinstance(name, str) for name in rewards):
         rewards = {name: -1 if _is_minimized(document, name) else 1 for name in rewards}
     if isinstance(rewards, dict):  # an empty value is how `--set` takes one out
         removed = {name for name in rewards if rewards[name] is None and (*_REWARDS, name) in document.overridden}
         rewards = {name: weight for name, weight in rewards.items() if name not in removed}
     document.values["train"]["rewards"] = rewards or {}
+
+
+def _written_or_default(document: Document) -> Any:
+    rewards = document.get(*_REWARDS)
+    metric = document.get("sweep", "metric")
+    if not rewards and metric != REWARD:
+        rewards = metric
+    if isinstance(rewards, str):
+        return [rewards]
+    return rewards
 
 
 def _is_minimized(document: Document, name: str) -> bool:
