@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import multiprocessing
 import re
 import signal
@@ -24,6 +25,12 @@ _WORD = re.compile(
     re.VERBOSE,
 )
 _DELIMITED = re.compile(r"\$.+\$|\\\(|\\\[|\\boxed", re.DOTALL)
+_BOLD = re.compile(r"(?<![a-zA-Z\d)])\*\*(?=\S)(.+?)\*\*")  # Markdown's
+_POWER = re.compile(r"(?<=[a-zA-Z\d)])(?:\*\*| \*\* )(?=[-\w(])")  # Python's
+_NEGATIVE_EXPONENT = re.compile(r"\^(-\w+)")  # LaTeX would raise only the sign
+_SPACED_NUMBER = re.compile(r"-?\d{1,3}([^\S\n]\d{3})+(\.\d*)?")  # in LaTeX it would be several numbers
+_DECIMAL_PLACES = 6  # math-verify's default, so that 0.333333 is a third
+_FEWEST_DIGITS = 4  # significant ones, since at six places all small numbers are 0
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limits are off
 
@@ -51,12 +58,24 @@ def _within_the_limit(answer: str, reference: str) -> float:
 
 def _compared_in_grader(answer: str, reference: str) -> float:
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-    answer = _final_part(answer)
-    reference = _final_part(reference)
+    answer = _in_known_notation(_final_part(answer))
+    reference = _in_known_notation(_final_part(reference))
+    if exact_match([answer], [reference])[0]:  # it knows "yes", 1e3 and every script's digits
+        return 1.0
     expected = _parsed(reference)
-    if not expected:  # such as "yes"
-        return exact_match([answer], [reference])[0]
-    return float(math_verify.verify(expected, _parsed(answer), timeout_seconds=None))
+    if not expected:
+        return 0.0
+    places = _decimal_places(expected[0])
+    return float(math_verify.verify(expected, _parsed(answer), float_rounding=places, timeout_seconds=None))
+
+
+def _decimal_places(expected: Any) -> int:
+    """Returns to how many places a decimal must agree with this expression."""
+    try:
+        leading_zeros = -math.ceil(math.log10(abs(float(expected))))
+    except (TypeError, ValueError, ArithmeticError):  # it is no real number, or it is 0 or infinite
+        return _DECIMAL_PLACES
+    return max(_DECIMAL_PLACES, leading_zeros + _FEWEST_DIGITS)
 
 
 def _final_part(text: str) -> str:
@@ -73,9 +92,17 @@ def _final_part(text: str) -> str:
 @functools.lru_cache(maxsize=1024)  # a group's answers share their reference
 def _parsed(text: str) -> list[Any]:
     """Returns what math-verify finds in prose, or the expression that the whole text is."""
-    text = text.replace("**", "")  # Markdown's bold
     if text and not (_WORD.search(text) or _DELIMITED.search(text) or "\n" in text):
         bare = math_verify.parse(f"\\boxed{{{text.rstrip('.')}}}", fallback_mode="no_fallback", parsing_timeout=None)
         if bare:
             return list(bare)
     return list(math_verify.parse(text, parsing_timeout=None))
+
+
+def _in_known_notation(text: str) -> str:
+    """Rewrites what math-verify would misread. `**` may be bold or a power."""
+    text = _BOLD.sub(r" \1 ", text)
+    text = _POWER.sub("^", text).replace("**", "").strip()
+    if _SPACED_NUMBER.fullmatch(text):
+        return "".join(text.split())
+    return _NEGATIVE_EXPONENT.sub(r"^(\1)", text)

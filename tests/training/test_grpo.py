@@ -85,7 +85,7 @@ def test_after_an_earlier_study_the_reference_is_that_studys_model(talker):
 
 
 @SLOW
-def test_qlora_samples_the_same_answers_on_any_ranks_and_micro_batches_and_others_on_another_seed(talker):
+def test_qlora_samples_the_same_answers_on_any_ranks_and_micro_batches(talker):
     spec = grpo.spec_for(talker, train={"beta": 0.1})
     alone = sweeper.run(spec)
     split_up = tiny.on_ranks(2, micro_batch_size=2, packing=False, activation_checkpointing=True, max_memory="20GiB")
