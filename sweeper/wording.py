@@ -68,7 +68,7 @@ def gain_text(gain: float, interval: Sequence[float] | None) -> str:
     if not interval:
         return f"{score_text(gain)}."
     low, high = interval
-    text = f"{gain:.4f} (95% interval {low:.4f} to {high:.4f})."
+    text = f"{gain + 0.0:.4f} (95% interval {low:.4f} to {high:.4f})."  # never -0.0
     if low > 0:
         return text
     return f"{text} It is not clearly better than no tuning."

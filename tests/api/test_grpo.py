@@ -87,6 +87,7 @@ def test_a_study_without_references_learns_and_every_command_works_on_it(talker)
     assert best["gain_interval"][0] > 0 and best["test"]["gain_interval"][0] > 0 and best["eval_loss"] is None
     assert "Read what the winner says" in cli("best", spec).stdout
     assert cli_json("best", spec, "--by", "ends")["gain_interval"]  # from the answers that it did not pass over
+    assert "reference |" not in cli("samples", spec).stdout
     shown = cli_json("samples", spec, "--all")
     assert len(shown) == 20 and sum(row["scores"]["0"]["reward"] for row in shown) / 20 == approx(best["value"])
 

@@ -28,6 +28,8 @@ def print_answers(texts: dict[str, str | None], scores: dict[str, dict[str, floa
     margin = " " * width
     say("")
     for label, text in texts.items():
+        if label == "reference" and text == "":  # a row of `grpo` need have none
+            continue
         first_line, *other_lines = _lines_of(label, text)
         say(f"{label:<{width}} | {first_line}")
         for line in other_lines:
