@@ -35,24 +35,26 @@ def promoted():
     return [trial for trial in trials() if "parked" in cli("logs", "demo", trial.number).stdout and trial.attempts > 1]
 
 
-@pytest.mark.parametrize("slots", [1, 4])
-def test_a_budget_is_kept_by_the_scripts_own_count_and_can_be_extended(slots):
-    spec = resumable(budget=4, slots=slots)
+# A budget that the first trials can use up would leave it to the order of their reports whether any more start.
+@pytest.mark.parametrize(("slots", "budget"), [(1, 4), (4, 7)])
+def test_a_budget_is_kept_by_the_scripts_own_count_and_can_be_extended(slots, budget):
+    spec = resumable(budget=budget, slots=slots)
     status = cli_json("run", spec)
-    assert (status["state"], status["budget"], status["budget_unit"]) == ("finished", 4, "trials")
-    assert 3 < status["spent"] == trials_worth() <= 4 and status["best"]["progress"] == 1
-    assert set(states()) == {"complete", "pruned"} and len(trials()) > 4
+    assert (status["state"], status["budget"], status["budget_unit"]) == ("finished", budget, "trials")
+    assert budget - 1 < status["spent"] == trials_worth() <= budget and status["best"]["progress"] == 1
+    assert set(states()) == {"complete", "pruned"} and len(trials()) > budget
     assert slots > 1 or promoted()  # side by side, the better trials may report first, and never have to wait
     assert all(scores_of(trial) == resumable_history(trial) and not trial.parked for trial in trials())
     kept = {path.parent.name for path in Path("sweeps/demo/trials").glob("*/checkpoint")}
     assert kept == {str(trial.number) for trial in trials() if trial.state == "complete"}
 
     assert "The budget is spent" in cli("run", spec).stdout and trials_worth() == status["spent"]
-    cli("resume", "demo", "--budget", 5.5)
+    raised = budget + 1.5
+    cli("resume", "demo", "--budget", raised)
     cli("run", spec)
-    assert 4.5 < trials_worth() <= 5.5 and " of 5.5 full trials spent" in cli("status", "demo").stdout
+    assert raised - 1 < trials_worth() <= raised and f" of {raised} full trials spent" in cli("status", "demo").stdout
     seen = sweeper.open_study("demo").snapshot()
-    assert " of 5.5 full trials spent" in picture(seen.study, seen.trials, 1).renderables[1].plain
+    assert f" of {raised} full trials spent" in picture(seen.study, seen.trials, 1).renderables[1].plain
 
 
 @pytest.mark.integration
