@@ -147,4 +147,4 @@ def _eval_texts(variant: VariantRecord, prepared: Prepared) -> object:
     untuned = None
     if task.needs_reference:  # A pair's gain is measured from its own untuned model.
         untuned = (variant.model_commit, prepared.read_summary().adapter)
-    return texts, task.has_head, untuned
+    return texts, task.has_head, task.problem_type, untuned

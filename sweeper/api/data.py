@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from sweeper import migrations
 from sweeper.data.prepared import Prepared
+from sweeper.data.rows.examples import label_text
 from sweeper.data.rows.pairs import SIDES
 from sweeper.data.tokens.token_files import Tokens
 from sweeper.errors import InputError, StoreUnavailable
@@ -104,9 +105,9 @@ def shown_examples(prepared: Prepared, count: int) -> Iterator[list[dict[str, An
     split = prepared.split("train")
     for number in range(min(count, len(split))):
         sequences = split.sequences(number)
-        if split.label_names:
+        if split.has_labels:
             text = tokenizer.decode(sequences[0].ids.tolist(), skip_special_tokens=False)
-            label = split.label_names[split.labels[number]]
+            label = label_text(split.labels.label(number))
             yield [{"text": text, "target": False}, {"text": label, "target": True}]
         elif split.has_pairs:
             stretches = []

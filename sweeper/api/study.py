@@ -287,8 +287,7 @@ class Study:
         verdict = self.judge()
         with self.store.read() as reader:
             samples = answers.most_changed_first(reader, snapshot.trials[best.number])
-            confusion = answers.confusion(reader, snapshot.trials[best.number])
-        return render(snapshot.study, snapshot.trials, best, verdict, samples, confusion, steps)
+        return render(snapshot.study, snapshot.trials, best, verdict, samples, steps)
 
     def status(self) -> dict[str, Any]:
         """Returns how far the study is, as `status --json` prints it."""

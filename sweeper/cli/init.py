@@ -23,7 +23,7 @@ from sweeper.cli.printing.output import say
 @click.option("--gpus", type=click.IntRange(1, 100_000), help="How many that config ran on. Default: those here, or 1.")
 @click.option(
     "--objective",
-    type=click.Choice(["sft", "dpo", "orpo", "reward", "grpo"]),
+    type=click.Choice(["sft", "dpo", "orpo", "reward", "classification", "multilabel", "regression", "grpo"]),
     help="What to train for, or the trainer that a TRL config is for. Alone, grpo writes its tutorial.",
 )
 def init(

@@ -86,4 +86,4 @@ def _print_outcome(study: "Study", as_json: bool) -> None:
     if as_json:
         print_json(status)
     elif status["states"]["complete"]:
-        print_best(study)
+        print_best(study, most_classes=10)

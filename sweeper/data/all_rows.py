@@ -4,9 +4,10 @@ import shutil
 
 import numpy as np
 
+from sweeper.data.labels.stored import describe
 from sweeper.data.prepared import Prepared, measure
 from sweeper.data.tokens import heads, token_files
-from sweeper.data.tokens.token_files import LabelMap, Split
+from sweeper.data.tokens.token_files import Split
 
 _POOL = "all"
 
@@ -26,10 +27,11 @@ def write(stored: Prepared, eval_rows: Prepared, into: Prepared) -> None:
         pools.append(held_out)
         is_wanted = np.concatenate([is_wanted, _is_trainable(held_out, stored) & ~_is_copy(held_out, train)])
     token_files.join_pools(into.path / _POOL, pools)
-    label_map = None
-    if train.label_names:
-        label_map = LabelMap(names=train.label_names, pool_labels=train.label_names)
-    token_files.write_split(into.path, "train", _POOL, np.flatnonzero(is_wanted), train.has_pairs, label_map)
+    labels = None
+    if train.has_labels:
+        joined = [pool.labels.label(example) for pool in pools for example in range(len(pool))]
+        labels = describe(train.label_names, joined)
+    token_files.write_split(into.path, "train", _POOL, np.flatnonzero(is_wanted), train.has_pairs, labels)
 
     names = into.split_names()
     summary = stored.summary_json() | measure(into, names)
@@ -39,14 +41,14 @@ def write(stored: Prepared, eval_rows: Prepared, into: Prepared) -> None:
 
 
 def _is_trainable(pool: Split, stored: Prepared) -> np.ndarray:
-    """Returns whether each example is outside the test set, and for a classifier, has one of its classes."""
+    """Returns whether each example is outside the test set, and for a classifier, has only its classes."""
     is_trainable = np.ones(len(pool), bool)
     if "test" in stored.split_names():
         # Under `overlap: keep`, the trials themselves may have trained on some of the test set's prompts.
         test_keys = np.setdiff1d(stored.split("test").keys(), stored.split("train").keys())
         is_trainable &= ~np.isin(pool.keys(), test_keys)
-    if pool.label_names:
-        is_trainable &= pool.labels >= 0
+    if pool.has_labels:
+        is_trainable &= [pool.labels.is_known(example) for example in range(len(pool))]
     return is_trainable
 
 
@@ -57,6 +59,6 @@ def _is_copy(held_out: Split, train: Split) -> np.ndarray:
     return np.array([_content(held_out, example) in contents for example in range(len(held_out))])
 
 
-def _content(split: Split, example: int) -> tuple[bytes, ...]:
-    label = split.labels[example : example + 1]  # empty, unless it is a classifier's
-    return label.tobytes(), *(side.ids.tobytes() for side in split.sequences(example))
+def _content(split: Split, example: int) -> tuple[object, ...]:
+    label = split.labels.label(example) if split.has_labels else None
+    return label, *(side.ids.tobytes() for side in split.sequences(example))

@@ -12,6 +12,7 @@ import numpy as np
 
 from sweeper.data import sampling
 from sweeper.data.fingerprints import Inputs
+from sweeper.data.labels.classes import strata
 from sweeper.data.prepare import cached
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
@@ -48,7 +49,7 @@ class _FileRow(NamedTuple):
 
 @dataclass(frozen=True)
 class _HeldOut:
-    """Holds the rows of a split, and for a classifier, the number of each one's label."""
+    """Holds the rows of a split, and for a classifier, each one's stratum."""
 
     rows: list[_FileRow]
     labels: np.ndarray | None
@@ -139,7 +140,7 @@ def _parsed(spec: Spec, split: str) -> Iterator[tuple[_FileRow, Example]]:
     parser = RowParser(data, task=spec.train.task)
     held_out = sources.held_out_files(data, split)
     files = itertools.chain.from_iterable(
-        sources.read_source(source, split, parser.recognises, data.encoding, held_out=held_out)
+        sources.read_source(source, split, parser.header_test, data.encoding, held_out=held_out)
         for source in data.sources(split)
     )
     for file_number, rows in enumerate(files):
@@ -148,7 +149,7 @@ def _parsed(spec: Spec, split: str) -> Iterator[tuple[_FileRow, Example]]:
 
 
 def _keys_and_labels(spec: Spec, split: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns each row's key, and the number of its label if it has one.
+    """Returns each row's key, and for a classifier, its stratum.
 
     The keys are of the prompts as the file has them, which no template or tokenizer changes.
     """
@@ -160,10 +161,7 @@ def _keys_and_labels(spec: Spec, split: str) -> tuple[np.ndarray, np.ndarray | N
             labels.append(example.label)
     if not keys:
         raise InputError(f"Nothing is left of data.{split}. To see why, run sweeper data without the variants.")
-    label_numbers = None
-    if labels:
-        _, label_numbers = np.unique(labels, return_inverse=True)
-    return np.array(keys, np.uint64), label_numbers
+    return np.array(keys, np.uint64), strata(labels)
 
 
 def _prompt(example: Example) -> str:

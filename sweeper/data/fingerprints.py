@@ -13,7 +13,7 @@ from sweeper.models import adapters
 from sweeper.protocol.keys import Keyed
 from sweeper.spec.settings import SPLITS, HubSource, Spec
 
-FORMAT = 4  # goes up when the same inputs may give other tokens
+FORMAT = 5  # goes up when the same inputs may give other tokens
 _TOKENIZER_SETTINGS = {"pad_token", "added_tokens", "chat_template", "chat_template_args"}
 
 
@@ -90,6 +90,7 @@ class Inputs:
             "data": data,
             "rows": self.task.rows,  # DPO and ORPO share their tokens
             "has_head": self.task.has_head,
+            "problem_type": self.task.problem_type,
             "adapter": self.adapter_digest,
         }
         return Origin(settings, content=_digest([self.content("train"), self.content("eval")]), test=test)

@@ -24,13 +24,21 @@ class LaterRows(Reader):
     batch_rows = 1  # so that each example is known to be of the row that was read last
 
     def __init__(
-        self, spec: Spec, files: ModelFiles, into: Prepared, *, tokenizer: Path | None, labels: list[str]
+        self,
+        spec: Spec,
+        files: ModelFiles,
+        into: Prepared,
+        *,
+        tokenizer: Path | None,
+        labels: list[str],
+        label_spread: list[float] | None = None,
     ) -> None:
-        """`labels` are the classes of a classifier, in its order."""
+        """`labels` and `label_spread` are those that the model was trained with, as in `HeadFacts`."""
         super().__init__(spec, files, tokenizer)
         self.files = files
         self.into = into
         self.label_names = labels
+        self.label_spread = label_spread
         self.example_rows: list[int] = []  # for each example, the number of its row. A row may have several, or none
         self.token_keys: list[int] = []  # for each example
         self.places: dict[int, str] = {}  # by number, where each row that has an example stands in its file

@@ -72,7 +72,7 @@ def _settings_for(study: Data) -> Data:
         return study
     kept = _ALWAYS_KEPT
     if first is not None:
-        kept = kept | {"columns", "template"}
+        kept = kept | {"columns", "header", "template"}
     plain = Data.model_validate(study.model_dump(include=kept))
     if study.format not in ("auto", "chat"):  # a model that trains outside its template is measured outside it
         plain = plain.model_copy(update={"format": "bare"})
@@ -85,7 +85,7 @@ def _first_example(data: Data) -> Example | None:
     """Returns the set's first example, or None if these settings cannot read one."""
     parser = RowParser(data)
     try:
-        for rows in sources.read_source(data.sources("eval")[0], "eval", parser.recognises, data.encoding):
+        for rows in sources.read_source(data.sources("eval")[0], "eval", parser.header_test, data.encoding):
             for _, example in parser.examples(rows):
                 return example
     except InputError:  # if it is a fault of the file's, reading it in full will tell

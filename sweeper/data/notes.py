@@ -15,6 +15,8 @@ class NoteKind(enum.Enum):
     UNREAD_COLUMN = enum.auto()
     UNREAD_MESSAGE_KEY = enum.auto()
     LABELS_DIFFER_IN_CASE = enum.auto()
+    LABELS_MAY_BE_NO_CLASSES = enum.auto()
+    COLUMNS_GUESSED = enum.auto()
     ENCODING_GUESSED = enum.auto()
     HELD_OUT_FILES_SKIPPED = enum.auto()
     SPLITS_READ_AS_ONE = enum.auto()

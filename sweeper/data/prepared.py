@@ -132,8 +132,7 @@ def measure(prepared: Prepared, names: list[str]) -> dict[str, Any]:
 def summarise(split: Split) -> SplitSummary:
     classes = None
     if split.label_names:
-        counts = np.bincount(split.labels, minlength=len(split.label_names))
-        classes = dict(zip(split.label_names, counts.tolist(), strict=True))
+        classes = dict(zip(split.label_names, split.labels.counts.tolist(), strict=True))
     return SplitSummary(
         examples=len(split),
         tokens=int(split.sizes.sum()),

@@ -38,14 +38,17 @@ class ChatFacts(Keyed, keys="answer_lead messages systems_vary has_tools"):
 
 
 @dataclass(frozen=True)
-class HeadFacts(Keyed, keys="labels pad_id filler:filler_id encoder:is_encoder token_types:has_token_types"):
-    """Says what a classifier or a reward model needs to read the examples."""
+class HeadFacts(
+    Keyed, keys="labels pad_id filler:filler_id encoder:is_encoder token_types:has_token_types label_spread"
+):
+    """Says what a classifier, a regression or a reward model needs to read the examples."""
 
-    labels: list[str]  # empty for a reward model
+    labels: list[str]  # only a classifier has any
     pad_id: int | None  # a special token that ends no text, if there is one
     filler_id: int  # what a batch is padded with: `pad_id`, or else any token that ends no text
     is_encoder: bool
     has_token_types: bool
+    label_spread: list[float] | None = None  # for a regression: the training labels' mean and standard deviation
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from sweeper.protocol.data_warnings import DataWarning
 # A note that counts no rows may quote a row, a label or a path. So it is published in other words, or not at all.
 _PUBLIC_SENTENCES = {
     NoteKind.LABELS_DIFFER_IN_CASE: "Some labels differ only in case, and are taken as different classes.",
+    NoteKind.LABELS_MAY_BE_NO_CLASSES: "Some labels are taken as classes, but may be several labels, or numbers.",
+    NoteKind.COLUMNS_GUESSED: "A table has no header, and the roles of its columns were guessed.",
     NoteKind.ENCODING_GUESSED: "A data file is not UTF-8, and its encoding was guessed.",
     NoteKind.HELD_OUT_FILES_SKIPPED: "Files that data.eval or data.test names are left out of training.",
     NoteKind.SPLITS_READ_AS_ONE: "Files that are named for several splits are read as one.",

@@ -29,9 +29,10 @@ from sweeper.protocol.messages import (
     State,
     TrainStep,
 )
-from sweeper.protocol.stopping import divergence_reason
+from sweeper.protocol.stopping import divergence_reason, regression_divergence_reason
 from sweeper.search.trials import Stop
 from sweeper.spec.limits import Untuned
+from sweeper.spec.objectives import REGRESSION
 from sweeper.spec.settings import Spec
 from sweeper.store.records import Point, TrialRecord
 
@@ -215,6 +216,8 @@ class Attempt:
         untuned_loss = (self.untuned or {}).get("eval_loss")
         if self.spec.train.task.learns_from_rewards:  # it may rightly leave the references' wording far behind
             reason = divergence_reason(metric, metrics, untuned_loss=None, first_loss=None)
+        elif self.spec.train.task is REGRESSION:
+            reason = regression_divergence_reason(metric, metrics, untuned_loss)
         else:
             reason = divergence_reason(metric, metrics, untuned_loss, first_loss)
         if reason:

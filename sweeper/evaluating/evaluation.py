@@ -31,7 +31,7 @@ def refuse_unlike(targets: Sequence[Target]) -> None:
 
 
 def _reads(task: TrainingObjective) -> object:
-    return task.rows, task.has_head
+    return task.rows, task.has_head, task.problem_type
 
 
 def fetch_base_weights(targets: Sequence[Target]) -> None:

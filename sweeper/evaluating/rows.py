@@ -34,6 +34,8 @@ class TargetRows:
     def summed_by_row(self, values: Sequence[Any]) -> list[Any]:
         """Adds up the values of a row's examples. A long text has several, and so has a chat in some templates."""
         firsts = np.flatnonzero(np.diff(self.example_rows, prepend=-1))
+        if len(firsts) == len(values):  # always so for a classifier, whose counts cannot be added
+            return list(values)
         return list(np.add.reduceat(np.array(values), firsts).tolist())
 
     def targets(self) -> list[int]:
@@ -87,7 +89,14 @@ def read(targets: Sequence[Target], source: str | HubSource, scratch: Path) -> R
         for number, target in enumerate(targets):
             spec = target.spec.with_settings({"data.eval": source, "data.test": None})
             into = Prepared(scratch / f"tokens-{number}")
-            reader = LaterRows(spec, target.base, into, tokenizer=target.tokenizer, labels=target.training.labels)
+            reader = LaterRows(
+                spec,
+                target.base,
+                into,
+                tokenizer=target.tokenizer,
+                labels=target.training.labels,
+                label_spread=target.training.label_spread,
+            )
             readers.append(stack.enter_context(reader))
             with _as_errors_of(target):
                 reader.read()

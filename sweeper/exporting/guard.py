@@ -113,7 +113,7 @@ class GainGuard:
             return np.array(list(zip(scored.examples.losses, self.targets, strict=False)), float)
         rows = scored.examples.rows(metric) or []
         if rows and total_of(self._kind(metric)):
-            return np.array(tallied(self._kind(metric), rows), float)
+            return np.array(tallied(self._kind(metric), [rows])[0], float)
         return np.array([[score or 0.0, score is not None] for score in rows], float)
 
     def _described(self, metric: str, exported: Scored) -> str:

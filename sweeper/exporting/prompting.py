@@ -20,9 +20,8 @@ _LEAST_NEW_TOKENS = 256
 
 @dataclass(frozen=True)
 class Head:
-    """Describes the head of a classifier or of a reward model."""
+    """Describes the head of a classifier, a regression or a reward model."""
 
-    labels: list[str]  # empty for a reward model
     pad_id: int | None  # a special token that ends no text, if there is one
     is_encoder: bool
 
@@ -63,7 +62,7 @@ def _from_tokens(variant: VariantRecord, prepared: Prepared) -> Prompting:
     summary = prepared.read_summary()
     head = None
     if summary.head:
-        head = Head(summary.head.labels, summary.head.pad_id, summary.head.is_encoder)
+        head = Head(summary.head.pad_id, summary.head.is_encoder)
     split = prepared.split("train")
     examples = [split.sequences(row)[0] for row in range(min(len(split), _SAMPLED_EXAMPLES))]
     questions = prepared.questions("eval", _SAMPLED_EXAMPLES)
@@ -96,7 +95,7 @@ def _from_weights(variant: VariantRecord, weights: Path, base: model_files.Model
         stop_tokens = tokenizer.convert_tokens_to_ids(list(dialect.stops))
     head = None
     if task.has_head:
-        head = _saved_head(weights, has_labels=task.rows == "labels", is_encoder=is_encoder)
+        head = _saved_head(weights, is_encoder)
     return Prompting(
         tokenizer=tokenizer,
         row_format=data.format,
@@ -116,8 +115,7 @@ def _usual_chat(dialect: Dialect, system: str | None) -> ChatFacts:
     return ChatFacts(answer_lead=None, messages=dialect.convert(messages), systems_vary=False, has_tools=False)
 
 
-def _saved_head(weights: Path, has_labels: bool, is_encoder: bool) -> Head:
+def _saved_head(weights: Path, is_encoder: bool) -> Head:
     """Reads it from the config of a whole model. No adapter gets here, since its merge makes the tokens again."""
     config = json.loads((weights / "config.json").read_bytes())
-    labels = list(config.get("label2id", ())) if has_labels else []
-    return Head(labels, config.get("pad_token_id"), is_encoder)
+    return Head(config.get("pad_token_id"), is_encoder)

@@ -18,10 +18,11 @@ FILE = "sweeper.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_rows eval_rows"):
+class TrainingFacts(Keyed, keys="labels label_spread trained_tokens adapter trained_rows eval_rows"):
     """Holds what the scoring of other rows needs of the tokens that a model was trained on."""
 
     labels: list[str]
+    label_spread: list[float] | None = None
     trained_tokens: list[int]
     adapter: str | None  # a digest of the one that the study went on from
     trained_rows: str  # hashes of their prompts and of their tokens, in Base64
@@ -32,6 +33,7 @@ class TrainingFacts(Keyed, keys="labels trained_tokens adapter trained_rows eval
         summary = tokens.read_summary()
         return cls(
             labels=summary.head.labels if summary.head else [],
+            label_spread=summary.head.label_spread if summary.head else None,
             trained_tokens=summary.trained_tokens,
             adapter=summary.adapter,
             trained_rows=_packed(tokens.split("train")),

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sweeper.metrics import built_in, scorers
 from sweeper.metrics.reasoning import answer_in
 from sweeper.protocol.examples import Completion, Examples, Question
@@ -30,14 +28,14 @@ def total_of(kind: str | None) -> Total | None:
     return built_in.function_named(name)
 
 
-def tallied(kind: str | None, rows: Any) -> Any:
-    """Returns the counts to be summed. They are the rows themselves, unless those are stored in a shorter form."""
+def tallied(kind: str | None, models: Sequence[Any]) -> Any:
+    """Returns each model's counts to be summed. They are its rows, unless those are stored in another form."""
     if not kind:
-        return rows
+        return models
     name = METRICS[kind].tally
     if name is None:
-        return rows
-    return built_in.function_named(name)(np.array(rows))
+        return models
+    return built_in.function_named(name)(models)
 
 
 def has_scores(rows: Sequence[Any] | None) -> bool:
@@ -52,7 +50,7 @@ def value_of(kind: str | None, rows: Sequence[Any]) -> float:
         scores = [score for score in rows if score is not None]
         return math.fsum(scores) / len(scores)
     sums = []
-    for column in zip(*tallied(kind, rows), strict=True):
+    for column in zip(*tallied(kind, [rows])[0], strict=True):
         if all(map(math.isfinite, column)):
             sums.append(math.fsum(column))
         else:

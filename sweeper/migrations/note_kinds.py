@@ -18,6 +18,8 @@ _COUNTED = {
 }
 _UNCOUNTED = {
     r"The labels .* differ only in case": NoteKind.LABELS_DIFFER_IN_CASE,
+    r".*: The label .* (looks like several|is one of [\d,]+ whole numbers)": NoteKind.LABELS_MAY_BE_NO_CLASSES,
+    r"A table has no header": NoteKind.COLUMNS_GUESSED,
     r".* was read as \S+, such as": NoteKind.ENCODING_GUESSED,
     r"data\.\w+ leaves out the files": NoteKind.HELD_OUT_FILES_SKIPPED,
     r"data\.\w+ matches files that are named for several": NoteKind.SPLITS_READ_AS_ONE,

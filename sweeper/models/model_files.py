@@ -217,7 +217,7 @@ def _check_end_token(tokenizer: Any, model: Model, generates: bool) -> None:
         return
     message = f"{model.name} has no tokenizer with an end token. Is it a language model, saved with one?"
     if tokenizer.sep_token:
-        message += " An encoder takes train.objective: classification or reward."
+        message += " An encoder takes train.objective: classification, multilabel, regression or reward."
     raise InputError(message)
 
 

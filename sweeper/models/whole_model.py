@@ -17,9 +17,13 @@ _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 _DROPPED = ("quantization_config", "_name_or_path", "name_or_path")
 
 
-def restore_base_form(folder: Path, base: Path, has_head: bool) -> None:
-    """Replaces the config in `folder` with that of `base`, but for what training has changed."""
+def restore_base_form(folder: Path, base: Path, has_head: bool, dtype: str | None = None) -> None:
+    """Replaces the config in `folder` with that of `base`, but for what training has changed.
+
+    `dtype` is the type to load the weights in, if that is not the one that they were saved in.
+    """
     saved = json.loads((folder / "config.json").read_bytes())
+    dtype = dtype or saved["dtype"]
     config = json.loads((base / "config.json").read_bytes())
     if "text_config" in config and "text_config" not in saved:  # only the text model of this wrapper was loaded
         is_wrapped = not has_head and "quantization_config" not in config and _wrap_again(folder, base)
@@ -29,8 +33,8 @@ def restore_base_form(folder: Path, base: Path, has_head: bool) -> None:
     if has_head:
         _update_head(config, saved)
     if not config.keys() & {"dtype", "torch_dtype"}:
-        config["torch_dtype"] = saved["dtype"]  # every version reads this name
-    _update_storage(config, saved["dtype"])
+        config["torch_dtype"] = dtype  # every version reads this name
+    _update_storage(config, dtype)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

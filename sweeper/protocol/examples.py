@@ -37,7 +37,7 @@ class Examples(Keyed, keys="losses answers cut completions scores counts groups 
     completions: list[Completion] = field(default_factory=list)  # under `grpo`, the same answers
     # Each answer's, or each eval example's, by metric. None is for an answer that a reward function passed over.
     scores: dict[str, list[Any]] = field(default_factory=dict)
-    counts: dict[str, list[list[float]]] = field(default_factory=dict)  # to be summed, where a metric is no mean
+    counts: dict[str, list[list[Any]]] = field(default_factory=dict)  # to be summed, where a metric is no mean
     # The untuned model's alone: the groups of each other set's examples, and a classifier's labels.
     groups: dict[str, list[int]] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
@@ -59,6 +59,14 @@ class Examples(Keyed, keys="losses answers cut completions scores counts groups 
     def details(self) -> dict[str, Any]:
         """Returns all but the losses, which have a field of their own in a message."""
         return {key: value for key, value in self.to_json().items() if value and key != "losses"}
+
+
+def labels_and_predictions(row: list[Any]) -> tuple[list[int], list[int]]:
+    """Returns the classes in one example's counts of `macro_f1`: its own, and those that were predicted."""
+    label, prediction = row[:2]
+    if isinstance(label, list):
+        return label, prediction
+    return [int(label)], [int(prediction)]
 
 
 @dataclass(frozen=True)

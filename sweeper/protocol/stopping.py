@@ -28,3 +28,11 @@ def divergence_reason(
     elif first_loss is not None and loss > max(10 * first_loss, first_loss + 10):  # a script's scale is unknown
         return f"eval_loss exploded from {first_loss:.4g} to {loss:.4g}"
     return None
+
+
+def regression_divergence_reason(metric: str, metrics: Mapping[str, float], untuned_loss: float | None) -> str | None:
+    """Does the same for a squared error, which may be in any unit."""
+    loss = metrics.get("eval_loss", -math.inf)
+    if untuned_loss and loss > 20 * untuned_loss:
+        return f"eval_loss exploded to {loss:.4g}; the untuned model has {untuned_loss:.4g}"
+    return divergence_reason(metric, metrics, untuned_loss=None, first_loss=None)

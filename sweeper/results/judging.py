@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.results import advice, alternatives, bounds, confirmation, data_warnings, other_winner
+from sweeper.results import advice, alternatives, bounds, classes, confirmation, data_warnings, other_winner
 from sweeper.results.pairing import StoredModel, groups_of, in_its_unit, resampled, untuned_score
 from sweeper.results.statistics import Comparison
 from sweeper.results.verdict import ReferenceTrial, Verdict
@@ -49,10 +49,12 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
     if leaders is not None:
         tied = [number for number in leaders if number != winner.number]
 
+    class_report = classes.report_of(reader, winner)
     argument = shlex.quote(study.name) + reader.database.option
     warnings = [
         *alternatives.limit_warnings(study, trials, winner),
         *advice.about(study, argument, trials, winner, tied or ()),
+        *classes.warnings(class_report, _is_weighted(study, winner)),
         *_outdated_confirmation(study, confirmed),
         *_loss_disagrees(study.spec, winner, loss_winner),
         *_answers_were_cut(reader, winner),
@@ -62,6 +64,7 @@ def verdict_on(reader: StudyReader, trials: Sequence[TrialRecord], winner: Trial
         winner=winner.number,
         metric=metric,
         warnings=warnings,
+        classes=class_report,
         baseline=study.variant(winner.variant).baseline,
         gain=_gain(study, study.spec.objective, winner),
         gain_interval=bootstrap.gain_interval,
@@ -90,10 +93,17 @@ def verdict_by(reader: StudyReader, trials: Sequence[TrialRecord], metric: str) 
     tied = None
     if bootstrap.leaders is not None:
         tied = [number for number in bootstrap.leaders if number != winner.number]
+    class_report = classes.report_of(reader, winner)
+    warnings = [
+        *other_winner.warnings(reader, trials, order, metric),
+        *classes.warnings(class_report, _is_weighted(study, winner)),
+        *data_warnings.lines(study),
+    ]
     return Verdict(
         winner=winner.number,
         metric=metric,
-        warnings=[*other_winner.warnings(reader, trials, order, metric), *data_warnings.lines(study)],
+        warnings=warnings,
+        classes=class_report,
         baseline=study.variant(winner.variant).baseline,
         gain=_gain(study, objective, winner),
         gain_interval=bootstrap.gain_interval,
@@ -109,6 +119,10 @@ def verdict_by(reader: StudyReader, trials: Sequence[TrialRecord], metric: str) 
         reference=None,
         confirmation=None,
     )
+
+
+def _is_weighted(study: StudyRecord, trial: TrialRecord) -> bool:
+    return bool(trial.params.get("class_weights", study.spec.train.class_weights) != "none")
 
 
 def _gain(study: StudyRecord, objective: Objective, winner: TrialRecord) -> float | None:

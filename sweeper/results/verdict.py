@@ -8,6 +8,7 @@ from typing import Any
 
 from sweeper.protocol.keys import Keyed
 from sweeper.protocol.messages import State
+from sweeper.results.classes import ClassReport
 from sweeper.store.records import Confirmation, HeldOutScores
 
 _SHOWN_OF_TEST = ("examples", "metrics", "baseline", "gain_interval")
@@ -43,13 +44,14 @@ class ReferenceTrial(Keyed, keys="trial:number state value gain gain_interval"):
 class Verdict(
     Keyed,
     keys="metric test baseline gain gain_interval loss_gain_interval tied compared examples examples_needed "
-    "loss_winner winner pareto variants reference warnings confirmation",
+    "loss_winner winner pareto variants reference warnings confirmation classes",
 ):
     """Holds all that a view says of the winner. Trials are given by their numbers."""
 
     winner: int
     metric: str
     warnings: list[str]
+    classes: ClassReport | None  # for a classifier
 
     # The winner against its untuned model.
     baseline: dict[str, float] | None  # the untuned model's scores on the eval set
@@ -72,6 +74,7 @@ class Verdict(
     def to_json(self) -> dict[str, Any]:
         body = super().to_json()
         body["variants"] = [standing.to_json() for standing in self.variants]
+        body |= self.classes.to_json() if self.classes else {"confusions": None, "never_predicted": None}
         if self.test:
             scores = self.test.to_json()
             body["test"] = {key: scores[key] for key in _SHOWN_OF_TEST}

@@ -22,7 +22,7 @@ class Metric:
     per_example: str | None = None
     # Takes such rows, summed, and gives the score. Without it, the score is the examples' mean.
     total: str | None = None
-    tally: str | None = None  # makes those counts of rows that are stored in a shorter form
+    tally: str | None = None  # makes those counts of each model's rows, which are stored in another form
     needs_references: bool = True
     runs_apart: bool = False  # an answer could keep it busy for ever, so it gets a process, as a scorer does
 
@@ -45,6 +45,10 @@ METRICS = {
     "preference_margin": Metric("maximize", "outputs"),
     "accuracy": Metric("maximize", "outputs"),
     "macro_f1": Metric("maximize", "outputs", total="labels:macro_f1", tally="labels:tallies"),
+    "micro_f1": Metric("maximize", "outputs", total="labels:micro_f1"),
+    "mae": Metric("minimize", "outputs"),
+    "rmse": Metric("minimize", "outputs", total="regression:rmse"),
+    "spearman": Metric("maximize", "outputs", total="regression:correlation", tally="regression:rank_moments"),
 }
 LOSS_METRICS = tuple(name for name, metric in METRICS.items() if metric.needs == "losses")
 PER_TOKEN = (*LOSS_METRICS, "loss")

@@ -25,6 +25,7 @@ class TrainingObjective:
     metrics: tuple[str, ...] = ()  # what it reports beside the loss
     settings: tuple[str, ...] = ()  # those of `train` that not every objective has
     has_head: bool = False  # it scores a whole text, and generates none
+    problem_type: str | None = None  # what its labels are, as transformers names it
     needs_reference: bool = False  # its scores are changes from the untuned model's
 
     @property
@@ -80,6 +81,35 @@ GRPO = TrainingObjective(
     metrics=(REWARD,),
     settings=("rewards", "group_size", "temperature", "beta", "grpo_loss"),
 )
+CLASSIFICATION = TrainingObjective(
+    name="classification",
+    rows="labels",
+    lora_learning_rate=4e-4,
+    full_learning_rate=4e-5,
+    metrics=("accuracy", "macro_f1"),
+    settings=("class_weights",),
+    has_head=True,
+    problem_type="single_label_classification",
+)
+MULTILABEL = TrainingObjective(
+    name="multilabel",
+    rows="labels",
+    lora_learning_rate=4e-4,
+    full_learning_rate=4e-5,
+    metrics=("micro_f1", "macro_f1"),
+    settings=("class_weights",),
+    has_head=True,
+    problem_type="multi_label_classification",
+)
+REGRESSION = TrainingObjective(
+    name="regression",
+    rows="labels",
+    lora_learning_rate=4e-4,
+    full_learning_rate=4e-5,
+    metrics=("mae", "rmse", "spearman"),
+    has_head=True,
+    problem_type="regression",
+)
 _ALL = (
     SFT,
     TrainingObjective(
@@ -110,14 +140,9 @@ _ALL = (
         metrics=("preference_accuracy",),
         has_head=True,
     ),
-    TrainingObjective(
-        name="classification",
-        rows="labels",
-        lora_learning_rate=4e-4,
-        full_learning_rate=4e-5,
-        metrics=("accuracy", "macro_f1"),
-        has_head=True,
-    ),
+    CLASSIFICATION,
+    MULTILABEL,
+    REGRESSION,
     GRPO,
 )
 OBJECTIVES = {objective.name: objective for objective in _ALL}

@@ -1,6 +1,5 @@
 """Stored answers as every view shows them: side by side, a row for each question."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -13,31 +12,6 @@ from sweeper.store.studies import StudyReader
 
 Row = dict[str, Any]  # as `samples --json` prints it: prompt, reference, untuned, and by trial: outputs and scores
 _COMPARED = 300  # characters; the comparison's cost grows with their square
-
-
-@dataclass(frozen=True)
-class Confusion:
-    labels: list[str]
-    counts: Counter[tuple[int, int]]  # by the numbers of the label and of the prediction
-
-    def shown(self, most: int) -> list[int]:
-        """Returns the numbers of the labels to show. Of too many, it takes those that are in the most mistakes."""
-        mistakes: Counter[int] = Counter()
-        for (label, prediction), count in self.counts.items():
-            if label != prediction:
-                mistakes[label] += count
-                mistakes[prediction] += count
-        worst = sorted(range(len(self.labels)), key=lambda number: -mistakes[number])
-        return sorted(worst[:most])
-
-    def commonest_mistakes(self, most: int) -> list[tuple[str, str, int]]:
-        """Returns the label, the prediction and the count of each."""
-        mistakes = [
-            (self.labels[label], self.labels[prediction], count)
-            for (label, prediction), count in self.counts.most_common()
-            if label != prediction
-        ]
-        return mistakes[:most]
 
 
 @dataclass(frozen=True)
@@ -98,17 +72,6 @@ def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row
 
 def _answer(examples: Examples, index: int) -> str | None:
     return examples.answers[index] if index < len(examples.answers) else None
-
-
-def confusion(reader: StudyReader, trial: TrialRecord) -> Confusion | None:
-    """Returns a classifier's confusion matrix on the whole eval set."""
-    labels = reader.untuned(trial.variant).labels
-    if not labels:
-        return None
-    pairs = examples_of(reader, trial).counts.get("macro_f1")
-    if not pairs:
-        return None
-    return Confusion(labels, Counter((int(label), int(prediction)) for label, prediction in pairs))
 
 
 def worst_first(rows: Sequence[Row], objective: Objective, number: int) -> list[Row]:

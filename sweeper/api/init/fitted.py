@@ -1,26 +1,22 @@
 """`init --model --data`: a spec that suits a model, its data and this machine."""
 
 import glob
-import itertools
 import json
 import math
 import os
 import re
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sweeper.api.data import prepare_data
-from sweeper.api.init import rewards
+from sweeper.api.init import objective, rewards
 from sweeper.api.init.machine import GPU_BUDGET, gpus_here
 from sweeper.api.init.writing import SPEC_FILE, refuse_to_overwrite, study_name, text_of, write_spec
 from sweeper.api.plan import plan
 from sweeper.data.chat.render import ThinkingOff
 from sweeper.data.prepared import Prepared, TrainedLengths
-from sweeper.data.readers.sources import read_source
-from sweeper.data.rows import formats
 from sweeper.data.summary import Summary
 from sweeper.errors import InputError
 from sweeper.launchers.devices import Gpu
@@ -34,6 +30,7 @@ from sweeper.spec.settings import Spec
 from sweeper.wording import Say
 
 _FEWEST_STEPS = 30  # in a trial with the largest batch. The first ones are spent on warming up
+_IMBALANCE = 10  # times as many rows of one class as of another
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,8 @@ class _Survey:
 
     scale: _Scale
     objective: str
-    is_guessed: bool  # the objective, from the columns
+    is_guessed: bool  # the objective, from the rows
+    has_header: bool
     reward: rewards.FirstReward | None
     hidden_size: int
     parameters: int
@@ -70,7 +68,7 @@ class _Survey:
 
 
 def write_fitted(
-    folder: Path, model: str, data: str, columns: dict[str, str], objective: str | None = None, say: Say = print
+    folder: Path, model: str, data: str, columns: dict[str, str], asked_objective: str | None = None, say: Say = print
 ) -> list[Path]:
     """Writes a spec that suits a model, its data and this machine. Each is a Hub id, or a path from where we are."""
     refuse_to_overwrite(folder / SPEC_FILE)
@@ -86,7 +84,7 @@ def write_fitted(
     if gpus is None:
         say("nvidia-smi fails here, so the spec is sized for the CPU.")
         gpus = []
-    survey = _survey(model, source, columns, objective, gpus, say)
+    survey = _survey(model, source, columns, asked_objective, gpus, say)
     sections = [
         _heading(study_name(Path(data)), gpus),
         _model_section(model, survey),
@@ -120,11 +118,13 @@ def _survey(
         draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
         with quiet_libraries():
             spec, files = located(load_spec(draft | {"data": {"train": source}}), None)
-            objective = asked_objective or _likely_objective(spec, files, columns)
-        draft["train"] = {"objective": objective}
+            guess, has_header = _read_as(spec.with_settings({"data.columns": columns}), files, asked_objective)
+        if guess.reason:
+            say(f"The objective is {guess.objective}, since {guess.reason}. For another, give --objective.")
+        draft["train"] = {"objective": guess.objective}
         if is_grpo:
             draft["train"]["rewards"] = ["json_valid"]  # any that needs no reference, until those have been seen
-        draft["data"] = {"train": source, "columns": columns}
+        draft["data"] = {"train": source, "columns": columns, "header": has_header}
         prepared = _prepared(draft)
         summary = prepared.read_summary()
         for line in summary.warnings():
@@ -138,8 +138,9 @@ def _survey(
         on_one_device = plan(draft, overrides, longest=TrainedLengths.of(prepared, load_spec(draft)).longest)
     return _Survey(
         scale=scale,
-        objective=objective,
+        objective=guess.objective,
         is_guessed=asked_objective is None,
+        has_header=has_header,
         reward=reward,
         hidden_size=files.hidden_size or 4096,
         parameters=on_one_device["parameters"],
@@ -151,19 +152,12 @@ def _survey(
     )
 
 
-def _likely_objective(spec: Spec, files: ModelFiles, columns: dict[str, str]) -> str:
-    """Returns the objective that the first row's columns suggest. No columns tell that rewards are meant."""
-    model, data = spec.with_settings({"data.columns": columns}).built_in()
-    parsers = [formats.RowParser(data, task=task) for task in OBJECTIVES.values() if task is not GRPO]
-
-    def recognises(names: Sequence[str]) -> bool:
-        return any(parser.recognises(names) for parser in parsers)
-
-    rows = itertools.chain.from_iterable(read_source(data.sources("train")[0], "train", recognises))
-    first_row = next(rows, None)
-    names = list(first_row.fields) if first_row is not None else []
+def _read_as(spec: Spec, files: ModelFiles, asked_objective: str | None) -> tuple[objective.Guess, bool]:
+    """Returns what the rows are for, and whether their table has a header."""
+    model, data = spec.built_in()
     model_files.load_tokenizer(model, files, generates=False)
-    return formats.objective_for(names, data, architectures.is_encoder(files.config))
+    data = data.with_value("header", objective.has_header(data))
+    return objective.choose(data, architectures.is_encoder(files.config), asked_objective), data.header
 
 
 def _prepared(draft: dict[str, Any]) -> Prepared:
@@ -205,6 +199,8 @@ def _data_section(source: str | dict[str, str], columns: dict[str, str], survey:
     rows = f"{summary.rows['train']:,} rows, read as {summary.format}"
     lengths = f"the median example has {summary.train.median:,} tokens, and the longest {survey.longest:,}"
     lines = ["data:", f"  train: {_quoted(source)}   # {rows}; {lengths}"]
+    if not survey.has_header:
+        lines.append("  header: false   # so the columns count from 0")
     if columns:
         lines.append(f"  columns: {_quoted(columns)}")
     lines.append(f"  eval: auto   # {summary.eval.examples:,} examples are held out to rank the trials")
@@ -233,7 +229,7 @@ def _train_section(survey: _Survey) -> list[str]:
     if not survey.is_guessed:
         lines.append(f"  objective: {survey.objective}")
     elif OBJECTIVES[survey.objective] is not SFT:
-        lines.append(f"  objective: {survey.objective}   # by the columns")
+        lines.append(f"  objective: {survey.objective}   # by the rows")
     if survey.reward:
         lines.append(f"  rewards: {{{survey.reward.name}: 1}}")
     lines.append(f"  epochs: {epochs}   # at least {epochs * steps_per_epoch:,} optimiser steps")
@@ -254,9 +250,16 @@ def _search_section(survey: _Survey) -> list[str]:
         lines.append("  beta: {low: 0.02, high: 0.5, log: true}")
     else:
         lines.append("  weight_decay: {low: 0.0, high: 0.1}")
+    if _has_rare_classes(survey.summary):
+        lines.append("  class_weights: [none, balanced]   # some labels are rare, so trials are ranked by macro_f1")
     lines.append("  lora_r: [8, 16, 32]")
     lines.append(f"  batch_size: {survey.batch_sizes}   # examples in one optimiser step, over all devices")
     return lines
+
+
+def _has_rare_classes(summary: Summary) -> bool:
+    counts = (summary.train.classes or {}).values()
+    return bool(counts) and max(counts) >= _IMBALANCE * min(counts)
 
 
 def _sweep_section(survey: _Survey) -> list[str]:

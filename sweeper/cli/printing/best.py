@@ -3,6 +3,7 @@
 from typing import Any
 
 from sweeper.api.study import Study
+from sweeper.cli.printing.classes import print_classes
 from sweeper.cli.printing.output import print_json, say
 from sweeper.cli.printing.trials import other_metrics
 from sweeper.results import held_out
@@ -13,7 +14,13 @@ from sweeper.store.views import Trial
 from sweeper.wording import params_text, score_text
 
 
-def print_best(study: Study, as_json: bool = False, prefer: str | None = None, by: str | None = None) -> None:
+def print_best(
+    study: Study,
+    as_json: bool = False,
+    prefer: str | None = None,
+    by: str | None = None,
+    most_classes: int | None = None,
+) -> None:
     best = study.best(prefer, by=by)
     verdict = study.judge(prefer, by=by)
     if as_json:
@@ -27,6 +34,8 @@ def print_best(study: Study, as_json: bool = False, prefer: str | None = None, b
     _print_all_scores(spec, best, verdict)
     if prefer:
         say(f"It is the best on {prefer} among the trials that are tied for the lead.")
+    if verdict.classes:
+        print_classes(verdict.classes, most_classes)
 
     front = front_lines(snapshot.study, [snapshot.trials[number] for number in verdict.pareto])
     for line in [*sentences(spec, verdict, best.eval_loss), *front, *verdict.warnings]:

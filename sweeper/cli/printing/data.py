@@ -43,6 +43,9 @@ def _print_summary(summary: Summary) -> None:
     _print_counts(summary)
     if summary.train.classes:
         _print_labels(summary)
+    if summary.head and summary.head.label_spread:
+        mean, deviation = summary.head.label_spread
+        say(f"\nThe training labels have a mean of {mean:.6g}, and a standard deviation of {deviation:.6g}.")
     for line in summary.warnings():
         say(line)
     if not summary.overlap:

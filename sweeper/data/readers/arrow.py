@@ -8,7 +8,7 @@ from sweeper.data.readers.decoding import open_bytes
 from sweeper.data.readers.json_scanner import parse_json
 from sweeper.data.rows.row import Row
 from sweeper.errors import InputError
-from sweeper.spec.inputs.cells import from_arrow
+from sweeper.spec.inputs.cells import class_names, from_arrow, with_class_names
 
 _BATCH_ROWS = 256
 
@@ -24,24 +24,28 @@ def read_parquet(file: DataFile) -> Iterator[Row]:
     try:
         with open_bytes(file.path) as stream:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for number, fields in enumerate(_fields_in(table.iter_batches(_BATCH_ROWS)), start=1):
-                yield Row(f"{file.path}, row {number}", fields)
+            yield from _rows(table.iter_batches(_BATCH_ROWS), str(file.path), _class_names_in(table.schema_arrow))
     except pyarrow.ArrowException as error:
         raise InputError(f"{file.path}: not a whole Parquet file: {error}") from None
 
 
+def _class_names_in(schema: Any) -> dict[str, list[str]]:
+    """Returns the names of each column's classes, which `datasets` keeps in a Parquet file's metadata."""
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return {}
+    import datasets
+
+    return class_names(datasets.Features.from_arrow_schema(schema))
+
+
 def read_dataset(dataset: Any, name: str) -> Iterator[Row]:
-    """Yields a dataset's rows. Class labels become their names: a language model should learn "positive", not 1."""
-    class_labels = {column: feature for column, feature in dataset.features.items() if hasattr(feature, "int2str")}
-    batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    yield from _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name, class_names(dataset.features))
+
+
+def _rows(batches: Iterable[Any], source: str, names_by_column: dict[str, list[str]]) -> Iterator[Row]:
     for number, fields in enumerate(_fields_in(batches), start=1):
-        for column, feature in class_labels.items():
-            label = fields[column]
-            if label is None or label < 0:  # a test set hides its labels as -1
-                fields[column] = None
-            else:
-                fields[column] = feature.int2str(label)
-        yield Row(f"{name}, row {number}", fields)
+        place = f"{source}, row {number}"
+        yield Row(place, with_class_names(fields, names_by_column, place))
 
 
 def _fields_in(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,7 @@ class DataFile:
     """Names one file, and says how it is to be read. Nothing is read of it until a property needs that."""
 
     path: Path
-    recognises: Recognises
+    recognises: Recognises | None  # None if a table has no header
     encoding_setting: str = "auto"
     warn: Warn = lambda line: None
     with_empty: bool = False  # whether to yield an `EmptyRow` wherever `datasets` has a row with nothing in it

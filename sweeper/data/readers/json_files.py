@@ -58,7 +58,8 @@ def read_json(file: DataFile) -> Iterator[Row]:
             check_nesting(only_object, str(file.path))
             yield from _rows_of_columns(columns, file.path)
             return
-        is_wrapped = not file.recognises(list(only_object)) and any(map(_holds_rows, only_object.values()))
+        is_one_row = file.recognises is not None and file.recognises(list(only_object))
+        is_wrapped = not is_one_row and any(map(_holds_rows, only_object.values()))
     with open_text(file.path, file.encoding) as stream:
         scanner = Scanner(stream, file.path)
         values = _wrapped_values(scanner, file.warn) if is_wrapped else _values(scanner)

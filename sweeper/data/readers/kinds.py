@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from sweeper.data.readers import arrow, decoding, json_files, plain_text, tables, workbooks
+from sweeper.data.readers import arrow, decoding, fasttext, json_files, plain_text, tables, workbooks
 from sweeper.data.readers.data_file import DataFile
 from sweeper.data.rows.row import Row
 from sweeper.errors import InputError
@@ -25,6 +25,7 @@ KINDS = [
     FileKind(arrow.is_parquet, arrow.read_parquet, (".parquet",)),
     FileKind(workbooks.is_workbook, workbooks.read_workbook, (".xlsx",)),
     FileKind(json_files.looks_like_json, json_files.read_json),
+    FileKind(fasttext.is_fasttext, fasttext.read_fasttext),
     FileKind(tables.is_table, tables.read_table, tables.SUFFIXES),
     FileKind(json_files.is_named_json, json_files.read_json, json_files.SUFFIXES),
     FileKind(lambda file: True, plain_text.read_lines, (".txt",)),

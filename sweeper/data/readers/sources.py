@@ -24,14 +24,15 @@ def name_of(source: str | HubSource) -> str:
 def read_source(
     source: str | HubSource,
     purpose: str,
-    recognises: Recognises,
+    recognises: Recognises | None,
     encoding: str = "auto",
     warn: Warn = lambda line: None,
     held_out: Collection[Path] = (),
 ) -> Iterator[Iterator[Row]]:
     """Yields one run of rows for each file, since each may have its own columns.
 
-    `purpose` is the split that the rows are for. A glob or a folder skips the files in `held_out`.
+    `purpose` is the split that the rows are for. A glob or a folder skips the files in `held_out`. Without
+    `recognises`, tables have no header.
     """
     if isinstance(source, HubSource) and is_sliced_here(source.hub):
         yield from _read_slice(source, recognises, encoding, warn)
@@ -68,7 +69,7 @@ def size_of(source: str, recognises: Recognises) -> int:
     return sum(_sizes(source, recognises, "auto").values())
 
 
-def _sizes(source: str, recognises: Recognises, encoding: str) -> dict[Path, int]:
+def _sizes(source: str, recognises: Recognises | None, encoding: str) -> dict[Path, int]:
     """Returns each file's number of rows, with the files in the order in which `datasets` joins them."""
     sizes = {}
     for path in sorted(finding.files_of(source), key=str):
@@ -77,7 +78,7 @@ def _sizes(source: str, recognises: Recognises, encoding: str) -> dict[Path, int
     return sizes
 
 
-def _read_slice(source: HubSource, recognises: Recognises, encoding: str, warn: Warn) -> Iterator[Iterator[Row]]:
+def _read_slice(source: HubSource, recognises: Recognises | None, encoding: str, warn: Warn) -> Iterator[Iterator[Row]]:
     """Yields the rows of a local source that a split such as `train[:10%]` takes, as `datasets` counts them."""
     if source.config or source.revision:
         raise InputError(f"{source.hub} is on this machine, and has no config or revision. Give only its split.")

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from sweeper.data.readers import empty_rows
 from sweeper.data.readers.data_file import DataFile
 from sweeper.data.readers.decoding import lines
-from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_under_header
+from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_of
 from sweeper.data.rows.row import MAX_ROW_CHARACTERS, Recognises, Row, too_large
 from sweeper.errors import InputError
 
@@ -17,6 +18,7 @@ SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # no text holds this delimiter, so a lone column may hold commas
 _SAMPLED_LINES = 200
+_EVEN_SHARE = 0.8  # of the rows, which must be of one width
 
 
 class _Fit(NamedTuple):
@@ -31,6 +33,8 @@ def is_table(file: DataFile) -> bool:
     if file.suffix in SUFFIXES:
         return True
     sample = _first_lines(file, _SAMPLED_LINES)
+    if file.recognises is None:
+        return _even_delimiter(sample) is not None
     delimiter, fit = _find_delimiter(sample, file.recognises)
     if not fit.has_header or fit.columns == 1:
         return False
@@ -50,13 +54,11 @@ def _has_even_rows(rows: list[list[str]], sample: list[str], recognises: Recogni
     if position > 0 and any(f"{header[0]}, {header[-1]}" in line for line in sample):
         return False
     is_alike = [len(cells) == len(header) for cells in rows[position + 1 :]]
-    return bool(is_alike) and sum(is_alike) >= 0.8 * len(is_alike)
+    return bool(is_alike) and sum(is_alike) >= _EVEN_SHARE * len(is_alike)
 
 
 def read_table(file: DataFile) -> Iterator[Row]:
-    delimiter, fit = _find_delimiter(_first_lines(file, _SAMPLED_LINES), file.recognises)
-    if fit.has_header and fit.columns == 1:
-        delimiter = _ONE_COLUMN
+    delimiter = _delimiter_of(file)
     options: dict[str, Any] = {
         "delimiter": delimiter,
         "strict": True,
@@ -67,10 +69,38 @@ def read_table(file: DataFile) -> Iterator[Row]:
             _refuse_swallowed_rows(file.path, _records(file, options))
         else:  # many TSV writers never quote, so their quotation marks are text
             options["quoting"] = csv.QUOTE_NONE
-    rows = rows_under_header(str(file.path), _records(file, options), file.recognises, is_ragged=False)
+    rows = rows_of(str(file.path), _records(file, options), file.recognises, is_ragged=False)
     if file.with_empty:
         return empty_rows.in_table(rows, file.path, file.encoding, delimiter)
     return rows
+
+
+def _delimiter_of(file: DataFile) -> str:
+    sample = _first_lines(file, _SAMPLED_LINES)
+    if file.recognises is None:
+        return _even_delimiter(sample) or ("\t" if file.suffix == ".tsv" else ",")
+    delimiter, fit = _find_delimiter(sample, file.recognises)
+    if not fit.has_header:
+        return _even_delimiter(sample) or delimiter
+    return _ONE_COLUMN if fit.columns == 1 else delimiter
+
+
+def _even_delimiter(sample: list[str]) -> str | None:
+    """Returns the delimiter that gives the most rows one width, if any gives that to nearly all."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    shares = {}
+    for delimiter in "\t;,|":  # Of several that are as good, the first is the least likely to be text.
+        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+        shares[delimiter] = max(_share_of_one_width(sample, delimiter, how) for how in {quoting, csv.QUOTE_MINIMAL})
+    best = max(shares, key=shares.__getitem__)
+    return best if shares[best] >= _EVEN_SHARE else None
+
+
+def _share_of_one_width(sample: list[str], delimiter: str, quoting: Any) -> float:
+    reader = csv.reader((line[:10_000] for line in sample), delimiter=delimiter, quoting=quoting)
+    widths = Counter(len(cells) for cells in reader if count_filled(cells))
+    several = [count for width, count in widths.items() if width > 1]
+    return max(several, default=0) / max(widths.total(), 1)
 
 
 def _first_lines(file: DataFile, count: int) -> list[str]:
@@ -100,6 +130,8 @@ def _fit_of(delimiter: str, sample: list[str], recognises: Recognises) -> _Fit:
 
 def _has_space_after_delimiter(file: DataFile, delimiter: str) -> bool:
     """Returns whether the header is written like `prompt, completion`. Such spaces are then no part of any cell."""
+    if file.recognises is None:
+        return False
     for line in _first_lines(file, HEADER_WITHIN):
         first, *others = line.rstrip().split(delimiter)
         if file.recognises([cell.strip(' "') for cell in (first, *others)]):

@@ -10,7 +10,7 @@ from typing import Any
 
 from sweeper.data.readers.data_file import DataFile
 from sweeper.data.readers.decoding import open_bytes
-from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_under_header
+from sweeper.data.readers.headers import HEADER_WITHIN, Record, count_filled, rows_of
 from sweeper.data.rows.row import Recognises, Row, Uncomputed, as_text
 from sweeper.errors import InputError
 
@@ -29,12 +29,12 @@ def read_workbook(file: DataFile) -> Iterator[Row]:
         raise InputError(f"{file.path}: an old or password-protected Excel file. Save it as plain xlsx or CSV.")
     workbook = _Workbook(file.path)
     visible = workbook.visible_titles()
-    titles = [title for title in visible if workbook.has_header(title, file.recognises)]
+    titles = [title for title in visible if workbook.has_examples(title, file.recognises)]
     if len(titles) > 1:
         names = ", ".join(titles)
         raise InputError(f"{file.path}: several sheets hold examples ({names}). Save the one you mean as its own file.")
     for title in titles or visible[:1]:
-        yield from rows_under_header(str(file.path), workbook.records(title), file.recognises, is_ragged=True)
+        yield from rows_of(str(file.path), workbook.records(title), file.recognises, is_ragged=True)
 
 
 class _Workbook:
@@ -55,8 +55,11 @@ class _Workbook:
     def visible_titles(self) -> list[str]:
         return [sheet.title for sheet in self.values.worksheets if sheet.sheet_state == "visible"]
 
-    def has_header(self, title: str, recognises: Recognises) -> bool:
+    def has_examples(self, title: str, recognises: Recognises | None) -> bool:
+        """Returns whether the sheet has a recognised header or, where none is expected, any row."""
         filled = (record.cells for record in self.records(title) if count_filled(record.cells))
+        if recognises is None:
+            return any(filled)
         return any(map(recognises, itertools.islice(filled, HEADER_WITHIN)))
 
     def records(self, title: str) -> Iterator[Record]:

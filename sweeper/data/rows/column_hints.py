@@ -5,8 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sweeper.data.labels import columns as label_columns
 from sweeper.data.rows.layouts import Layout
 from sweeper.data.rows.row import as_switch, as_text
+from sweeper.spec.objectives import SFT, TrainingObjective
 
 # The words that a column's name may have.
 _ID = r"ids?|idx|index|uuid|key|no|number|unnamed|split|date|time(stamp)?|url"
@@ -17,18 +19,27 @@ _UNWANTED = r"rejected|wrong|incorrect|negative|bad|non"
 _REASONING = r"reasoning|thinking|thoughts?|cot|rationale"
 
 
-def for_unknown_format(fields: Mapping[str, Any]) -> str | None:
+def for_unknown_format(fields: Mapping[str, Any], task: TrainingObjective = SFT) -> str | None:
     """Returns the `columns:` line for a row of no known format, if its columns leave no doubt."""
+    columns = likely_columns(fields, task)
+    return _line(columns) if columns else None
+
+
+def likely_columns(fields: Mapping[str, Any], task: TrainingObjective) -> dict[str, str] | None:
     names = [name for name in fields if name and _may_be_learnt(name)]
+    if task.rows == "labels":
+        return label_columns.by_content({name: fields[name] for name in names})
+    if task is not SFT:
+        return None
     if len(names) == 1:
         role = "messages" if _holds_turns(fields[names[0]]) else "text"
-        return _line({role: names[0]})
+        return {role: names[0]}
     prompts = _having(names, _PROMPT)
     answers = _having(names, _ANSWER)
     if len(names) == 2:
         prompts, answers = _completed(names, prompts, answers)
     if len(prompts) == len(answers) == 1 and prompts != answers:
-        return _line({"prompt": prompts[0], "completion": answers[0]})
+        return {"prompt": prompts[0], "completion": answers[0]}
     return None
 
 

@@ -29,11 +29,20 @@ class Preference:
     rejected: Pair | Conversation
 
 
+Label = str | tuple[str, ...] | float  # under `classification`, `multilabel` and `regression`
+
+
 @dataclass(frozen=True)
 class Labelled:
     text: str
     text_pair: str | None
-    label: str
+    label: Label
+
+
+def label_text(label: Label) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(sorted(label))
+    return label if isinstance(label, str) else f"{label:.15g}"
 
 
 @dataclass(frozen=True)

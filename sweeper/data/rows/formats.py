@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from sweeper.data.labels.cells import LabelReader
 from sweeper.data.notes import Notes
-from sweeper.data.rows import column_hints, completions, labels, pairs, prompts, questions
+from sweeper.data.rows import column_hints, completions, missing_header, pairs, prompts, questions
 from sweeper.data.rows.examples import Document, Dropped, Example
 from sweeper.data.rows.fields import Fields, RowSettings
 from sweeper.data.rows.layouts import LAYOUTS, OPTIONAL, Layout, formats_for
-from sweeper.data.rows.row import Row, column_key
+from sweeper.data.rows.row import Recognises, Row, column_key
 from sweeper.data.rows.row_templates import columns_in, compile_template
 from sweeper.errors import InputError, suggest
 from sweeper.spec.objectives import OBJECTIVES, SFT, RowKind, TrainingObjective
@@ -41,6 +42,8 @@ class RowParser:
         self.notes = notes or Notes()
         self.settings = _row_settings(data, is_in_template)
         self.formats_seen: set[str] = set()
+        self.header_test: Recognises | None = self.recognises if data.header else None  # for the readers
+        self._labels = LabelReader(task)
 
     def recognises(self, names: Sequence[str]) -> bool:
         """Returns whether columns of these names make a format."""
@@ -70,6 +73,7 @@ class RowParser:
         for row in rows:
             if layout is None:
                 layout = self._layout_of(row)
+                self._labels = LabelReader(self.task)
             fields = Fields(row, layout, self.settings, self.notes)
             example = self._example(fields)
             if isinstance(example, Dropped):
@@ -83,11 +87,15 @@ class RowParser:
 
     def _layout_of(self, row: Row) -> Layout:
         layout = self.match(row.fields)
+        if self.header_test is None and missing_header.is_numbered(row):
+            missing_header.refuse_header(row, RowParser(Data(train="unused"), task=self.task).recognises)
+            if self.task.rows == "labels" and not (self.settings.named_columns or self.settings.templates):
+                return missing_header.layout_by_content(row, self.notes)
         keys = {column_key(name) for name in row.fields}
         named = self.settings.named_columns
         lacks_named = any(role in named and named[role] not in keys for role in ("system", "keep"))
         if layout is None or lacks_named:
-            raise self._unrecognised(row)
+            raise InputError(f"{self._unrecognised(row)}{missing_header.hint(row, self.task, named)}")
         return layout
 
     def _example(self, fields: Fields) -> Example | Dropped:
@@ -99,7 +107,7 @@ class RowParser:
         if self.task.rows == "prompts":
             return questions.read_prompt(fields)
         if fields.format == "classification":
-            return labels.read_labelled(fields)
+            return self._labels.read(fields)
         if fields.format == "text":
             return self._document(fields)
         if fields.format == "chat":
@@ -142,10 +150,9 @@ class RowParser:
         )
 
     def _where_to_name_columns(self, row: Row) -> str:
-        if self.task is SFT:
-            line = column_hints.for_unknown_format(row.fields)
-            if line:
-                return f"under data, such as\n    {line}"
+        line = column_hints.for_unknown_format(row.fields, self.task)
+        if line and not missing_header.lost_cells(row):
+            return f"under data, such as\n    {line}"
         return "in data.columns."
 
     def _refuse_other_rows(self, row: Row, kind: RowKind) -> None:
@@ -189,19 +196,3 @@ def _row_settings(data: Data, is_in_template: Callable[[str], bool] | None) -> R
         prompt_template_columns=columns_by_role.get("prompt", set()),
         is_in_template=is_in_template,
     )
-
-
-def objective_for(names: Sequence[str], data: Data, is_encoder: bool) -> str:
-    """Returns the objective that rows with these columns are most likely meant for."""
-
-    def layout_under(objective: str) -> Layout | None:
-        return RowParser(data, task=OBJECTIVES[objective]).match(names)
-
-    if layout_under("dpo"):
-        return "reward" if is_encoder else "dpo"
-    if not layout_under("classification"):
-        return "sft"
-    sft_layout = layout_under("sft")
-    if is_encoder or sft_layout is None or sft_layout.format == "text":
-        return "classification"
-    return "sft"

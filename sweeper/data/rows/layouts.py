@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sweeper.data.labels.columns import usual_columns
 from sweeper.data.rows.row import CHAT_COLUMNS
 from sweeper.spec.objectives import RowKind
 
@@ -59,36 +60,12 @@ _PAIR_PROMPTS = [
     Layout("preference", {}),  # the prompt is the answers' shared beginning
 ]
 
-_TEXT_PAIRS = [
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("question", "sentence"),
-    ("question", "passage"),
-]
-_TEXTS = [
-    "text", "sentence", "review", "content", "utterance", "tweet", "comment", "message", "question", "query", "input",
-]  # fmt: skip
-_LABELS = ["label", "labels", "category", "class", "intent", "sentiment", "topic", "target"]
-
 
 def _pair_layouts() -> list[Layout]:
     layouts = []
     for answers in _PAIR_ANSWERS:
         for prompt in _PAIR_PROMPTS:
             layouts.append(Layout(prompt.format, prompt.columns | answers))
-    return layouts
-
-
-def _label_layouts() -> list[Layout]:
-    layouts = []
-    for label in _LABELS:
-        for first, second in _TEXT_PAIRS:
-            layouts.append(Layout("classification", {"text": first, "text_pair": second, "label": label}))
-        for text in _TEXTS:
-            layouts.append(Layout("classification", {"text": text, "label": label}))
     return layouts
 
 
@@ -114,7 +91,7 @@ def reference_role(format: str) -> str:
 LAYOUTS: dict[RowKind, list[Layout]] = {
     "completions": _COMPLETION_LAYOUTS,
     "pairs": _pair_layouts(),
-    "labels": _label_layouts(),
+    "labels": [Layout("classification", columns) for columns in usual_columns()],
     "prompts": _prompt_layouts(),
 }
 

@@ -32,6 +32,7 @@ def settle_padding(reader: Reader, splits: list[Split]) -> HeadFacts:
         filler_id=filler_id,
         is_encoder=reader.is_encoder,
         has_token_types=reader.text_encoder is not None and reader.text_encoder.has_token_types,
+        label_spread=reader.label_spread,
     )
 
 

@@ -8,9 +8,12 @@ import numpy as np
 
 from sweeper.data import questions
 from sweeper.data.chat import templates
+from sweeper.data.labels import stored
+from sweeper.data.labels.classes import Classes
 from sweeper.data.notes import Notes
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
+from sweeper.data.rows.examples import Label
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import Row
 from sweeper.data.tokens import lengths, token_files
@@ -23,6 +26,7 @@ from sweeper.data.tokens.token_files import Encoded
 from sweeper.errors import InputError
 from sweeper.models import architectures, model_files
 from sweeper.models.model_files import ModelFiles
+from sweeper.spec.objectives import MULTILABEL
 from sweeper.spec.settings import Spec
 
 _BATCH_CHARACTERS = 500_000
@@ -41,6 +45,8 @@ class Reader:
         self.notes = Notes()
         self.row_counts: dict[str, int] = {}  # by pool
         self.label_names: list[str] = []  # a classifier's, once the training split is chosen
+        self.label_spread: list[float] | None = None  # a regression's, as in `HeadFacts`
+        self.classes = Classes(self.task, self.notes, trusts_names=self.data.format == "classification")
         self._spools: dict[str, questions.Spool] = {}
 
         self.tokenizer = model_files.load_tokenizer(model, files, tokenizer, generates=not self.task.has_head)
@@ -60,7 +66,7 @@ class Reader:
         self.completion_encoder = CompletionEncoder(self.encoder, files.encoder_decoder)
         self.text_encoder: TextEncoder | None = None  # takes the other's place where a head scores texts whole
         if self.is_encoder or self.task.rows == "labels":
-            self.text_encoder = TextEncoder(self.encoder, self.is_encoder)
+            self.text_encoder = TextEncoder(self.encoder, self.is_encoder, self.classes)
 
     def __enter__(self) -> Self:
         return self
@@ -77,11 +83,11 @@ class Reader:
             return encode_prompts(answers.encode_by_row, batch)
         return answers.encode(batch)
 
-    def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> np.ndarray | None:
-        """Returns the numbers of these examples' labels, or None if the objective has no labels."""
+    def labels(self, pool: str, rows: np.ndarray, into: Prepared) -> list[Label]:
+        """Returns these examples' labels, if the objective has any."""
         if self.task.rows != "labels":
-            return None
-        return np.asarray(token_files.read_extras(into.path / pool)[rows])
+            return []
+        return [self.classes.labels[number] for number in token_files.read_extras(into.path / pool)[rows].tolist()]
 
     def write_pool(self, name: str, into: Prepared) -> np.ndarray:
         """Tokenises all the sources of one split, and returns the numbers of their examples."""
@@ -109,14 +115,12 @@ class Reader:
 
     def write_split(self, name: str, pool: str, rows: np.ndarray, into: Prepared) -> None:
         """Writes the split that these rows of a pool make and, unless it is `train`, its questions."""
-        label_map = None
-        labels = self.labels(pool, rows, into)
-        if self.text_encoder and labels is not None:
-            classes = self.text_encoder.classes
-            is_sampled = bool(self.data.max_train_examples)
-            classes.refuse_unseen(name, set(labels.tolist()), self.label_names, is_sampled)
-            label_map = token_files.LabelMap(names=self.label_names, pool_labels=list(classes.numbers))
-        token_files.write_split(into.path, name, pool, rows, has_pairs=self.task.rows == "pairs", label_map=label_map)
+        labels = None
+        if self.task.rows == "labels":
+            is_sampled = bool(self.data.max_train_examples) and self.task is not MULTILABEL
+            self.classes.refuse_unseen(name, self.labels(pool, rows, into), self.label_names, is_sampled)
+            labels = stored.describe(self.label_names, self.classes.labels)
+        token_files.write_split(into.path, name, pool, rows, has_pairs=self.task.rows == "pairs", labels=labels)
         if name != "train":
             self._spools[pool].write_questions(into.questions_file(name), rows, self.spec.seed, self._special_tokens())
 
@@ -129,7 +133,7 @@ class Reader:
         for source in self.data.sources(name):
             count_before = self.row_counts[name]
             files = sources.read_source(
-                source, name, self.parser.recognises, self.data.encoding, warn=self.notes.warn, held_out=held_out
+                source, name, self.parser.header_test, self.data.encoding, warn=self.notes.warn, held_out=held_out
             )
             for rows in files:
                 for batch in self._batches(self._counted(rows, name)):

@@ -3,11 +3,14 @@
 import numpy as np
 
 from sweeper.data import sampling
+from sweeper.data.labels.classes import all_alike, strata
 from sweeper.data.prepared import Prepared
+from sweeper.data.rows.examples import Label
 from sweeper.data.tokens import token_files
 from sweeper.data.tokens.pools import Reader
 from sweeper.errors import InputError
 from sweeper.models.architectures import Config
+from sweeper.spec.objectives import MULTILABEL, REGRESSION
 from sweeper.spec.settings import SPLITS
 
 
@@ -20,13 +23,17 @@ def write_splits(reader: Reader, config: Config, into: Prepared) -> None:
         if data.sources(name):
             rows[name] = reader.write_pool(name, into)
             pools[name] = name
+    all_labels = reader.labels("train", rows["train"], into)
+    if all_labels:
+        reader.classes.check(all_labels)
     if data.overlap == "drop":
         rows["train"] = _without_overlap(reader, [name for name in rows if name != "train"], into)
     rows |= _hold_out_shares(reader, rows["train"], into)
     for name, most in (("train", data.max_train_examples), ("eval", data.max_eval_examples)):
         labels = reader.labels(pools[name], rows[name], into)
-        rows[name] = sampling.sample(rows[name], most, reader.spec.seed, labels)
-    _name_labels(reader, rows["train"], config, into)
+        rows[name] = sampling.sample(rows[name], most, reader.spec.seed, strata(labels))
+    if all_labels:
+        _settle_labels(reader, all_labels, reader.labels("train", rows["train"], into), config)
     for name in ("train", "eval"):
         reader.write_split(name, pools[name], rows[name], into)
     if "test" in rows:
@@ -70,12 +77,18 @@ def _hold_out_shares(reader: Reader, rows: np.ndarray, into: Prepared) -> dict[s
     """Divides these rows of the training pool among `train` and the splits that are a share of it."""
     keys = _keys(into, "train")[rows]
     labels = reader.labels("train", rows, into)
-    positions = sampling.divide(keys, reader.data.shares, labels)
+    positions = sampling.divide(keys, reader.data.shares, strata(labels))
     return {name: rows[positions[name]] for name in positions}
 
 
-def _name_labels(reader: Reader, train_rows: np.ndarray, config: Config, into: Prepared) -> None:
-    """Settles a classifier's classes, which are the labels that training sees."""
-    labels = reader.labels("train", train_rows, into)
-    if reader.text_encoder and labels is not None:
-        reader.label_names = reader.text_encoder.classes.ordered(set(labels.tolist()), config, reader.notes)
+def _settle_labels(reader: Reader, all_labels: list[Label], trained: list[Label], config: Config) -> None:
+    """Settles what the head learns, from the labels of all of `data.train`, and from those that training sees."""
+    if reader.task is REGRESSION:
+        values = np.array(trained, float)
+        if values.min() == values.max():
+            raise all_alike(trained[0])
+        reader.label_spread = [float(values.mean()), float(values.std())]
+    elif reader.task is MULTILABEL:  # no sample can be sure to hold every class
+        reader.label_names = reader.classes.ordered(all_labels, config)
+    else:
+        reader.label_names = reader.classes.ordered(trained, config)

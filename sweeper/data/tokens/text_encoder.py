@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sweeper.data.rows.examples import Conversation, Example, Labelled, Pair
-from sweeper.data.rows.labels import Classes
+from sweeper.data.labels.classes import Classes
+from sweeper.data.rows.examples import Conversation, Example, Labelled, Pair, label_text
 from sweeper.data.rows.row import Row
 from sweeper.data.tokens.encoder import Batch, Encoder, check_unicode
 from sweeper.data.tokens.lengths import Lengths, Limits
@@ -25,10 +25,10 @@ def settle_limit(limits: Limits, most_positions: int | None, tokenizer: Any) -> 
 class TextEncoder:
     """Tokenises one text or two for each example. An example's mask holds its token types."""
 
-    def __init__(self, encoder: Encoder, is_encoder: bool) -> None:
+    def __init__(self, encoder: Encoder, is_encoder: bool, classes: Classes) -> None:
         self.encoder = encoder
         self.tokenizer = encoder.tokenizer
-        self.classes = Classes()
+        self.classes = classes
         self.has_token_types = is_encoder and "token_type_ids" in self.tokenizer("a", "b")
 
     def encode(self, batch: Batch) -> Iterator[Encoded]:
@@ -81,7 +81,7 @@ def _scored_text(example: Example) -> _ScoredText:
         texts = [example.text]
         if example.text_pair is not None:
             texts.append(example.text_pair)
-        return _ScoredText(texts, prompt="\n\n".join(filter(None, texts)), answer=example.label)
+        return _ScoredText(texts, prompt="\n\n".join(filter(None, texts)), answer=label_text(example.label))
     if isinstance(example, Pair):
         return _ScoredText([example.prompt, example.completion], prompt=example.prompt, answer=example.completion)
     assert isinstance(example, Conversation)

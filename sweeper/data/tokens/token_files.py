@@ -4,6 +4,7 @@ A pool holds all of a source's examples, in the files `.ids`, `.mask`, `.text` (
 One for `grpo` also has `.asked`, with each example's question. A split is a list of a pool's rows.
 """
 
+import functools
 import hashlib
 import json
 import shutil
@@ -14,8 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sweeper.data.labels.stored import Labels
+
 IGNORED = -100  # the label that transformers gives no loss
-_STORED_NONE = -1  # how the files say that a size is unknown, or that a label is no class
+_STORED_NONE = -1  # how the files say that a size is unknown
 
 # One entry for each example; `end` and `answer_end` are offsets into the other files.
 INDEX = np.dtype([("end", "<i8"), ("prompt", "<i8"), ("targets", "<i8"), ("answer_end", "<i8"), ("key", "<u8")])
@@ -42,7 +45,7 @@ class Encoded:
     asked: Asked | None = None  # None if a model is never asked it
     answer_bytes: int | None = None  # of the text that carries loss; None if that is unknown, as when it was cut
     rejected_start: int | None = None  # for a pair
-    label: int | None = None  # for a classifier: the label's number in the pool
+    label: int | None = None  # for a labelled text: the label's number in the pool
     targets: int | None = None  # what it adds to the eval loss's denominator, if not its masked tokens
 
     @property
@@ -61,14 +64,6 @@ class Tokens:
     ids: np.ndarray
     mask: np.ndarray
     prompt_length: int
-
-
-@dataclass(frozen=True)
-class LabelMap:
-    """Relates a pool's labels, which are numbered as they came, to the classifier's classes."""
-
-    names: list[str]  # of the classes, in the model's order
-    pool_labels: list[str]  # in the order of their numbers
 
 
 def write_pool(prefix: Path, examples: Iterable[Encoded], seed: int) -> None:
@@ -124,17 +119,14 @@ def _mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
 
 
 def write_split(
-    folder: Path, name: str, pool: str, rows: np.ndarray, has_pairs: bool = False, label_map: LabelMap | None = None
+    folder: Path, name: str, pool: str, rows: np.ndarray, has_pairs: bool = False, labels: dict[str, Any] | None = None
 ) -> None:
-    """Writes a split as these rows of a pool."""
+    """Writes a split as these rows of a pool. `labels` are from `stored.describe`."""
     np.save(folder / f"{name}.rows.npy", rows)
     description: dict[str, Any] = {"pool": pool}
     if has_pairs:
         description["pairs"] = True
-    if label_map:
-        class_of = {label: number for number, label in enumerate(label_map.names)}
-        description["labels"] = label_map.names
-        description["classes"] = [class_of.get(label, _STORED_NONE) for label in label_map.pool_labels]
+    description |= labels or {}
     (folder / f"{name}.json").write_text(json.dumps(description))
 
 
@@ -146,7 +138,9 @@ class Split:
         description = json.loads((folder / f"{name}.json").read_text())
         self.name = name
         self.has_pairs = bool(description.get("pairs"))
-        self.label_names: list[str] = description.get("labels", [])
+        self.has_labels = "classes" in description or "values" in description
+        self.label_names: list[str] = description.get("labels", [])  # a classifier's classes
+        self._description = description
         self.pool: Path = folder / description["pool"]
         self.has_prompts = asked_file(self.pool).exists()  # then it is of `grpo`
         self._index = read_index(self.pool)
@@ -167,9 +161,11 @@ class Split:
             self.lengths = np.maximum(self.first_lengths, self.sizes - self.first_lengths)
         self.prompt_lengths = self._index["prompt"][self._rows]
         self.targets = self._index["targets"][self._rows]
-        self.labels = np.empty(0, int)  # its class, for a classifier
-        if self.label_names:
-            self.labels = np.array(description["classes"], int)[self._extras()]
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        """Holds the examples' labels, if it `has_labels`."""
+        return Labels(self._description, self._extras())
 
     def _extras(self) -> np.ndarray:
         return np.asarray(read_extras(self.pool)[self._rows])
@@ -238,8 +234,8 @@ class Split:
             if encoder_decoder:
                 source, target = np.split(tokens.ids, [tokens.prompt_length])
                 yield {"input_ids": source.tolist(), "labels": target.tolist()}
-            elif self.label_names:
-                yield _for_classifier(tokens, int(self.labels[number]))
+            elif self.has_labels:
+                yield _for_head(tokens, self.labels.as_targets(np.array([number]))[0].tolist())
             elif self.has_pairs:
                 chosen, rejected = self.sequences(number)
                 yield {"chosen": _for_causal_model(chosen), "rejected": _for_causal_model(rejected)}
@@ -249,8 +245,9 @@ class Split:
     def digest(self) -> bytes:
         """Returns a digest of the examples' content alone. It reads the files: mapped pages would count as memory."""
         digest = hashlib.sha256(self.sizes.tobytes())
-        if self.has_pairs or self.label_names:
-            digest.update(self.first_lengths.tobytes() + self.labels.tobytes() + repr(self.label_names).encode())
+        if self.has_pairs or self.has_labels:
+            labels = self.labels.content() if self.has_labels else b"[]"
+            digest.update(self.first_lengths.tobytes() + labels)
         for suffix, width in ((".ids", 4), (".mask", 1)):
             with self.pool.with_suffix(suffix).open("rb") as file:
                 for end, length in zip(self._ends, self.sizes, strict=True):
@@ -260,7 +257,7 @@ class Split:
 
 
 def join_pools(prefix: Path, wholes: Sequence[Split]) -> None:
-    """Writes one pool with the examples of several whole ones, in their order. A label's number becomes its class."""
+    """Writes one pool with the examples of several whole ones, in their order. Each label is numbered as its row."""
     suffixes = [".ids", ".mask", ".text"]
     if wholes[0].has_prompts:
         suffixes.append(".asked")
@@ -277,7 +274,9 @@ def join_pools(prefix: Path, wholes: Sequence[Split]) -> None:
             index["end"] += indices[-1]["end"][-1]
             index["answer_end"] += indices[-1]["answer_end"][-1]
         indices.append(index)
-        extras.append(whole.labels if whole.label_names else read_extras(whole.pool))
+        extras.append(read_extras(whole.pool))
+    if wholes[0].has_labels:
+        extras = [np.arange(sum(map(len, wholes)))]
     np.concatenate(indices).tofile(prefix.with_suffix(".index"))
     np.concatenate(extras).astype("<i8").tofile(prefix.with_suffix(".extra"))
 
@@ -286,7 +285,7 @@ def _for_causal_model(tokens: Tokens) -> dict[str, Any]:
     return {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.mask, tokens.ids, IGNORED).tolist()}
 
 
-def _for_classifier(tokens: Tokens, label: int) -> dict[str, Any]:
+def _for_head(tokens: Tokens, label: Any) -> dict[str, Any]:
     example = {"input_ids": tokens.ids.tolist()}
     if tokens.mask.any():
         example["token_type_ids"] = tokens.mask.astype(int).tolist()

@@ -4,12 +4,23 @@ from typing import Any
 
 from sweeper.data.chat.facts import QUESTION
 from sweeper.data.rows.formats import columns_in
+from sweeper.exporting import precision
 from sweeper.exporting.prompting import Head
 from sweeper.exporting.usage import Usage
 from sweeper.models import architectures
 from sweeper.spec.settings import Data, Model, Spec
 
 _DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16", "fp32": "torch.float32"}
+_TWO_TEXTS = '# for two texts: {"text": question, "text_pair": other}'
+# By objective, the lines that print what the model makes of a text.
+_LABELLING = {
+    "classification": [f"print(scorer(question, truncation=True))  {_TWO_TEXTS}"],
+    "multilabel": [
+        f"labels = scorer(question, truncation=True, top_k=None)  {_TWO_TEXTS}",
+        'print([label for label in labels if label["score"] > 0.5])',
+    ],
+    "regression": [f'print(scorer(question, truncation=True, function_to_apply="none"))  {_TWO_TEXTS}'],
+}
 
 
 def snippet(spec: Spec, usage: Usage) -> str:
@@ -141,12 +152,13 @@ def _generation(usage: Usage) -> list[str]:
 
 
 def _scoring_program(spec: Spec, usage: Usage, head: Head) -> list[str]:
-    """Returns the program for a classifier or a reward model. It is a whole model: an adapter cannot hold labels."""
+    """Returns the program for a model with a head. It is a whole model: an adapter cannot hold labels."""
     model, data = spec.built_in()
     templates = data.template or {}
-    if head.labels:
+    dtype = "fp32" if precision.needs_fp32(spec, head.is_encoder) else model.dtype
+    if spec.train.task.rows == "labels":
         template = templates.get("text")
-        scoring = ['print(scorer(question, truncation=True))  # for two texts: {"text": question, "text_pair": other}']
+        scoring = _LABELLING[spec.train.objective]
     else:
         template = templates.get("prompt")
         scoring = _reward(data, usage, head)
@@ -155,7 +167,7 @@ def _scoring_program(spec: Spec, usage: Usage, head: Head) -> list[str]:
         "from transformers import pipeline",
         "",
         f"folder = {usage.folder!r}",
-        f'scorer = pipeline("text-classification", model=folder, dtype={_DTYPES[model.dtype]}{_trust(model)})',
+        f'scorer = pipeline("text-classification", model=folder, dtype={_DTYPES[dtype]}{_trust(model)})',
         "",
         *_question(template, usage.row_format),
         *scoring,

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from sweeper.driver.kinds import Setup
 from sweeper.driver.tools import run_tool
 from sweeper.errors import RunError
-from sweeper.exporting import base_files
+from sweeper.exporting import base_files, precision
 from sweeper.exporting.choice import Choice
 from sweeper.exporting.guard import GainGuard
 from sweeper.exporting.interface import Exported, Merged, Request
 from sweeper.exporting.side_files import write_side_files
+from sweeper.models.architectures import is_encoder
 from sweeper.models.checkpoints import INDEX_FILE
 from sweeper.protocol.examples import Scored
 from sweeper.protocol.messages import ScoringTask
@@ -48,10 +49,14 @@ def _merge(request: Request) -> Merged:
     guard = GainGuard(variant.spec, variant.baseline or {}, targets, target.adapter)
 
     task = replace(target.task, into=str(folder))
-    merged = _run(setup, variant, task)
     model, _ = setup.spec.built_in()
     dtype = model.dtype
     widened_because = None
+    if precision.needs_fp32(setup.spec, is_encoder(request.require_base().config)):
+        dtype = "fp32"
+        widened_because = precision.REASON
+        task = replace(task, dtype=dtype)
+    merged = _run(setup, variant, task)
     if dtype != "fp32" and (loss := guard.lost_to_rounding(merged)):
         widened_because = f"in {dtype} the merge took {loss}"
         request.say(f"In {dtype} the merge takes {loss}. Merging again in fp32.")

@@ -11,6 +11,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from sweeper.errors import InputError
+from sweeper.spec.objectives import MULTILABEL, REGRESSION
 from sweeper.spec.settings import SPLITS, Data, Spec
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class _Match(enum.Enum):
 def recover_origin(tokens: "Prepared", inputs: "Inputs", stored: Spec) -> None:
     """Writes the tokens' origin, if an earlier release made them from these inputs. `stored` is the study's spec."""
     if tokens.origin() is not None:
+        return
+    if not inputs.data.header or inputs.task in (MULTILABEL, REGRESSION):  # no earlier release had these
         return
     origin = inputs.origin()
     if tokens.path.name == f"loss-{_folder_name_1b(inputs)}":

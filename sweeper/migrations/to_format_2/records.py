@@ -17,7 +17,7 @@ _SETTINGS: Body = {
     "resumable": False,
     "metrics": {},
     "model": {"adapter": None, "chat_template_args": {}},
-    "data": {"system": None, "encoding": "auto", "overlap": "keep"},
+    "data": {"system": None, "encoding": "auto", "header": True, "overlap": "keep"},
     "train": {
         "objective": "sft",
         "max_steps": None,
@@ -29,6 +29,7 @@ _SETTINGS: Body = {
         "group_size": 8,
         "temperature": 1.0,
         "grpo_loss": "dapo",
+        "class_weights": "none",
     },
     "resources": {"trials_per_device": "auto", "compile": "auto"},
     "sweep": {

@@ -14,7 +14,7 @@ from sweeper.results.sentences import sentences
 from sweeper.results.table import note_on
 from sweeper.results.verdict import VariantStanding, Verdict
 from sweeper.spec.settings import Spec
-from sweeper.store.answers import Confusion, Row
+from sweeper.store.answers import Row
 from sweeper.store.records import StudyRecord, TrialRecord
 from sweeper.store.views import Trial, count_states, ranked, scores_of, shown_variant
 
@@ -30,7 +30,6 @@ def render(
     best: Trial | None,
     verdict: Verdict | None,
     answers: Sequence[Row] = (),
-    confusion: Confusion | None = None,
     steps: Mapping[int, sampling.Steps] | None = None,
 ) -> str:
     """Returns the page. `best` and `verdict` are None while no trial can win."""
@@ -51,7 +50,10 @@ def render(
         **_verdict_in_words(study, best, verdict),
         **_charts(figures, verdict),
         sampling=sampling.charts(figures, steps) if steps else [],
-        **_answers(answers, confusion),
+        answers=answers[:MOST_ANSWERS],
+        answered=len(answers),
+        by_class=verdict.classes if verdict else None,
+        most_classes=MOST_CLASSES,
         **_tables_of_trials(study, trials),
     )
 
@@ -119,15 +121,6 @@ def _charts(figures: Figures, verdict: Verdict | None) -> Variables:
     if verdict:
         charts["trade_offs"] = [figures.trade_off(name, verdict.pareto) for name in spec.sweep.other_metrics]
     return charts | {"importance": figures.importance(), "timeline": figures.timeline()}
-
-
-def _answers(answers: Sequence[Row], confusion: Confusion | None) -> Variables:
-    return {
-        "answers": answers[:MOST_ANSWERS],
-        "answered": len(answers),
-        "confusion": confusion,
-        "classes": confusion.shown(MOST_CLASSES) if confusion else [],
-    }
 
 
 def _tables_of_trials(study: StudyRecord, trials: Sequence[TrialRecord]) -> Variables:

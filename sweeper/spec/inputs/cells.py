@@ -1,8 +1,10 @@
 """Reads the cells of typed tables, in memory or in Arrow's files, as their owner sees them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from sweeper.errors import InputError
 
 # The one key of an object that stands, in a file of rows, for a value that has no text. It holds what that value was.
 NO_TEXT = "sweeper:no_text"
@@ -71,3 +73,32 @@ def without_text(value: Any) -> str | None:
     if isinstance(value, list):
         return next(filter(None, map(without_text, value)), None)
     return None
+
+
+def class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the names of the classes in each column of a dataset that holds a class label, or a list of them."""
+    names = {}
+    for column, feature in features.items():
+        item = getattr(feature, "feature", feature)
+        if hasattr(item, "int2str"):
+            names[column] = item.names
+    return names
+
+
+def with_class_names(row: dict[str, Any], names_by_column: Mapping[str, list[str]], place: str) -> dict[str, Any]:
+    """Returns the row with names in place of its classes' numbers: a model should learn "positive", not 1."""
+    named = dict(row)
+    for column in names_by_column.keys() & row.keys():
+        named[column] = _named(row[column], names_by_column[column], f"{place}: {column}")
+    return named
+
+
+def _named(label: Any, names: list[str], where: str) -> Any:
+    if isinstance(label, list):
+        items = [_named(item, names, where) for item in label]
+        return None if None in items else items
+    if not isinstance(label, int):
+        return label
+    if label >= len(names):
+        raise InputError(f"{where} is {label}, but only the classes up to {len(names) - 1} have names.")
+    return names[label] if label >= 0 else None  # a test set hides its labels as -1

@@ -114,7 +114,8 @@ def as_written(spec: Spec) -> dict[str, Any]:
         if "method" in spec.space:  # each method has its default rate
             left_out.add("learning_rate")
         values["train"] = {name: value for name, value in train.items() if name not in left_out}
-        if spec.sweep.metric != spec.train.task.default_metric or not spec.is_plain:
+        has_class_weights = spec.train.class_weights != "none" or "class_weights" in spec.space
+        if spec.sweep.metric != spec.train.task.default_metric or has_class_weights or not spec.is_plain:
             values.setdefault("sweep", {})["metric"] = spec.sweep.metric
     return values
 

@@ -18,9 +18,16 @@ def settle(document: Document) -> None:
     tokenizers_may_differ = any(space.keys() & _TOKENIZER_SETTINGS for _, space in spaces(document))
     if task is SFT and document.get("command") is None and tokenizers_may_differ:
         metric = "bits_per_byte"  # a loss per token cannot be compared between tokenizers
+    if "class_weights" in task.settings and _may_weight_classes(document):
+        metric = "macro_f1"  # the eval loss is not weighted, and would favour the trials that neglect rare classes
     sweep = document.values.get("sweep", {})
     if metric != SFT.default_metric and isinstance(sweep, dict):
         document.values["sweep"] = {"metric": metric} | sweep
+
+
+def _may_weight_classes(document: Document) -> bool:
+    is_searched = any("class_weights" in space for _, space in spaces(document))
+    return is_searched or document.get("train", "class_weights") == "balanced"
 
 
 def check(spec: Spec, document: Document) -> None:

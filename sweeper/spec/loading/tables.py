@@ -124,12 +124,9 @@ def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
 
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """Yields the rows of a `datasets.Dataset`, with each class label as its name."""
-    labels = {name: feature for name, feature in (dataset.features or {}).items() if hasattr(feature, "int2str")}
-    for row in _unformatted_rows(dataset):
-        for name in labels.keys() & row.keys():
-            if isinstance(row[name], int):
-                row[name] = labels[name].int2str(row[name]) if row[name] >= 0 else None
-        yield row
+    names_by_column = cells.class_names(dataset.features or {})
+    for number, row in enumerate(_unformatted_rows(dataset), start=1):
+        yield cells.with_class_names(row, names_by_column, f"row {number}")
 
 
 def _unformatted_rows(dataset: Any) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from sweeper.spec.objectives import FORMATS
 from sweeper.spec.values import AutoSwitch, Count, Number, Section, Text, Whole, either
@@ -62,6 +62,13 @@ def _codec(name: str) -> str:
     return name
 
 
+def _number_as_name(column: Any) -> Any:
+    return str(column) if type(column) is int else column
+
+
+Column = Annotated[Text, BeforeValidator(_number_as_name, json_schema_input_type=Text | int)]
+
+
 class Data(Section):
     train: Sources
     """The training data: a file, a glob, a folder, or `{hub: ID, config: NAME, split: "train[:20000]"}`. A list of
@@ -76,8 +83,10 @@ class Data(Section):
     format: Literal[("auto", *_FORMATS)] = "auto"  # type: ignore[valid-type]
     """The rows' format. `auto` detects it, and puts prompts and their answers in the chat template if the model has
     one. `chat` always does so, and the others never do. `bare` detects the format as `auto` does."""
-    columns: dict[Role, Text] = Field(default={})
+    columns: dict[Role, Column] = Field(default={})
     """Which column plays which role, such as `{prompt: mr, completion: ref}`."""
+    header: bool = True
+    """Whether tables have a header. Without one, `columns` counts from 0: `{text: 0, label: 1}`."""
     template: dict[TemplateRole, Text] | None = None
     """Jinja over a row's columns, such as `{prompt: "{{ task }}: {{ source }}", completion: "{{ target }}"}`."""
     system: Text | None = None

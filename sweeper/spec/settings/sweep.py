@@ -46,9 +46,9 @@ class Sweep(Section):
     Beside a `budget`, it counts only if it is written."""
     metric: Text = SFT.default_metric
     """What ranks the trials: a [built-in metric](metrics.md), a name under `metrics`, or one that your script
-    reports. For `dpo` and `orpo` the default is `preference_accuracy`, for `grpo` it is `reward`, and where the model
-    is searched, `bits_per_byte`. A list is [several objectives](variants.md#several-objectives), of which the first
-    names the winner."""
+    reports. For `dpo` and `orpo` the default is `preference_accuracy`, for `grpo` it is `reward`, with class weights
+    `macro_f1`, and where a language model is searched, `bits_per_byte`. A list is
+    [several objectives](variants.md#several-objectives), of which the first names the winner."""
     other_metrics: dict[Text, Literal["auto", "minimize", "maximize"]] = Field(default={})
     """The objectives after the first, with their directions. A list under `metric` fills it in."""
     limits: dict[Text, Limit] = Field(default={})

@@ -113,6 +113,9 @@ class Train(Section):
     """For `grpo`, the temperature of the sampled answers. Evaluations are greedy."""
     grpo_loss: Literal["dapo", "dr_grpo"] = "dapo"
     """The loss of `grpo`, as TRL names it."""
+    class_weights: Literal["none", "balanced"] = "none"
+    """For `classification` and `multilabel`, `balanced` makes [rare labels](classifiers.md#rare-classes) count as much
+    as common ones in the training loss. It never weights `eval_loss`."""
 
     @property
     def task(self) -> TrainingObjective:

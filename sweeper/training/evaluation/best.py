@@ -6,7 +6,8 @@ from typing import Any
 
 from sweeper.protocol.messages import Finished
 from sweeper.spec.limits import Rank, rank_within
-from sweeper.training.modeling import chaining, saving
+from sweeper.spec.objectives import REGRESSION
+from sweeper.training.modeling import chaining, label_units, saving
 from sweeper.training.reporting import Reporter
 from sweeper.training.trial import Trial
 
@@ -111,6 +112,8 @@ class BestWeights:
         with trial.ranks.first_alone() as is_first:
             if is_first:
                 trial.worker.tokenizer.save_pretrained(partial)
+                if trial.settings.task is REGRESSION:
+                    label_units.restore_in(partial, trial.engine.model.label_units)
                 saving.check_whole(partial, trial.trainable_parameters)
                 if trial.worker.earlier_adapter and not trial.settings.trains_base:
                     trial.worker.earlier_adapter.join(partial)

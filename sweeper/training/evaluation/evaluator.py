@@ -28,6 +28,7 @@ from sweeper.training.batching.schedule import deal
 from sweeper.training.evaluation.scoring import AnswerScorer
 from sweeper.training.generation import Generator
 from sweeper.training.objectives import Loss
+from sweeper.training.objectives.scoring_head import LabelLoss
 from sweeper.training.objectives.sft import Sft
 
 Scores = dict[str, float]
@@ -100,8 +101,8 @@ class Evaluator:
         if "bits_per_byte" in self.settings.measures:
             examples = self._with_bits_per_byte(examples)
         examples = self._with_loss_sets(examples, model, wrapped)
-        if split.label_names:
-            examples = self._with_predicted_labels(examples, untuned)
+        if isinstance(self.loss, LabelLoss):
+            examples = self._with_predicted_labels(examples, self.loss.predictions(outputs), untuned)
         elif self.answer_measures:
             examples = examples.with_answers(self.answers(model, saved_answers))
         if self.answer_measures:
@@ -127,10 +128,9 @@ class Evaluator:
             examples = with_rows(examples, name, self.settings.measures[name], rows)
         return examples
 
-    def _with_predicted_labels(self, examples: Examples, untuned: bool) -> Examples:
+    def _with_predicted_labels(self, examples: Examples, predictions: list[str], untuned: bool) -> Examples:
         names = self.data.split.label_names
-        predictions = [int(predicted) for _, predicted in examples.counts["macro_f1"]]
-        answers = [names[predictions[question.row]] for question in self.data.questions]
+        answers = [predictions[question.row] for question in self.data.questions]
         return dataclasses.replace(examples, answers=answers, labels=names if untuned else [])
 
     @torch.no_grad()

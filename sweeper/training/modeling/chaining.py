@@ -18,9 +18,10 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from sweeper.spec.inputs.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_config
+from sweeper.spec.objectives import REGRESSION
 from sweeper.spec.trial import TrialSettings
 from sweeper.training.kernels import layers
-from sweeper.training.modeling import loading
+from sweeper.training.modeling import label_units, loading
 from sweeper.training.modeling.partitions import gathered, whole_shape
 
 _PREFIX = "base_model.model."
@@ -72,6 +73,7 @@ def _sizes(layer: Any) -> tuple[int, int]:
 class EarlierAdapter:
     def __init__(self, folder: Path, base: Any) -> None:
         """Reads the adapter. Raises ValueError if it is not one of this model."""
+        self.folder = folder
         self.config = read_config(folder)
         self.base = base
         self.pairs: dict[str, LoraPair] = {}  # by the layer's path
@@ -124,6 +126,8 @@ class EarlierAdapter:
         self._untie_if_one_side_changes(merges=trial.trains_base)
         for key in sorted(self.others, key=lambda key: key.endswith(_TOKEN_ROWS)):  # rows go on top of whole weights
             self._copy_into_base(key, partitioned)
+        if trial.task is REGRESSION:
+            label_units.standardise(self.base, self.folder, partitioned)
         for path, pair in self.pairs.items():
             layer = self.base.get_submodule(path)
             if trial.trains_base:

@@ -12,11 +12,11 @@ from sweeper.models.architectures import HEAD_MODULES
 from sweeper.training.modeling.partitions import gathered
 
 
-def configure(config: Any, head: HeadFacts) -> None:
-    names = head.labels or ["reward"]
+def configure(config: Any, head: HeadFacts, problem_type: str | None) -> None:
+    names = head.labels or ["score" if problem_type else "reward"]
     config.id2label = dict(enumerate(names))
     config.label2id = {name: number for number, name in enumerate(names)}
-    config.problem_type = "single_label_classification" if head.labels else None
+    config.problem_type = problem_type
     if not head.is_encoder:
         config.get_text_config().pad_token_id = None  # while it loads: an embedding would never train that token's row
 

@@ -19,7 +19,7 @@ from sweeper.spec.settings import Model
 from sweeper.spec.trial import TrialSettings
 from sweeper.training import compat
 from sweeper.training.kernels.attention import take_over_sdpa
-from sweeper.training.modeling import heads
+from sweeper.training.modeling import heads, label_units
 from sweeper.training.modeling.partitions import gathered
 from sweeper.training.ranks import Ranks
 
@@ -29,7 +29,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 def _config_and_class(trial: TrialSettings, path: Path, head: HeadFacts | None) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(path, trust_remote_code=trial.model.trust_remote_code)
     if head:
-        heads.configure(config, head)
+        heads.configure(config, head, trial.task.problem_type)
     return config, getattr(transformers, architectures.model_class(trial.task, config.to_dict()))
 
 
@@ -66,6 +66,8 @@ def load_base(
     text_config = model.config.get_text_config()
     if head:
         text_config.pad_token_id = head.pad_id
+    if head and head.label_spread:
+        label_units.set_up(model, head, path, partitioned=trial.strategy.zero_stage == 3)
     _set_up_quantized_layers(model, DTYPES[trial.base_dtype])
     if max(token_ids, default=0) >= text_config.vocab_size:
         grow_embeddings(model, max(token_ids) + 1, partitioned=trial.strategy.zero_stage == 3)

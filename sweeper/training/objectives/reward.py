@@ -17,7 +17,7 @@ class Reward(HeadLoss):
 
     def batch(self, collator: Collator, split: Split, rows: np.ndarray, training: bool) -> Batch:
         sides = [side for row in rows for side in split.sequences(row)]
-        return self.texts(collator, sides, labels=[], examples=len(rows))
+        return self.texts(collator, sides, labels=np.empty(0), examples=len(rows))
 
     def outputs(self, wrapped: Any, model: Any, batch: Batch) -> torch.Tensor:
         return self.logits(wrapped, model, batch)[: 2 * batch.examples].reshape(batch.examples, 2)

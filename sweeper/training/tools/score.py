@@ -16,6 +16,7 @@ from sweeper.data.prepared import Prepared
 from sweeper.metrics.decoding import AnswerDecoder
 from sweeper.protocol.folders import AttemptFolder
 from sweeper.protocol.messages import PAIR_LOSSES, Evaluation, Finished, Progress, Request
+from sweeper.spec.objectives import REGRESSION
 from sweeper.spec.settings import Spec
 from sweeper.spec.strategies import STRATEGIES
 from sweeper.spec.trial import TrialSettings
@@ -24,6 +25,7 @@ from sweeper.training.evaluation.evaluator import EvalData, Evaluator
 from sweeper.training.evaluation.reference import Reference
 from sweeper.training.generation import Generator
 from sweeper.training.kernels import logits
+from sweeper.training.modeling import label_units
 from sweeper.training.modeling.chaining import EarlierAdapter
 from sweeper.training.modeling.loading import load_base, rotary_border
 from sweeper.training.objectives import loss_class
@@ -95,7 +97,10 @@ class ScoringTool:
         if self.settings.trains_base:
             return self._load(Path(self.weights))
         base = self._load(self.base_path, quantization=self.quantization)
-        return PeftModel.from_pretrained(base, self.weights, torch_device="cpu")  # "cuda" is GPU 0 on every rank
+        model = PeftModel.from_pretrained(base, self.weights, torch_device="cpu")  # "cuda" is GPU 0 on every rank
+        if self.settings.task is REGRESSION:
+            label_units.standardise(base, Path(self.weights))
+        return model
 
     def evaluate(self, model: Any) -> Evaluation:
         # An int8 layer's outliers depend on the whole batch.

@@ -1,0 +1,122 @@
+"""Finds out what a file's rows are meant for: by their columns, and for labelled texts, by their labels."""
+
+import itertools
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sweeper.data.labels import columns as label_columns
+from sweeper.data.labels import suspicion
+from sweeper.data.labels.cells import SeveralLabels
+from sweeper.data.readers.sources import read_source
+from sweeper.data.rows import column_hints, missing_header
+from sweeper.data.rows.examples import Labelled
+from sweeper.data.rows.formats import RowParser
+from sweeper.data.rows.layouts import Layout
+from sweeper.data.rows.row import Recognises, Row, column_key
+from sweeper.errors import InputError
+from sweeper.spec.objectives import CLASSIFICATION, GRPO, MULTILABEL, OBJECTIVES, SFT, RowKind, TrainingObjective
+from sweeper.spec.settings import Data
+
+_EXAMPLE_COLUMNS: dict[RowKind, str] = {
+    "completions": "prompt=NAME,completion=NAME",
+    "pairs": "prompt=NAME,chosen=NAME,rejected=NAME",
+    "labels": "text=NAME,label=NAME",
+    "prompts": "prompt=NAME",
+}
+
+
+@dataclass(frozen=True)
+class Guess:
+    objective: str
+    reason: str | None = None  # follows `since`. It is None if there is nothing to explain
+
+
+def has_header(data: Data) -> bool:
+    """Returns False if the columns are given by their numbers, unless the table's own header is such numbers."""
+    if not data.columns or not all(map(str.isdigit, data.columns.values())):
+        return True
+    first = next(_rows(data, recognises=None), None)
+    cells = [] if first is None else [cell for cell in first.fields.values() if cell != ""]
+    return len(cells) > 1 and cells == [str(place) for place in range(len(cells))]
+
+
+def choose(data: Data, is_encoder: bool, asked: str | None) -> Guess:
+    """Returns the objective to train for. Refuses columns that it cannot take. No columns tell that GRPO is meant."""
+    tasks = [task for task in OBJECTIVES.values() if task is not GRPO and (task.has_head or not is_encoder)]
+    if asked:
+        tasks = [OBJECTIVES[asked]]
+    parsers = [RowParser(data, task=task) for task in tasks]
+
+    def recognises(names: Sequence[str]) -> bool:
+        return any(parser.recognises(names) for parser in parsers)
+
+    first = next(_rows(data, recognises if data.header else None), None)
+    if first is None:  # reading it in full will tell
+        return Guess(asked or (CLASSIFICATION if is_encoder else SFT).name)
+    if not recognises(list(first.fields)):
+        raise _unknown_columns(first, data, tasks)
+    if asked:
+        return Guess(asked)
+    return _by_columns(first, data, is_encoder)
+
+
+def _rows(data: Data, recognises: Recognises | None) -> Iterator[Row]:
+    return itertools.chain.from_iterable(read_source(data.sources("train")[0], "train", recognises))
+
+
+def _by_columns(first: Row, data: Data, is_encoder: bool) -> Guess:
+    def layout_under(objective: str) -> Layout | None:
+        return RowParser(data, task=OBJECTIVES[objective]).match(first.fields)
+
+    if layout_under("dpo"):
+        return Guess("reward" if is_encoder else "dpo", "the rows are preference pairs")
+    labelled = layout_under(CLASSIFICATION.name)
+    if labelled is None:
+        return Guess(SFT.name)
+    unlabelled = layout_under(SFT.name)
+    if is_encoder or unlabelled is None:
+        return _by_labels(data)
+    if unlabelled.format == "text" and labelled.columns["label"] not in label_columns.WEAK_LABELS:
+        return _by_labels(data)
+    return Guess(SFT.name)
+
+
+def _by_labels(data: Data) -> Guess:
+    parser = RowParser(data, task=CLASSIFICATION)
+    counts: Counter[str] = Counter()
+    try:
+        for rows in read_source(data.sources("train")[0], "train", parser.header_test):
+            counts.update(str(example.label) for _, example in parser.examples(rows) if isinstance(example, Labelled))
+    except SeveralLabels:
+        return Guess(MULTILABEL.name, "a row may have several labels")
+    found = suspicion.of_classes(counts)
+    if found is None or not found.is_likely:
+        return Guess(CLASSIFICATION.name, f"each row has one of {len(counts):,} labels")
+    if len(found.objectives) > 1:
+        options = " or ".join(f"--objective {objective.name}" for objective in found.objectives)
+        raise InputError(f"{found.sentence()} Say which with {options}.")
+    return Guess(found.objectives[0].name, f"the label {found.label[:60]!r} {found.what}")
+
+
+def _unknown_columns(first: Row, data: Data, tasks: list[TrainingObjective]) -> InputError:
+    shown = ", ".join(name[:40] for name in itertools.islice(filter(None, first.fields), 30))
+    for name in data.columns.values():
+        if column_key(name) not in map(column_key, first.fields):
+            return first.error(f"--columns names {name}, but the columns are: {shown}.")
+    if CLASSIFICATION in tasks:  # its suggestions are the surest
+        tasks = [CLASSIFICATION, *tasks]
+    problem = f"no known format in the columns: {shown}."
+    if cells := missing_header.lost_cells(first):
+        numbered = _option([missing_header.likely_columns(cells, task) for task in tasks], tasks)
+        return first.error(f"{problem}\n  The header may be missing. If so, count the columns from 0: {numbered}")
+    named = _option([column_hints.likely_columns(first.fields, task) for task in tasks], tasks)
+    return first.error(f"{problem}\n  Say which is which: {named}")
+
+
+def _option(suggestions: list[dict[str, str] | None], tasks: list[TrainingObjective]) -> str:
+    """Returns `--columns` with the first of the suggestions, or else with an example for each kind of row."""
+    for columns in filter(None, suggestions):
+        return "--columns " + shlex.quote(",".join(f"{role}={name}" for role, name in columns.items()))
+    return " or ".join(dict.fromkeys(f"--columns {_EXAMPLE_COLUMNS[task.rows]}" for task in tasks))
