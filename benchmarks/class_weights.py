@@ -39,6 +39,7 @@ def main() -> None:
     with_rare_classes(pandas.read_csv(options.train)).to_csv(folder / "train.csv", index=False)
     spec = {
         "study": "banking77",
+        "output_dir": str(folder / "sweeps"),
         "model": {"name": "distilbert/distilbert-base-uncased", "dtype": "fp32"},
         "data": {"train": "train.csv", "eval": str(options.test.absolute()), "test": None},
         "train": {"objective": "classification", "method": "full", "learning_rate": 1e-4, "epochs": 4},

@@ -186,7 +186,8 @@ class Attempt:
         """Returns a report's metrics, with those that follow from them."""
         metric = self.spec.sweep.metric
         metrics = with_objective(report.metrics, metric, self.trial.history)
-        if "eval_loss" in metrics and _may_be_a_language_model(metric, metrics):
+        has_head = self.spec.train.task.has_head
+        if "eval_loss" in metrics and not has_head and _may_be_a_language_model(metric, metrics):
             metrics.setdefault("perplexity", perplexity([metrics["eval_loss"], 1]))
         return metrics
 

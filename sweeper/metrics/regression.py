@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy  # its parts load on first use
 
 
 def rmse(summed: Sequence[float]) -> float:
@@ -18,11 +17,18 @@ def rank_moments(models: Sequence[Sequence[Any]]) -> np.ndarray:
 
     The ranks are those in the whole set, so a resample of the examples does not rank them anew.
     """
-    ranks = scipy.stats.rankdata(np.array(models, float), axis=1)
-    ranks -= (ranks.shape[1] + 1) / 2
+    ranks = np.apply_along_axis(_centred_ranks, 1, np.array(models, float))
     labels = ranks[..., 0]
     predictions = ranks[..., 1]
     return np.stack([np.ones_like(labels), labels, predictions, labels**2, predictions**2, labels * predictions], -1)
+
+
+def _centred_ranks(values: np.ndarray) -> np.ndarray:
+    """Returns ranks around 0, of which equal values share the mean. Training processes do not load SciPy."""
+    in_order = np.sort(values)
+    below = np.searchsorted(in_order, values, side="left")
+    above = len(values) - np.searchsorted(in_order, values, side="right")
+    return np.asarray(below - above) / 2
 
 
 def correlation(summed: Sequence[float]) -> float:

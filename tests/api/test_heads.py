@@ -74,6 +74,10 @@ def test_a_reused_worker_starts_each_trial_from_the_seeded_head_and_the_report_h
         assert page.locator("#confusion tbody th").all_text_contents() == labels and page.locator("img").count() == 0
         cells = [int(text or 0) for text in page.locator("#confusion td").all_text_contents()]
         assert cells == [counts[label, said] for label in labels for said in labels]
+        rows = [row.locator("td").all_text_contents() for row in page.locator("#classes tbody tr").all()]
+        assert {row[0]: (row[2], row[4]) for row in rows} == {
+            label: (f"{counts[label, label] / 9:.3f}", "9") for label in labels
+        }
 
 
 @pytest.mark.parametrize(

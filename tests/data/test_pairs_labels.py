@@ -162,8 +162,8 @@ def test_labels_keep_their_names_from_json_and_from_csv(models, labels, names):
         csv.writer(file).writerows([["Text", "Label"], *(row.values() for row in rows)])
     tokens = prepared(models("bert"), "classification", rows, eval="rows.csv")
     train, held = tokens.split("train"), tokens.split("eval")
-    assert train.label_names == names and train.labels.tolist() == held.labels.tolist()
-    assert Counter(names[number] for number in train.labels).most_common(1)[0][1] == 2
+    assert train.label_names == names and list(train.labelled(False)) == list(held.labelled(False))
+    assert Counter(example["labels"] for example in train.labelled(False)).most_common(1)[0][1] == 2
 
 
 def test_a_label_that_training_never_sees_is_named(models):

@@ -34,8 +34,9 @@ def load_base(spec, path=None, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=spec.model.trust_remote_code)
     kind = "ForSeq2SeqLM" if config.is_encoder_decoder else "ForCausalLM"
     kind = {"mistral3": "ForImageTextToText", "own": ""}.get(config.model_type, kind)
-    if spec.train.objective in ("reward", "classification"):
-        kind, options["num_labels"] = "ForSequenceClassification", 1 if spec.train.objective == "reward" else 3
+    if spec.train.task.has_head:
+        kind = "ForSequenceClassification"
+        options["num_labels"] = 1 if spec.train.objective in ("reward", "regression") else 3
         if "quantization_config" in options:
             options["quantization_config"].llm_int8_skip_modules = [
                 "score",

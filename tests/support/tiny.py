@@ -34,6 +34,22 @@ def labelled(count, seed=0):
     return [{"text": f"{n} {sentence(rng)} {animals[n % 3]}", "label": animals[n % 3]} for n in range(count)]
 
 
+def tagged(count, seed=0):
+    """The labels are the animals that the text names, of which the fox is by far the commonest."""
+    rng = random.Random(seed)
+    rows = []
+    for number in range(count):
+        animals = [name for name, share in (("fox", 0.7), ("owl", 0.35), ("cat", 0.25)) if rng.random() < share]
+        rows.append({"text": f"{number} the hill {' '.join(animals)}", "labels": animals})
+    return rows
+
+
+def graded(count, seed=0, unit=1.0, offset=0.0):
+    """The label grows with the animal that the text ends with."""
+    grades = {"fox": 0.25, "owl": 1.0, "cat": 2.5}
+    return [row | {"label": offset + unit * grades[row["label"]]} for row in labelled(count, seed)]
+
+
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(Path(path).absolute())

@@ -1,8 +1,9 @@
-"""DPO, ORPO, reward models and classifiers learn what their libraries' own trainers do, and keep every promise."""
+"""DPO, ORPO and each kind of head learn what their libraries' own trainers do, and keep every promise."""
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pytest import approx
 from safetensors.torch import load_file
@@ -22,8 +23,10 @@ def with_head(models, objective):
     """Saved with its head, so that the library's trainer starts from the same one."""
     import transformers
 
-    count = 1 if objective == "reward" else 3
+    count = 1 if objective in ("reward", "regression") else 3
     model = transformers.AutoModelForSequenceClassification.from_pretrained(models("mistral"), num_labels=count)
+    if objective == "regression":  # or plain SGD would diverge on a squared error
+        model.model.norm.weight.data *= 0.2
     model.save_pretrained("base")
     tiny.build_tokenizer("mistral").save_pretrained("base")
     return str(Path("base").absolute())
@@ -32,19 +35,29 @@ def with_head(models, objective):
 def assert_has_its_scores(study, trial, tolerance=1e-4):
     expected, found = objectives.scores(study, reference.reload(study, trial)), objectives.stored_scores(trial)
     assert found.pop("perplexity", 0) == approx(expected.pop("perplexity", 0), rel=tolerance)
-    assert found == approx(expected, abs=tolerance)
+    assert found == approx(expected, abs=tolerance, rel=tolerance if expected["eval_loss"] > 100 else 0)
 
 
 @pytest.mark.parametrize(
     ("objective", "ranks"),
-    [("dpo", 1), *(pytest.param(name, 3, marks=SLOW) for name in ("dpo", "orpo", "reward", "classification"))],
+    [
+        ("dpo", 1),
+        *(pytest.param(name, 1, marks=SLOW) for name in ("multilabel", "regression")),
+        *(pytest.param(name, 3, marks=SLOW) for name in ("dpo", "orpo", "reward")),
+        *(pytest.param(name, 3, marks=SLOW) for name in ("classification", "multilabel", "regression")),
+    ],
 )
 def test_losses_gradients_and_scores_are_the_librarys_with_an_uneven_last_step(models, objective, ranks):
     base = models("mistral") if "po" in objective else with_head(models, objective)
     search = {"dpo_loss": ["sigmoid", "ipo"]} if objective == "dpo" else {}
+    rows = objectives.rows_for(objective)
+    if objective in ("classification", "multilabel"):
+        search = {"class_weights": ["none", "balanced"]}
+    if objective == "classification":
+        rows = [row | {"label": "fox"} if number % 2 else row for number, row in enumerate(rows)]
     sections = {"model": {"quantization": "none"}, "train": PLAIN | ({"beta": 0.4} if "po" in objective else {})}
     resources = tiny.on_ranks(ranks, **({"micro_batch_size": 2} if ranks > 1 else {}))
-    study = sweeper.run(objectives.spec_for(base, objective, search=search, resources=resources, **sections))
+    study = sweeper.run(objectives.spec_for(base, objective, rows, search=search, resources=resources, **sections))
     assert len(reference.examples_of(study, "train")) % 7 == 1  # so two of three ranks have nothing in the last step
     for trial in study.trials():
         expected, losses = objectives.trained_by_library(study, trial.params)
@@ -53,6 +66,9 @@ def test_losses_gradients_and_scores_are_the_librarys_with_an_uneven_last_step(m
         # Under plain SGD, a weight has moved by the learning rate times its gradients.
         weights = load_file(Path(trial.weights, "adapter_model.safetensors"))
         assert weights.keys() == expected.keys()
+        if objective == "regression":  # it is saved in the labels' unit
+            labels = np.array([example["labels"] for example in reference.examples_of(study, "train")])
+            weights["base_model.model.score.weight"] /= np.sqrt(np.mean(labels**2))
         assert max((weights[name] - expected[name]).abs().max() for name in weights) / 0.02 < 1e-5
         assert max(weights[name].abs().max() for name in weights if "lora_B" in name) / 0.02 > 1e-2
         assert_has_its_scores(study, trial)
@@ -113,7 +129,7 @@ def test_a_dpo_trial_that_runs_out_of_memory_keeps_its_pairs_whole_and_its_score
 @pytest.mark.parametrize(
     ("strategy", "kind", "objective", "method"),
     [
-        ("zero3", "distilbert", "classification", "lora"),
+        ("zero3", "distilbert", "regression", "lora"),
         ("fsdp", "mistral", "reward", "full"),
         ("zero3", "mistral", "dpo", "full"),
     ],
