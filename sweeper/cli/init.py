@@ -11,19 +11,19 @@ from sweeper.cli.printing.output import say
 @click.command()
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--model", help="A Hub id or a folder.")
-@click.option("--data", type=click.Path(), help="A file, a glob, a folder or a Hub id.")
+@click.option("--data", type=click.Path(), help="A file, a glob, a folder or a Hub id. It replaces that of --from.")
 @click.option("--columns", metavar="ROLE=COLUMN,...", default="", help="Such as prompt=mr,completion=ref.")
 @click.option(
     "--from",
     "config",
     metavar="FILE",
     type=click.Path(path_type=Path),
-    help="An Axolotl, LLaMA-Factory or TRL config, to be the first trial.",
+    help="An Axolotl, LLaMA-Factory, TRL or alignment handbook config, to be the first trial; or a W&B sweep file.",
 )
 @click.option("--gpus", type=click.IntRange(1, 100_000), help="How many that config ran on. Default: those here, or 1.")
 @click.option(
     "--objective",
-    type=click.Choice(["sft", "dpo", "orpo", "reward", "classification", "multilabel", "regression", "grpo"]),
+    type=click.Choice(["sft", "dpo", "orpo", "reward", "grpo", "classification", "multilabel", "regression"]),
     help="What to train for, or the trainer that a TRL config is for. Alone, grpo writes its tutorial.",
 )
 def init(
@@ -40,11 +40,13 @@ def init(
 
     describes_data = bool(model or data or columns)
     if config:
-        if describes_data:
-            raise click.UsageError("--from takes the model and the data from its file. Leave the other options out.")
+        if model:
+            raise click.UsageError("--from takes the model from its file. Leave --model out.")
+        if columns and not data:
+            raise click.UsageError("Beside --from, --columns describes the rows of --data. Give both, or neither.")
         from sweeper.api.init.converted import write_converted
 
-        written = write_converted(folder, config, gpus, objective, say)
+        written = write_converted(folder, config, gpus, objective, say, data=data, columns=_parse_columns(columns))
     elif gpus:
         raise click.UsageError("--gpus describes the config of --from FILE.")
     elif describes_data:

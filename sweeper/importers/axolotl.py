@@ -54,7 +54,8 @@ def convert(draft: Draft, config: Config) -> None:
         _packing(draft, config)
     _warmup(draft, config)
     _note_ignored_keys(draft, config)
-    _note_ignored_dataset_keys(draft, config)
+    if not draft.given_data:
+        _note_ignored_dataset_keys(draft, config)
     sharding.carry_sharding(draft, config)
     for plugin in config.names("plugins"):
         if "liger" not in plugin and "cut_cross_entropy" not in plugin:
@@ -197,24 +198,33 @@ def _hyperparameters(draft: Draft, config: Config) -> None:
 
 
 def _data(draft: Draft, config: Config) -> None:
+    _max_length(draft, config)
+    if config.switch("train_on_inputs") and draft.objective == "sft":
+        draft.set("data.loss_on", "all")
+    if draft.given_data:
+        datasets.carry_given_data(draft, config, ("datasets", "test_datasets", "pretraining_dataset"))
+        chats = [config]  # It has the template for any chats among those rows.
+    else:
+        chats = _datasets(draft, config)
+    datasets.carry_held_out(draft, config, "val_set_size")
+    if chats:
+        _chat_template(draft, config, chats)
+    config.skip("chat_template", "chat_template_jinja", "chat_template_kwargs", "default_system_message")
+
+
+def _datasets(draft: Draft, config: Config) -> list[Config]:
+    """Carries over the datasets, and returns the entries of those that are trained on as chats."""
     if config.has("pretraining_dataset"):
         fix = "Put a slice of it under datasets, with type: completion."
         raise config.cannot_train("pretraining_dataset", "a streamed corpus", fix)
     train_entries = config.sections("datasets")
     test_entries = config.sections("test_datasets")
     if not train_entries:
-        raise config.error("datasets", "is missing. Add it: a list of the datasets to train on.")
-    _max_length(draft, config)
-    if config.switch("train_on_inputs") and draft.objective == "sft":
-        draft.set("data.loss_on", "all")
+        raise config.error("datasets", "is missing. Add it: a list of the datasets to train on. Or give --data.")
     train = [axolotl_datasets.read(draft, entry, is_eval=False) for entry in train_entries]
     evaluation = [axolotl_datasets.read(draft, entry, is_eval=True) for entry in test_entries]
     datasets.carry_datasets(draft, train, evaluation)
-    datasets.carry_held_out(draft, config, "val_set_size")
-    chats = [entry for entry in train_entries if axolotl_datasets.is_chat(entry)]
-    if chats:
-        _chat_template(draft, config, chats)
-    config.skip("chat_template", "chat_template_jinja", "chat_template_kwargs", "default_system_message")
+    return [entry for entry in train_entries if axolotl_datasets.is_chat(entry)]
 
 
 def _max_length(draft: Draft, config: Config) -> None:
@@ -334,7 +344,7 @@ def _note_ignored_dataset_keys(draft: Draft, config: Config) -> None:
         if entry.raw("type") == "chat_template" and _has_only_jinja(entry):
             _note_ignored(draft, entry, "chat_template_jinja", "ignores it without chat_template: jinja")
         is_sliced = "[" in entry.text("split", "train")
-        if is_sliced and sources.is_saved(config.path(entry.required("path", "the dataset's folder"))):
+        if is_sliced and not entry.has("data_files") and sources.is_saved(config.path(entry.text("path", ""))):
             _note_ignored(draft, entry, "split", "ignores it for a saved dataset")
 
 

@@ -2,7 +2,7 @@
 
 import string
 
-from sweeper.importers.config import Config
+from sweeper.importers.config import Config, is_here
 from sweeper.importers.draft import Draft
 from sweeper.importers.local_data import Source
 from sweeper.importers.shared import datasets, sources
@@ -41,15 +41,22 @@ def read(draft: Draft, entry: Config, is_eval: bool) -> Dataset:
     # Axolotl's loader for DPO and ORPO takes the train split of a test dataset too.
     if is_eval and draft.objective in ("sft", "reward"):
         default_split = "test"
-    entry_sources = sources.as_load_dataset(
-        draft, entry, "path", subset=entry.text("name"), split=entry.text("split", default_split), is_eval=is_eval
-    )
+    entry_sources = _sources(draft, entry, entry.text("split", default_split), is_eval)
     if draft.objective == "sft":
         row_format = _supervised_format(draft, entry)
     else:
         row_format = _pair_format(draft, entry, entry_sources[0])
     draft.lose_unread(entry, _HARMLESS, _NEUTRAL)
-    return Dataset(entry, "path", entry_sources, row_format)
+    return Dataset(entry, entry.first_written("path", "data_files"), entry_sources, row_format)
+
+
+def _sources(draft: Draft, entry: Config, split: str, is_eval: bool) -> list[Source]:
+    subset = entry.text("name")
+    paths = [entry.path(file) for file in sources.data_files(entry, split)]
+    # Beside a folder, Axolotl's data_files start from the working directory, and not from that folder.
+    if paths and entry.path(entry.text("path", "")).is_dir() and all(map(is_here, paths)):
+        return sources.in_files(draft, entry, "data_files", paths, split)
+    return sources.as_load_dataset(draft, entry, "path", subset, split, is_eval)
 
 
 def _supervised_format(draft: Draft, entry: Config) -> RowFormat:

@@ -25,9 +25,16 @@ _SWITCH_WORDS = {True: ("yes", "on", "true"), False: ("no", "off", "false")}
 class _AsTyped(Parser):
     """Parses each value as text, since a revision may look like a number."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name, numbered=True)
+        self.switches: dict[Key, bool] = {}  # the values that YAML 1.1 takes for true or false
+
     def value(self, node: Node, key: Key) -> Any:
         if not isinstance(node, ScalarNode):
             return super().value(node, key)
+        for switch, words in _SWITCH_WORDS.items():
+            if node.style is None and node.value.lower() in words:
+                self.switches[key] = switch
         # JSON escapes an emoji as two halves, which YAML leaves apart.
         return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -57,6 +64,7 @@ class Config:
     document: Document
     values: dict[str, Any]
     texts: dict[str, Any]  # the same values, as they were typed
+    switches: dict[Key, bool]  # the file's unquoted words that YAML 1.1 takes for true or false
     key: Key = ()  # where this mapping is in the file
     read_keys: set[Key] = field(default_factory=set)  # shared by all of the file's mappings
 
@@ -67,9 +75,10 @@ class Config:
         values = parser.parse(text, ())
         if not isinstance(values, dict):
             raise InputError(f"{path}:1: expected a mapping of names to values. Is this the right file?")
-        texts = _AsTyped(str(path), numbered=True).parse(text, ())
+        as_typed = _AsTyped(str(path))
+        texts = as_typed.parse(text, ())
         document = Document(str(path), path.absolute().parent, values, parser.origins)
-        return cls(document, values, texts)
+        return cls(document, values, texts, as_typed.switches)
 
     def has(self, name: str) -> bool:
         return not _is_empty(self.values.get(name))
@@ -119,6 +128,17 @@ class Config:
     def switch(self, name: str, default: bool = False) -> bool:
         """Returns whether a key is on. These tools read YAML 1.1, where `yes` and `off` are switches too."""
         return bool(self.get(name, bool, default))
+
+    def with_yaml_1_1_switches(self, name: str) -> Any:
+        """Returns a key's value unchecked, with true or false for each unquoted `yes`, `no`, `on` or `off` in it."""
+        return self._with_switches(self.raw(name), (*self.key, name))
+
+    def _with_switches(self, value: Any, key: Key) -> Any:
+        if isinstance(value, dict):
+            return {name: self._with_switches(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._with_switches(item, (*key, index)) for index, item in enumerate(value)]
+        return self.switches.get(key, value)
 
     def any_switch(self, *names: str) -> bool:
         """Returns whether any of the keys is on. It reads all of them."""

@@ -3,11 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sweeper.importers.config import Config
-from sweeper.importers.local_data import LocalData
+from sweeper.importers.local_data import LocalData, Source
 from sweeper.spec.inputs.held_out import auto_size
+
+
+@dataclass(frozen=True)
+class GivenData:
+    """What --data and --columns put in place of the config's data."""
+
+    source: Source
+    columns: dict[str, str]  # by role
 
 
 @dataclass
@@ -15,12 +24,15 @@ class Draft:
     # What the config itself does not say:
     gpus: int  # how many it ran on
     requested_objective: str | None  # the value of --objective
+    given_data: GivenData | None
+    folder: Path  # where the spec will be
     data: LocalData
 
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted name
     remarks: dict[str, str | None] = field(default_factory=dict)  # the comment beside each setting
     assumed: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
+    to_do: list[str] = field(default_factory=list)  # what the user's script must do
     files: dict[str, str] = field(default_factory=dict)  # to be written beside the spec, by name
     examples: int | None = None  # how many are trained on, if the data was tokenised
 
@@ -53,8 +65,8 @@ class Draft:
         """Returns the settings in the shape of a spec."""
         values: dict[str, Any] = {}
         for name, value in self.settings.items():
-            section, _, setting = name.rpartition(".")
-            if section:
+            section, _, setting = name.partition(".")
+            if setting:
                 values.setdefault(section, {})[setting] = value
             else:
                 values[name] = value

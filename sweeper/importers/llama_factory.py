@@ -130,8 +130,11 @@ def _quantization(draft: Draft, config: Config) -> None:
 def _data(draft: Draft, config: Config) -> None:
     is_text = config.text("stage") == "pt"
     datasets.set_truncation(draft, config.get("cutoff_len", datasets.MaxLength, 2048))
-    train, evaluation = llama_factory_datasets.read(draft, config, is_text)
-    datasets.carry_datasets(draft, train, evaluation)
+    if draft.given_data:
+        datasets.carry_given_data(draft, config, ("dataset", "eval_dataset", "dataset_dir", "max_samples"))
+    else:
+        train, evaluation = llama_factory_datasets.read(draft, config, is_text)
+        datasets.carry_datasets(draft, train, evaluation)
     datasets.carry_held_out(draft, config, "val_size")
     if is_text:
         config.skip("template", "default_system", "enable_thinking", "train_on_prompt")

@@ -8,7 +8,7 @@ from sweeper.data.readers import sources
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import Row
 from sweeper.importers.config import is_here
-from sweeper.spec.objectives import OBJECTIVES
+from sweeper.spec.objectives import OBJECTIVES, TrainingObjective
 from sweeper.spec.settings import Data, HubSource
 
 Source = str | dict[str, str]  # as `data.train` takes it
@@ -30,6 +30,12 @@ class LocalData:
         for row in _rows(setting):
             return list(row.fields)
         return None
+
+    def check_first_row(self, source: Source, data: Data, task: TrainingObjective) -> None:
+        """Raises if these settings cannot read a source's first row."""
+        setting = _as_setting(source)
+        if _is_local(setting):
+            next(RowParser(data, task=task).examples(_rows(setting)), None)
 
     def row_count(self, source: Source) -> int | None:
         setting = _as_setting(source)

@@ -1,6 +1,5 @@
 """Writes a finished draft as the text of a spec, and its report as the comment above that."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -8,31 +7,33 @@ from typing import Any
 
 from sweeper.errors import redact
 from sweeper.importers.draft import Draft
+from sweeper.spec.inline_yaml import inline_yaml
 from sweeper.spec.loading.diagnostics import SECTIONS
 from sweeper.spec.settings import Spec
 from sweeper.wording import printable
 
-_PLAIN_WORD = re.compile(r"(?!(?i:true|false|null)$)[A-Za-z][\w./-]*", re.ASCII)  # needs no quotes in YAML
-_ESCAPED_IN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")  # but not in JSON
 _LINE_BREAK = re.compile(r"[\n\u2028\u2029]")
 
 
 def report_lines(draft: Draft, headline: str) -> list[str]:
     """Returns what was assumed and what was lost, as lines that are safe in a terminal and in a YAML comment."""
     lines = [headline]
-    for title, notes in (("Assumed:", draft.assumed), ("Not carried over:", draft.lost)):
+    sections = {"Your script must:": draft.to_do, "Assumed:": draft.assumed, "Not carried over:": draft.lost}
+    for title, notes in sections.items():
         if notes:
             lines.append(title)
             lines.extend(f"  {note}" for note in dict.fromkeys(notes))
     return [printable(redact(_LINE_BREAK.sub(" ", line))) for line in lines]
 
 
-def spec_text(draft: Draft, folder: Path) -> str:
-    """Returns the YAML of a spec that is to be in `folder`."""
-    settings = _with_relative_paths(draft.settings, folder)
+def spec_text(draft: Draft) -> str:
+    """Returns the YAML of the spec."""
+    settings = draft.settings
+    if "data.train" in settings:
+        settings = _with_relative_paths(settings, draft.folder)
 
     def line(name: str) -> str:
-        text = f"{name.rpartition('.')[2]}: {_inline_yaml(settings[name])}"
+        text = f"{inline_yaml(name.split('.', 1)[-1])}: {inline_yaml(settings[name])}"
         if draft.remarks[name]:
             text += f"   # {draft.remarks[name]}"
         return text + "\n"
@@ -77,16 +78,3 @@ def _relative(source: Any, folder: Path) -> Any:
     if isinstance(source, str) and Path(source).is_relative_to(Path.cwd()):
         return os.path.relpath(source, folder)
     return source
-
-
-def _inline_yaml(value: Any) -> str:
-    """Returns a value as YAML on one line."""
-    if isinstance(value, dict):
-        entries = [f"{_inline_yaml(name)}: {_inline_yaml(item)}" for name, item in value.items()]
-        return "{" + ", ".join(entries) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(_inline_yaml(item) for item in value) + "]"
-    if isinstance(value, str) and _PLAIN_WORD.fullmatch(value):
-        return value
-    text = json.dumps(value, ensure_ascii=False)
-    return _ESCAPED_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

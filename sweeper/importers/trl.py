@@ -3,11 +3,9 @@
 Its defaults are those of TRL 1.20.
 """
 
-import re
 from functools import partial
-from pathlib import Path
 
-from sweeper.importers import trl_grpo
+from sweeper.importers import trl_grpo, trl_objective
 from sweeper.importers.config import Config
 from sweeper.importers.draft import Draft
 from sweeper.importers.shared import datasets, keys, model, packing, sharding, sources, training
@@ -15,25 +13,15 @@ from sweeper.importers.shared.datasets import Dataset, RowFormat
 from sweeper.spec.values import Count, Positive
 
 _LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "reward": 1e-4, "grpo": 1e-6}
-# What each of these keys turns on, which sweeper cannot train.
-_REFUSED = {
-    "normalize_advantages": "RLOO", "reward_clip_range": "RLOO",
-    "reward_model_path": "PPO or online DPO", "desirable_weight": "KTO", "undesirable_weight": "KTO",
-    "cpo_alpha": "CPO", "simpo_gamma": "SimPO", "teacher_model_name_or_path": "distillation",
-}  # fmt: skip
-# The file does not name the command that it was for, but these keys belong to one.
-_TRAINER_KEYS = {
-    "grpo": ("reward_funcs", "num_generations", "reward_model_name_or_path", "reward_weights"),
-    "reward": ("center_rewards_coefficient",),
-    "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
-    "dpo": ("precompute_ref_log_probs", "label_smoothing", "f_divergence_type", "sync_ref_model", "loss_weights"),
-}
-_LOSSES = {"sft": ("nll", "chunked_nll"), "dpo": ("sigmoid", "ipo")}
-_OTHER_TRAINERS = {"kto", "rloo", "ppo", "cpo"}
+DATA_KEYS = (
+    "datasets", "dataset_name", "dataset_config", "dataset_config_name", "dataset_train_split", "dataset_test_split",
+    "data_files", "revision",
+)  # fmt: skip
 # Keys that change no weights.
 _HARMLESS = rf"""{keys.HARMLESS}
     | env | ignore_bias_buffers | packing_strategy | shuffle_dataset | lora_task_type | generate_during_eval
-    | ref_model_(mixup_alpha|sync_steps) | discopop_tau | f_alpha_divergence_coef
+    | ref_model_(mixup_alpha|sync_steps) | discopop_tau | f_alpha_divergence_coef | preprocessing_num_workers
+    | use_flash_attention_2
 """
 # Keys that change nothing while they are off.
 _OFF = ("dataset_streaming", "label_smoothing", "use_weighting", "sync_ref_model", "center_rewards_coefficient")
@@ -45,25 +33,45 @@ _PROMPTS_TOO = "as in TRL, the prompts are trained on too"
 
 
 def convert(draft: Draft, config: Config) -> None:
-    for key, method in _REFUSED.items():
-        if config.has(key):
-            raise config.cannot_train(key, method, f"It has {', '.join(_LEARNING_RATES)}.")
-    train, evaluation = _datasets(draft, config)
-    datasets.carry_datasets(draft, train, evaluation)
-    columns = draft.data.columns(train[0].sources[0])
-    _objective(draft, config, columns)
+    trl_objective.refuse_other_trainers(config)
+    if draft.given_data:
+        columns = datasets.carry_given_data(draft, config, DATA_KEYS)
+    else:
+        train, evaluation = _datasets(draft, config)
+        datasets.carry_datasets(draft, train, evaluation)
+        columns = draft.data.columns(train[0].sources[0])
+    trl_objective.carry_objective(draft, config, columns)
+    carry_trainer(draft, config, columns)
+    datasets.carry_held_out(draft, config, "test_split_size")
+    if draft.objective == "sft" and config.switch("packing"):
+        carry_packing(draft, config, default_strategy="bfd")
+    finish(draft, config)
+
+
+def carry_trainer(draft: Draft, config: Config, columns: list[str] | None, adds_bos: bool = False) -> None:
+    """Carries over the model and the hyperparameters, once the data and the objective are set.
+
+    `adds_bos` says whether the config's script had the tokenizer put BOS before a chat, which TRL does not.
+    """
     _adapters(draft, config)
     _model(draft, config)
+    _tokenizer(draft, config)
     training.carry_trainer_arguments(draft, config, default_learning_rate=_LEARNING_RATES[draft.objective])
     if draft.objective == "grpo":
         trl_grpo.carry(draft, config)
     else:
         _max_length(draft, config)
     if draft.objective == "sft":
+        if columns is None and config.has("chat_template") and not config.has("dataset_text_field"):
+            columns = ["messages"]
+            draft.assume("The config has a chat_template, so its rows are taken to be conversations under messages.")
         _loss_targets(draft, config, columns)
-    datasets.carry_held_out(draft, config, "test_split_size")
-    if draft.objective == "sft" and config.switch("packing"):
-        _packing(draft, config)
+        if config.has("chat_template") and "messages" in (columns or []):
+            _templated_chats(draft, config, adds_bos)
+
+
+def finish(draft: Draft, config: Config) -> None:
+    """Carries over what depends on the final batch size, and lists the keys that are left."""
     training.carry_warmup(draft, config)
     sharding.carry_sharding(draft, config)
     if draft.objective == "grpo":
@@ -105,71 +113,10 @@ def _dataset(draft: Draft, config: Config, key: str, subset: str | None, split: 
 
 def _is_one_file(dataset: Dataset) -> bool:
     """Returns whether a dataset is a file, which has no test split. The file may be missing."""
-    path = dataset.config.path(dataset.config.required(dataset.key, "the dataset"))
+    if not dataset.config.has(dataset.key):  # It has only data_files.
+        return True
+    path = dataset.config.path(dataset.config.text(dataset.key, ""))
     return path.is_file() or (isinstance(dataset.sources[0], str) and not path.is_dir())
-
-
-def _objective(draft: Draft, config: Config, columns: list[str] | None) -> None:
-    losses = config.names("loss_type")
-    objective = draft.requested_objective
-    if objective is None:
-        objective, why = _objective_by_keys(config, losses) or _objective_by_name(config) or _likeliest(config, columns)
-        if objective == "grpo":  # RLOO has the same keys, so a file that is named for it is refused
-            _objective_by_name(config)
-        draft.assume(f"The config is for TRL's {objective} trainer, {why}. If it is not, give --objective.")
-    draft.set("train.objective", objective)
-    if objective != "grpo":
-        _refuse_other_losses(config, objective, losses)
-    if objective in ("dpo", "orpo"):
-        draft.set("train.beta", config.get("beta", Positive, 0.1))
-    if objective == "dpo":
-        draft.set("train.dpo_loss", losses[0] if losses else "sigmoid")
-
-
-def _refuse_other_losses(config: Config, objective: str, losses: list[str]) -> None:
-    known = _LOSSES.get(objective, ())
-    if len(losses) > 1 or not set(losses).issubset(known):
-        fix = f"For {objective} it has {' and '.join(known) or 'no choice of loss'}."
-        raise config.cannot_train("loss_type", f"the loss {' with '.join(losses)}", fix)
-
-
-def _objective_by_keys(config: Config, losses: list[str]) -> tuple[str, str] | None:
-    """Returns the objective and the reason, if a key belongs to only one trainer."""
-    if config.text("lora_task_type") == "SEQ_CLS":
-        return "reward", "by its lora_task_type"
-    for objective, trainer_keys in _TRAINER_KEYS.items():
-        for key in trainer_keys:
-            if config.has(key):
-                return objective, f"by its {key}"
-    if not losses:
-        return None
-    if losses[0] in (*_LOSSES["sft"], "dft"):
-        return "sft", "by its loss_type"
-    return "dpo", "by its loss_type"
-
-
-def _objective_by_name(config: Config) -> tuple[str, str] | None:
-    """Returns the objective and the reason, if the file's name has that of only one trainer."""
-    words = set(re.findall(r"[a-z]+", Path(config.document.name).stem.lower()))
-    if refused := sorted(words & _OTHER_TRAINERS):
-        raise config.document.error(
-            (), f"by its name this is for {refused[0]}, which sweeper cannot train. If it is not, give --objective."
-        )
-    objectives = words.intersection(_LEARNING_RATES)
-    if len(objectives) == 1:
-        return objectives.pop(), "by its name"
-    return None
-
-
-def _likeliest(config: Config, columns: list[str] | None) -> tuple[str, str]:
-    """Returns the likeliest objective and the reason, where neither the keys nor the file's name settle it."""
-    if config.has("beta"):
-        return "dpo", "by its beta"
-    if columns is None:
-        return "sft", "since nothing in it says otherwise"
-    if "chosen" in columns and "rejected" in columns:
-        return "dpo", "by the data's columns"
-    return "sft", "by the data's columns"
 
 
 def _adapters(draft: Draft, config: Config) -> None:
@@ -201,11 +148,37 @@ def _model(draft: Draft, config: Config) -> None:
     draft.set("model.dtype", _dtype(config))
     if config.text("attn_implementation") == "eager":
         draft.set("model.attention", "eager")
-    if template := config.text("chat_template_path"):
-        if template.endswith((".jinja", ".j2")):
-            model.carry_template_file(draft, config, "chat_template_path", template)
-        else:
-            draft.lose(config, "chat_template_path", "the model's own template is used. See model.chat_template.")
+
+
+def _tokenizer(draft: Draft, config: Config) -> None:
+    key = config.first_written("chat_template", "chat_template_path")
+    if template := config.text(key):
+        _chat_template(draft, config, key, template)
+    if config.text("tokenizer_name_or_path") not in (None, config.text("model_name_or_path")):
+        why = "the model's own tokenizer is used. See model.chat_template and model.added_tokens."
+        draft.lose(config, "tokenizer_name_or_path", why)
+    if config.text("eos_token"):
+        draft.lose(config, "eos_token", "the tokenizer keeps its own. An answer in a chat ends as its template says.")
+
+
+def _chat_template(draft: Draft, config: Config, key: str, written: str) -> None:
+    if "{" in written:
+        draft.set("model.chat_template", written)
+    elif written.endswith((".jinja", ".j2")):
+        model.carry_template_file(draft, config, key, written)
+    elif key == "chat_template":
+        model.carry_named_template(draft, config, key, written)
+    else:
+        draft.lose(config, key, "the model's own template is used. See model.chat_template.")
+
+
+def _templated_chats(draft: Draft, config: Config, adds_bos: bool) -> None:
+    """Has all rows go in the config's own template, and keeps BOS from them where its run had none."""
+    draft.settings.pop("data.format", None)
+    options = config.section("dataset_kwargs")
+    if not options.switch("add_special_tokens", default=adds_bos):
+        draft.set("data.add_special_tokens", False, "a chat has only its template's tokens; auto would add BOS")
+    draft.lose_unread(options, neutral={"append_concat_token": False, "skip_prepare_dataset": False})
 
 
 def _quantization(draft: Draft, config: Config) -> None:
@@ -242,11 +215,13 @@ def _max_length(draft: Draft, config: Config) -> None:
         datasets.set_truncation(draft, config.get(key, datasets.MaxLength, 1024))
     if draft.objective == "reward":
         draft.set("data.too_long", "drop")
+    if draft.objective in ("dpo", "orpo"):
+        draft.set("data.max_prompt_length", config.get("max_prompt_length", Count))
 
 
 def _loss_targets(draft: Draft, config: Config, columns: list[str] | None) -> None:
     """Puts the loss on the tokens that TRL trains on, which depend on the rows' columns."""
-    text_column = config.text("dataset_text_field", "text")
+    text_column = config.text(config.first_written("dataset_text_field", "text_column"), "text")
     assistant_only = config.switch("assistant_only_loss")
     completion_only = config.get("completion_only_loss", bool)
     if assistant_only:
@@ -254,19 +229,24 @@ def _loss_targets(draft: Draft, config: Config, columns: list[str] | None) -> No
     if columns is None:
         _loss_targets_of_unseen_rows(draft, config, text_column, completion_only)
     elif "prompt" in columns and "completion" in columns:
-        draft.set("data.columns", {"prompt": "prompt", "completion": "completion"})
+        _name_columns(draft, {"prompt": "prompt", "completion": "completion"})
         if completion_only is False:
             draft.set("data.loss_on", "all")
     elif "messages" in columns or "conversations" in columns:
         draft.set("data.loss_on", "all", _PROMPTS_TOO)
-    else:
-        draft.set("data.columns", {"text": text_column})
+    elif text_column in columns or not draft.given_data:
+        _name_columns(draft, {"text": text_column})
+
+
+def _name_columns(draft: Draft, columns: dict[str, str]) -> None:
+    if not (draft.given_data and draft.given_data.columns):
+        draft.set("data.columns", columns)
 
 
 def _loss_targets_of_unseen_rows(draft: Draft, config: Config, text_column: str, completion_only: bool | None) -> None:
     if completion_only:
         return
-    if text_column != "text":
+    if text_column != "text" and not draft.given_data:
         draft.set("data.columns", {"text": text_column})
     elif completion_only is False:
         draft.set("data.loss_on", "all", _PROMPTS_TOO)
@@ -278,11 +258,13 @@ def _loss_targets_of_unseen_rows(draft: Draft, config: Config, text_column: str,
         )
 
 
-def _packing(draft: Draft, config: Config) -> None:
+def carry_packing(draft: Draft, config: Config, default_strategy: str) -> None:
     length = draft.settings["data.max_length"]
     if length == "auto":
         raise config.error("packing", "needs a max_length. Add it.")
-    strategy = config.text("packing_strategy", "bfd")
+    strategy = config.text("packing_strategy", default_strategy)
+    if strategy == "ffd":  # its name in older releases
+        strategy = "bfd"
     if strategy not in ("bfd", "bfd_split", "wrapped"):
         raise config.error("packing_strategy", "must be one of bfd, bfd_split, wrapped.")
     if strategy != "bfd" and "text" in draft.settings.get("data.columns", {}):

@@ -334,7 +334,7 @@ def test_what_cannot_be_trained_or_read_is_refused_by_name(config, said):
 
 def test_options_that_would_be_ignored_are_refused_and_no_spec_is_overwritten():
     assert "--from FILE" in cli("init", "--gpus", 2, code=2).stderr
-    assert "Leave the other options out" in refusal(TRL, "--model", "acme/other")
+    assert "Leave --model out" in refusal(TRL, "--model", "acme/other")
     assert "--objective is for TRL" in refusal(AXOLOTL, "--objective", "dpo")
     Converted(TRL)
     assert "already exists" in cli("init", "new", "--from", "theirs.yaml", code=2).stderr

@@ -1,5 +1,6 @@
 """Carries over a config's datasets as sweeper's `data`: one way to read them all, and the rows that are held out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -82,6 +83,21 @@ def carry_datasets(draft: Draft, train: list[Dataset], evaluation: list[Dataset]
         draft.set("data.format", "bare", "as the config's tool does; auto would use the model's chat template")
 
 
+def carry_given_data(draft: Draft, config: Config, replaced_keys: Sequence[str]) -> list[str] | None:
+    """Puts --data in place of the keys that name the config's data, which are not looked at.
+
+    Returns the data's columns if they are known. The roles that --columns names count among them.
+    """
+    assert draft.given_data is not None
+    source = draft.given_data.source
+    draft.set("data.train", [source])
+    draft.set("data.columns", draft.given_data.columns)
+    config.skip(*replaced_keys)
+    replaced = ", ".join(key for key in replaced_keys if config.has(key)) or "the config's data"
+    draft.assume(f"--data replaces {replaced}. Its rows are read as sweeper reads any, which sweeper data shows.")
+    return [*draft.given_data.columns, *(draft.data.columns(source) or [])] or None
+
+
 def _carry_eval_source(draft: Draft, evaluation: list[Dataset]) -> None:
     first, *incomplete = evaluation
     draft.set("data.eval", first.sources[0])
@@ -122,17 +138,22 @@ def carry_held_out(draft: Draft, config: Config, key: str) -> None:
     if "data.eval" in draft.settings:
         return
     if size == 0:
-        draft.set("data.eval", "auto", "the config has no eval set")
-        draft.assume("The config has no eval set, so some of the rows are held out to score the trials.")
+        owner = "--data" if draft.given_data else "The config"
+        draft.set("data.eval", "auto", f"{owner.lower()} has no eval set")
+        draft.assume(f"{owner} has no eval set, so some of the rows are held out to score the trials.")
         return
     if size < 1:
         draft.set("data.eval", size)
         return
     rows = draft.row_count()
-    if not rows:
+    if draft.given_data and not (rows and size < rows / 2):
+        draft.set("data.eval", "auto")
+        draft.lose(config, key, "it counts rows of the config's own data, so a share of --data is held out.")
+    elif not rows:
         draft.set("data.eval", 0.1)
         draft.set("data.max_eval_examples", int(size))
-        draft.lose(config, key, "the data is not here to count, so data.eval holds out 10% of it.")
+        why = f"the data is not here to count, so data.eval holds out 10% of it. Set it to {size:g} over its rows."
+        draft.lose(config, key, why)
     elif size < rows:
         draft.set("data.eval", float(f"{size / rows:.6g}"), f"{size:,.0f} of {rows:,} rows")
     else:

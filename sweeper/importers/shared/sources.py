@@ -7,12 +7,14 @@ from sweeper.errors import InputError
 from sweeper.importers.config import Config, is_here
 from sweeper.importers.draft import Draft
 from sweeper.importers.local_data import Source
+from sweeper.importers.shared import hub_files
 from sweeper.spec.inputs.slices import parts_in, ranges_of
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 _BUILDERS = ("json", "csv", "parquet", "text", "arrow")  # what `load_dataset` takes in place of a path
 _FILE = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|arrow|gz)", re.IGNORECASE)
+_IS_URL = "is a URL. Download it, and give the file."
 _SPLIT_NAME = re.compile(r"(?:^|(?<=\+))\s*([\w.]+)")  # in such as `train[:10%] + train[-10%:]`
 
 
@@ -36,26 +38,56 @@ def as_load_dataset(
     draft: Draft, config: Config, key: str, subset: str | None, split: str, is_eval: bool = False
 ) -> list[Source]:
     """Returns what `load_dataset` reads for the path at `key`, with the `data_files` and `revision` beside it."""
-    written = config.required(key, "a file, a folder or a Hub id")
-    revision = config.text("revision")
-    files = _data_files(config, split)
-    if any("://" in place for place in (written, *files)):
-        raise config.error("data_files" if files else key, "is a URL. Download it, and give the file.")
-    if files:
-        return in_files(draft, config, key, _paths_of_data_files(config, written, files), split)
-    if _is_on_hub(config, written):
-        return [on_hub(config, key, written, split, subset, revision)]
+    files = data_files(config, split)
+    if files and not config.has(key):
+        return in_files(draft, config, "data_files", [config.path(file) for file in files], split)
+    written = config.required(key, "a file, a folder or a Hub id. Or give --data")
+    if not files or "://" in written:
+        return [at_path(draft, config, key, written, subset, split, is_eval, revision=config.text("revision"))]
+    if config.path(written).is_file():
+        draft.lose(config, "data_files", f"{key} is a file, so only that is read.")
+        return in_files(draft, config, key, [config.path(written)], split)
+    return in_files(draft, config, key, _paths_of_data_files(draft, config, written, files), split)
+
+
+def at_path(
+    draft: Draft,
+    config: Config,
+    key: str,
+    written: str,
+    subset: str | None,
+    split: str,
+    is_eval: bool,
+    revision: str | None = None,
+) -> Source:
+    """Returns a split of the Hub id, the folder or the file that is `written`. A message points at `key`."""
+    if "://" in written:
+        raise config.error(key, _IS_URL)
+    if is_on_hub(config, written):
+        return on_hub(config, key, written, split, subset, revision)
     path = config.path(written)
     if path.is_dir() and not _is_one_saved_split(path):
-        return [_in_folder(path, subset, split, is_eval)]
-    return in_files(draft, config, key, [path], split)
+        return _in_folder(path, subset, split, is_eval)
+    return in_files(draft, config, key, [path], split)[0]
 
 
-def _is_on_hub(config: Config, written: str) -> bool:
-    return bool(HUB_ID.fullmatch(written)) and not _FILE.fullmatch(written) and not is_here(config.path(written))
+def is_on_hub(config: Config, written: str) -> bool:
+    return is_hub_id(written) and not is_here(config.path(written))
 
 
-def _data_files(config: Config, split: str) -> list[str]:
+def is_hub_id(written: str) -> bool:
+    return bool(HUB_ID.fullmatch(written)) and not _FILE.fullmatch(written)
+
+
+def data_files(config: Config, split: str) -> list[str]:
+    """Returns the `data_files` of a split, as they are written."""
+    files = _files_of_split(config, split)
+    if any("://" in file for file in files):
+        raise config.error("data_files", _IS_URL)
+    return files
+
+
+def _files_of_split(config: Config, split: str) -> list[str]:
     if not isinstance(config.raw("data_files"), dict):
         return config.names("data_files")
     split_name = split.partition("[")[0]
@@ -65,11 +97,10 @@ def _data_files(config: Config, split: str) -> list[str]:
     return files
 
 
-def _paths_of_data_files(config: Config, written: str, files: list[str]) -> list[Path]:
+def _paths_of_data_files(draft: Draft, config: Config, written: str, files: list[str]) -> list[Path]:
     """Looks for each file in the dataset's folder, and then where the config's other paths start."""
-    is_on_hub = written not in _BUILDERS and _is_on_hub(config, written)
-    if is_on_hub and not all(is_here(config.path(file)) for file in files):
-        raise config.error("data_files", "picks files of a Hub dataset. Download them, and give their paths.")
+    if written not in _BUILDERS and is_on_hub(config, written):
+        return hub_files.fetch(draft, config, written, files)
     folder = config.path(written)
     paths = []
     for file in files:

@@ -17,6 +17,7 @@ from sweeper.spec.loading import document as documents
 from sweeper.spec.loading.diagnostics import explain
 from sweeper.spec.loading.document import Document
 from sweeper.spec.loading.other_tools import refuse_other_config
+from sweeper.spec.loading.wandb_style import refuse_wandb_style
 from sweeper.spec.settings import Spec
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -65,6 +66,7 @@ def _read(source: SpecSource, overrides: Overrides) -> Document:
     for assignment in assignments(overrides, document.get("output_dir")):
         metrics.as_mapping(document)
         document.override(assignment)
+    refuse_wandb_style(document)
     metrics.settle(document)
     defaults.drop_empty_sections(document.values)
     if document.get("study") is None:

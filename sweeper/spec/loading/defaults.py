@@ -39,10 +39,10 @@ def settle_ranges(document: Document) -> None:
         for name, dimension in space.items():
             is_range = isinstance(dimension, dict) and "one_of" not in dimension
             if is_range and dimension.get("integer") is None:
-                dimension["integer"] = _takes_integers(name, dimension)
+                dimension["integer"] = takes_integers(name, dimension)
 
 
-def _takes_integers(name: str, bounds: dict[str, Any]) -> bool:
+def takes_integers(name: str, bounds: dict[str, Any]) -> bool:
     """Returns whether a range is of whole numbers: by its setting's type, or else by how its bounds are written."""
     if name in Train.model_fields and name != "lora_alpha":
         return Train.model_fields[name].annotation is int or name == "max_steps"

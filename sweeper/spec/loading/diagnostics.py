@@ -33,7 +33,7 @@ SECTIONS: dict[Key, type[Section]] = {
 }
 
 # What people call these settings in transformers, PEFT and Optuna.
-_OTHER_NAMES = {
+OTHER_NAMES = {
     "lr": "learning_rate", "r": "lora_r", "rank": "lora_r", "lora_rank": "lora_r", "alpha": "lora_alpha",
     "num_train_epochs": "epochs", "per_device_train_batch_size": "batch_size", "optim": "optimizer",
     "n_trials": "trials", "max_seq_length": "max_length", "gradient_checkpointing": "activation_checkpointing",
@@ -56,7 +56,7 @@ def _section_of(key: Key) -> Key:
 def unknown_setting(key: Key, known: list[str]) -> str:
     """Returns the message for an unknown setting, with a guess from `known` or from another section."""
     name = str(key[-1])
-    meant = _OTHER_NAMES.get(name, name)
+    meant = OTHER_NAMES.get(name, name)
     written_in = _section_of(key[:-1])
     homes = [section for section, kind in SECTIONS.items() if meant in kind.model_fields and section != written_in]
     homes.sort(key=lambda section: "NAME" in section)
