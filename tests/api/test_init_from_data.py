@@ -5,10 +5,9 @@ from pathlib import Path
 import datasets
 import pytest
 
-from sweeper.data.readers.sources import read_source
 from sweeper.spec.settings import HubSource
 from tests.support import tiny
-from tests.support.importing import AXOLOTL, CHAT, FACTORY, TRL, Converted, refusal, start_offline
+from tests.support.importing import AXOLOTL, CHAT, FACTORY, TRL, Converted, refusal, start_offline, texts_of
 
 MODEL = {"model_name_or_path": "acme/base"}
 CHATML = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
@@ -22,14 +21,6 @@ def offline(in_scratch_folder, monkeypatch):
 
 def mixture(*entries, **more):
     return MODEL | {"dataset_mixture": {"datasets": list(entries)} | more}
-
-
-def texts_of(data, split="train"):
-    texts = []
-    for source in data.sources(split):
-        for rows in read_source(source, split, lambda names: "text" in names):
-            texts.extend(row.fields["text"] for row in rows)
-    return texts
 
 
 def write_texts(file, count=1):

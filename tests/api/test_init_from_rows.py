@@ -7,7 +7,6 @@ import datasets
 import pytest
 
 from sweeper.api.data import prepare_data
-from sweeper.data.readers.sources import read_source
 from sweeper.errors import InputError
 from sweeper.spec import load_spec
 from tests.support import tiny
@@ -19,6 +18,7 @@ from tests.support.importing import (
     describe,
     refusal,
     start_offline,
+    texts_of,
 )
 
 
@@ -33,14 +33,6 @@ def numbered(name, count):
 
 def entry(path, **more):
     return {"path": path, "type": "completion"} | more
-
-
-def texts_of(data, purpose="train"):
-    texts = []
-    for source in data.sources(purpose):
-        for rows in read_source(source, purpose, lambda names: "text" in names):
-            texts.extend(row.fields["text"] for row in rows)
-    return texts
 
 
 def picked_by_datasets(builder, files, split):

@@ -90,7 +90,11 @@ def test_switches_nesting_json_and_wandb_config_reach_the_script_as_from_the_age
 
 @pytest.mark.parametrize(
     ("more", "script"),
-    [({"command": ["python", "train.py"]}, ""), ({}, "import wandb"), ({"parameters": {"x": {"value": True}}}, "")],
+    [
+        ({"command": ["python", "train.py"]}, ""),
+        ({"command": ["python", "train.py", "${args}"], "program": None}, "import wandb"),
+        ({"parameters": {"x": {"value": True}}}, ""),
+    ],
 )
 def test_a_script_that_placeholders_would_leave_with_other_values_gets_the_launcher(more, script):
     Path("train.py").write_text(script)
@@ -145,7 +149,7 @@ def test_the_sweeps_other_keys_become_settings_or_are_listed():
     config = SWEEP | {"name": "LoRA / v1.5", "project": "tuning", "entity": "acme", "run_cap": 7, "description": "a"}
     config |= {"early_terminate": {"type": "hyperband", "min_iter": 3}, "metric": {"name": "accuracy", "target": 0.9}}
     spec, said = converted(config)
-    assert (spec.study, spec.wandb.project, spec.wandb.entity) == ("LoRA---v1.5", "tuning", "acme")
+    assert (spec.study, spec.wandb.project, spec.wandb.entity) == ("LoRA-v1.5", "tuning", "acme")
     sweep = spec.sweep
     assert (sweep.trials, sweep.sampler, sweep.pruner, sweep.direction) == (7, "random", "hyperband", "minimize")
     assert re.findall(r": ([\w.]+): ", said.partition("Not carried over:")[2]) == [

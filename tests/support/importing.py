@@ -4,6 +4,7 @@ import json
 import textwrap
 from pathlib import Path
 
+from sweeper.data.readers.sources import read_source
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.row import Row
 from sweeper.spec import load_spec
@@ -61,3 +62,11 @@ def refusal(config, *options, name="theirs"):
     said = cli("init", "new", "--from", written(config, name), *options, code=2).stderr
     assert not Path("new").exists()
     return said
+
+
+def texts_of(data, purpose="train"):
+    texts = []
+    for source in data.sources(purpose):
+        for rows in read_source(source, purpose, lambda names: "text" in names):
+            texts.extend(row.fields["text"] for row in rows)
+    return texts

@@ -103,7 +103,7 @@ def _source(data: str) -> Source:
 def _study(draft: Draft, file: Path) -> str:
     """Returns a folder's name for the study, from the config's own name for it or else from the file's."""
     if name := draft.settings.get("study"):
-        return study_name(Path(name.replace("/", "-") + ".yaml"))
+        return study_name(Path(name.replace("/", " ") + ".yaml"))
     return study_name(file)
 
 

@@ -26,7 +26,7 @@ _FILLED_IN = re.compile(PLACEHOLDER.pattern + r"|\{\{[A-Za-z_][\w.-]*\}\}")  # w
 def carry_command(draft: Draft, config: Config, parameters: list[Parameter]) -> None:
     """The search space must be set first."""
     command = _with_program(draft, config)
-    if reason := _why_launcher(draft, config, command, parameters):
+    if reason := _why_command_needs_launcher(draft, command) or _why_values_need_launcher(draft, parameters):
         groups = dict.fromkeys(group for parameter in parameters for group in parameter.groups)
         launcher = ["python", _LAUNCHER, *(f"--nested={group}" for group in groups)]
         draft.files[_LAUNCHER] = (files(__package__) / _LAUNCHER).read_text(encoding="utf-8")
@@ -91,13 +91,23 @@ def _from_spec_folder(draft: Draft, written: str, path: Path) -> str:
     return os.path.relpath(path.resolve(), draft.folder.resolve())
 
 
-def _why_launcher(draft: Draft, config: Config, command: list[str], parameters: list[Parameter]) -> str | None:
-    """Returns why placeholders cannot give the script what W&B gives it, or None if they can."""
+def _why_command_needs_launcher(draft: Draft, command: list[str]) -> str | None:
+    """Returns why placeholders cannot give this command what W&B gives it, or None if they can."""
+    if not any(argument in (*wandb_command.PER_PARAMETER, *wandb_command.AS_JSON) for argument in command):
+        return "the command passes no hyperparameters"
     for argument in command:
         if argument in wandb_command.AS_JSON or wandb_command.VARIABLE.search(argument):
             return "the command has a macro that a spec lacks"
-    if not any(argument in wandb_command.PER_PARAMETER for argument in command):
-        return "the command passes no hyperparameters"
+        if argument.endswith(".py") and _mentions_wandb((draft.folder / argument).resolve()):
+            return "the script uses wandb"
+    return None
+
+
+def _mentions_wandb(script: Path) -> bool:
+    return script.is_file() and b"wandb" in script.read_bytes()
+
+
+def _why_values_need_launcher(draft: Draft, parameters: list[Parameter]) -> str | None:
     for parameter in parameters:
         if parameter.groups:
             return f"{parameter.groups[0]} is nested"
@@ -105,9 +115,6 @@ def _why_launcher(draft: Draft, config: Config, command: list[str], parameters: 
             return f"{parameter.name} cannot stand in braces"
         if not _is_written_alike(draft.settings[f"search.{parameter.name}"]):
             return f"{parameter.name} has values that W&B writes as Python does"
-    program = config.path(config.text("program", ""))
-    if program.is_file() and b"wandb" in program.read_bytes():
-        return "the script uses wandb"
     return None
 
 

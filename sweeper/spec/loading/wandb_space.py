@@ -75,6 +75,7 @@ def parameters_in(written: dict[str, Any], document: Document, key: Key) -> Iter
 
 
 def translate(parameter: Parameter) -> Translation:
+    _check_keys(parameter)
     distribution = _distribution_of(parameter)
     if distribution in _CHOICES:
         return _choices(parameter)
@@ -91,8 +92,7 @@ def translate(parameter: Parameter) -> Translation:
     return Translation(dimension, " ".join(filter(None, [difference, rounding])) or None, remark)
 
 
-def _distribution_of(parameter: Parameter) -> str:
-    """Returns the distribution that is named, or else the one that W&B infers."""
+def _check_keys(parameter: Parameter) -> None:
     written = parameter.written
     if not isinstance(written, dict) or not written:
         raise parameter.error("must be a mapping, such as {value: 8}, {values: [8, 16]} or {min: 8, max: 16}.")
@@ -100,6 +100,11 @@ def _distribution_of(parameter: Parameter) -> str:
         if name not in KEYS:
             hint = suggest(name, [*sorted(KEYS), "parameters"])
             raise parameter.error(f"has {name}, which is no key of a W&B parameter. {hint}".strip())
+
+
+def _distribution_of(parameter: Parameter) -> str:
+    """Returns the distribution that is named, or else the one that W&B infers."""
+    written = parameter.written
     named = written.get("distribution")
     if named is not None and named not in _DISTRIBUTIONS:
         raise parameter.error(f"cannot have the distribution {named}. {suggest(str(named), _DISTRIBUTIONS)}".strip())
@@ -110,8 +115,9 @@ def _distribution_of(parameter: Parameter) -> str:
     if named is not None:
         return str(named)
     is_whole = isinstance(parameter.number("min"), int) and isinstance(parameter.number("max"), int)
-    distribution = "int_uniform" if is_whole else "uniform"
-    return "q_uniform" if "q" in written else distribution
+    if "q" in written:
+        return "q_uniform"
+    return "int_uniform" if is_whole else "uniform"
 
 
 def _choices(parameter: Parameter) -> Translation:
