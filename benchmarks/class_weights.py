@@ -42,7 +42,7 @@ def main() -> None:
         "output_dir": str(folder / "sweeps"),
         "model": {"name": "distilbert/distilbert-base-uncased", "dtype": "fp32"},
         "data": {"train": "train.csv", "eval": str(options.test.absolute()), "test": None},
-        "train": {"objective": "classification", "method": "full", "learning_rate": 1e-4, "epochs": 4},
+        "train": {"objective": "classification", "method": "full", "learning_rate": 1e-4, "epochs": 2},
         "search": {"class_weights": ["none", "balanced"]},
         "sweep": {"pruner": "none", "evaluate_at": [1.0]},
         "wandb": {"mode": "disabled"},
