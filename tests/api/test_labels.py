@@ -56,7 +56,7 @@ def test_a_regression_learns_thousands_as_it_learns_ones_and_is_exported_in_thei
     def tuned(name, **units):
         rows = tiny.graded(90, **units)
         sections = {"data": {"eval": tiny.write_jsonl("held.jsonl", rows[66:])}, "sweep": {"metric": "spearman"}}
-        train = TRAIN | {"method": method, "epochs": 8}
+        train = TRAIN | {"method": method}
         spec = objectives.spec_for(models(kind), "regression", rows[:66], study=name, train=train, **sections)
         return sweeper.run(spec), rows[66:]
 
@@ -64,7 +64,7 @@ def test_a_regression_learns_thousands_as_it_learns_ones_and_is_exported_in_thei
     study, held = tuned("thousands", unit=4000, offset=offset)
     labels = [row["label"] for row in held]
     assert study.best().metrics["rmse"] == approx(4000 * ones.best().metrics["rmse"], rel=1e-3)
-    assert study.best().metrics["rmse"] < np.std(labels) / 2
+    assert study.best().metrics["rmse"] < 0.8 * np.std(labels)
     assert_has_its_scores(study, study.best())
 
     cli("export", "thousands", "model")

@@ -17,7 +17,7 @@ from sweeper.spec import load_spec
 from sweeper.spec.loading import as_written
 from sweeper.spec.settings import Data
 from tests.support import tiny
-from tests.support.commands import cli
+from tests.support.commands import ROOT, cli
 
 TEXTS = ["a red fox, running", "the old owl sleeps", "a small cat sings", "the river; the hill"]
 
@@ -164,6 +164,16 @@ def test_a_comma_in_a_name_is_told_of_and_two_separators_are_refused_with_a_temp
     assert read("rows.csv", "multilabel", **fix)[0] == [("Arts, Culture",), ("Arts, Culture", "Sport")]
 
 
+def test_the_manuals_template_makes_a_label_of_one_column_for_each_class(read):
+    (block,) = re.findall(r"```yaml\n(data:\n  template.*?)```", (ROOT / "docs/classifiers.md").read_text(), re.DOTALL)
+    Path("rows.csv").write_text("id,comment_text,toxic,threat,insult\n7,a fox,1,0,1\n8,an owl,0,0,0\n9,a cat,0,1.0,0\n")
+    assert read("rows.csv", "multilabel", **YAML(typ="safe").load(block)["data"])[0] == [
+        ("insult", "toxic"),
+        (),
+        ("threat",),
+    ]
+
+
 def test_a_multi_hot_vector_is_not_taken_for_the_classes_0_and_1(read):
     rows = [{"text": text, "labels": vector} for text, vector in zip(TEXTS, [[0, 1, 1], [1.0, 0.0, 0.0]], strict=False)]
     assert read(tiny.write_jsonl("rows.jsonl", rows), "multilabel")[0] == [("1", "2"), ("0",)]
@@ -195,7 +205,7 @@ def test_a_number_that_can_be_read_in_two_ways_is_refused_with_a_template_for_ea
         assert (
             read("rows.csv", "regression", **settings_in(str(refusal.value), f"If \\w+ part {opening}"))[0] == numbers
         )
-    assert read(table(["1,200.5", "1,000,000"]), "regression")[0] == [1200.5, 1e6]
+    assert read(table(["1,200.5", "1,000,000", "\N{MINUS SIGN}3"]), "regression")[0] == [1200.5, 1e6, -3]
     for cells, words in [
         (["3 kg", "4"], "not a number"),
         (["1e999", "4"], "not a number"),
@@ -203,6 +213,12 @@ def test_a_number_that_can_be_read_in_two_ways_is_refused_with_a_template_for_ea
     ]:
         with pytest.raises(InputError, match=words):
             read(table(cells), "regression")
+
+
+def test_a_spreadsheets_total_is_no_example(read):
+    Path("rows.csv").write_text("text,score\na fox,1.5\ntotal,4\nan owl,2\nTotal,7.5\n")
+    found, notes = read("rows.csv", "regression")
+    assert found == [1.5, 4, 2] and "1 rows were dropped: they are a spreadsheet's total" in notes
 
 
 def test_many_whole_numbers_are_classes_but_not_without_a_word(read):

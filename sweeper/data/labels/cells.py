@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 from sweeper.data.labels.names import name_of
@@ -18,6 +19,7 @@ KEEP_AS_CLASSES = "If each cell is really one class, write under data: format: c
 
 _NO_VALUE = ("nan", "<na>", "#n/a")  # as pandas and spreadsheets write it
 _NO_NUMBER = ("", "na", "n/a", "none", "null")  # these may well be the names of classes
+_TOTALS = ("total", "grand total", "sum")
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'")
 _SWITCHES = {"0": False, "1": True, "false": False, "true": True}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -37,6 +39,7 @@ class LabelReader:
         self.task = task
         self.separators: set[str] = set()
         self.decimal_marks: set[str] = set()
+        self.total = 0.0  # of a regression's labels so far
 
     def read(self, fields: Fields) -> Labelled | Dropped:
         text = fields.text("text")
@@ -46,6 +49,10 @@ class LabelReader:
             return Dropped("rows were dropped: they have no label")
         if not (text + text_pair).strip():
             return Dropped("rows were dropped: they have no text")
+        if isinstance(label, float):
+            if text.strip().lower() in _TOTALS and math.isclose(label, self.total, rel_tol=1e-3):
+                return Dropped("rows were dropped: they are a spreadsheet's total of the labels above")
+            self.total += label
         if label == ():
             fields.notes.count("rows have no labels, and are trained as having none of the classes", fields.row.place)
         return Labelled(text, text_pair or None, label)
@@ -93,7 +100,7 @@ class LabelReader:
             cell = "".join(numbers)
         if cell.lower() in _NO_NUMBER:
             return None
-        text = self._with_decimal_point(cell, fields)
+        text = self._with_decimal_point(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"), fields)
         if not (_NUMBER.fullmatch(text) and math.isfinite(float(text))):
             raise fields.row.error(
                 f"{_column(fields)} is {cell[:40]!r}, which is not a number. Write it without a unit. "
