@@ -116,7 +116,9 @@ def _basis(winner: _Winner, metric: str) -> object:
     if measure and measure.needs == "answers":
         scored = reader.untuned(winner.trial.variant).rows(metric) or ()
         questions = reader.questions(winner.trial.variant)[: len(scored)]
-        return fingerprint, [question.reference.strip() or question.given for question in questions]
+        return fingerprint, [
+            (question.reference.strip() or question.given, question.other_references) for question in questions
+        ]
     by_tokens = metric in LOSS_METRICS and not winner.spec.train.task.has_head
     return _eval_set(winner.variant, by_tokens)
 

@@ -1,9 +1,12 @@
 """Tokenises the sets on which `loss` metrics are measured."""
 
 import json
+import re
+from dataclasses import replace
 
 from sweeper.data import sampling
 from sweeper.data.fingerprints import Inputs
+from sweeper.data.notes import Note
 from sweeper.data.prepare import cached, check_length
 from sweeper.data.prepared import Prepared
 from sweeper.data.readers import sources
@@ -19,6 +22,7 @@ from sweeper.spec.settings import Data, Spec
 
 # The study's settings that hold for a set whose rows are of another kind.
 _ALWAYS_KEPT = {"train", "eval", "test", "encoding", "add_special_tokens", "max_length", "max_eval_examples"}
+_HINT = re.compile(r"Write under (train|data):|Say which is which|^.*, write under ", re.MULTILINE)
 
 
 class LossSet:
@@ -47,7 +51,7 @@ class LossSet:
             prepared = cached(self.spec, f"loss-{self.inputs.folder_name()}", self._build)
             check_length(self.files, prepared.read_loss_set_summary().longest)
         except InputError as error:
-            raise InputError(f"metrics.{self.name}.data: {error}") from None
+            raise InputError(f"metrics.{self.name}.data: {_with_own_hint(str(error))}") from None
         return prepared
 
     def _build(self, into: Prepared) -> None:
@@ -57,12 +61,26 @@ class LossSet:
         rows = sampling.sample(all_rows, data.max_eval_examples, self.spec.seed)
         token_files.write_split(into.path, "eval", pool="eval", rows=rows)
         split = into.split("eval")
-        summary = LossSetSummary(
-            digest=split.digest().hex()[:16], longest=int(split.lengths.max()), notes=reader.notes.listed()
-        )
+        notes = [_without_hint(note) for note in reader.notes.listed()]
+        summary = LossSetSummary(digest=split.digest().hex()[:16], longest=int(split.lengths.max()), notes=notes)
         into.summary_file.write_text(json.dumps(summary.to_json()), encoding="utf-8")
         into.save_origin(self.inputs.origin())
         into.save_manifest()
+
+
+def _with_own_hint(message: str) -> str:
+    """Returns an error without the hints that would change the study's own settings, which a set has none of."""
+    hint = _HINT.search(message)
+    if hint is None:
+        return message
+    return (
+        f"{message[: hint.start()].rstrip()}\n"
+        "  A set for a loss has the columns text; prompt and completion; or messages. Rename the file's columns."
+    )
+
+
+def _without_hint(note: Note) -> Note:
+    return replace(note, fix=None) if _HINT.search(note.fix or "") else note
 
 
 def _settings_for(study: Data) -> Data:

@@ -40,7 +40,8 @@ class Spool:
         for example in examples:
             size = 0
             if example.asked:
-                size = self._file.write(pickle.dumps((example.asked.prompt, example.asked.fields, example.answer)))
+                answers = [example.answer, *example.asked.other_answers]
+                size = self._file.write(pickle.dumps((example.asked.prompt, example.asked.fields, answers)))
             self._offsets.append(self._offsets[-1] + size)
             yield example
 
@@ -54,9 +55,9 @@ class Spool:
         with path.open("w", encoding="utf-8") as file:
             for position in asking_order(len(asked), seed):
                 number = asked[position]
-                prompt, fields, reference = self._read(rows[number])
-                reference = _without_end_markers(reference, markers)
-                file.write(json.dumps([number, prompt, reference, _columns(fields)]) + "\n")
+                prompt, fields, answers = self._read(rows[number])
+                reference, *others = (_without_end_markers(answer, markers) for answer in answers)
+                file.write(json.dumps([number, prompt, reference, _columns(fields), *others]) + "\n")
 
     def _read(self, row: int) -> Any:
         start, end = self._offsets[row : row + 2]
@@ -70,8 +71,9 @@ def keep_asked(examples: Iterable[Encoded], pool: Path, markers: tuple[str, ...]
         for example in examples:
             asked = example.asked
             assert asked is not None
-            reference = _without_end_markers(example.answer, markers)
-            entry = [asked.prompt, reference, _columns(asked.fields), asked.place, _as_json(asked.given)]
+            answers = [example.answer, *asked.other_answers]
+            reference, *others = (_without_end_markers(answer, markers) for answer in answers)
+            entry = [asked.prompt, reference, _columns(asked.fields), asked.place, _as_json(asked.given), *others]
             file.write(json.dumps(entry) + "\n")
             yield example
 
@@ -89,8 +91,11 @@ class AskedRows:
     def __getitem__(self, row: int) -> Question:
         with self.file.open("rb") as lines:
             lines.seek(self.offsets[self.split.pool_row(row)])
-            prompt, reference, columns, place, given = json.loads(lines.readline())
-        return Question(row, int(self.keys[row]), prompt, reference, columns, place=place, given=given)
+            prompt, reference, columns, place, given, *others = json.loads(lines.readline())
+        group = int(self.keys[row])
+        return Question(
+            row, group, prompt, reference, columns, place=place, given=given, other_references=others or None
+        )
 
 
 def _columns(fields: dict[str, Any]) -> Any:
@@ -165,14 +170,14 @@ def read(path: Path, split: Split, tokenizer: Path, most: int) -> list[Question]
     keys = split.keys()
     decoder = _Decoder(tokenizer)
     questions = []
-    for row, prompt, reference, columns in entries:
+    for row, prompt, reference, columns, *others in entries:
         ids = prompt_ids(split, row)
         if prompt is None:
             prompt = decoder.decode(ids, skip_special_tokens=not reference)
         if not reference and not split[row].prompt_length:
             continued = decoder.decode(split[row].ids[: len(ids) + _MOST_CONTINUED], skip_special_tokens=True)
             reference = continued.removeprefix(prompt)
-        questions.append(Question(row, int(keys[row]), prompt, reference, columns))
+        questions.append(Question(row, int(keys[row]), prompt, reference, columns, other_references=others or None))
     return questions
 
 

@@ -43,7 +43,7 @@ def write(path: Path, places: list[str], untuned: Result, results: Sequence[Resu
     names = [result.rows.target.name for result in results]
     lines = []
     for row, question in enumerate(untuned.rows.questions):
-        line = {
+        line: dict[str, Any] = {
             "row": places[row],
             "prompt": question.prompt,
             "reference": question.reference,
@@ -51,6 +51,8 @@ def write(path: Path, places: list[str], untuned: Result, results: Sequence[Resu
             "outputs": {name: _answer(result, row) for name, result in zip(names, results, strict=True)},
             "scores": {name: by_row[row] for name, by_row in zip(names, scores, strict=True)},
         }
+        if question.other_references:
+            line["other_references"] = question.other_references
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
     write_atomically(path, "".join(lines))
 

@@ -68,8 +68,8 @@ def means_the_same(metric: str, first: Result, other: Result) -> bool:
     return _untuned_model(first) == _untuned_model(other)  # a preference is a change from that
 
 
-def _references(result: Result) -> list[str]:
-    return [question.reference.strip() for question in result.rows.questions]
+def _references(result: Result) -> list[list[str]]:
+    return [list(map(str.strip, question.references)) for question in result.rows.questions]
 
 
 def _labels(result: Result) -> set[str]:

@@ -1,9 +1,11 @@
 """Scores answers by a built-in metric, in whichever process asks."""
 
+import itertools
 import pkgutil
 import re
 from typing import Any
 
+from sweeper.metrics import several
 from sweeper.spec.metrics import METRICS
 
 
@@ -24,17 +26,22 @@ def extracted(pattern: str, text: str) -> str | None:
     return last[0]
 
 
-def rows_of(kind: str, extract: str | None, answers: list[str | None], references: list[str]) -> list[Any]:
-    """Returns each answer's score or counts. None stands for no answer, which scores 0 whatever the reference is."""
+def rows_of(kind: str, extract: str | None, answers: list[str | None], references: list[list[str]]) -> list[Any]:
+    """Returns each answer's best score over its references, or its counts against them all.
+
+    None stands for no answer, which scores 0 whatever the reference is.
+    """
     score_answers = function_named(str(METRICS[kind].per_example))
     if extract is not None:
         answers = _extracted_answers(extract, answers)
-        references = _extracted_references(extract, references)
-    rows = list(score_answers([answer or "" for answer in answers], references))
-    for index, answer in enumerate(answers):
-        if answer is None and isinstance(rows[index], float):
-            rows[index] = 0.0
-    return rows
+        references = [_extracted_references(extract, of_answer) for of_answer in references]
+    texts = [answer or "" for answer in answers]
+    if METRICS[kind].total:  # a metric of the whole corpus has its own rule for several references
+        return list(score_answers(texts, references))
+    counts = list(map(len, references))
+    scores = score_answers(several.repeated(texts, counts), list(itertools.chain.from_iterable(references)))
+    best = several.best_of_each(scores, counts, max)
+    return [0.0 if answer is None else score for answer, score in zip(answers, best, strict=True)]
 
 
 def _extracted_answers(pattern: str, answers: list[str | None]) -> list[str | None]:

@@ -26,6 +26,13 @@ class Signature:
     columns: list[str]  # of all the rows. A row that lacks one has None there
     trainer_state: dict[str, float]
 
+    @property
+    def takes_references(self) -> bool:
+        """Tells whether the function is given `references`, and so must see an answer once for each of them."""
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        return not self.is_reward and (takes_all or "references" in parameters)
+
     def arguments(self, questions: Questions, answers: list[Any]) -> dict[str, Any]:
         """Returns a copy of those arguments that the function takes, which it is free to change."""
         offered = json.loads(json.dumps(self._for_each_answer(questions, answers)))

@@ -18,8 +18,10 @@ from types import ModuleType
 from typing import IO, Any
 
 from sweeper.errors import suggest
+from sweeper.metrics import several
 from sweeper.metrics.import_watch import ImportWatch
 from sweeper.metrics.scorer_calls import Questions, Signature, UnusableScorer
+from sweeper.protocol.examples import Question
 from sweeper.protocol.folders import Folder, entry, write_atomically
 
 TRACE_SIGNAL = signal.SIGUSR2  # makes the process write down where it is, and die
@@ -46,6 +48,7 @@ class CallRequest:
 
     function: str | None  # the user's, as `file.py:function` or `module:function`
     is_reward: bool
+    is_minimised: bool
     kind: str | None  # these two are a built-in metric's
     extract: str | None
     workdir: str
@@ -110,12 +113,24 @@ class _Scorer:
     def score(self, request: CallRequest, answers: list[Any]) -> list[Any]:
         _restart_time_limit(self.folder)
         questions = request.questions[: len(answers)]
+        references = [Question.from_json(question).references for question in questions]
         if self.function is None:
             from sweeper.metrics import built_in  # a user's function need not wait for its imports
 
-            references = [question["reference"] for question in questions]
             return built_in.rows_of(str(request.kind), request.extract, answers, references)
         signature = Signature(self.function, request.is_reward, request.columns, request.trainer_state)
+        if not signature.takes_references:
+            return self._called(signature, questions, answers, request.timeout)
+        counts = list(map(len, references))
+        asked = [
+            question | {"reference": text}
+            for question, texts in zip(questions, references, strict=True)
+            for text in texts
+        ]
+        scores = self._called(signature, asked, several.repeated(answers, counts), request.timeout)
+        return several.best_of_each(scores, counts, min if request.is_minimised else max)
+
+    def _called(self, signature: Signature, questions: Questions, answers: list[Any], timeout: float) -> list[Any]:
         arguments = signature.arguments(questions, answers)
         if not answers:  # only the arguments' names were to be checked
             return []
@@ -124,7 +139,7 @@ class _Scorer:
             returned = self._returned(signature, arguments)
         except Exception as error:
             if "place" in questions[0]:
-                self._note_culprit(signature, zip(questions, answers, strict=True), error, began + request.timeout / 2)
+                self._note_culprit(signature, zip(questions, answers, strict=True), error, began + timeout / 2)
             raise
         return signature.checked_scores(returned, questions)
 

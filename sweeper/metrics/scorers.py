@@ -92,6 +92,7 @@ class ScorerProcess:
         request = CallRequest(
             function=measure.function,
             is_reward=measure.reward is not None,
+            is_minimised=measure.direction == "minimize",
             kind=measure.kind,
             extract=measure.extract,
             workdir=str(self.workdir),

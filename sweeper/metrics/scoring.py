@@ -153,7 +153,7 @@ class Scoring:
         if runs and METRICS[kind].runs_apart:
             rows = scorers.call(name, measure, self.workdir, self.questions, runs, self.alive).scores
         else:
-            references = [question.reference for question in self.questions]
+            references = [question.references for question in self.questions]
             rows = [built_in.rows_of(kind, measure.extract, run, references[: len(run)]) for run in runs]
         return rows, fingerprint(measure)
 

@@ -8,7 +8,7 @@ from sweeper.protocol.keys import Keyed
 
 
 @dataclass(frozen=True)
-class Question(Keyed, keys="row group prompt reference columns place given"):
+class Question(Keyed, keys="row group prompt reference columns place given other_references"):
     row: int  # of the split
     group: int  # the same for equal prompts
     prompt: str  # as training rendered it
@@ -17,6 +17,12 @@ class Question(Keyed, keys="row group prompt reference columns place given"):
     # Only a question of `grpo` has these two.
     place: str | None = None  # such as train.jsonl:12
     given: str | list[dict[str, Any]] | None = None  # the prompt as a reward function gets it: text, or messages
+    other_references: list[str] | None = None  # of a row that has several right answers
+
+    @property
+    def references(self) -> list[str]:
+        """Returns every right answer. The first is the one that training has."""
+        return [self.reference, *(self.other_references or ())]
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_json().items() if value is not None}

@@ -58,16 +58,19 @@ def side_by_side(reader: StudyReader, trials: Sequence[TrialRecord]) -> list[Row
     questions = reader.questions(trials[0].variant)[:answered]
     untuned = reader.untuned(trials[0].variant)
     per_example = reader.study.spec.measures_of("outputs")
-    return [
-        {
+    rows = []
+    for index, question in enumerate(questions):
+        row: Row = {
             "prompt": question.prompt,
             "reference": question.reference,
             "untuned": _answer(untuned, index),
             "outputs": {number: _answer(column.examples, index) for number, column in columns.items()},
             "scores": {number: column.scores(index, per_example) for number, column in columns.items()},
         }
-        for index, question in enumerate(questions)
-    ]
+        if question.other_references:
+            row["other_references"] = question.other_references
+        rows.append(row)
+    return rows
 
 
 def _answer(examples: Examples, index: int) -> str | None:

@@ -145,13 +145,11 @@ def test_long_text_is_split_and_loses_no_target():
     assert prepared.read_summary().train.longest == 8
 
 
-@pytest.mark.parametrize("limit", [{"max_length": 16}, {"max_completion_length": 8}, {"max_prompt_length": 14}])
+@pytest.mark.parametrize("limit", [{"max_length": 16}, {"max_completion_length": 8}])
 def test_a_long_chat_keeps_the_whole_turns_that_fit(limit):
     rows = [{"messages": [f"{n}", "red", "fox", " owl" * 10, "cat", "blue"]} for n in range(5)]
     prepared = prepared_from(rows, model(TEMPLATE), **limit)
     rest = "</s><|assistant|>«red</s>»"
-    if "max_prompt_length" in limit:
-        rest += f"<|user|>fox</s><|assistant|>«{' owl' * 10}</s>»"
     marked = templates.marked(prepared)
     assert len(marked) == 4 and {*marked} < {f"<|user|>{n}{rest}" for n in range(5)}
     assert "5 conversations were too long, and keep only the whole turns that fit" in notes(prepared)

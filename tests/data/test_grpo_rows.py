@@ -35,7 +35,7 @@ def prepared(model, rows, reward="json_valid", **data):
         ({"messages": ASKED, "ground_truth": 4}, {}, ASKED, ASKED, "4"),
         ({"question": "Half of 8?", "answer": "4"}, {}, ASKED, "Half of 8?", "4"),
         ({"Problem": "Half of 8?", "solution": "8 / 2", "answer": "4"}, {"format": "chat"}, ASKED, ASKED, "4"),
-        ({"instruction": "Half of 8?", "answer": ["assert f() == 4"]}, {}, ASKED, "Half of 8?", ""),
+        ({"instruction": "Half of 8?", "ground_truth": ["assert f() == 4"]}, {}, ASKED, "Half of 8?", ""),
         (
             {"task": "Half of 8?", "gold": 4},
             {"columns": {"prompt": "task", "completion": "gold"}},

@@ -25,6 +25,7 @@ def kinds_of(**data):
         encoder.CUT_AWAY,
         encoder.DROPPED,
         encoder.TRUNCATED,
+        encoder.PROMPT_CUT,
         encoder.SPLIT,
         encoder.SHORTENED,
         pair_encoder.CUT_ALIKE,

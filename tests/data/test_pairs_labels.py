@@ -85,11 +85,6 @@ def test_each_shape_of_a_chat_pair_trains_on_its_two_last_answers_as_the_templat
             "Yes.",
         ),
         ({"chosen": "The sky is green.", "rejected": "The sky is grey."}, "The sky is", " green."),
-        (
-            {"chosen": "\n\nHuman: A?\n\nAssistant: I do.", "rejected": "\n\nHuman: A?\n\nAssistant: I won't."},
-            "\n\nHuman: A?\n\nAssistant:",
-            " I do.",
-        ),
         ({"prompt": "Trip: ", "chosen": '{"from": "Oslo"}', "rejected": "No."}, "Trip: ", '{"from": "Oslo"}'),
     ],
 )

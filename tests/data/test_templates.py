@@ -179,3 +179,23 @@ def test_the_manual_lists_every_template_that_is_refused():
     for kind, names in REFUSED.items():
         (line,) = (line for line in manual.splitlines() if line.lower().startswith(f"| {kind} "))
         assert sorted(re.findall("`(.*?)`", line)) == sorted(names.split("|"))
+
+
+# Gemma 4's smaller models ask for reasoning by a token in the system's turn. The larger also close it in the prompt.
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v6"])
+def test_gemma_4_trains_reasoning_only_after_the_prompt_that_asks_for_it(name):
+    tokenizer = templates.tokenizer_for(templates.source(name))
+    messages = [user("q1"), answer("a1", reasoning_content="SAID w1")]
+    ((prompt, target),), values, _ = tokenise(tokenizer, {"messages": messages})
+    assert values == {"enable_thinking": True}
+    assert prompt == as_served(tokenizer, messages[:1], None, add_generation_prompt=True, **values)["input_ids"]
+    assert tokenizer.decode(target) == "<|channel>thought\nSAID w1\n<channel|>SAID a1<turn|>"
+
+
+def test_a_template_that_always_closes_the_reasoning_is_named_as_such():
+    template = (
+        "{% for m in messages %}<|turn>{{ m.role }}\n{{ m.content }}<turn|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|turn>assistant\n<|channel>thought\n<channel|>{% endif %}"
+    )
+    with pytest.raises(InputError, match=r"cannot render the reasoning of turn 2: its prompt ends with .*<channel\|>"):
+        tokenise(templates.tokenizer_for(template), {"messages": [user("q1"), answer("a1", thinking="SAID w1")]})

@@ -139,7 +139,7 @@ def test_a_truncated_example_gets_no_eos_and_split_text_loses_no_target(shown):
 def test_prompt_and_completion_have_limits_of_their_own(shown):
     rows = [{"prompt": "red fox owl", "completion": " cat runs over"}, {"prompt": "red", "completion": " cat"}]
     limits = {"max_prompt_length": 3, "max_completion_length": 2}
-    assert shown(rows, too_long="truncate", **limits) == ["<s>red fox« cat runs»", "<s>red« cat</s>»"]
+    assert shown(rows, too_long="truncate", **limits) == ["<s> fox owl« cat runs»", "<s>red« cat</s>»"]
     assert shown(rows, too_long="drop", **limits) == ["<s>red« cat</s>»"]
 
 

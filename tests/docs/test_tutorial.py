@@ -64,6 +64,6 @@ def test_the_example_rows_are_read_whole():
         found += templates.targets(tokenised("qwen2_5", [json.loads(line)]))
         assert "not read" not in tokenised.notes
     call = '<tool_call>\n{"name": "rain", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    chats = ["At ten.", "<think>\n18 / 2 = 9.\n</think>\n\nNine.", *[call, "A little."] * 2, "Nine.", "Nine."]
+    chats = ["At ten.", "Nine.", "<think>\n18 / 2 = 9.\n</think>\n\nNine.", *[call, "A little."] * 2, "Nine.", "Nine."]
     answers = ["At ten.", "Gute Nacht.", *chats]
     assert found == ["The night bus leaves at ten.</s>", *(f"{text}<|im_end|>" for text in answers)]

@@ -6,6 +6,7 @@ import pytest
 
 import sweeper
 from sweeper.data.chat.render import ChatRenderer
+from sweeper.data.chat.templates import settle
 from sweeper.data.rows.examples import Conversation
 from sweeper.metrics.scoring import Scoring
 from sweeper.protocol.examples import Question
@@ -74,6 +75,7 @@ def test_in_a_chat_an_answer_counts_only_once_its_reasoning_is_closed(name):
         {"role": "assistant", "content": "#### 7", "reasoning_content": "#### 8 or not"},
     ]
     tokenizer = templates.tokenizer_for(templates.source(name))
+    settle(tokenizer, {"enable_thinking": True}, bos=False)
     renderer = ChatRenderer(tokenizer)
     (turn,) = renderer.turns(Conversation(turns), lambda note: None)
     question = Question(0, 0, turn.prompt, "#### 7")

@@ -89,7 +89,7 @@ def test_a_corpus_metric_is_resampled_as_sacrebleu_scores_each_resampled_corpus(
     random = np.random.RandomState(0)
     references = [" ".join(random.choice(tiny.WORDS, random.choice([4, 30]))) for _ in range(60)]
     said = [text if len(text) > 50 and random.rand() < 0.7 else "nothing like it" for text in references]
-    counts = np.array([bleu_counts(texts, references) for texts in (["no"] * 60, said)], float)
+    counts = np.array([bleu_counts(texts, [[text] for text in references]) for texts in (["no"] * 60, said)], float)
     draws = random.randint(60, size=(300, 60))
     scores = [corpus_bleu([said[n] for n in draw], [[references[n] for n in draw]]).score for draw in draws]
     assert compare_scores(counts, np.arange(60), bleu).gain_interval == pytest.approx(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.api.data import prepare_data
-from sweeper.api.init import objective, rewards
+from sweeper.api.init import hints, objective, rewards
 from sweeper.api.init.machine import GPU_BUDGET, gpus_here
 from sweeper.api.init.writing import SPEC_FILE, refuse_to_overwrite, study_name, text_of, write_spec
 from sweeper.api.plan import plan
@@ -124,11 +124,16 @@ def _survey(
         draft["train"] = {"objective": guess.objective}
         if is_grpo:
             draft["train"]["rewards"] = ["json_valid"]  # any that needs no reference, until those have been seen
-        draft["data"] = {"train": source, "columns": columns, "header": has_header}
-        prepared = _prepared(draft)
+        draft["data"] = {"train": source, "columns": columns}
+        if not has_header:
+            draft["data"]["header"] = False
+        try:
+            prepared = _prepared(draft)
+        except InputError as error:
+            raise InputError(hints.in_error(str(error), draft)) from None
         summary = prepared.read_summary()
         for line in summary.warnings():
-            say(line)
+            say(hints.in_note(line))
         reward = None
         if is_grpo:
             questions = prepared.questions("eval", scale.max_eval_examples)

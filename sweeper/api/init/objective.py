@@ -14,16 +14,17 @@ from sweeper.data.rows import column_hints, missing_header
 from sweeper.data.rows.examples import Labelled
 from sweeper.data.rows.formats import RowParser
 from sweeper.data.rows.layouts import Layout
+from sweeper.data.rows.pairs.detection import holds_pair
 from sweeper.data.rows.row import Recognises, Row, column_key
 from sweeper.errors import InputError
 from sweeper.spec.objectives import CLASSIFICATION, GRPO, MULTILABEL, OBJECTIVES, SFT, RowKind, TrainingObjective
 from sweeper.spec.settings import Data
 
+_FIRST_ROWS = 100
 _EXAMPLE_COLUMNS: dict[RowKind, str] = {
     "completions": "prompt=NAME,completion=NAME",
     "pairs": "prompt=NAME,chosen=NAME,rejected=NAME",
     "labels": "text=NAME,label=NAME",
-    "prompts": "prompt=NAME",
 }
 
 
@@ -43,44 +44,36 @@ def has_header(data: Data) -> bool:
 
 
 def choose(data: Data, is_encoder: bool, asked: str | None) -> Guess:
-    """Returns the objective to train for. Refuses columns that it cannot take. No columns tell that GRPO is meant."""
-    tasks = [task for task in OBJECTIVES.values() if task is not GRPO and (task.has_head or not is_encoder)]
+    """Returns the objective to train for, and refuses columns that none can take. No rows tell that GRPO is meant."""
     if asked:
-        tasks = [OBJECTIVES[asked]]
+        return Guess(asked)
+    tasks = [task for task in OBJECTIVES.values() if task is not GRPO and (task.has_head or not is_encoder)]
     parsers = [RowParser(data, task=task) for task in tasks]
 
     def recognises(names: Sequence[str]) -> bool:
         return any(parser.recognises(names) for parser in parsers)
 
-    first = next(_rows(data, recognises if data.header else None), None)
-    if first is None:  # reading it in full will tell
-        return Guess(asked or (CLASSIFICATION if is_encoder else SFT).name)
-    if not recognises(list(first.fields)):
-        raise _unknown_columns(first, data, tasks)
-    if asked:
-        return Guess(asked)
-    return _by_columns(first, data, is_encoder)
+    first_rows = list(itertools.islice(_rows(data, recognises if data.header else None), _FIRST_ROWS))
+    if not first_rows:  # reading it in full will tell
+        return Guess((CLASSIFICATION if is_encoder else SFT).name)
+    if holds_pair(first_rows, data):
+        return Guess("reward" if is_encoder else "dpo", "the rows compare answers")
+    labelled = RowParser(data, task=CLASSIFICATION).layout_of(first_rows[0])
+    unlabelled = None if is_encoder else RowParser(data).layout_of(first_rows[0])
+    if labelled and (unlabelled is None or _is_for_a_head(labelled, unlabelled)):
+        return _by_labels(data)
+    if unlabelled is None:
+        raise _unknown_columns(first_rows[0], data, tasks)
+    return Guess(SFT.name)
 
 
 def _rows(data: Data, recognises: Recognises | None) -> Iterator[Row]:
     return itertools.chain.from_iterable(read_source(data.sources("train")[0], "train", recognises))
 
 
-def _by_columns(first: Row, data: Data, is_encoder: bool) -> Guess:
-    def layout_under(objective: str) -> Layout | None:
-        return RowParser(data, task=OBJECTIVES[objective]).match(first.fields)
-
-    if layout_under("dpo"):
-        return Guess("reward" if is_encoder else "dpo", "the rows are preference pairs")
-    labelled = layout_under(CLASSIFICATION.name)
-    if labelled is None:
-        return Guess(SFT.name)
-    unlabelled = layout_under(SFT.name)
-    if is_encoder or unlabelled is None:
-        return _by_labels(data)
-    if unlabelled.format == "text" and labelled.columns["label"] not in label_columns.WEAK_LABELS:
-        return _by_labels(data)
-    return Guess(SFT.name)
+def _is_for_a_head(labelled: Layout, unlabelled: Layout) -> bool:
+    """Decides for rows that a language model could learn too."""
+    return unlabelled.format == "text" and labelled.columns["label"] not in label_columns.WEAK_LABELS
 
 
 def _by_labels(data: Data) -> Guess:
@@ -105,13 +98,12 @@ def _unknown_columns(first: Row, data: Data, tasks: list[TrainingObjective]) -> 
     for name in data.columns.values():
         if column_key(name) not in map(column_key, first.fields):
             return first.error(f"--columns names {name}, but the columns are: {shown}.")
-    if CLASSIFICATION in tasks:  # its suggestions are the surest
-        tasks = [CLASSIFICATION, *tasks]
+    tasks = [CLASSIFICATION, *tasks]  # its suggestions are the surest
     problem = f"no known format in the columns: {shown}."
     if cells := missing_header.lost_cells(first):
         numbered = _option([missing_header.likely_columns(cells, task) for task in tasks], tasks)
         return first.error(f"{problem}\n  The header may be missing. If so, count the columns from 0: {numbered}")
-    named = _option([column_hints.likely_columns(first.fields, task) for task in tasks], tasks)
+    named = _option([column_hints.for_unknown_format(first.fields, task) for task in tasks], tasks)
     return first.error(f"{problem}\n  Say which is which: {named}")
 
 

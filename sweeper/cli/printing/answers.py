@@ -11,7 +11,10 @@ _PROMPT_ENDS = 400  # characters that are shown of each end of a long prompt
 def print_samples(rows: list[dict[str, Any]], most: int) -> None:
     """Prints the first rows of `Study.samples`, and says how to see the others."""
     for row in rows[:most]:
-        texts = {name: row[name] for name in ("prompt", "reference", "untuned")}
+        texts = {"prompt": row["prompt"], "reference": row["reference"]}
+        if "other_references" in row:
+            texts["also right"] = "\n".join(row["other_references"])
+        texts["untuned"] = row["untuned"]
         texts |= {f"trial {number}": answer for number, answer in row["outputs"].items()}
         scores = {f"trial {number}": trial_scores for number, trial_scores in row["scores"].items()}
         print_answers(texts, scores)

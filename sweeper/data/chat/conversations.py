@@ -4,13 +4,12 @@ A message has `role` and `content`, and may have `reasoning_content`, `tool_call
 `untrained`. Only one with calls has a `content` of None.
 """
 
-import ast
 from collections.abc import Callable
 from typing import Any
 
 from sweeper.data.chat.contents import CALL_KEYS, ID_KEYS, REASONING_KEYS, Contents, Message
 from sweeper.data.chat.tools import by_key, first_of, plain_key
-from sweeper.data.readers.json_scanner import parse_json
+from sweeper.data.rows import cells
 from sweeper.data.rows.row import SPEAKER_KEYS, Missing, Row, as_switch, as_text, column_key, is_blank
 from sweeper.errors import suggest
 
@@ -32,21 +31,12 @@ _LOSS_KEYS = ("weight", "train", "training", "trainable", "loss", "lossweight", 
 def as_list(value: Any, row: Row, field: str) -> list[Any]:
     """Returns a cell's list, also when a table holds it as JSON or as Python wrote it."""
     if isinstance(value, str) and value.strip():
-        value = _parsed_cell(value)
+        value = cells.parsed(value)
     if is_blank(value):
         return []
     if not isinstance(value, list):
         raise row.error(f"{field} must be a list, not {str(value)[:40]!r}.")
     return value
-
-
-def _parsed_cell(text: str) -> Any:
-    for parse in (parse_json, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text
 
 
 def untrained(message: Message) -> Message:

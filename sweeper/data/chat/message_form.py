@@ -38,6 +38,13 @@ class Template:
         except Unrenderable:
             return ""
 
+    def prompt_with(self, values: dict[str, Any]) -> str:
+        """Returns the prompt for a stand-in question under these values of the template's variables, or nothing."""
+        try:
+            return templates.render(self.tokenizer, self.convert([USER]), prompt=True, values=values)
+        except Unrenderable:
+            return ""
+
     def convert(self, messages: list[Message]) -> list[Message]:
         """Returns copies of the messages, in the types that this template takes."""
         converted = [{name: value for name, value in message.items() if name != "untrained"} for message in messages]

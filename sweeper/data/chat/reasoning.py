@@ -7,6 +7,7 @@ from os.path import commonprefix
 from sweeper.data.chat.message_form import Template
 from sweeper.data.chat.stand_ins import ANSWER, USER, mark
 
+_SWITCHES = ("enable_thinking", "thinking")
 _THINK_TAG = re.compile(r"</?([\w:]*(?:think|thought|reasoning)\w*)>")
 
 
@@ -49,6 +50,7 @@ class ReasoningForm:
     has_place: bool  # whether the template knows of reasoning at all
     wants_field: bool  # whether reasoning in <think> tags must be moved to `reasoning_content`
     answer_lead: str  # what an answer's own words come after, with reasoning or without
+    switch_to_set: str | None  # the template's variable that asks the model to reason, if that is off
 
 
 def find_reasoning_form(template: Template, source: str) -> ReasoningForm:
@@ -63,7 +65,21 @@ def find_reasoning_form(template: Template, source: str) -> ReasoningForm:
         has_place=bool(after_reasoning) or block.closer in source or block.opener in source,
         wants_field=block != THINK or (bool(after_reasoning) and misreads_inline),
         answer_lead=_answer_lead(template, block, after_reasoning),
+        switch_to_set=_switch_that_is_off(template),
     )
+
+
+def _switch_that_is_off(template: Template) -> str | None:
+    """Returns the switch that changes the prompt, if the template's own prompt is the one for off.
+
+    Some templates then close the reasoning block in the prompt. Others only leave a token out of the system's turn.
+    """
+    prompt = template.try_render([USER], prompt=True)
+    for switch in _SWITCHES:
+        off, on = (template.prompt_with({switch: value}) for value in (False, True))
+        if on and prompt == off != on:
+            return switch
+    return None
 
 
 def _find_block(source: str) -> Block:

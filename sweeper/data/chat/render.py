@@ -15,6 +15,7 @@ from sweeper.data.chat import fitting, stand_ins
 from sweeper.data.chat.contents import Message
 from sweeper.data.chat.dialect import Dialect
 from sweeper.data.chat.fitting import TakeNote
+from sweeper.data.chat.reasoning import THINK
 from sweeper.data.chat.stand_ins import Shape, mark, shapes_of
 from sweeper.data.chat.templates import Unrenderable
 from sweeper.data.chat.tools import call_as_json
@@ -30,8 +31,8 @@ class ThinkingOff(Unrenderable):
 
     def __init__(self, switch: str) -> None:
         super().__init__(
-            "this row has reasoning, but the chat template asks for answers without it. "
-            f"Write under model: chat_template_args: {{{switch}: true}}"
+            f"this row has reasoning, which the chat template cannot render while {switch} is off: its prompt then "
+            f"asks for an answer without any. Write under model: chat_template_args: {{{switch}: true}}"
         )
         self.switch = switch
 
@@ -95,6 +96,18 @@ class ChatRenderer:
             )
             first_new = index + 1
 
+    def prompt_for(self, conversation: Conversation) -> str:
+        """Returns the prompt for the conversation's last message, which is the assistant's."""
+
+        def no_note(what: str) -> None: ...
+
+        messages = fitting.fit(conversation, self.dialect, no_note)
+        return self._prompt(self.context_of(messages, conversation.tools, no_note), conversation.tools)
+
+    def words_of(self, text: str) -> str:
+        """Returns an answer without the reasoning that it begins with."""
+        return self.block.split(THINK.split(text)[1])[1]
+
     def _stop_of(self, answer: str) -> str:
         return next(stop for stop in self.dialect.stops if answer.endswith(stop))
 
@@ -142,6 +155,9 @@ class ChatRenderer:
 
     def _exchange(self, context: list[Message], message: Message, tools: Tools) -> _Exchange:
         """Renders the prompt for one assistant's message, and that message as its answer."""
+        reasoning, words = self._reasoning_and_words(message)
+        if reasoning and self.dialect.reasoning.switch_to_set:
+            raise ThinkingOff(self.dialect.reasoning.switch_to_set)
         prompt = self._prompt(context, tools)
         head = prompt
         full = self.template.render([*context, message], tools)
@@ -151,7 +167,6 @@ class ChatRenderer:
         if not (full.startswith(head) and self._is_whole(head, answer, message)):
             answer = self._with_reasoning_put_back(context, message, tools)
         answer, rest = self._cut_at_stop(answer, message)
-        reasoning, words = self._reasoning_and_words(message)
         for what, text in (("the reasoning", reasoning), ("the text", words)):
             if not _shows(answer, text):
                 raise _not_once(what, turn=len(context) + 1, count=0)
@@ -213,7 +228,10 @@ class ChatRenderer:
         body = body[len(empty_block) :]
         if block.closer in begun:
             if reasoning:
-                raise ThinkingOff("enable_thinking" if "enable_thinking" in self.dialect.source else "thinking")
+                raise Unrenderable(
+                    f"the chat template cannot render the reasoning of turn {len(context) + 1}: its prompt ends with "
+                    f"{begun.strip()!r}, which closes the reasoning before the answer begins. {_OTHER_TEMPLATE}"
+                )
             return body
         is_open = begun.rstrip().endswith(block.opener)
         if reasoning is not None:

@@ -23,10 +23,17 @@ class Unrenderable(Exception):
     """The chat template rejects a conversation, or would lose a part of it."""
 
 
-def render(tokenizer: Any, messages: list[Any], tools: list[Any] | None = None, prompt: bool = False) -> str:
+def render(
+    tokenizer: Any,
+    messages: list[Any],
+    tools: list[Any] | None = None,
+    prompt: bool = False,
+    values: Mapping[str, Any] | None = None,
+) -> str:
     """Returns the conversation as text. With `prompt`, it ends by asking for an answer."""
+    options = {"tools": tools, "tokenize": False, "add_generation_prompt": prompt, **(values or {})}
     try:
-        return str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=prompt))
+        return str(tokenizer.apply_chat_template(messages, **options))
     except Exception as error:  # a template is a program, and may raise anything
         reason = str(error).rstrip(".!")
         raise Unrenderable(

@@ -43,7 +43,7 @@ def usual_columns() -> list[dict[str, str]]:
 
 def by_content(cells: Mapping[str, Any]) -> dict[str, str] | None:
     """Returns the columns by their roles, if one cell is a short word or a number, and one or two are longer texts."""
-    texts = {name: as_text(cell) for name, cell in cells.items()}
+    texts = {name: as_text(cell) for name, cell in cells.items() if name}
     labels = [name for name, text in texts.items() if text is None or _is_one_word(text)]
     others = [name for name in texts if name not in labels]
     if len(labels) != 1 or len(others) not in (1, 2):

@@ -1,8 +1,7 @@
 """Reads one row's columns by the roles that its format gives them."""
 
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,23 +28,33 @@ class RowSettings:
     system: str | None
     named_columns: dict[str, str]  # by role
     templates: dict[str, jinja2.Template]  # by role
+    bare_templates: dict[str, str]  # by role, the column of a template that prints it and nothing else
     template_columns: set[str]  # the columns that any template names
     prompt_template_columns: set[str]  # those that the prompt's template names
     # Where prompts go in the model's chat template by default, this tells whether one is written in it already.
     is_in_template: Callable[[str], bool] | None
+    makes_turns: bool  # whether a `Human: ... Assistant: ...` transcript becomes a conversation
+    objective: str
+
+
+# Whether a row could be read with these `data.columns` and this objective, if the spec had them in place of its own.
+CanRead = Callable[[Row, dict[str, str], str], bool]
 
 
 class Fields:
     """Reads one row by role, and remembers which of its columns were asked for."""
 
-    def __init__(self, row: Row, layout: Layout, settings: RowSettings, notes: Notes) -> None:
+    def __init__(self, row: Row, layout: Layout, settings: RowSettings, notes: Notes, can_read: CanRead) -> None:
         self.row = row
         self.format = layout.format
         self.settings = settings
         self.notes = notes
+        self.named = settings.named_columns
         self.values = {column_key(name): value for name, value in row.fields.items()}
         self.columns = {role: name for role, name in layout.columns.items() if role not in settings.templates}
         self.became_chat = False  # whether a prompt and its answer were made a conversation
+        self._can_read = can_read
+        self._noted: set[str] = set()
         self._read_columns = {"schemaversion", *settings.template_columns}  # Bedrock's rows name their format
         self._unread_keys: dict[str, None] = {}  # of messages, in order
 
@@ -72,9 +81,10 @@ class Fields:
             raise self.row.error(f"this row has no {name}. It has: {', '.join(self.row.fields)}.")
         if not name:
             return None
-        return self._cell(name)
+        return self.cell(name)
 
-    def _cell(self, name: str) -> Any:
+    def cell(self, name: str) -> Any:
+        """Returns a column's value, and counts the column as read."""
         self._read_columns.add(name)
         value = self.values.get(name)
         if isinstance(value, Uncomputed):
@@ -88,7 +98,7 @@ class Fields:
 
     def _render(self, role: str) -> str:
         for name in self.settings.template_columns:
-            self._cell(name)  # refuses a cell that has no text
+            self.cell(name)  # refuses a cell that has no text
         try:
             return self.settings.templates[role].render({"row": self.row.fields, **self.values, **self.row.fields})
         except Exception as error:  # a template is the user's code, and may raise anything
@@ -118,7 +128,7 @@ class Fields:
         passages = [as_text(passage) for passage in listed(value)]
         if None in passages and not without_text(value):  # it is structured, and so is left unread
             return []
-        self._cell(name)
+        self.cell(name)
         return [passage for passage in passages if passage and passage.strip()]
 
     def system(self) -> str | None:
@@ -159,26 +169,53 @@ class Fields:
             return value
         return value
 
-    def note_unread(self) -> None:
+    def note(self, what: str, hints: Callable[[], list[str]] = list) -> None:
+        """Counts this row in a note, once. `hints` is called for the first such row only."""
+        if what in self._noted:
+            return
+        self._noted.add(what)
+        fix = None
+        if not self.notes.find(what):
+            fix = "\n  ".join(filter(None, hints()))
+        self.notes.count(what, self.row.place, fix or None)
+
+    def hint(self, condition: str, options: Iterable[dict[str, str]], objective: str | None = None) -> list[str]:
+        """Returns a sentence with the first of these `data.columns` under which the row can be read, or else none."""
+        for columns in options:
+            if self._can_read(self.row, columns, objective or self.settings.objective):
+                changed_columns = None if columns == self.named else self._as_written(columns)
+                return [f"{condition}, {column_hints.what_to_write(changed_columns, objective)}"]
+        return []
+
+    def _as_written(self, columns: dict[str, str]) -> dict[str, str]:
+        """Returns the columns by the names that the file gives them."""
+        names = {column_key(name): name for name in self.row.fields}
+        return {role: names.get(name, name) for role, name in columns.items()}
+
+    def is_read(self, name: str) -> bool:
+        return column_key(name) in self._read_columns
+
+    def unread_texts(self) -> list[str]:
+        """Returns the columns with words in them that nothing has asked for."""
+        texts = [name for name, value in self.values.items() if column_hints.may_be_learnt(name, value)]
+        return [name for name in texts if not self.is_read(name)]
+
+    def note_unread(self, hints_for: Callable[["Fields", str], list[str]]) -> None:
         """Counts each filled column, and each key of a message, that nothing has asked for."""
         seen = set()
         for name, value in reversed(self.row.fields.items()):  # of two that differ only in case, the last is read
             key = column_key(name)
             if (key not in self._read_columns or key in seen) and not is_blank(value):
-                self.notes.unread(f"the column {name[:40]}", self.row.place, functools.partial(self._hint, name))
+                self._note_unread_column(name, hints_for)
             seen.add(key)
         for name in self._unread_keys:
             self.notes.unread(f"a message with the key {name[:40]}", self.row.place)
 
-    def _hint(self, name: str) -> str | None:
-        if self.settings.templates:
-            return None
-        columns = dict(self.columns)
-        input_column = self.name("input")
-        if input_column:
-            columns["input"] = input_column
-        layout = Layout(self.format, columns)
-        return column_hints.for_unread(name, self.row.fields[name], layout, list(self.settings.named_columns))
+    def _note_unread_column(self, name: str, hints_for: Callable[["Fields", str], list[str]]) -> None:
+        def make_fix() -> str | None:
+            return "\n  ".join(hints_for(self, name)) or None
+
+        self.notes.unread(f"the column {name[:40]}", self.row.place, make_fix)
 
 
 def listed(value: Any) -> list[Any]:

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sweeper.data.labels.cells import LabelReader
+from sweeper.data.labels.columns import WEAK_LABELS
 from sweeper.data.notes import Notes
-from sweeper.data.rows import column_hints, completions, missing_header, pairs, prompts, questions
+from sweeper.data.rows import column_hints, completions, missing_header, pairs, prompts, questions, transcripts, unread
 from sweeper.data.rows.examples import Document, Dropped, Example
 from sweeper.data.rows.fields import Fields, RowSettings
-from sweeper.data.rows.layouts import LAYOUTS, OPTIONAL, Layout, formats_for
+from sweeper.data.rows.layouts import LAYOUTS, OPTIONAL, VERDICT_ROLES, Layout, formats_for
 from sweeper.data.rows.row import Recognises, Row, column_key
-from sweeper.data.rows.row_templates import columns_in, compile_template
+from sweeper.data.rows.row_templates import bare_column, columns_in, compile_template
 from sweeper.errors import InputError, suggest
-from sweeper.spec.objectives import OBJECTIVES, SFT, RowKind, TrainingObjective
+from sweeper.spec.objectives import FORMATS, OBJECTIVES, SFT, RowKind, TrainingObjective
 from sweeper.spec.settings import Data
 
 _ROLES: dict[RowKind, str] = {
-    "completions": "text; prompt and completion; messages; or instruction, input and output",
-    "pairs": "prompt, chosen and rejected, as in columns: {prompt: question, chosen: better, rejected: worse}",
+    "completions": "text; prompt and completion; prompt and answers; messages; or instruction, input and output",
+    "pairs": "prompt, with chosen and rejected; with answer_a, answer_b and winner; or with answers, a list",
     "labels": "text, label and perhaps text_pair, as in columns: {text: body, label: team}",
     "prompts": "prompt or messages, and perhaps completion for a reference, as in columns: {prompt: task}",
 }
@@ -25,6 +26,9 @@ _WHAT_A_ROW_HOLDS: dict[RowKind, str] = {
     "completions": "one answer",
     "labels": "a labelled text",
 }
+_TRANSCRIPT_AS_TEXT = "rows hold a Human and Assistant transcript, all of which is trained on as plain text"
+# The optional roles whose column must be there if the spec names it. `scores` and `ranks` may be keys in a list.
+_NEEDED_IF_NAMED = ("system", "keep", "answers", "score_a", "score_b", *VERDICT_ROLES)
 
 
 class RowParser:
@@ -36,11 +40,16 @@ class RowParser:
         notes: Notes | None = None,
         task: TrainingObjective = SFT,
         is_in_template: Callable[[str], bool] | None = None,
+        takes_chats: bool = True,
     ) -> None:
-        """With `is_in_template`, each prompt that is not yet written in the chat template becomes a conversation."""
+        """With `is_in_template`, each prompt that is not yet written in the chat template becomes a conversation.
+
+        Without `takes_chats`, as for an encoder, a transcript stays text.
+        """
+        self.data = data
         self.task = task
         self.notes = notes or Notes()
-        self.settings = _row_settings(data, is_in_template)
+        self.settings = _row_settings(data, task, is_in_template, takes_chats)
         self.formats_seen: set[str] = set()
         self.header_test: Recognises | None = self.recognises if data.header else None  # for the readers
         self._labels = LabelReader(task)
@@ -50,10 +59,24 @@ class RowParser:
         template_columns = self.settings.template_columns
         if template_columns and template_columns.isdisjoint(map(column_key, names)):
             return False
-        return self.match(names) is not None
+        return any(self._layouts_for(names))
 
     def match(self, names: Iterable[str]) -> Layout | None:
-        """Returns the first layout that has a place for each role that the spec gives, and finds all its columns."""
+        """Returns the layout of which these names leave no doubt."""
+        return next((layout for layout in self._layouts_for(names) if layout.is_sure), None)
+
+    def layout_of(self, row: Row) -> Layout | None:
+        """Returns the first layout that suits the row's names and what its cells hold."""
+        for layout in self._layouts_for(row.fields):
+            if layout.is_sure or pairs.has_its_answers(self.fields_of(row, layout)):
+                return layout
+        return None
+
+    def fields_of(self, row: Row, layout: Layout) -> Fields:
+        return Fields(row, layout, self.settings, self.notes, self._can_read)
+
+    def _layouts_for(self, names: Iterable[str]) -> Iterator[Layout]:
+        """Yields each layout that has a place for each role that the spec gives, and finds all its columns."""
         keys = {column_key(name) for name in names}
         named = self.settings.named_columns
         templates = self.settings.templates
@@ -64,36 +87,52 @@ class RowParser:
                 continue
             columns = usual.columns | named
             if all(role in templates or columns[role] in keys for role in usual.columns):
-                return Layout(usual.format, columns)
-        return None
+                yield Layout(usual.format, columns, usual.is_sure)
 
     def examples(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Example]]:
         """Yields one file's examples, each with its row. The first row decides the format."""
         layout = None
         for row in rows:
             if layout is None:
-                layout = self._layout_of(row)
+                layout = self._required_layout(row)
                 self._labels = LabelReader(self.task)
-            fields = Fields(row, layout, self.settings, self.notes)
+            fields = self.fields_of(row, layout)
             example = self._example(fields)
             if isinstance(example, Dropped):
-                self.notes.count(example.why, row.place)
+                fields.note(example.why, example.hints)
             elif prompts.admits(example, fields):
                 is_chat = self.settings.format == "chat" or fields.became_chat
                 self.formats_seen.add("chat" if is_chat else layout.format)
                 if not self.task.learns_from_rewards:  # whose rewards get every column
-                    fields.note_unread()
+                    fields.note_unread(unread.hints_for)
                 yield row, example
 
-    def _layout_of(self, row: Row) -> Layout:
-        layout = self.match(row.fields)
-        if self.header_test is None and missing_header.is_numbered(row):
+    def _can_read(self, row: Row, columns: dict[str, str], objective: str) -> bool:
+        """Tries a hint on the row: it must be read without an error, and so must each column that is named."""
+        task = OBJECTIVES[objective]
+        if self.data.format not in ("auto", *FORMATS[task.rows]):
+            return False
+        parser = RowParser(self.data.model_copy(update={"columns": columns}), task=task)
+        layout = parser.layout_of(row)
+        if layout is None:
+            return False
+        fields = Fields(row, layout, parser.settings, parser.notes, can_read=lambda *hint: False)
+        try:
+            example = parser._example(fields)
+        except InputError:
+            return False
+        present = [name for name in columns.values() if column_key(name) in fields.values]
+        return isinstance(example, Dropped) or all(map(fields.is_read, present))
+
+    def _required_layout(self, row: Row) -> Layout:
+        if not self.data.header and missing_header.is_numbered(row):
             missing_header.refuse_header(row, RowParser(Data(train="unused"), task=self.task).recognises)
             if self.task.rows == "labels" and not (self.settings.named_columns or self.settings.templates):
                 return missing_header.layout_by_content(row, self.notes)
+        layout = self.layout_of(row)
         keys = {column_key(name) for name in row.fields}
         named = self.settings.named_columns
-        lacks_named = any(role in named and named[role] not in keys for role in ("system", "keep"))
+        lacks_named = any(role in named and named[role] not in keys for role in _NEEDED_IF_NAMED)
         if layout is None or lacks_named:
             raise InputError(f"{self._unrecognised(row)}{missing_header.hint(row, self.task, named)}")
         return layout
@@ -112,20 +151,22 @@ class RowParser:
             return self._document(fields)
         if fields.format == "chat":
             return self._chat(fields)
-        if fields.format == "alpaca":
-            return completions.with_answer(fields, fields.text("output"), trains_history=True)
-        if isinstance(fields.get("prompt"), list):
-            return completions.conversation(fields, fields.system(), completions.continued_messages(fields))
-        return completions.with_answer(fields, fields.text("completion"), trains_history=True)
+        return completions.read_completion(fields)
 
     def _document(self, fields: Fields) -> Example:
         if self.settings.system:
             self.notes.count("rows of plain text have no place for data.system", fields.row.place)
-        return Document(fields.text("text"))
+        text = fields.text("text")
+        if transcripts.opens_with_user(text) and transcripts.whole(text):
+            fields.note(_TRANSCRIPT_AS_TEXT, lambda: _how_to_read_turns(fields))
+        return Document(text)
 
     def _chat(self, fields: Fields) -> Example:
         system = fields.system()
-        messages = fields.read_messages(fields.get("messages"), "messages")
+        cell = fields.get("messages")
+        if isinstance(cell, str) and not cell.lstrip().startswith("["):
+            cell = transcripts.whole(cell) or cell
+        messages = fields.read_messages(cell, "messages")
         chat = completions.conversation(fields, system, messages)
         if chat.messages and chat.messages[-1]["role"] == "user":  # as in ShareGPT's pairs
             self._refuse_other_rows(fields.row, "pairs")
@@ -150,9 +191,9 @@ class RowParser:
         )
 
     def _where_to_name_columns(self, row: Row) -> str:
-        line = column_hints.for_unknown_format(row.fields, self.task)
-        if line and not missing_header.lost_cells(row):
-            return f"under data, such as\n    {line}"
+        columns = column_hints.for_unknown_format(row.fields, self.task)
+        if columns and self._can_read(row, columns, self.task.name) and not missing_header.lost_cells(row):
+            return f"under data, such as\n    {column_hints.line_of(columns)}"
         return "in data.columns."
 
     def _refuse_other_rows(self, row: Row, kind: RowKind) -> None:
@@ -160,17 +201,38 @@ class RowParser:
         if kind == self.task.rows or self.settings.named_columns:
             return
         objectives = [objective for objective in OBJECTIVES.values() if objective.rows == kind]
-        layout = RowParser(Data(train="unused"), task=objectives[0]).match(row.fields)
-        if layout is None or layout.format == "text":
+        layout = RowParser(Data(train="unused"), task=objectives[0]).layout_of(row)
+        if layout is None or layout.format == "text" or layout.columns.get("label") in WEAK_LABELS:
             return
         message = (
             f"this row holds {_WHAT_A_ROW_HOLDS[kind]}, which objective: {self.task.name} does not take. "
             f"Write under train: objective: {_as_choice(objectives)}"
         )
         if kind == "pairs" and self.task is SFT:
-            line = column_hints.for_unknown_format(row.fields) or "columns: {completion: chosen}"
-            message += f"\n  To learn only the chosen answers, write under data: {line}"
+            options = _chosen_alone(layout)
+            hints = self.fields_of(row, layout).hint("To learn only the chosen answers", options)
+            message = "\n  ".join([message, *hints])
         raise row.error(message)
+
+
+def _chosen_alone(pairs_layout: Layout) -> list[dict[str, str]]:
+    """Returns the `data.columns` under which `sft` may read a pair's prompt and its chosen answer."""
+    columns = pairs_layout.columns
+    if "chosen" not in columns:
+        return []
+    chosen = columns["chosen"]
+    if "instruction" in columns:
+        return [{"output": chosen}, {"messages": chosen}]
+    if "prompt" in columns:
+        return [{"prompt": columns["prompt"], "completion": chosen}, {"messages": chosen}]
+    return [{"messages": chosen}, {"text": chosen}]
+
+
+def _how_to_read_turns(fields: Fields) -> list[str]:
+    if "text" not in fields.columns:  # a template builds it
+        return []
+    others = {role: name for role, name in fields.named.items() if role != "text"}
+    return fields.hint("To train on the assistant's turns alone", [others | {"messages": fields.columns["text"]}])
 
 
 def _as_choice(objectives: list[TrainingObjective]) -> str:
@@ -181,18 +243,26 @@ def _as_choice(objectives: list[TrainingObjective]) -> str:
     return f"{usual} (or {' or '.join(others)})"
 
 
-def _row_settings(data: Data, is_in_template: Callable[[str], bool] | None) -> RowSettings:
+def _row_settings(
+    data: Data, task: TrainingObjective, is_in_template: Callable[[str], bool] | None, takes_chats: bool
+) -> RowSettings:
     templates = {}
+    bare_templates = {}
     columns_by_role: dict[str, set[str]] = {}
     for role, source in (data.template or {}).items():
         templates[str(role)] = compile_template(role, source)
         columns_by_role[role] = set(map(column_key, columns_in(source)))
+        if column := bare_column(source):
+            bare_templates[str(role)] = column_key(column)
     return RowSettings(
         format=data.format,
         system=data.system,
         named_columns={role: column_key(name) for role, name in data.columns.items()},
         templates=templates,
+        bare_templates=bare_templates,
         template_columns=set().union(*columns_by_role.values()),
         prompt_template_columns=columns_by_role.get("prompt", set()),
         is_in_template=is_in_template,
+        makes_turns=takes_chats and data.format in ("auto", "chat"),
+        objective=task.name,
     )

@@ -34,7 +34,7 @@ def admits(example: Example, fields: Fields) -> bool:
     else:
         fault = _fault_in_columns(fields)
     if fault is not None:
-        fields.notes.count(fault.value, fields.row.place, _fix(fields))
+        fields.note(fault.value, lambda: _hints(fields))
     return fault is not _Fault.NO_PROMPT
 
 
@@ -87,8 +87,9 @@ def _blank_requests(messages: list[Message]) -> Iterator[str]:
             since_answer.append(message)
 
 
-def _fix(fields: Fields) -> str | None:
+def _hints(fields: Fields) -> list[str]:
     column = fields.columns.get("completion") or fields.columns.get("output")
-    if column is None:
-        return None
-    return f"If answers alone are meant, read them as plain text. Write under data: columns: {{text: {column}}}"
+    if column is None or fields.settings.system:  # plain text has no place for a system prompt
+        return []
+    kept = {role: name for role, name in fields.named.items() if role == "keep"}
+    return fields.hint("To train on the answers alone, as plain text", [kept | {"text": column}])

@@ -1,6 +1,7 @@
 """Compiles the Jinja templates of `data.template`, which build a role's text from a row's columns."""
 
 import json
+import re
 from typing import Any
 
 import jinja2
@@ -32,6 +33,13 @@ def compile_template(role: str, source: str) -> jinja2.Template:
         return _JINJA.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"data.template.{role} is not valid Jinja: {error.message}") from None
+
+
+def bare_column(template: str) -> str | None:
+    """Returns the column that a template prints, if it prints nothing else."""
+    if re.fullmatch(r"""\{\{\s*(\w+|row\.\w+|row\[['"][^'"]+['"]\])\s*\}\}""", template):
+        return next(iter(columns_in(template)), None)
+    return None
 
 
 def columns_in(template: str) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sweeper.data.chat import templates
 from sweeper.data.chat.render import ChatRenderer, Turn
@@ -40,12 +41,6 @@ class ChatEncoder:
 
     def render(self, row: Row, conversation: Conversation) -> Rendered | None:
         """Returns the texts to tokenise, or None if no turn carries loss."""
-        limits = self.limits
-        if limits.too_long == "truncate" and (limits.max_prompt_length or limits.max_completion_length):
-            raise row.error(
-                "a conversation has no single prompt or completion to truncate. Use data.max_length, or keep prompts "
-                "and completions out of the chat template with data.format: bare."
-            )
         turns = list(self._within_reach(self.renderer.turns(conversation, lambda what: self.encoder.note(what, row))))
         if not turns:
             return None
@@ -83,10 +78,29 @@ class ChatEncoder:
         if self.limits.keeps_turns and 0 < fitting < len(lengths):
             self.encoder.note(SHORTENED, row)
             drafts, lengths = self._join(row, rendered.turns[:fitting], parts)
-        if self.encoder.admits(row, _longest(lengths)):
-            for draft in drafts:
-                self.markers |= self.vocabulary.added.keys() & set(draft.ids)
-            yield from self.encoder.finish(row, rendered.key, drafts)
+        if self.limits.has_one_prompt:
+            lengths = [replace(turn, prompt=lengths[0].prompt) for turn in lengths]
+        if not self.encoder.admits(row, _longest(lengths)):
+            return
+        drafts = self._up_to_long_answer(row, rendered.turns, parts, lengths) or drafts
+        for draft in drafts:
+            self.markers |= self.vocabulary.added.keys() & set(draft.ids)
+        yield from self.encoder.finish(row, rendered.key, drafts)
+
+    def _up_to_long_answer(
+        self, row: Row, turns: Sequence[Turn], parts: list[list[int]], lengths: list[Lengths]
+    ) -> list[Draft]:
+        """Returns the examples that end inside the first answer past `max_completion_length`, if there is one."""
+        limit = self.limits.max_completion_length
+        for index, turn_lengths in enumerate(lengths):
+            if limit is not None and turn_lengths.completion > limit:
+                drafts, _ = self._join(row, turns[: index + 1], parts)
+                excess = turn_lengths.completion - limit
+                del drafts[-1].ids[-excess:]
+                del drafts[-1].mask[-excess:]
+                drafts[-1].answer_bytes = None
+                return drafts
+        return []
 
     def _count_fitting(self, lengths: list[Lengths]) -> int:
         """Returns how many turns come before the first that is past a limit."""

@@ -1,7 +1,9 @@
 """Tokenises what a model learns to write: plain text, a prompt's completion, or a conversation's answers."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sweeper.data.chat.templates import Unrenderable
 from sweeper.data.rows.examples import Conversation, Document, Example, Pair
@@ -9,6 +11,7 @@ from sweeper.data.rows.row import Row
 from sweeper.data.tokens.chat_encoder import ChatEncoder
 from sweeper.data.tokens.encoder import (
     NO_TARGET,
+    PROMPT_CUT,
     RUN_TOGETHER,
     SPLIT,
     Batch,
@@ -19,8 +22,19 @@ from sweeper.data.tokens.encoder import (
     half_character,
 )
 from sweeper.data.tokens.lengths import Lengths
+from sweeper.data.tokens.long_prompts import PromptCutter
 from sweeper.data.tokens.token_files import Asked, Encoded
 from sweeper.data.tokens.vocabulary import tokens_after
+
+
+@contextlib.contextmanager
+def _as_errors_of(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise half_character(row) from None
+    except Unrenderable as error:
+        raise row.error(str(error)) from error
 
 
 class CompletionEncoder:
@@ -33,12 +47,22 @@ class CompletionEncoder:
         self.limits = encoder.limits
         self.vocabulary = encoder.vocabulary
         self.chats = ChatEncoder(encoder)
+        self.cutter = self._make_cutter()
+
+    def _make_cutter(self) -> PromptCutter | None:
+        limit = self.limits.max_prompt_length if self.limits.cuts_prompts else None
+        if self.encoder_decoder and self.limits.too_long == "truncate":  # `max_length` bounds the source too
+            limit = min(limit or self.limits.max_length, self.limits.max_length)
+        if limit is None:
+            return None
+        return PromptCutter(self.vocabulary, limit)
 
     def encode(self, batch: Batch) -> Iterator[Encoded]:
         return itertools.chain.from_iterable(self.encode_by_row(batch))
 
     def encode_by_row(self, batch: Batch) -> Iterator[list[Encoded]]:
         """Yields a list for each row: empty if the row is dropped, and longer than one if it is split."""
+        batch = [(row, self._fitted(row, example)) for row, example in batch]
         renderings = [self._render(row, example) for row, example in batch]
         tokenised = iter(self._tokenise(batch, renderings))
         for (row, example), rendered in zip(batch, renderings, strict=True):
@@ -47,14 +71,49 @@ class CompletionEncoder:
                 yield []
                 continue
             parts = list(itertools.islice(tokenised, len(rendered.texts)))
-            if isinstance(example, Document):
-                yield list(self._document(row, example, parts[0]))
-            elif not isinstance(example, Pair):
-                yield list(self.chats.encode(row, rendered, parts))
-            elif self.encoder_decoder:
-                yield list(self._source_and_target(row, example, rendered.key, source=parts[0], target=parts[1]))
+            yield [
+                self._with_other_answers(encoded, example) for encoded in self._encode(row, example, rendered, parts)
+            ]
+
+    def _encode(self, row: Row, example: Example, rendered: Rendered, parts: list[list[int]]) -> Iterator[Encoded]:
+        if isinstance(example, Document):
+            return self._document(row, example, parts[0])
+        if not isinstance(example, Pair):
+            return self.chats.encode(row, rendered, parts)
+        if self.encoder_decoder:
+            return self._source_and_target(row, example, rendered.key, source=parts[0], target=parts[1])
+        return self._prompt_and_completion(row, example, rendered.key, prompt=parts[0], joined=parts[1])
+
+    def _with_other_answers(self, encoded: Encoded, example: Example) -> Encoded:
+        if encoded.asked is None or not isinstance(example, Pair | Conversation) or not example.other_answers:
+            return encoded
+        others = example.other_answers
+        if isinstance(example, Conversation):  # as in the first answer, the reasoning is not compared
+            others = tuple(map(self.chats.renderer.words_of, others))
+        return replace(encoded, asked=encoded.asked._replace(other_answers=others))
+
+    def _fitted(self, row: Row, example: Example) -> Example:
+        """Returns the example with its prompt cut to the limit, if there is one."""
+        self._check_settings(row, example)
+        if self.cutter is None or not isinstance(example, Pair | Conversation):
+            return example
+        fitted: Example
+        with _as_errors_of(row):
+            if isinstance(example, Pair):
+                check_unicode(row, example.prompt)
+                fitted = self.cutter.cut_text(example, self._count_prompt_tokens)
             else:
-                yield list(self._prompt_and_completion(row, example, rendered.key, prompt=parts[0], joined=parts[1]))
+                check_unicode(row, *(message["content"] or "" for message in example.messages))
+                fitted = self.cutter.cut_chat(example, self.chats.renderer, self.limits.has_one_prompt)
+        if fitted is not example:
+            self.encoder.note(PROMPT_CUT, row)
+        return fitted
+
+    def _count_prompt_tokens(self, prompt: str) -> int:
+        ids = self.vocabulary.with_bos(self.vocabulary.clipped_ids(prompt))
+        if self.encoder_decoder:
+            ids = self.vocabulary.with_eos(ids, prompt)
+        return len(ids)
 
     def _tokenise(self, batch: Batch, renderings: list[Rendered | None]) -> list[list[int]]:
         texts: list[str] = []
@@ -69,13 +128,8 @@ class CompletionEncoder:
 
     def _render(self, row: Row, example: Example) -> Rendered | None:
         """Returns the texts to tokenise, or None if the example has no target."""
-        self._check_settings(row, example)
-        try:
+        with _as_errors_of(row):
             rendered = self._texts_of(row, example)
-        except UnicodeEncodeError:
-            raise half_character(row) from None
-        except Unrenderable as error:
-            raise row.error(str(error)) from error
         if rendered:
             check_unicode(row, *rendered.texts)
         return rendered
@@ -127,7 +181,7 @@ class CompletionEncoder:
         lengths = Lengths(total=max(len(source), len(target)), prompt=len(source), completion=len(target))
         if not self.encoder.admits(row, lengths):
             return
-        source = source[: self.limits.max_prompt_length][: self.limits.max_length]
+        source = source[-self.limits.max_length :]
         target = target[: self.limits.max_completion_length][: self.limits.max_length]
         is_cut = len(target) < lengths.completion
         yield Encoded(
@@ -151,7 +205,6 @@ class CompletionEncoder:
         if not self.encoder.admits(row, lengths):
             return
         trains_prompt = self.data.loss_on == "all"
-        prompt = prompt[: self.limits.max_prompt_length]
         draft = Draft(prompt_length=len(prompt), prompt=pair.prompt, answer=pair.completion)
         draft.add(prompt, is_target=trains_prompt)
         draft.add(completion[: self.limits.max_completion_length], is_target=True)

@@ -21,6 +21,7 @@ NO_TARGET = "rows were dropped: they have no target"
 CUT_AWAY = "rows were dropped: no target is left after truncation"
 DROPPED = "rows were dropped as too long"
 TRUNCATED = "rows were truncated"
+PROMPT_CUT = "rows were truncated at their prompt's start, or lost their oldest turns"
 SPLIT = "rows were split"
 SHORTENED = "conversations were too long, and keep only the whole turns that fit"
 SEVERAL = "conversations became several examples: the model is not shown an earlier answer as it wrote it"
@@ -86,7 +87,8 @@ class Encoder:
                 size = f"at least {size}"
             raise row.error(f"{size}, above data.{excess.setting} ({excess.limit:,}). Raise it, or change too_long.")
         self.exceeded[excess.setting] = excess.limit
-        if self.limits.too_long == "truncate":
+        # A prompt that is still too long has nothing left that may be cut.
+        if self.limits.too_long == "truncate" and excess.setting != "max_prompt_length":
             self.note(TRUNCATED, row)
             return True
         self.note(DROPPED, row)

@@ -41,6 +41,8 @@ class Limits:
     too_long: str  # truncate, drop or error: for a row that is neither split nor shortened
     splits_text: bool
     keeps_turns: bool  # a chat keeps the whole turns that fit
+    cuts_prompts: bool  # a prompt that is past `max_prompt_length` loses its start
+    has_one_prompt: bool  # as a pair has, even where its answers are of several turns
 
     @classmethod
     def of(cls, data: Data, rows: RowKind, config: architectures.Config, tokenizer: Any) -> "Limits":
@@ -58,6 +60,8 @@ class Limits:
             too_long=too_long,
             splits_text=data.too_long in ("auto", "split"),
             keeps_turns=data.too_long == "auto" and rows == "completions",
+            cuts_prompts=data.too_long in ("auto", "truncate"),
+            has_one_prompt=rows != "completions",
         )
 
     def exceeded(self, lengths: Lengths) -> Excess | None:
@@ -72,7 +76,7 @@ class Limits:
         return None
 
 
-def refuse_large_loss(data: Data, exceeded: dict[str, int], dropped: Note, row_count: int) -> None:
+def refuse_large_loss(data: Data, rows: RowKind, exceeded: dict[str, int], dropped: Note, row_count: int) -> None:
     """Stops if `too_long: auto` has dropped so many rows that the user must choose.
 
     `exceeded` holds the limits that rows were past, by their settings' names, and `dropped` counts those rows.
@@ -85,9 +89,14 @@ def refuse_large_loss(data: Data, exceeded: dict[str, int], dropped: Note, row_c
         if getattr(data, setting) == "auto":
             size = f"the model's context, {size}"
         bounds.append(f"data.{setting} ({size})")
+    fixes = "Raise the limit if the model allows it. Or set data.too_long: drop to leave those rows out"
+    if "max_prompt_length" in exceeded:
+        fixes = f"A system prompt, tools and the template's own tokens are never cut. {fixes}"
+    elif rows != "prompts":
+        fixes += ", or data.too_long: truncate to cut their answers"
+    if "max_length" in exceeded and data.max_prompt_length is None:
+        fixes += ". If it is their prompts that are long, set data.max_prompt_length, which cuts off a prompt's start"
     raise InputError(
         f"data.{dropped.source}: {dropped.count:,} of {row_count:,} rows are longer than {' or '.join(bounds)}, "
-        f"which is over {MOST_LOST:.0%} (first: {dropped.first}).\n"
-        "  Raise the limit if the model allows it. Or set data.too_long: drop to leave those rows out, or "
-        "data.too_long: truncate to cut them."
+        f"which is over {MOST_LOST:.0%} (first: {dropped.first}).\n  {fixes}."
     )

@@ -52,10 +52,10 @@ class Reader:
         self.tokenizer = model_files.load_tokenizer(model, files, tokenizer, generates=not self.task.has_head)
         self.is_encoder = self.task.has_head and architectures.is_encoder(files.config)
         is_in_template = None
-        can_chat = self.tokenizer.chat_template and not (files.encoder_decoder or self.is_encoder)
-        if self.data.format == "auto" and can_chat:
+        takes_chats = not (files.encoder_decoder or self.is_encoder)
+        if self.data.format == "auto" and takes_chats and self.tokenizer.chat_template:
             is_in_template = templates.written_in(self.tokenizer)
-        self.parser = RowParser(self.data, self.notes, self.task, is_in_template)
+        self.parser = RowParser(self.data, self.notes, self.task, is_in_template, takes_chats)
 
         limits = lengths.Limits.of(self.data, self.task.rows, files.config, self.tokenizer)
         if self.is_encoder:
@@ -102,7 +102,7 @@ class Reader:
         token_files.write_pool(into.path / name, examples, self.spec.seed)
         dropped = self.notes.find(DROPPED)
         if dropped:
-            lengths.refuse_large_loss(self.data, self.encoder.exceeded, dropped, self.row_counts[name])
+            lengths.refuse_large_loss(self.data, self.task.rows, self.encoder.exceeded, dropped, self.row_counts[name])
         count = len(token_files.read_index(into.path / name))
         if not count:
             raise self._nothing_left(name)

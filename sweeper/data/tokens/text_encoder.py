@@ -7,8 +7,9 @@ from typing import Any
 from sweeper.data.labels.classes import Classes
 from sweeper.data.rows.examples import Conversation, Example, Labelled, Pair, label_text
 from sweeper.data.rows.row import Row
-from sweeper.data.tokens.encoder import Batch, Encoder, check_unicode
+from sweeper.data.tokens.encoder import PROMPT_CUT, Batch, Encoder, check_unicode
 from sweeper.data.tokens.lengths import Lengths, Limits
+from sweeper.data.tokens.long_prompts import PromptCutter
 from sweeper.data.tokens.token_files import Asked, Encoded
 
 
@@ -41,7 +42,22 @@ class TextEncoder:
     def encode_by_row(self, batch: Batch) -> Iterator[list[Encoded]]:
         """Yields a list for each row, which is empty if the row is dropped."""
         for row, example in batch:
-            yield self._encode_row(row, example)
+            yield self._encode_row(row, self._with_prompt_cut(row, example))
+
+    def _with_prompt_cut(self, row: Row, example: Example) -> Example:
+        """Returns a pair's side without the start of a prompt that is past `max_prompt_length`."""
+        limits = self.encoder.limits
+        if limits.max_prompt_length is None or not limits.cuts_prompts:
+            return example
+        scored = _scored_text(example)
+        check_unicode(row, scored.prompt)
+        vocabulary = self.encoder.vocabulary
+        whole = example if isinstance(example, Pair) else Pair(scored.prompt, scored.answer)
+        cutter = PromptCutter(vocabulary, limits.max_prompt_length)
+        cut = cutter.cut_text(whole, lambda prompt: len(vocabulary.with_bos(vocabulary.clipped_ids(prompt))))
+        if cut is not whole:
+            self.encoder.note(PROMPT_CUT, row)
+        return cut
 
     def _encode_row(self, row: Row, example: Example) -> list[Encoded]:
         scored = _scored_text(example)

@@ -31,6 +31,7 @@ class Asked(NamedTuple):
     fields: dict[str, Any]  # the row's
     place: str | None = None  # these two are as in a `Question`
     given: str | list[dict[str, Any]] | None = None
+    other_answers: tuple[str, ...] = ()  # as right as the example's own
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,13 @@ class Vocabulary:
     def clipped_ids(self, text: str) -> list[int]:
         return self.ids(self.clipped(text))
 
+    def ending_ids(self, text: str, count: int) -> list[int]:
+        """Returns the last tokens of a text, at least `count` of them if it has so many."""
+        size = 8 * count
+        while len(ids := self.ids(text[-size:])) <= count and size < len(text):
+            size *= 2
+        return ids
+
     def continuation(self, text: str) -> list[int]:
         """Tokenises `text` as in the middle of a string, without the space that SentencePiece puts before a start."""
         text = self.clipped(text)

@@ -6,7 +6,11 @@ from sweeper.spec.metrics import METRICS
 from sweeper.spec.objectives import FORMATS, OBJECTIVES, SFT, SPECIFIC_SETTINGS, RowKind, TrainingObjective
 from sweeper.spec.settings import Data, Measure, Spec
 
-_ROLES: dict[RowKind, set[str]] = {"pairs": {"chosen", "rejected"}, "labels": {"label", "text_pair"}}
+_PAIR_ROLES = {
+    "chosen", "rejected", "ranked", "scores", "ranks", "answer_a", "answer_b", "score_a", "score_b", "winner",
+    "winner_from_0", "winner_from_1", "margin",
+}  # fmt: skip
+_ROLES: dict[RowKind, set[str]] = {"pairs": _PAIR_ROLES, "labels": {"label", "text_pair"}}
 _TOKENIZER_SETTINGS = {"model.name", "model.revision", "model.adapter", "model.added_tokens"}
 _TRAINING_LOSSES = ("loss", "train_loss", "dpo_loss", "orpo_loss", "ipo_loss", "eval_dpo_loss", "preference_loss")
 

@@ -47,6 +47,8 @@ HeldOut = Annotated[_Hub | _Path | _Fraction, Discriminator(_held_out_tag)]
 Role = Literal[
     "text", "prompt", "completion", "messages", "instruction", "input", "output", "history", "system", "tools", "keep",
     "chosen", "rejected", "text_pair", "label",
+    "answers", "ranked", "scores", "ranks", "answer_a", "answer_b", "score_a", "score_b", "winner", "winner_from_0",
+    "winner_from_1", "margin",
 ]  # fmt: skip
 TemplateRole = Literal["text", "prompt", "completion", "chosen", "rejected", "text_pair", "label"]
 _FORMATS = tuple(dict.fromkeys(name for names in FORMATS.values() for name in names))
@@ -104,7 +106,8 @@ class Data(Section):
     """The maximum sequence length, in tokens. For a preference pair or an encoder-decoder, it holds on each side.
     `auto` is the model's context length."""
     max_prompt_length: Count | None = None
-    """The most tokens in a prompt."""
+    """The most tokens in a prompt. A longer one [loses its start](data.md#length), and a chat its oldest turns, unless
+    `too_long` is `drop` or `error`."""
     max_completion_length: Count | None = None
     """The most tokens in a completion, with its EOS."""
     too_long: Literal["auto", "truncate", "drop", "split", "error"] = "auto"
