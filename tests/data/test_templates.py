@@ -181,13 +181,13 @@ def test_the_manual_lists_every_template_that_is_refused():
         assert sorted(re.findall("`(.*?)`", line)) == sorted(names.split("|"))
 
 
-# Gemma 4's smaller models ask for reasoning by a token in the system's turn. The larger also close it in the prompt.
-@pytest.mark.parametrize("name", ["gemma4", "gemma4_v6"])
-def test_gemma_4_trains_reasoning_only_after_the_prompt_that_asks_for_it(name):
+# Only the larger models' template closes the reasoning in its prompt.
+@pytest.mark.parametrize(("name", "needed"), [("gemma4", {}), ("gemma4_v6", {"enable_thinking": True})])
+def test_gemma_4_trains_reasoning_after_the_prompt_that_it_is_served(name, needed):
     tokenizer = templates.tokenizer_for(templates.source(name))
     messages = [user("q1"), answer("a1", reasoning_content="SAID w1")]
     ((prompt, target),), values, _ = tokenise(tokenizer, {"messages": messages})
-    assert values == {"enable_thinking": True}
+    assert values == needed
     assert prompt == as_served(tokenizer, messages[:1], None, add_generation_prompt=True, **values)["input_ids"]
     assert tokenizer.decode(target) == "<|channel>thought\nSAID w1\n<channel|>SAID a1<turn|>"
 

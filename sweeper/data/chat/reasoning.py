@@ -70,10 +70,7 @@ def find_reasoning_form(template: Template, source: str) -> ReasoningForm:
 
 
 def _switch_that_is_off(template: Template) -> str | None:
-    """Returns the switch that changes the prompt, if the template's own prompt is the one for off.
-
-    Some templates then close the reasoning block in the prompt. Others only leave a token out of the system's turn.
-    """
+    """Returns the switch that changes the prompt, if the template's own prompt is the one for off."""
     prompt = template.try_render([USER], prompt=True)
     for switch in _SWITCHES:
         off, on = (template.prompt_with({switch: value}) for value in (False, True))

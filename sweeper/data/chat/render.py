@@ -32,7 +32,7 @@ class ThinkingOff(Unrenderable):
     def __init__(self, switch: str) -> None:
         super().__init__(
             f"this row has reasoning, which the chat template cannot render while {switch} is off: its prompt then "
-            f"asks for an answer without any. Write under model: chat_template_args: {{{switch}: true}}"
+            f"closes the reasoning before the answer begins. Write under model: chat_template_args: {{{switch}: true}}"
         )
         self.switch = switch
 
@@ -155,9 +155,6 @@ class ChatRenderer:
 
     def _exchange(self, context: list[Message], message: Message, tools: Tools) -> _Exchange:
         """Renders the prompt for one assistant's message, and that message as its answer."""
-        reasoning, words = self._reasoning_and_words(message)
-        if reasoning and self.dialect.reasoning.switch_to_set:
-            raise ThinkingOff(self.dialect.reasoning.switch_to_set)
         prompt = self._prompt(context, tools)
         head = prompt
         full = self.template.render([*context, message], tools)
@@ -167,6 +164,7 @@ class ChatRenderer:
         if not (full.startswith(head) and self._is_whole(head, answer, message)):
             answer = self._with_reasoning_put_back(context, message, tools)
         answer, rest = self._cut_at_stop(answer, message)
+        reasoning, words = self._reasoning_and_words(message)
         for what, text in (("the reasoning", reasoning), ("the text", words)):
             if not _shows(answer, text):
                 raise _not_once(what, turn=len(context) + 1, count=0)
@@ -227,6 +225,8 @@ class ChatRenderer:
         empty_block = next(self._empty_block.finditer(body))[0]
         body = body[len(empty_block) :]
         if block.closer in begun:
+            if reasoning and self.dialect.reasoning.switch_to_set:
+                raise ThinkingOff(self.dialect.reasoning.switch_to_set)
             if reasoning:
                 raise Unrenderable(
                     f"the chat template cannot render the reasoning of turn {len(context) + 1}: its prompt ends with "
