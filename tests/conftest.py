@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -20,6 +22,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and tests run side by side
     TORCHDYNAMO_DISABLE="1",  # or bitsandbytes imports the compiler, which is a quarter of a worker's start
 )
+if warm.is_wanted():  # on a machine without a GPU
+    os.environ["CXX"] = str(Path(__file__).parent / "support/g++")
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(Path(sys.prefix, "torch-extensions"))  # apart from a developer's own
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile sweeper anew
 gc.set_threshold(100_000)  # with torch imported, each full collection visits a million objects
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
