@@ -176,3 +176,14 @@ def outlive_killed_builds() -> None:
     from torch.utils import cpp_extension
 
     vars(cpp_extension)["FileBaton"] = _BuildLock
+
+
+def layer_classes(model: Any) -> list[str]:
+    """Returns the names of the classes that transformers says to shard whole, but for one around the embeddings.
+
+    BERT has such a class. accelerate shards the embeddings by themselves, and fails if they are sharded already.
+    """
+    names = getattr(model, "_no_split_modules", None) or ()
+    embeddings = model.get_input_embeddings()
+    layers = [module for module in model.modules() if type(module).__name__ in names]
+    return sorted({type(layer).__name__ for layer in layers if embeddings not in layer.children()})

@@ -66,6 +66,7 @@ def test_a_regression_learns_thousands_as_it_learns_ones_and_is_exported_in_thei
     assert study.best().metrics["rmse"] == approx(4000 * ones.best().metrics["rmse"], rel=1e-3)
     assert study.best().metrics["rmse"] < 0.8 * np.std(labels)
     assert_has_its_scores(study, study.best())
+    assert (study.status()["baseline"]["mae"] == approx(np.mean(labels))) == (kind == "gpt2")  # which answers 0
 
     cli("export", "thousands", "model")
     expected = objectives.regression_scores(labels, numbers_from("model", held))

@@ -177,6 +177,8 @@ def test_the_manuals_template_makes_a_label_of_one_column_for_each_class(read):
 def test_a_multi_hot_vector_is_not_taken_for_the_classes_0_and_1(read):
     rows = [{"text": text, "labels": vector} for text, vector in zip(TEXTS, [[0, 1, 1], [1.0, 0.0, 0.0]], strict=False)]
     assert read(tiny.write_jsonl("rows.jsonl", rows), "multilabel")[0] == [("1", "2"), ("0",)]
+    assert read(table(["[0. 1. 1.]", "[1 0 0]"]), "multilabel")[0] == [("1", "2"), ("0",)]
+    assert read(table(["toxic", ""]), "multilabel")[0] == [("toxic",), ()]
     with pytest.raises(InputError, match="multi-hot"):
         read(table(["[0, 1]", "[1, 1]"]), "multilabel")
 
@@ -213,6 +215,13 @@ def test_a_number_that_can_be_read_in_two_ways_is_refused_with_a_template_for_ea
     ]:
         with pytest.raises(InputError, match=words):
             read(table(cells), "regression")
+
+
+@pytest.mark.parametrize(("kind", "offset", "warns"), [("gpt2", 2000, True), ("gpt2", 2, False), ("bert", 2000, False)])
+def test_labels_far_from_zero_are_warned_of_where_the_head_has_no_bias(models, kind, offset, warns):
+    rows = tiny.write_jsonl("rows.jsonl", tiny.graded(30, offset=offset))
+    summary = prepare_data(tiny.spec_for(models(kind), rows, train={"objective": "regression"})).read_summary()
+    assert any("no bias" in line for line in summary.warnings()) == warns
 
 
 def test_a_spreadsheets_total_is_no_example(read):

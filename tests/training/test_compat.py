@@ -97,3 +97,9 @@ def test_an_extension_is_built_although_a_killed_build_left_its_lock(compat, tmp
     compat.outlive_killed_builds()
     built = cpp_extension.load("seven", [str(tmp_path / "seven.cpp")], build_directory=tmp_path, is_python_module=False)
     assert ctypes.CDLL(built).seven() == 7
+
+
+def test_transformers_names_the_layers_to_shard(compat, models):
+    import transformers
+
+    assert compat.layer_classes(transformers.AutoModel.from_pretrained(models("bert"))) == ["BertLayer"]

@@ -131,6 +131,7 @@ def test_a_dpo_trial_that_runs_out_of_memory_keeps_its_pairs_whole_and_its_score
     [
         ("zero3", "distilbert", "regression", "lora"),
         ("fsdp", "mistral", "reward", "full"),
+        ("fsdp", "bert", "multilabel", "lora"),
         ("zero3", "mistral", "dpo", "full"),
     ],
 )

@@ -118,16 +118,10 @@ def _survey(
         draft: dict[str, Any] = {"output_dir": scratch, "model": {"name": model}}
         with quiet_libraries():
             spec, files = located(load_spec(draft | {"data": {"train": source}}), None)
-            guess, has_header = _read_as(spec.with_settings({"data.columns": columns}), files, asked_objective)
-        if guess.reason:
-            say(f"The objective is {guess.objective}, since {guess.reason}. For another, give --objective.")
-        draft["train"] = {"objective": guess.objective}
-        if is_grpo:
-            draft["train"]["rewards"] = ["json_valid"]  # any that needs no reference, until those have been seen
+            model_files.load_tokenizer(spec.built_in()[0], files, generates=False)
         draft["data"] = {"train": source, "columns": columns}
-        if not has_header:
-            draft["data"]["header"] = False
         try:
+            _settle_reading(draft, spec, files, asked_objective, say)
             prepared = _prepared(draft)
         except InputError as error:
             raise InputError(hints.in_error(str(error), draft)) from None
@@ -143,9 +137,9 @@ def _survey(
         on_one_device = plan(draft, overrides, longest=TrainedLengths.of(prepared, load_spec(draft)).longest)
     return _Survey(
         scale=scale,
-        objective=guess.objective,
+        objective=draft["train"]["objective"],
         is_guessed=asked_objective is None,
-        has_header=has_header,
+        has_header="header" not in draft["data"],
         reward=reward,
         hidden_size=files.hidden_size or 4096,
         parameters=on_one_device["parameters"],
@@ -157,12 +151,21 @@ def _survey(
     )
 
 
-def _read_as(spec: Spec, files: ModelFiles, asked_objective: str | None) -> tuple[objective.Guess, bool]:
-    """Returns what the rows are for, and whether their table has a header."""
-    model, data = spec.built_in()
-    model_files.load_tokenizer(model, files, generates=False)
-    data = data.with_value("header", objective.has_header(data))
-    return objective.choose(data, architectures.is_encoder(files.config), asked_objective), data.header
+def _settle_reading(
+    draft: dict[str, Any], spec: Spec, files: ModelFiles, asked_objective: str | None, say: Say
+) -> None:
+    """Writes into `draft` what the rows are for, and that their table has no header, if that is so."""
+    _, data = spec.with_settings({"data.columns": draft["data"]["columns"]}).built_in()
+    with quiet_libraries():
+        if not objective.has_header(data):
+            draft["data"]["header"] = False
+            data = data.with_value("header", False)
+        guess = objective.choose(data, architectures.is_encoder(files.config), asked_objective)
+    if guess.reason:
+        say(f"The objective is {guess.objective}, since {guess.reason}. For another, give --objective.")
+    draft["train"] = {"objective": guess.objective}
+    if guess.objective == GRPO.name:
+        draft["train"]["rewards"] = ["json_valid"]  # any that needs no reference, until those have been seen
 
 
 def _prepared(draft: dict[str, Any]) -> Prepared:

@@ -1,6 +1,6 @@
 """Reads a row's text and its label, which is a name, several names or a number."""
 
-import ast
+import csv
 import json
 import math
 import re
@@ -8,6 +8,7 @@ import unicodedata
 from typing import Any
 
 from sweeper.data.labels.names import name_of
+from sweeper.data.rows.cells import parsed
 from sweeper.data.rows.examples import Dropped, Label, Labelled
 from sweeper.data.rows.fields import Fields
 from sweeper.data.rows.row import as_text, column_key
@@ -20,7 +21,6 @@ KEEP_AS_CLASSES = "If each cell is really one class, write under data: format: c
 _NO_VALUE = ("nan", "<na>", "#n/a")  # as pandas and spreadsheets write it
 _NO_NUMBER = ("", "na", "n/a", "none", "null")  # these may well be the names of classes
 _TOTALS = ("total", "grand total", "sum")
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'")
 _SWITCHES = {"0": False, "1": True, "false": False, "true": True}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WITH_ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # thousands, or three decimals
@@ -54,7 +54,7 @@ class LabelReader:
                 return Dropped("rows were dropped: they are a spreadsheet's total of the labels above")
             self.total += label
         if label == ():
-            fields.notes.count("rows have no labels, and are trained as having none of the classes", fields.row.place)
+            fields.notes.count("rows have no labels, and count as having none of the classes", fields.row.place)
         return Labelled(text, text_pair or None, label)
 
     def _label(self, fields: Fields) -> Label | None:
@@ -157,26 +157,17 @@ def _names_of(items: list[Any], fields: Fields) -> list[str]:
     return names
 
 
-def _written_list(cell: str) -> list[str] | None:
+def _written_list(cell: str) -> list[Any] | None:
     """Returns the items of a list that JSON, Python, NumPy or PostgreSQL wrote into a cell, if it is one."""
     if cell[:1] + cell[-1:] not in ("[]", "{}", "()"):
         return None
+    value = parsed(cell)
+    if isinstance(value, list | tuple | set):
+        return list(value)
     inner = cell[1:-1]
-    # Not parsed as a whole: Python would join NumPy's ['a' 'b'] into one name.
-    if not _QUOTED.sub("", inner).strip(", \n"):
-        return [_unquoted(item) for item in _QUOTED.findall(inner)]
-    if re.search(r"[][{}()\"]", inner):
+    if re.search(r"[][{}()]", inner):
         return None
-    if re.fullmatch(r"[\d.\s]+", inner):
-        return inner.split()
-    return inner.split(",")
-
-
-def _unquoted(item: str) -> str:
-    try:
-        return str(json.loads(item) if item[0] == '"' else ast.literal_eval(item))
-    except (ValueError, SyntaxError):  # its backslashes are text
-        return item[1:-1]
+    return next(csv.reader([inner.replace("\n", " ")], skipinitialspace=True))  # names without quotes
 
 
 def _places_of_ones(switches: list[str], fields: Fields) -> list[str]:

@@ -67,8 +67,8 @@ class Classes:
     def ordered(self, labels: Iterable[Label], config: Mapping[str, Any]) -> list[str]:
         """Returns the classes in these labels: in the model's own order if it has just these, and else sorted."""
         names = self._one_spelling_each(name for label in labels for name in names_in(label))
-        if len(names) < 2:
-            raise all_alike(names[0] if names else ())
+        if len(names) == 1 and self.task is CLASSIFICATION:
+            raise all_alike(names[0])
         _warn_of_case(names, self.notes)
         id2label = config.get("id2label") or {}
         model_names = [name_of(str(id2label[key])) for key in sorted(id2label, key=int)]

@@ -13,6 +13,8 @@ from sweeper.models.architectures import Config
 from sweeper.spec.objectives import MULTILABEL, REGRESSION
 from sweeper.spec.settings import SPLITS
 
+_FAR_FROM_ZERO = 4  # standard deviations
+
 
 def write_splits(reader: Reader, config: Config, into: Prepared) -> None:
     """Reads every source, and writes the train and eval splits, and the test split if there is one."""
@@ -84,11 +86,23 @@ def _hold_out_shares(reader: Reader, rows: np.ndarray, into: Prepared) -> dict[s
 def _settle_labels(reader: Reader, all_labels: list[Label], trained: list[Label], config: Config) -> None:
     """Settles what the head learns, from the labels of all of `data.train`, and from those that training sees."""
     if reader.task is REGRESSION:
-        values = np.array(trained, float)
-        if values.min() == values.max():
-            raise all_alike(trained[0])
-        reader.label_spread = [float(values.mean()), float(values.std())]
+        reader.label_spread = _spread_of(trained, reader)
     elif reader.task is MULTILABEL:  # no sample can be sure to hold every class
         reader.label_names = reader.classes.ordered(all_labels, config)
     else:
         reader.label_names = reader.classes.ordered(trained, config)
+
+
+def _spread_of(labels: list[Label], reader: Reader) -> list[float]:
+    """Returns the mean and the standard deviation of a regression's labels."""
+    values = np.array(labels, float)
+    if values.min() == values.max():
+        raise all_alike(labels[0])
+    mean = float(values.mean())
+    deviation = float(values.std())
+    if not reader.is_encoder and abs(mean) > _FAR_FROM_ZERO * deviation:
+        reader.notes.warn(
+            f"The labels vary little ({deviation:.3g}) beside their mean ({mean:.6g}). A decoder's head has no bias, "
+            "so it learns them slowly. Choose an encoder such as BERT, or subtract a constant from them."
+        )
+    return [mean, deviation]

@@ -45,12 +45,14 @@ def mark(model: Any, path: Path) -> None:
         model.head_modules.append(f"{model.base_model_prefix}.pooler")
 
 
-def seed(model: Any, loading: Mapping[str, Any], study_seed: int, partitioned: bool) -> None:
+def seed(model: Any, head: HeadFacts, loading: Mapping[str, Any], study_seed: int, partitioned: bool) -> None:
     """Initialises the head's new weights. Left to transformers, they would depend on how the model was loaded."""
     new_names = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
     head_prefixes = tuple(f"{module}." for module in model.head_modules)
     random = torch.Generator().manual_seed(study_seed)
     spread = getattr(model.config, "initializer_range", 0.02)
+    if head.label_spread and not head.is_encoder:
+        spread = 0.0  # a decoder's states are large, so its first answers would be noise far beyond the labels' own
     for name, parameter in model.named_parameters():
         if name in new_names and name.startswith(head_prefixes):
             with gathered([parameter], partitioned), torch.no_grad():

@@ -102,7 +102,7 @@ def _read_weights(trial: TrialSettings, path: Path, head: HeadFacts | None, devi
     )
     if head:
         heads.mark(model, path)
-        heads.seed(model, loading, trial.study_seed, partitioned=trial.strategy.zero_stage == 3)
+        heads.seed(model, head, loading, trial.study_seed, partitioned=trial.strategy.zero_stage == 3)
     return model
 
 

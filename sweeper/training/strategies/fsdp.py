@@ -8,6 +8,7 @@ from accelerate.utils import load_fsdp_model, load_fsdp_optimizer, save_fsdp_mod
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from sweeper.spec.trial import TrialSettings
+from sweeper.training import compat
 from sweeper.training.modeling.loading import is_loaded_once
 from sweeper.training.ranks import Ranks
 from sweeper.training.strategies.engine import Engine
@@ -15,6 +16,7 @@ from sweeper.training.strategies.engine import Engine
 
 class FsdpEngine(Engine):
     def __init__(self, model: Any, settings: TrialSettings, steps: int, ranks: Ranks) -> None:
+        self.layer_classes = compat.layer_classes(model)  # sharding renames them
         super().__init__(model, settings, steps, ranks)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
@@ -23,6 +25,7 @@ class FsdpEngine(Engine):
         return FullyShardedDataParallelPlugin(
             fsdp_version=2,
             auto_wrap_policy="TRANSFORMER_BASED_WRAP",
+            transformer_cls_names_to_wrap=self.layer_classes or None,
             reshard_after_forward=True,
             cpu_offload=self.settings.resources.offload == "all",
             cpu_ram_efficient_loading=is_loaded_once(self.settings),
