@@ -48,12 +48,7 @@ def choose(data: Data, is_encoder: bool, asked: str | None) -> Guess:
     if asked:
         return Guess(asked)
     tasks = [task for task in OBJECTIVES.values() if task is not GRPO and (task.has_head or not is_encoder)]
-    parsers = [RowParser(data, task=task) for task in tasks]
-
-    def recognises(names: Sequence[str]) -> bool:
-        return any(parser.recognises(names) for parser in parsers)
-
-    first_rows = list(itertools.islice(_rows(data, recognises if data.header else None), _FIRST_ROWS))
+    first_rows = _first_rows(data, tasks)
     if not first_rows:  # reading it in full will tell
         return Guess((CLASSIFICATION if is_encoder else SFT).name)
     if holds_pair(first_rows, data):
@@ -65,6 +60,16 @@ def choose(data: Data, is_encoder: bool, asked: str | None) -> Guess:
     if unlabelled is None:
         raise _unknown_columns(first_rows[0], data, tasks)
     return Guess(SFT.name)
+
+
+def _first_rows(data: Data, tasks: list[TrainingObjective]) -> list[Row]:
+    """Returns those under the header that any of these objectives would recognise."""
+    parsers = [RowParser(data, task=task) for task in tasks]
+
+    def recognises(names: Sequence[str]) -> bool:
+        return any(parser.recognises(names) for parser in parsers)
+
+    return list(itertools.islice(_rows(data, recognises if data.header else None), _FIRST_ROWS))
 
 
 def _rows(data: Data, recognises: Recognises | None) -> Iterator[Row]:
