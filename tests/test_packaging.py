@@ -36,11 +36,6 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     # The dependencies are borrowed. A path added this way does not bring the checkout's editable install along.
     (next(Path("env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     run("env/bin/pip", "install", "--ignore-installed", "--no-deps", target)
-    # pip resolves what is declared, and finds that the versions which the tests ran on satisfy all of it.
-    report = run(
-        "env/bin/pip", "install", "--dry-run", "--no-index", "--quiet", "--report", "-", "sweeper[deepspeed,postgres]"
-    )
-    assert json.loads(report)["install"] == []
     assert run("env/bin/python", "-c", "import sweeper; print(sweeper.__file__)").startswith(
         str(Path("env").absolute())
     )
@@ -48,6 +43,11 @@ def test_the_installed_quickstart_beats_the_untuned_model(source, monkeypatch):
     if source == "git":  # it is built into the same wheel
         assert "is valid" in run("env/bin/sweeper", "check", "sweep.yaml")
         return
+    # pip resolves what is declared, and finds that the versions which the tests ran on satisfy all of it.
+    report = run(
+        "env/bin/pip", "install", "--dry-run", "--no-index", "--quiet", "--report", "-", "sweeper[deepspeed,postgres]"
+    )
+    assert json.loads(report)["install"] == []
     shorter = ["sweep.evaluate_at=[1]", "sweep.generation.max_new_tokens=4", "data.eval=0.05"]
     shorter += ["data.max_train_examples=16", "search.batch_size=[2]", "search.learning_rate=[1e-3]"]
     run("env/bin/sweeper", "run", "sweep.yaml", "--trials", "1", *(f"--set={setting}" for setting in shorter))

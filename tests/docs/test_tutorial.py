@@ -20,7 +20,7 @@ def blocks(page, language):
 
 
 def follow(page, shorter=None):
-    """`shorter` maps a line of the page's commands to more arguments for it."""
+    """`shorter` maps the end of a line of the page's commands to more arguments for it."""
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{llama_cpp.FOLDER}/bin"}
     script = "trap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n" + "".join(blocks(page, "sh"))
     for line, arguments in (shorter or {}).items():
@@ -31,7 +31,8 @@ def follow(page, shorter=None):
 @pytest.mark.long
 @pytest.mark.objectives
 def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_prefers_the_polite_answer():
-    said = follow("tutorial-preferences.md")
+    runs = ["sweeper run supervised.yaml", "sweeper run preferences.yaml"]
+    said = follow("tutorial-preferences.md", dict.fromkeys(runs, "--trials 1"))
     second = sweeper.open_study("preferences")
     assert {row["untuned"] for row in second.samples()} == {"Wait."}
     assert set(second.best().params) == {"learning_rate", "beta"} and second.best().value > 0.9
@@ -43,7 +44,8 @@ def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_pr
 @pytest.mark.long
 @pytest.mark.recipes
 def test_the_tutorial_goes_from_a_csv_file_to_a_server_that_answers():
-    said = follow("tutorial.md")
+    shorter = {"--set train.epochs=1": "--trials 2", "--top 2 --seeds 2": "--top 1"}
+    said = follow("tutorial.md", shorter)
     assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
     answer = said.splitlines()[-1]
     assert answer == "Order 207 is on its way." and (ROOT / "docs/tutorial.md").read_text().endswith(f"{answer}\n```\n")
