@@ -90,8 +90,8 @@ def _even_delimiter(sample: list[str]) -> str | None:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     shares = {}
     for delimiter in "\t;,|":  # Of several that are as good, the first is the least likely to be text.
-        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        shares[delimiter] = max(_share_of_one_width(sample, delimiter, how) for how in {quoting, csv.QUOTE_MINIMAL})
+        shares[delimiter] = _share_of_one_width(sample, delimiter, csv.QUOTE_MINIMAL)
+    shares["\t"] = max(shares["\t"], _share_of_one_width(sample, "\t", csv.QUOTE_NONE))  # many TSV writers never quote
     best = max(shares, key=shares.__getitem__)
     return best if shares[best] >= _EVEN_SHARE else None
 

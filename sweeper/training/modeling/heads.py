@@ -51,12 +51,14 @@ def seed(model: Any, head: HeadFacts, loading: Mapping[str, Any], study_seed: in
     head_prefixes = tuple(f"{module}." for module in model.head_modules)
     random = torch.Generator().manual_seed(study_seed)
     spread = getattr(model.config, "initializer_range", 0.02)
-    if head.label_spread and not head.is_encoder:
-        spread = 0.0  # a decoder's states are large, so its first answers would be noise far beyond the labels' own
+    # A decoder's states are large, so a regression's first answers would be noise far beyond its labels' spread.
+    ends_at_zero = head.label_spread is not None and not head.is_encoder
     for name, parameter in model.named_parameters():
         if name in new_names and name.startswith(head_prefixes):
             with gathered([parameter], partitioned), torch.no_grad():
-                if parameter.ndim == 2:
+                if parameter.ndim == 2 and len(parameter) == 1 and ends_at_zero:
+                    parameter.zero_()
+                elif parameter.ndim == 2:
                     parameter.copy_(torch.randn(parameter.shape, generator=random) * spread)
                 else:
                     parameter.fill_(name.endswith("weight"))  # a norm's scale is 1, and a bias is 0
