@@ -18,6 +18,7 @@ from sqlalchemy import exc
 from sweeper.errors import InputError, RunError, StoreUnavailable, SweeperError, redact
 from sweeper.store import schema
 from sweeper.store.mailbox import Mailbox
+from sweeper.store.pools import pool_for
 
 if TYPE_CHECKING:
     from sweeper.store.mirror import Mirror
@@ -130,13 +131,14 @@ class Database:
             self.opened_in = Path.cwd()
         self._current = False  # whether it was seen to hold our tables, in today's format
         try:
-            self.engine = sql.create_engine(url, **self._engine_options())
+            self._pool = pool_for(url, self._engine_options())
         except ImportError as error:
             extra = {"psycopg": "postgres", "pymysql": "mysql"}.get(url.get_driver_name())
             fix = f" Install sweeper's {extra} extra." if extra else ""
             raise InputError(f"{self.shown} needs the package {error.name or url.get_driver_name()}.{fix}") from None
         except exc.ArgumentError:
             raise InputError(f"{self.shown}: SQLAlchemy knows no database called {url.drivername}.") from None
+        self.engine = self._pool.engine
 
     def _engine_options(self) -> dict[str, Any]:
         if self.file and self.url.get_driver_name() == "pysqlite":
@@ -147,7 +149,8 @@ class Database:
         timeouts = {}
         if "psycopg" in self.url.drivername:
             timeouts = {name: value for name, value in _PSYCOPG_TIMEOUTS.items() if name not in self.url.query}
-        return {"pool_pre_ping": True, "connect_args": timeouts}
+        # Threads share the pool, and `create` holds two connections, so a limit could make them wait for each other.
+        return {"pool_pre_ping": True, "max_overflow": -1, "connect_args": timeouts}
 
     @property
     def option(self) -> str:
@@ -302,6 +305,3 @@ class Database:
         if self.backend == "postgresql":
             return float(connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
         return time.time()
-
-    def close(self) -> None:
-        self.engine.dispose()
