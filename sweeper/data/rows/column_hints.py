@@ -18,6 +18,7 @@ _JUDGEMENT = (
     r"scores?|ratings?|ranks?|rankings?|rewards?|margin|winner|better|safer|preference|preferred|votes?|upvotes?"
 )
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
+_PLACE = re.compile(r"0|[1-9][0-9]*")  # a column's number, which YAML reads back as it is written
 
 
 def for_unknown_format(fields: Mapping[str, Any], task: TrainingObjective = SFT) -> dict[str, str] | None:
@@ -93,7 +94,8 @@ def _holds_turns(value: Any) -> bool:
 def line_of(columns: Mapping[str, str]) -> str:
     entries = []
     for role, name in columns.items():
-        if not name.isidentifier() or name.lower() in ("true", "false", "null"):
+        is_word = name.isidentifier() and name.lower() not in ("true", "false", "null")
+        if not is_word and not _PLACE.fullmatch(name):
             name = json.dumps(name, ensure_ascii=False)
         entries.append(f"{role}: {name}")
     return "columns: {" + ", ".join(entries) + "}"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from sweeper.data.labels import columns as label_columns
 from sweeper.data.notes import Notes
+from sweeper.data.rows.column_hints import line_of
 from sweeper.data.rows.layouts import Layout
 from sweeper.data.rows.row import Recognises, Row
 from sweeper.spec.objectives import TrainingObjective
@@ -33,7 +34,7 @@ def layout_by_content(first: Row, notes: Notes) -> Layout:
             f"it is unclear which column is the label. They count from 0, and hold {shown}.\n"
             "  Say which is which under data, as in columns: {text: 0, label: 1}"
         )
-    notes.warn(f"A table has no header, and is read as {_columns_line(columns)}. If that is wrong, set data.columns.")
+    notes.warn(f"A table has no header, and is read as {line_of(columns)}. If that is wrong, set data.columns.")
     return Layout("classification", columns)
 
 
@@ -67,9 +68,5 @@ def hint(first: Row, task: TrainingObjective, named_columns: Mapping[str, str]) 
     if cells is None:
         return ""
     columns = likely_columns(cells, task)
-    numbering = f"    {_columns_line(columns)}" if columns else "  Then data.columns counts from 0."
+    numbering = f"    {line_of(columns)}" if columns else "  Then data.columns counts from 0."
     return f"\n  The header may be missing. If so, write under data:\n    header: false\n{numbering}"
-
-
-def _columns_line(columns: Mapping[str, str]) -> str:
-    return "columns: {" + ", ".join(f"{role}: {place}" for role, place in columns.items()) + "}"
