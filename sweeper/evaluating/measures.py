@@ -26,7 +26,9 @@ def gathered(targets: Sequence[Target]) -> tuple[list[AnswerMetric], list[str]]:
     notes = []
     for target in targets:
         for name, measure in target.spec.measures_of("answers").items():
-            own = AnswerMetric(name, measure.with_value("direction", direction_in(target.spec, name)), target.workdir)
+            # A direction that is guessed from a scorer's name would change its scores from those of the study.
+            direction = measure.direction if measure.function else direction_in(target.spec, name)
+            own = AnswerMetric(name, measure.with_value("direction", direction), target.workdir)
             first = metrics.setdefault(name, own)
             if _definition(first.measure, first.workdir) != _definition(own.measure, own.workdir):
                 notes.append(f"{target.name} has another definition of {name}. All are scored by the first one.")

@@ -79,6 +79,8 @@ def rescore(
         questions = {variant.key: reader.questions(variant.key) for variant in study.variants}
         is_running = bool(leases.living(reader.drivers(), reader.now()))
     stale = {name for name in fingerprints if everything or study.scored_with.get(name) != fingerprints[name]}
+    if any(question.other_references for asked in questions.values() for question in asked):
+        stale |= _turned_scorers(study.spec, spec) & fingerprints.keys()
     if not fingerprints or (is_running and not stale):
         return {}
     stores = _with_child_studies(store)
@@ -95,6 +97,17 @@ def rescore(
     done = {name: rescorer.update(name, fingerprints[name], is_stale=name in stale) for name in fingerprints}
     _store(stores, evaluations, fingerprints, say)
     return done
+
+
+def _turned_scorers(stored: Spec, spec: Spec) -> set[str]:
+    """Returns the scorers that have begun or ceased to take their lowest score over a row's right answers."""
+
+    def minimised(measures: Mapping[str, Measure]) -> set[str]:
+        return {name for name, measure in measures.items() if measure.function and measure.direction == "minimize"}
+
+    turned = minimised(stored.measures) ^ minimised(spec.measures)
+    sums = {name for name, measure in spec.measures.items() if turned & measure.parts.keys()}
+    return turned | sums
 
 
 def _with_child_studies(store: StudyStore) -> list[StudyStore]:

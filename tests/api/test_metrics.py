@@ -140,6 +140,30 @@ def test_a_changed_set_leaves_no_old_loss_beside_new_ones(study):
     assert "sweep.generation" in cli("run", "spec.yaml", "--set", "sweep.generation.max_examples=5", code=2).stderr
 
 
+@pytest.mark.integration
+def test_several_right_answers_are_shown_and_a_scorers_direction_picks_among_them(models):
+    Path("checks.py").write_text("def size(completions, references):\n    return [len(text) for text in references]")
+    data = [{"prompt": row["prompt"], "answers": ["red", "red fox"]} for row in tiny.pairs(20)]
+    metrics = {"ranking": {"scorer": "checks.py:size"}, "errors": {"scorer": "checks.py:size"}}
+    sweep = {"metric": "ranking", "direction": "minimize", "evaluate_at": [1], "generation": {"max_new_tokens": 2}}
+    study = sweeper.run(
+        tiny.spec_for(models("mistral"), tiny.write_jsonl("rows.jsonl", data), metrics=metrics, sweep=sweep)
+    )
+    assert (study.best().value, study.best().metrics["errors"]) == (len("red"), len("red fox"))
+    later = tiny.write_jsonl("later.jsonl", [{"prompt": "a new question", "answers": ["red", "red fox"]}])
+    scores = cli_json("eval", "tiny", "--data", later)["results"][0]["metrics"]
+    assert (scores["ranking"], scores["errors"]) == (len("red"), len("red fox"))
+    cli("score", "tiny", "--set", "metrics.errors.direction=minimize")
+    assert study.best().metrics["errors"] == len("red") and "up to date" in cli("score", "tiny").stdout
+    with opened("tiny") as page:
+        shown = page.locator("#answers tbody td:nth-child(2)").first.locator("div").all_text_contents()
+    assert shown == ["red", "also right: red fox"]
+    cli("sync", "tiny", "--set", "wandb.mode=offline", "--set", "wandb.answers=true")
+    (file,) = Path("sweeps/tiny/wandb").glob("offline-run-*summary/files/media/table/answers*")
+    table = json.loads(file.read_text())
+    assert table["data"][0][table["columns"].index("other_references")] == "red fox"
+
+
 def test_a_scorer_and_a_pattern_are_tried_before_anything_trains(models):
     spec = spec_in(models)
     Path("checks.py").write_text("def share(completions, references): return [int(a == b) for a, b in [(1, 1)]]")

@@ -139,6 +139,10 @@ class Spec(Section):
             names = REPORTED_TOGETHER if metric in REPORTED_TOGETHER else (metric,)
             measures = dict.fromkeys(names, Measure()) | measures
         measures = {name: measure.with_kind(name) for name, measure in measures.items()}
+        for objective in self.objectives:  # A scorer's direction decides which of a row's right answers counts.
+            measure = measures.get(objective.metric)
+            if measure and measure.function and objective.direction != "auto":
+                measures[objective.metric] = measure.with_value("direction", objective.direction)
         if self.train.task.learns_from_rewards:
             return self._with_reward_sum(measures)
         return measures

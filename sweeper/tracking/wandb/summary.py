@@ -87,6 +87,9 @@ def _trials(study: StudyRecord, trials: Sequence[TrialRecord]) -> Any:
 def _answers(rows: Sequence[Row]) -> Any:
     """Returns a table of plain text, which W&B does not render as markup."""
     text_columns = ["prompt", "reference", "untuned", "output"]
+    if any("other_references" in row for row in rows):
+        text_columns.append("other_references")
+        rows = [row | {"other_references": "\n".join(row.get("other_references", []))} for row in rows]
     metrics = list(rows[0]["scores"])
     cells = []
     for row in rows:
