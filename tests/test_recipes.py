@@ -18,6 +18,7 @@ from tests.training.test_strategies import allow_cpu_fsdp
 def run_recipe(name, model, rows, *overrides, trials=1, ranks=2):
     data = [f"data.train={tiny.write_jsonl('rows.jsonl', rows)}"] if rows else []
     sizes = [f"sweep.trials={trials}", "search.batch_size=[4, 6]", f"resources.devices=cpu:{ranks}"]
+    sizes.append("sweep.generation.max_new_tokens=3")  # a tiny model's answers never end
     study = sweeper.run(
         ROOT / f"search_spaces/{name}.yaml", overrides=[f"model.name={model}", *data, *sizes, *overrides]
     )
@@ -299,7 +300,7 @@ def test_each_objectives_recipe_in_its_own_dtype_and_with_activation_checkpointi
     for row in rows if name != "classification" else ():  # as UltraFeedback has them
         asked = {"role": "user", "content": row["prompt"]}
         row |= {side: [asked, {"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
-    more = ["resources.activation_checkpointing=true", "data.eval=0.2", "sweep.generation.max_new_tokens=3"]
+    more = ["resources.activation_checkpointing=true", "data.eval=0.2"]
     study = run_recipe(name, models("distilbert" if name == "classification" else "mistral"), rows, *more, ranks=1)
     expected = objectives.scores(study, reference.reload(study, study.best()))["eval_loss"]
     assert study.best().eval_loss == approx(expected, abs=1e-4 if study.spec.model.dtype == "fp32" else 0.03)

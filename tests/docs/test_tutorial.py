@@ -44,7 +44,10 @@ def test_the_second_page_goes_from_a_supervised_winner_to_a_merged_model_that_pr
 @pytest.mark.long
 @pytest.mark.recipes
 def test_the_tutorial_goes_from_a_csv_file_to_a_server_that_answers():
-    shorter = {"--set train.epochs=1": "--trials 2", "--top 2 --seeds 2": "--top 1"}
+    shorter = {
+        "--set train.epochs=1": "--trials 2 --set sweep.generation.max_new_tokens=12",
+        "--top 2 --seeds 2": "--top 1",
+    }
     said = follow("tutorial.md", shorter)
     assert "before merging" in said and "new seeds" in said and "wins" in Path("report.html").read_text()
     answer = said.splitlines()[-1]
@@ -54,6 +57,7 @@ def test_the_tutorial_goes_from_a_csv_file_to_a_server_that_answers():
 @pytest.mark.objectives
 def test_the_grpo_page_runs_to_its_export_on_a_tiny_model(talker):
     tiny = f"--set model.name={talker} --set model.chat_template=chatml --set data.max_train_examples=8"
+    tiny += " --set sweep.generation.max_examples=8"
     said = follow("tutorial-rewards.md", dict.fromkeys(["sweeper data sweep.yaml", "sweeper run sweep.yaml"], tiny))
     assert "is not trained on" in said and re.search(r"reward (\S+) before merging, \1 after", said)
     assert set(sweeper.open_study("sums").best().metrics) == {"solved", "brief", "reward"}

@@ -6,7 +6,7 @@ sweeper knows nothing of this, and starts `python -m sweeper.training` as ever. 
 - `startup/warm_commands.py` lists the commands that start warm, with their libraries. Any other starts as usual.
 - `startup/warm_stub.py` turns such a command into a stub. The stub hands its arguments, variables, folder, standard
   streams and limits to a fork, passes signals on to it, and ends as it ends.
-- `server.py` imports the libraries, and forks once for each stub. It never imports sweeper, and runs no model.
+- `server.py` imports the libraries and sweeper's own modules, and forks once for each stub. It runs no model.
 - `Servers`, below, lives in pytest. It starts a server for each set of libraries and of variables that they read
   as they are imported, when a stub first asks for one. No server or fork outlives pytest.
 

@@ -123,6 +123,7 @@ def run(request):
     is_module = arguments[0] == "-m"
     if "-P" not in request["flags"]:
         sys.path.insert(0, request["folder"] if is_module else str(Path(arguments[0]).resolve().parent))
+    sys.orig_argv = [sys.executable, *request["flags"], *arguments]
     importlib.invalidate_caches()
     sitecustomize.run_next_sitecustomize()
     if is_module:

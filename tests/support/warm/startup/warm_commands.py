@@ -5,20 +5,40 @@ import os
 # Python or a library reads some variables as it starts, so a server serves only the stubs that agree with it on those.
 READ_BY_ALL = "(PYTHON|OMP_|MKL_|GLIBC_|LD_|LC_).*|LANG"
 READ_BY_WANDB = READ_BY_ALL + "|XDG_.*|HOME|TMPDIR"
-READ_BY_TORCH = READ_BY_WANDB + "|(HF_|HUGGINGFACE_|TRANSFORMERS_|DATASETS_|TORCHDYNAMO_|CUDA_|DS_).*|PATH"
+READ_BY_TORCH = READ_BY_WANDB + "|(HF_|HUGGINGFACE_|TRANSFORMERS_|DATASETS_|TORCHDYNAMO_|CUDA_|DS_).*"
 
-SPEC = ["chardet", "psutil", "pydantic.fields", "pydantic.main", "pydantic.type_adapter", "ruamel.yaml"]
+SPEC = ["chardet", "psutil", "sweeper.spec"]
 STORE = ["filelock", "numpy", "rich.console", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"]
 SEARCH = ["alembic.command", "click", "jinja2", "optuna.storages._rdb.models", "scipy.optimize", "scipy.special"]
 TRAINING = ["torch", "torch.distributed.run", "transformers.optimization", "accelerate", "peft", "bitsandbytes"]
 # What `sweeper/training/__main__.py` hides. Libraries note at import whether these are there.
 HIDDEN_FROM_RANKS = ["wandb", "datasets", "pandas", "scipy", "sklearn"]
 
-DRIVER = {"imports": SPEC + STORE + SEARCH, "hidden": [], "reads": READ_BY_ALL}
-WANDB = {"imports": [*SPEC, *STORE, "wandb", "wandb_workspaces.workspaces"], "hidden": [], "reads": READ_BY_WANDB}
-RANK = {"imports": SPEC + TRAINING, "hidden": [*HIDDEN_FROM_RANKS, "deepspeed"], "reads": READ_BY_TORCH}
-DEEPSPEED_RANK = {"imports": [*SPEC, *TRAINING, "deepspeed"], "hidden": HIDDEN_FROM_RANKS, "reads": READ_BY_TORCH}
-TORCH_PROGRAM = {"imports": [*SPEC, *TRAINING, "transformers.trainer"], "hidden": [], "reads": READ_BY_TORCH}
+DRIVER = {
+    "imports": [*SPEC, *STORE, *SEARCH, "sweeper.cli", "sweeper.api.run"],
+    "hidden": [],
+    "reads": READ_BY_ALL,
+}
+WANDB = {
+    "imports": [*SPEC, *STORE, "pandas", "wandb", "wandb_workspaces.workspaces", "sweeper.tracking.wandb.summary"],
+    "hidden": [],
+    "reads": READ_BY_WANDB,
+}
+RANK = {
+    "imports": [*SPEC, *TRAINING, "sweeper.training.loop"],
+    "hidden": [*HIDDEN_FROM_RANKS, "deepspeed"],
+    "reads": READ_BY_TORCH,
+}
+DEEPSPEED_RANK = {
+    "imports": [*SPEC, *TRAINING, "deepspeed", "sweeper.training.loop"],
+    "hidden": HIDDEN_FROM_RANKS,
+    "reads": READ_BY_TORCH,
+}
+TORCH_PROGRAM = {
+    "imports": [*SPEC, *TRAINING, "transformers.trainer"],
+    "hidden": [],
+    "reads": READ_BY_TORCH,
+}
 
 BY_MODULE = {
     "sweeper": DRIVER,
