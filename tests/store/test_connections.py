@@ -1,8 +1,11 @@
 """A program that reads studies must not use up the connections that their drivers need."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
+import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,9 +31,15 @@ def server_storage(postgres_server):
 
 
 def client_ports(server):
-    """One for each connection that this process has to the server."""
-    sockets = psutil.Process().net_connections("tcp")
-    return {socket.laddr.port for socket in sockets if socket.raddr and socket.raddr.port == server.port}
+    """One for each connection of this process to the server. psutil can miss one while other tests open theirs."""
+    ports = set()
+    for entry in list(Path("/dev/fd").iterdir()):
+        if not entry.is_socket():
+            continue
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(entry.name))) as copy:
+            if copy.getpeername() == ("127.0.0.1", server.port):
+                ports.add(copy.getsockname()[1])
+    return ports
 
 
 def test_a_study_that_is_dropped_leaves_no_connection(postgres_server, server_storage):
@@ -68,9 +77,9 @@ def test_a_forked_process_neither_uses_nor_ends_its_parents_connection(postgres_
         held.clear()
         gc.collect()
 
-    child = multiprocessing.get_context("fork").Process(target=read_in_child)
+    child = multiprocessing.get_context("fork").Process(target=read_in_child, daemon=True)
     child.start()
-    child.join()
+    child.join(120)
     assert child.exitcode == 0
     assert held[0].best().number == 0
     assert client_ports(postgres_server) == parents

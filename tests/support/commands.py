@@ -138,12 +138,10 @@ def background(*arguments, log="driver.log", on_hangup=signal.SIG_DFL, **variabl
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        began = time.thread_time()
         with contextlib.suppress(sweeper.SweeperError, IndexError):
             if found := condition():
                 return found
-        cost = time.thread_time() - began  # opening a study costs time that the awaited processes need
-        time.sleep(min(max(5 * cost, 0.02), 0.2))
+        time.sleep(0.02)
     log = Path("driver.log")
     raise AssertionError(f"waited {seconds} s in vain\n{log.read_text() if log.exists() else ''}")
 
