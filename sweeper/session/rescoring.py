@@ -18,7 +18,7 @@ from sweeper.protocol.keys import Keyed
 from sweeper.search.trials import selected
 from sweeper.spec.settings import Measure, Spec
 from sweeper.store import leases
-from sweeper.store.records import Confirmation, Point, TrialRecord
+from sweeper.store.records import Confirmation, Point, StudyRecord, TrialRecord
 from sweeper.store.schema import SAMPLES
 from sweeper.store.studies import StudyChange, StudyStore, list_studies
 from sweeper.tracking.wandb.files import WandbFolder
@@ -78,9 +78,7 @@ def rescore(
         study = reader.study
         questions = {variant.key: reader.questions(variant.key) for variant in study.variants}
         is_running = bool(leases.living(reader.drivers(), reader.now()))
-    stale = {name for name in fingerprints if everything or study.scored_with.get(name) != fingerprints[name]}
-    if any(question.other_references for asked in questions.values() for question in asked):
-        stale |= _turned_scorers(study.spec, spec) & fingerprints.keys()
+    stale = set(fingerprints) if everything else _changed_since_scoring(study, spec, fingerprints, questions)
     if not fingerprints or (is_running and not stale):
         return {}
     stores = _with_child_studies(store)
@@ -99,15 +97,21 @@ def rescore(
     return done
 
 
-def _turned_scorers(stored: Spec, spec: Spec) -> set[str]:
-    """Returns the scorers that have begun or ceased to take their lowest score over a row's right answers."""
-
-    def minimised(measures: Mapping[str, Measure]) -> set[str]:
-        return {name for name, measure in measures.items() if measure.function and measure.direction == "minimize"}
-
-    turned = minimised(stored.measures) ^ minimised(spec.measures)
+def _changed_since_scoring(
+    study: StudyRecord, spec: Spec, fingerprints: Mapping[str, str], questions: Mapping[str, Sequence[Question]]
+) -> set[str]:
+    """Returns the metrics that are new, or that would now give other scores."""
+    changed = {name for name in fingerprints if study.scored_with.get(name) != fingerprints[name]}
+    if not any(question.other_references for asked in questions.values() for question in asked):
+        return changed
+    # A scorer's direction is not in its fingerprint, and decides which of a row's right answers counts.
+    turned = _minimised_scorers(study.spec) ^ _minimised_scorers(spec)
     sums = {name for name, measure in spec.measures.items() if turned & measure.parts.keys()}
-    return turned | sums
+    return changed | (turned | sums).intersection(fingerprints)
+
+
+def _minimised_scorers(spec: Spec) -> set[str]:
+    return {name for name, measure in spec.measures.items() if measure.function and measure.direction == "minimize"}
 
 
 def _with_child_studies(store: StudyStore) -> list[StudyStore]:

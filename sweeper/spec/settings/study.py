@@ -138,14 +138,17 @@ class Spec(Section):
                 continue
             names = REPORTED_TOGETHER if metric in REPORTED_TOGETHER else (metric,)
             measures = dict.fromkeys(names, Measure()) | measures
-        measures = {name: measure.with_kind(name) for name, measure in measures.items()}
-        for objective in self.objectives:  # A scorer's direction decides which of a row's right answers counts.
-            measure = measures.get(objective.metric)
-            if measure and measure.function and objective.direction != "auto":
-                measures[objective.metric] = measure.with_value("direction", objective.direction)
+        measures = {name: self._with_direction(name, measure.with_kind(name)) for name, measure in measures.items()}
         if self.train.task.learns_from_rewards:
             return self._with_reward_sum(measures)
         return measures
+
+    def _with_direction(self, name: str, measure: Measure) -> Measure:
+        """Gives a user's function the sweep's direction for it, which decides which of a row's right answers counts."""
+        for objective in self.objectives:
+            if measure.function and objective.metric == name and objective.direction != "auto":
+                return measure.with_value("direction", objective.direction)
+        return measure
 
     def _with_reward_sum(self, measures: dict[str, Measure]) -> dict[str, Measure]:
         """Returns the measures with each reward among them, and last of all the rewards' sum."""
